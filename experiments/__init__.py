@@ -1,0 +1,1 @@
+"""Ready studies, as TOML files that `fedcmi run NAME` finds."""

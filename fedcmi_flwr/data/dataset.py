@@ -1,0 +1,38 @@
+"""Records in memory, whatever they were read from."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    x: NDArray[Any]  # [N, ...] float32, or uint8 that a model sees divided by 255
+    y: NDArray[Any]  # [N] int64 positions in `classes`, or [N, outputs] float32 for regression
+    classes: tuple[str, ...] | None  # None for regression
+    client: NDArray[np.str_] | None = None  # [N] names
+    features: tuple[str, ...] = ()  # a table's columns of x, after one-hot encoding
+    label: str = "y"
+    label_scale: float = (
+        1.0  # what a standardized y was divided by; losses are in the label's units
+    )
+    image_shape: tuple[int, ...] | None = None  # (channels, height, width) if records are images
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def outputs(self) -> int:
+        return self.y.shape[1] if self.classes is None else len(self.classes)
+
+    @cached_property
+    def hash(self) -> str:
+        """Identifies the records themselves, not the file or format that held them."""
+        digest = hashlib.sha256(repr((self.x.shape, self.classes)).encode())
+        for array in (self.x, self.y):
+            digest.update(np.ascontiguousarray(array).data)
+        if self.client is not None:
+            digest.update("\0".join(self.client.tolist()).encode())
+        return digest.hexdigest()[:16]

@@ -1,0 +1,9 @@
+"""The two ways in which fedcmi fails. Their messages are written for the user."""
+
+
+class InputError(ValueError):
+    """A study, file or argument cannot be used. The command exits with 2."""
+
+
+class RunError(RuntimeError):
+    """Training failed after it had started. The command exits with 1."""

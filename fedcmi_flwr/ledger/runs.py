@@ -1,0 +1,85 @@
+"""A finished run: a flat table of records and their losses, and the supersample view of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Role(IntEnum):
+    TRAIN = 0  # trained on
+    VAL = 1  # held out by a client that took part
+    UNSEEN = 2  # held out by a client that did not
+    SPARE = 3  # would have been trained on, had its client taken part
+
+
+@dataclass(frozen=True)
+class Table:
+    """One row for each record of a run."""
+
+    record: NDArray[np.int64]  # its row in the data; on real nodes, in its client's own file
+    client: NDArray[np.int32]
+    role: NDArray[np.int8]
+    weight: NDArray[np.float32]  # its client's size, shared among that client's rows in this role
+    place: NDArray[np.int32]  # its flat position in the supersample [K, 2, n, 2], or -1
+
+
+@dataclass(frozen=True)
+class Run:
+    index: int
+    draw: int
+    table: Table
+    rounds: NDArray[np.int64]
+    losses: dict[str, NDArray[Any]]  # each [evaluated round, record]
+    diverged: str = ""  # the reason; such a run has no rounds and no losses
+
+    def to_arrays(self) -> dict[str, NDArray[Any]]:
+        return {
+            "index": np.array(self.index),
+            "draw": np.array(self.draw),
+            "diverged": np.array(self.diverged),
+            "rounds": self.rounds,
+            **vars(self.table),
+            **{f"loss.{name}": values for name, values in self.losses.items()},
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], loss: str | None = None) -> Self:
+        names = [key.removeprefix("loss.") for key in arrays if key.startswith("loss.")]
+        return cls(
+            index=int(arrays["index"]),
+            draw=int(arrays["draw"]),
+            table=Table(**{column.name: arrays[column.name] for column in fields(Table)}),
+            rounds=arrays["rounds"],
+            losses={name: arrays[f"loss.{name}"] for name in names if loss in (None, name)},
+            diverged=str(arrays["diverged"]),
+        )
+
+
+@dataclass(frozen=True)
+class Supersample:
+    loss: NDArray[Any]  # [R, K, 2, n, 2]
+    V: NDArray[np.int8]  # [R, K]
+    U: NDArray[np.int8]  # [R, K, 2, n]
+    draw: NDArray[np.int64]  # [R]
+
+
+def supersample(runs: Sequence[Run], clients: int, loss: str, round_: int) -> Supersample:
+    """The runs' losses at one evaluated round, laid out as in the paper."""
+
+    def arrange(columns: list[NDArray[Any]]) -> NDArray[Any]:
+        placed = np.empty((len(runs), len(columns[0])), columns[0].dtype)
+        for row, run, column in zip(placed, runs, columns, strict=True):
+            row[run.table.place] = column
+        return placed.reshape(len(runs), clients, 2, -1, 2)
+
+    role = arrange([run.table.role for run in runs])
+    return Supersample(
+        loss=arrange([run.losses[loss][run.rounds.tolist().index(round_)] for run in runs]),
+        V=np.isin(role[:, :, 1, 0, 0], (Role.TRAIN, Role.VAL)).astype(np.int8),
+        U=np.isin(role[..., 1], (Role.TRAIN, Role.SPARE)).astype(np.int8),
+        draw=np.array([run.draw for run in runs]),
+    )
