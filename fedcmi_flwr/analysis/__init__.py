@@ -1,0 +1,1 @@
+"""Gaps, information, bounds and intervals, as pure functions on arrays. Logs are natural."""

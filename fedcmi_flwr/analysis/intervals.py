@@ -1,0 +1,85 @@
+"""Intervals by the jackknife over draws, the only units that are independent of each other."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import stdtrit
+
+from fedcmi_flwr.analysis.information import Floats
+
+LEVEL = 0.95
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its standard error and 95% interval. Each is None where it is undefined."""
+
+    value: float | None = None
+    se: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    @classmethod
+    def from_jackknife(cls, value: float, without_each: ArrayLike) -> Self:
+        """Tukey's interval, from the statistic with each draw left out in turn."""
+        replicates = np.asarray(without_each, dtype=float)
+        draws, value = len(replicates), float(value)
+        if draws < 2:
+            return cls(value)
+        se = float(np.sqrt((draws - 1) * replicates.var()))
+        margin = se * float(stdtrit(draws - 1, (1 + LEVEL) / 2))
+        return cls(value, se, value - margin, value + margin)
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
+
+
+def jackknife(
+    statistics: Callable[..., Mapping[Key, Floats]], *sums: ArrayLike
+) -> dict[Key, Estimate]:
+    """Estimate statistics of sums over draws, in time linear in the draws.
+
+    Each of `sums` has one row for each draw. `statistics` gets a stack of totals for each, and
+    returns one value for each row of the stack.
+
+    >>> ratio = jackknife(lambda x, n: {"mean": x / n}, [2.0, 6.0], [2, 2])["mean"]
+    >>> ratio.value, ratio.se
+    (2.0, 1.0)
+    """
+    stacks = []
+    for rows in sums:
+        by_draw = np.asarray(rows, dtype=float)
+        total = by_draw.sum(axis=0, keepdims=True)
+        stacks.append(np.concatenate([total, total - by_draw]) if len(by_draw) > 1 else total)
+    return {
+        name: Estimate.from_jackknife(values[0], values[1:])
+        for name, values in statistics(*stacks).items()
+    }
+
+
+def sum_by_draw(values: ArrayLike, draw: ArrayLike) -> Floats:
+    """Add up the rows of `values`, one for each run, that share a draw."""
+    by_run = np.asarray(values, dtype=float)
+    labels, index = np.unique(draw, return_inverse=True)
+    sums = np.zeros((len(labels), *by_run.shape[1:]))
+    np.add.at(sums, index, by_run)
+    return sums
+
+
+def mean(values: ArrayLike, draw: ArrayLike | None = None) -> Estimate:
+    """The mean of one value for each run. Without `draw`, each run is a draw of its own.
+
+    >>> mean([1.0, 3.0, 5.0, 7.0], draw=[0, 0, 1, 1]).se
+    2.0
+    """
+    by_run = np.asarray(values, dtype=float)
+    if not len(by_run):
+        return Estimate()
+    labels = np.arange(len(by_run)) if draw is None else draw
+    sums = sum_by_draw(by_run, labels), sum_by_draw(np.ones(len(by_run)), labels)
+    return jackknife(lambda total, runs: {"mean": total / runs}, *sums)["mean"]
