@@ -1,7 +1,8 @@
 """Records in memory, whatever they were read from."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,11 +18,12 @@ class Dataset:
     client: NDArray[np.str_] | None = None  # [N] names
     features: tuple[str, ...] = ()  # a table's columns of x, after one-hot encoding
     label: str = "y"
-    label_scale: float = (
-        1.0  # what a standardized y was divided by; losses are in the label's units
-    )
+    label_scale: float = 1.0  # what y was divided by, so that losses return to the label's units
     image_shape: tuple[int, ...] | None = None  # (channels, height, width) if records are images
     warnings: tuple[str, ...] = ()
+    # A table's numeric features and regression label by name, until they are standardized:
+    # float32 would round a timestamp to two minutes before it could be centred.
+    unscaled: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
 
     @property
     def outputs(self) -> int:
@@ -31,7 +33,7 @@ class Dataset:
     def hash(self) -> str:
         """Identifies the records themselves, not the file or format that held them."""
         digest = hashlib.sha256(repr((self.x.shape, self.classes)).encode())
-        for array in (self.x, self.y):
+        for array in (self.x, self.y, *self.unscaled.values()):
             digest.update(np.ascontiguousarray(array).data)
         if self.client is not None:
             digest.update("\0".join(self.client.tolist()).encode())
