@@ -51,7 +51,7 @@ def fast_constants(a: float, info: float) -> tuple[float, float] | None:
     return float(np.log((a + b) / (2 * a)) / t), float(t / 2)
 
 
-def gap_bounds(train: ArrayLike, part: Terms, out: Terms) -> dict[str, Floats]:
+def gap_bounds(train: float | Floats, part: Terms, out: Terms) -> dict[str, Floats]:
     """Each of `BOUNDS` on the total gap, from the training risk and the two levels' terms.
 
     `sqrt` is Theorem G.1 and `fast` is Theorem 5.1. They, `js` and `kl` need losses in [0, 1].

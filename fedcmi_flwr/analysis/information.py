@@ -51,8 +51,8 @@ def terms(law: ArrayLike, symbols: ArrayLike) -> Terms:
     """
     joint = np.asarray(law, dtype=float)
     pairs = joint.reshape(*joint.shape[:-2], -1)
-    differences, members = _differences(np.asarray(symbols, dtype=float))
-    forward = pairs @ members
+    values, index = differences(np.asarray(symbols, dtype=float))
+    forward = pairs @ np.eye(len(values))[index]
     backward = forward[..., ::-1]
     either = forward + backward
     return Terms(
@@ -60,14 +60,14 @@ def terms(law: ArrayLike, symbols: ArrayLike) -> Terms:
         mi_diff=jensen_shannon(forward, backward),
         mi_pair=jensen_shannon(pairs, joint.swapaxes(-1, -2).reshape(pairs.shape)),
         chi2_diff=((forward - backward) ** 2 / np.where(either > 0, either, 1)).sum(axis=-1) / 2,
-        diff_sq=forward @ differences**2,
+        diff_sq=forward @ values**2,
     )
 
 
-def _differences(symbols: Floats) -> tuple[Floats, Floats]:
-    """The values of y - x in order, and a 0-1 matrix from each pair of symbols to its value."""
+def differences(symbols: Floats) -> tuple[Floats, NDArray[np.intp]]:
+    """The values of y - x in order, and which of them each flattened pair of symbols has."""
     difference = (symbols[None, :] - symbols[:, None]).ravel()
     # Rounding lets 0.3 - 0.2 and 0.2 - 0.1 be one value.
     rounded = np.round(difference / (np.ptp(symbols) or 1.0), 9)
     _, first, index = np.unique(rounded, return_index=True, return_inverse=True)
-    return difference[first], np.eye(len(first))[index]
+    return difference[first], index

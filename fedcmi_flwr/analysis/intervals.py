@@ -83,3 +83,19 @@ def mean(values: ArrayLike, draw: ArrayLike | None = None) -> Estimate:
     labels = np.arange(len(by_run)) if draw is None else draw
     sums = sum_by_draw(by_run, labels), sum_by_draw(np.ones(len(by_run)), labels)
     return jackknife(lambda total, runs: {"mean": total / runs}, *sums)["mean"]
+
+
+def draws_needed(estimate: Estimate, draws: int, *, most: int = 5000) -> int | None:
+    """The draws at which an effect of the measured size is told from zero four times in five.
+
+    It is None if that takes more than `most`, or if there is no standard error to go by.
+
+    >>> draws_needed(Estimate(value=0.01, se=0.01), draws=16)
+    128
+    """
+    if not estimate.value or estimate.se is None:
+        return None
+    counts = np.arange(draws + 1, most + 1)
+    quantiles = stdtrit(counts - 1, (1 + LEVEL) / 2) + stdtrit(counts - 1, 0.8)
+    enough = counts[quantiles * estimate.se * np.sqrt(draws / counts) <= abs(estimate.value)]
+    return int(enough[0]) if len(enough) else None

@@ -1,0 +1,130 @@
+"""The paper's estimator (Appendix H): plug-in information in each cell, averaged over cells.
+
+It is here for reproduction. A cell has few runs, so chance counts as information.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import entr
+
+from fedcmi_flwr.analysis import symbols
+from fedcmi_flwr.analysis.bounds import fast
+from fedcmi_flwr.analysis.information import NEGLIGIBLE, Floats, differences
+from fedcmi_flwr.analysis.intervals import Estimate, jackknife, sum_by_draw
+from fedcmi_flwr.analysis.pooled import Cmi, Range
+
+Bits = NDArray[Any]
+SHUFFLES = 3
+
+
+def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: Range | None) -> Cmi:
+    """The terms and the `sqrt` and `fast` bounds. `selected` comes from `gaps.select`.
+
+    The participation level has a cell for each pair of clients, which holds their first held-out
+    losses in every run. The out-of-sample level has a cell for each pair of records in each draw.
+    """
+    low, high = loss_range or (0.0, 1.0)
+    train, val, unseen = unit = (selected - low) / (high - low)
+    alphabet = symbols.alphabet(unit)
+    _, group = np.unique(draw, return_inverse=True)
+    by_draw = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
+    u = np.where(V[:, :, None], U[:, :, 1], U[:, :, 0])
+    part = _columns(val[:, :, 0], unseen[:, :, 0], V, alphabet)
+    outs = [_columns(train[runs], val[runs], u[runs], alphabet) for runs in by_draw]
+    trained = sum_by_draw(train.mean(axis=(1, 2)), draw)
+
+    def statistics(
+        single: Floats, diff: Floats, out: Floats, trained: Floats, runs: Floats
+    ) -> dict[tuple[str, str], Floats]:
+        part_single, part_diff, part_sqrt = _per_cell(single, diff).mean(axis=-1)
+        out_single, out_diff, out_sqrt = out.T / runs
+        found = {
+            ("participation", "mi_single"): part_single,
+            ("participation", "mi_diff"): part_diff,
+            ("participation", "sqrt"): part_sqrt,
+            ("out_of_sample", "mi_single"): out_single,
+            ("out_of_sample", "mi_diff"): out_diff,
+            ("out_of_sample", "sqrt"): out_sqrt,
+        }
+        if loss_range:
+            risk = trained / runs
+            found["bound", "sqrt"] = (part_sqrt + out_sqrt) * (high - low)
+            found["bound", "fast"] = (fast(fast(risk, out_single), part_single) - risk) * (
+                high - low
+            )
+        return found
+
+    def estimate(client_bits: Bits, record_bits: Bits) -> dict[tuple[str, str], Estimate]:
+        pair = group[:, None] * V.shape[1] + np.arange(V.shape[1])
+        tables = _tables(part, pair, len(by_draw) * V.shape[1], client_bits)
+        single, diff = (table.reshape(len(by_draw), -1, *table.shape[1:]) for table in tables)
+        out = [
+            _out_of_sample(columns, V[runs], record_bits[runs])
+            for columns, runs in zip(outs, by_draw, strict=True)
+        ]
+        return jackknife(statistics, single, diff, out, trained, np.bincount(group))
+
+    found = Cmi.from_estimates(estimate(V, u))
+    if not loss_range:
+        return found
+    # Flipping V a whole draw at a time keeps the design, which may give a draw only one V.
+    rng = np.random.default_rng(0)
+    shuffled = [
+        estimate(V ^ rng.integers(2, size=V.shape)[group], rng.integers(2, size=u.shape))
+        for _ in range(SHUFFLES)
+    ]
+    chance = {
+        name: sum(each["bound", name].value or 0.0 for each in shuffled) / SHUFFLES
+        for name in ("sqrt", "fast")
+    }
+    return replace(found, chance_bound=chance)
+
+
+def has_repeats(V: Bits, draw: NDArray[Any]) -> bool:
+    """Whether any client takes part twice in one draw. If not, no out-of-sample cell can vary."""
+    return bool(max(sum_by_draw(V, draw).max(), sum_by_draw(1 - V, draw).max()) > 1)
+
+
+# Column 0's loss, and column 1's less column 0's: each as shares, with its number of symbols.
+Columns = list[tuple[list[symbols.Share], int]]
+
+
+def _columns(inside: Floats, outside: Floats, bit: Bits, alphabet: Floats) -> Columns:
+    first, second = np.where(bit, outside, inside), np.where(bit, inside, outside)
+    values, index = differences(alphabet)
+    diff = [replace(s, index=index[s.index]) for s in symbols.pairs(first, second, alphabet)]
+    return [(symbols.split(first, alphabet), len(alphabet)), (diff, len(values))]
+
+
+def _tables(columns: Columns, cell: NDArray[Any], cells: int, bit: Bits) -> list[Floats]:
+    """Both contingency tables [cells, bit, symbol]."""
+    return [
+        symbols.count(shares, 2 * cell + bit, 2 * cells, size).reshape(cells, 2, size)
+        for shares, size in columns
+    ]
+
+
+def _out_of_sample(columns: Columns, V: Bits, u: Bits) -> Floats:
+    """One draw's three averages of `_per_cell`, each cell counting once for each of its runs."""
+    _, clients, samples = u.shape
+    took_part, client = np.unique(2 * np.arange(clients) + V, return_inverse=True)
+    cell = client.reshape(-1, clients, 1) * samples + np.arange(samples)
+    single, diff = _tables(columns, cell, len(took_part) * samples, u)
+    return _per_cell(single, diff) @ single.sum(axis=(1, 2)) / (clients * samples)
+
+
+def _per_cell(single: Floats, diff: Floats) -> Floats:
+    """Each cell's mi_single, mi_diff and term of Theorem G.1."""
+    mi_diff = _plug_in(diff)
+    return np.array([_plug_in(single), mi_diff, np.sqrt(2 * mi_diff)])
+
+
+def _plug_in(counts: Floats) -> Floats:
+    """The mutual information of tables [..., bit, symbol], with no correction for bias."""
+    law = counts / counts.sum(axis=(-2, -1), keepdims=True)
+    margins = entr(law.sum(axis=-1)).sum(axis=-1) + entr(law.sum(axis=-2)).sum(axis=-1)
+    information = margins - entr(law).sum(axis=(-2, -1))
+    return np.where(information < NEGLIGIBLE, 0.0, information)

@@ -1,0 +1,61 @@
+"""Real-valued losses as a few symbols, so that their laws can be counted."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcmi_flwr.analysis.information import Floats
+
+MOST = 16
+
+
+@dataclass(frozen=True)
+class Share:
+    """For each loss, a symbol and the share of the loss that is counted there."""
+
+    index: NDArray[np.intp]
+    weight: Floats
+
+
+def alphabet(losses: Floats) -> Floats:
+    """The distinct losses if there are at most 16, and otherwise an even grid over them."""
+    distinct = np.unique(losses)
+    return distinct if len(distinct) <= MOST else np.linspace(distinct[0], distinct[-1], MOST)
+
+
+def split(losses: Floats, symbols: Floats) -> list[Share]:
+    """Share each loss linearly between the symbols on either side of it.
+
+    That keeps every mean, and with it the bounds. Hard bins would not: two losses in one bin have
+    a gap and no information.
+
+    >>> [(int(s.index), float(s.weight)) for s in split(np.array(0.25), np.array([0.0, 1.0]))]
+    [(0, 0.75), (1, 0.25)]
+    """
+    position = np.interp(losses, symbols, np.arange(len(symbols)))
+    below = position.astype(np.intp)
+    excess = position - below
+    if not excess.any():
+        return [Share(below, np.ones_like(excess))]
+    return [Share(below, 1 - excess), Share(np.minimum(below + 1, len(symbols) - 1), excess)]
+
+
+def pairs(x: Floats, y: Floats, symbols: Floats) -> list[Share]:
+    """`split` for pairs of losses, indexed into the flattened table [x's symbol, y's symbol]."""
+    seconds = split(y, symbols)
+    return [
+        Share(first.index * len(symbols) + second.index, first.weight * second.weight)
+        for first in split(x, symbols)
+        for second in seconds
+    ]
+
+
+def count(shares: list[Share], group: NDArray[Any], groups: int, symbols: int) -> Floats:
+    """The weight [groups, symbols] that falls on each symbol in each group of losses."""
+    counts = np.zeros(groups * symbols)
+    for share in shares:
+        cell = group * symbols + share.index
+        counts += np.bincount(cell.ravel(), share.weight.ravel(), len(counts))
+    return counts.reshape(groups, symbols)
