@@ -1,0 +1,91 @@
+"""What can be asked of a ledger or of arrays."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedcmi_flwr.analyzer.arrays import from_arrays, read_npz
+from fedcmi_flwr.analyzer.comparisons import compare
+from fedcmi_flwr.analyzer.measure import measure
+from fedcmi_flwr.analyzer.results import Analysis, describe
+from fedcmi_flwr.analyzer.selection import select
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.ledger import Ledger
+
+File = str | os.PathLike[str]
+
+
+def analyze(
+    source: File | Mapping[str, ArrayLike],
+    *,
+    estimator: str = "pooled",
+    loss: str | None = None,
+    round: int | None = None,
+) -> Analysis:
+    """Risks, gaps, information and bounds, with 95% intervals.
+
+    `source` is a ledger, an .npz file, or a mapping of its arrays: loss[R, K, 2, n, 2], V[R, K],
+    U[R, K, 2, n] and, if runs share draws, draw[R]. `estimator` is "pooled" or "paper". `loss`
+    and `round` choose among what a ledger stores: by default its first loss, at the last round.
+
+    >>> loss = np.zeros((1, 1, 2, 1, 2))
+    >>> loss[0, 0, 1] = 1  # the model fails on the client that V leaves out
+    >>> analyze({"loss": loss, "V": [[0]], "U": [[[[0], [0]]]]}).points[0].gap["total"].value
+    1.0
+    """
+    if estimator not in ("pooled", "paper"):
+        raise InputError(f'the estimator is "pooled" or "paper", not {estimator!r}')
+    if isinstance(source, Mapping):
+        arrays, origin = source, "the arrays"
+    elif Path(source).is_dir():
+        return _analyze_ledger(Ledger(source), estimator, loss, round)
+    else:
+        arrays, origin = read_npz(Path(source)), str(source)
+    if loss is not None or round is not None:
+        raise InputError(f"{origin}: there is one loss at one round, so neither can be chosen")
+    return Analysis(estimator, [measure(from_arrays(arrays, origin), estimator)])
+
+
+def _analyze_ledger(
+    ledger: Ledger, estimator: str, loss: str | None, round_: int | None
+) -> Analysis:
+    entries = ledger.manifest.points
+    points = [measure(select(ledger, at, loss, round_), estimator) for at in range(len(entries))]
+    return Analysis(estimator, points, compare(entries, points), ledger.path)
+
+
+def export(
+    ledger: File,
+    file: File,
+    *,
+    point: int | None = None,
+    loss: str | None = None,
+    round: int | None = None,
+) -> Path:
+    """Write one point's loss, V, U and draw to an .npz file, which `analyze` reads back.
+
+    A ledger of several points needs `point`, counted from 0.
+    """
+    opened = Ledger(ledger)
+    entries = opened.manifest.points
+    if point is None and len(entries) == 1:
+        point = 0
+    if point is None or not 0 <= point < len(entries):
+        choices = "".join(
+            f"\n  {at}: {describe(entry.settings)}" for at, entry in enumerate(entries)
+        )
+        raise InputError(f"choose one of the points of {opened.path} with --point:{choices}")
+    selection = select(opened, point, loss, round)
+    if selection.design == "split":
+        raise InputError(f"{opened.path} has design `split`, so it has no supersample to export")
+    if not selection.runs:
+        raise InputError(f"point {point} of {opened.path} has no finished run to export")
+    try:
+        with Path(file).open("wb") as stream:
+            np.savez_compressed(stream, **vars(selection.supersample()))
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}") from None
+    return Path(file)

@@ -1,0 +1,78 @@
+"""Ledgers with planted gaps, for the tests of the analyzer and the report."""
+
+import numpy as np
+
+from fedcmi_flwr.ledger import Facts, LedgerWriter, Manifest, PointEntry, Role, Run, Table
+from fedcmi_flwr.study import Study
+
+ROUNDS = np.array([5, 10])
+LOSSES = {"error": [0.0, 1.0], "cross_entropy": [0.0, None]}
+
+
+def planted_run(index, study, rates, pool):
+    """Errors are coins with one rate for each role at the last round, and fair coins before it."""
+    clients, samples, kind = study.population.clients, study.population.samples, study.design.kind
+    per_draw = {"mirror": 2, "paper": study.design.repeats, "audit": study.design.runs}
+    draw = index // per_draw.get(kind, 1)
+    by_draw, by_run = np.random.default_rng([0, draw]), np.random.default_rng([1, index])
+    V = (by_run if kind == "audit" else by_draw).integers(2, size=clients)
+    V ^= index % 2 if kind == "mirror" else 0
+    U = (by_draw if kind == "mirror" else by_run).integers(2, size=(clients, 2, samples))
+    place = by_run.permutation(4 * clients * samples)
+    pair, side, sample, column = np.unravel_index(place, (clients, 2, samples, 2))
+    chosen = U[pair, side, sample] == column
+    role = np.where(
+        V[pair] == side,
+        np.where(chosen, Role.TRAIN, Role.VAL),
+        np.where(chosen, Role.SPARE, Role.UNSEEN),
+    )
+    seats = np.random.default_rng([2, draw]).permutation(len(pool)) if pool else range(2 * clients)
+    client = np.array(seats)[2 * pair + side]
+    rate = np.array([*rates, rates[-1]])[role]
+    error = by_run.random((2, len(place))) < [np.full(len(place), 0.5), rate]
+    entropy = (3 * error + 0.1) * by_run.exponential(size=error.shape)
+    table = Table(place, client, role.astype(np.int8), np.ones(len(place), np.float32), place)
+    losses = {"error": error.astype(np.uint8), "cross_entropy": entropy.astype(np.float32)}
+    return Run(index, draw, table, ROUNDS, losses)
+
+
+def point(settings=None, *, rates=(0.05, 0.15, 0.4), kind="fresh", runs=8, **facts):
+    """A point's entry and its runs. `settings` are dotted keys."""
+    keys = {
+        "population": {"clients": 6, "samples": 10},
+        "design": {"kind": kind, "runs": runs},
+        "train": {"rounds": 10},
+    }
+    for key, value in (settings or {}).items():
+        section, name = key.split(".")
+        keys.setdefault(section, {})[name] = value
+    study = Study.model_validate(keys)
+    facts = Facts(**{"data_hash": "h", "losses": LOSSES, "sampling": "dependent", **facts})
+    entry = PointEntry(settings or {}, study.model_dump(), {}, study.design.total_runs, facts)
+    return entry, [planted_run(index, study, rates, facts.pool) for index in range(entry.runs)]
+
+
+def diverged(run):
+    return Run(run.index, run.draw, run.table, ROUNDS[:0], {}, "the loss is NaN in round 3")
+
+
+def split_run(index, unseen=(0.5, 1.0)):
+    """Two clients take part and two do not. In each pair one has three times the other's size."""
+    client = np.array([0, 0, 1, 1, 1, 2, 3, 3])
+    role = np.array([0, 1, 0, 0, 1, 2, 2, 2], np.int8)
+    weight = np.array([1, 1, 1.5, 1.5, 3, 1, 1.5, 1.5], np.float32)
+    loss = np.array([0, 0.5, 0.25, 0.25, 0.25, unseen[0], unseen[1], unseen[1]])
+    table = Table(np.arange(8), client, role, weight, np.full(8, -1))
+    return Run(index, index, table, ROUNDS, {"error": np.stack([loss, loss])})
+
+
+def write(path, *points, panels=None):
+    entries = [entry for entry, _ in points]
+    if panels is None:
+        keys = list(entries[0].settings)
+        panels = [{"keys": keys, "points": list(range(len(points)))}] if len(points) > 1 else []
+    with LedgerWriter.open(path, Manifest("planted", entries, panels, {"numpy": "2"})) as ledger:
+        for at, (_, runs) in enumerate(points):
+            for run in runs:
+                ledger.save_run(at, run)
+    return path
