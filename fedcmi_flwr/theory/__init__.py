@@ -1,0 +1,5 @@
+"""Results that need no training: exact small problems, privacy limits and calculators."""
+
+from fedcmi_flwr.theory.exact import Exact, exact
+
+__all__ = ["Exact", "exact"]
