@@ -148,7 +148,9 @@ def test_declared_categories_fix_the_columns(read):
 
 def test_size_limits(read, monkeypatch):
     monkeypatch.setattr(table_files, "MAX_CELLS", 19)
-    with pytest.raises(InputError, match=r"one-hot encoded.*20 cells"):
+    with pytest.raises(InputError, match=r"one-hot encoded.*25 cells"):
+        read("a,y\np,0\nq,1\nr,0\ns,1\nt,0\n")
+    with pytest.raises(InputError, match="25 cells"):
         read(CLEAN)
     with pytest.raises(InputError, match="20 cells"):
         read(pd.DataFrame({"a": range(10), "y": 1}), "table.parquet")

@@ -57,7 +57,7 @@ def read_columns(path: Path, data: Data) -> Table:
 def check_cells(cells: int, what: str) -> None:
     if cells > MAX_CELLS:
         raise InputError(
-            f"{what} has at least {cells:,} cells, past the limit of {MAX_CELLS:,} for a table. "
+            f"{what} has {cells:,} cells, past the limit of {MAX_CELLS:,} for a table. "
             "Use fewer rows or columns, or save arrays as .npz."
         )
 
@@ -79,7 +79,10 @@ def _read_parquet(path: Path) -> Table:
 
 
 def _read_delimited(path: Path, data: Data) -> Table:
-    rows = _rows(path, data, _separator(path, data))
+    separator = _separator(path, data)
+    # A cell ends at a separator or a line end, and counting those is far quicker than parsing.
+    check_cells(sum(map(path.read_bytes().count, (separator.encode(), b"\n"))), path.name)
+    rows = _rows(path, data, separator)
     header_row, header = next(rows, (0, []))
     if not header:
         start = f" from data.header_row = {data.header_row} on" if data.header_row else ""
@@ -96,7 +99,6 @@ def _read_delimited(path: Path, data: Data) -> Table:
         numbers.append(number)
         cells += row[:width]
         if len(cells) >= BATCH_CELLS:
-            check_cells(len(numbers) * width, path.name)
             batches.append(pa.array(cells, pa.string()))
             cells = []
     flat = pa.concat_arrays([*batches, pa.array(cells, pa.string())])
