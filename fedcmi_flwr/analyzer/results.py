@@ -1,13 +1,15 @@
 """What an analysis returns, and its JSON and tidy forms."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from fedcmi_flwr.analysis.attack import Attack
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.theory.privacy import Limits
 
@@ -47,6 +49,17 @@ class Certificate:
 
 
 @dataclass(frozen=True)
+class Exposure:
+    """An audit's findings. Both frames have the most exposed first."""
+
+    loss: str
+    false_discovery: float
+    attack: dict[str, Attack]  # on "clients" and on "records"
+    clients: pd.DataFrame = field(repr=False, compare=False)
+    records: pd.DataFrame = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
 class PointResult:
     """One point's results. Risks, gaps and bounds are in the loss's units, information in nats."""
 
@@ -76,13 +89,14 @@ class PointResult:
     notes: list[Note]
     _run_risks: pd.DataFrame = field(repr=False, compare=False)
     _clients: pd.DataFrame = field(repr=False, compare=False)
+    audit: Exposure | None = None
 
     @property
     def label(self) -> str:
         return describe(self.settings or {"K": self.clients, "n": self.samples})
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: _plain(value) for name, value in vars(self).items() if name[0] != "_"}
+        return plain(self)
 
     def _rows(self) -> Iterator[tuple[str, str, Estimate]]:
         quantities = {
@@ -133,7 +147,7 @@ class Analysis:
             "estimator": self.estimator,
             "loss": self.loss,
             "points": [point.to_dict() for point in self.points],
-            "comparisons": _plain(self.comparisons),
+            "comparisons": plain(self.comparisons),
         }
 
     def to_frame(self) -> pd.DataFrame:
@@ -171,9 +185,14 @@ def _heading(point: PointResult) -> dict[str, Any]:
     }
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Estimate | Note | Certificate | Limits | Comparison):
-        return _plain(vars(value))
+def plain(value: Any) -> Any:
+    """A result as strict JSON values, without its private fields."""
+    if isinstance(value, pd.DataFrame):
+        return plain(value.to_dict("records"))
+    if is_dataclass(value):
+        return {name: plain(item) for name, item in vars(value).items() if name[0] != "_"}
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

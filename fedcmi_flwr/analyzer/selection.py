@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -62,10 +61,9 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
         raise InputError(
             f"{ledger.path} has no losses at round {round_}. It has rounds {evaluated}."
         )
-    swept = [key for panel in ledger.manifest.panels for key in panel["keys"]]
     return Selection(
         index=point,
-        settings={key: _look_up(entry.study, key) for key in swept} | entry.settings,
+        settings=entry.settings,
         design=design,
         population=entry.study["population"],
         facts=entry.facts,
@@ -75,10 +73,3 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
         diverged=[run for run in finished if run.diverged],
         unfinished=max(entry.runs - len(finished), 0),
     )
-
-
-def _look_up(study: dict[str, Any], key: str) -> Any:
-    def step(table: Any, name: str) -> Any:
-        return table.get(name) if isinstance(table, dict) else None
-
-    return reduce(step, key.split("."), study)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from fedcmi_flwr.analyzer.arrays import from_arrays, read_npz
 from fedcmi_flwr.analyzer.comparisons import compare
+from fedcmi_flwr.analyzer.exposure import with_audit
 from fedcmi_flwr.analyzer.measure import measure
 from fedcmi_flwr.analyzer.results import Analysis, describe
 from fedcmi_flwr.analyzer.selection import select
@@ -53,7 +54,15 @@ def _analyze_ledger(
     ledger: Ledger, estimator: str, loss: str | None, round_: int | None
 ) -> Analysis:
     entries = ledger.manifest.points
-    points = [measure(select(ledger, at, loss, round_), estimator) for at in range(len(entries))]
+    points = []
+    for at, entry in enumerate(entries):
+        result = measure(select(ledger, at, loss, round_), estimator)
+        if result.design == "audit":
+            # The training loss is graded, so it exposes far more than 0-1 loss does.
+            result = with_audit(
+                result, select(ledger, at, loss or [*entry.facts.losses][-1], round_)
+            )
+        points.append(result)
     return Analysis(estimator, points, compare(entries, points), ledger.path)
 
 

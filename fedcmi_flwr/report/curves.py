@@ -1,0 +1,193 @@
+"""Figures of gaps and bounds: against a sweep, against epsilon, and over the rounds."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+
+from fedcmi_flwr.analysis.gaps import GAPS, RISKS
+from fedcmi_flwr.analysis.intervals import Estimate
+from fedcmi_flwr.analysis.pooled import LEVELS
+from fedcmi_flwr.analyzer.results import Analysis, PointResult, describe, spell
+from fedcmi_flwr.report.style import LOOKS, Picture, arrays, canvas, draw, shorten, zero_line
+from fedcmi_flwr.report.tables import bounds_given
+from fedcmi_flwr.report.words import loss_name
+
+AXIS_NAMES = {"population.clients": "clients, K", "population.samples": "samples per client, n"}
+MOST_ROWS, MOST_LINES = 8, 10
+BARS = "Bars are 95% intervals."
+CHANCE = " Dotted lines are what the paper's estimator gives for unrelated bits: its bias."
+
+
+def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -> Iterator[Picture]:
+    """The paper's Figure 1 for one panel: a row for each setting of its further keys."""
+    key, *further = panel["keys"]
+    groups: dict[str, list[int]] = defaultdict(list)
+    for at in panel["points"]:
+        settings = analyses[0].points[at].settings
+        groups[describe({k: settings[k] for k in further}) if further else ""].append(at)
+    rows = dict(list(groups.items())[:MOST_ROWS])
+    cut = f" The first {MOST_ROWS} of {len(groups)} rows are shown." * (len(groups) > MOST_ROWS)
+    points = [analyses[0].points[at] for at in panel["points"]]
+    if not any(point.runs for point in points):
+        return
+    bounded = analyses if bounds_given(points) else []
+    with_risks = len(bounded) < 2
+    figure, grid = canvas(len(rows), with_risks + 1 + len(bounded), sharey="col")
+    for axes, (title, members) in zip(grid, rows.items(), strict=True):
+        members, x, joined = _x_axis(axes, key, members, analyses[0].points)
+        row = [analyses[0].points[at] for at in members]
+        if with_risks:
+            _lines(axes[0], x, {name: [p.risk[name] for p in row] for name in RISKS}, joined)
+        gaps = {name: [p.gap[name] for p in row] for name in LEVELS}
+        _lines(axes[int(with_risks)], x, gaps, joined)
+        for each, analysis in zip(axes[with_risks + 1 :], bounded, strict=True):
+            _bounds(each, x, [analysis.points[at] for at in members], joined)
+        axes[0].set_ylabel(f"{shorten(title, 40)}\n{loss_name(row[0].loss)}".strip())
+    titles = (
+        ["Risks"] * with_risks + ["Gaps"] + [f"Bounds, {a.estimator} estimator" for a in bounded]
+    )
+    _finish(grid, titles, AXIS_NAMES.get(key, key))
+    yield Picture(
+        f"sweep-{number}", f"Against {key}. {BARS}{CHANCE * (len(bounded) > 1)}{cut}", figure
+    )
+
+    if any(point.privacy for point in points):
+        results = analyses[0].points
+        yield _privacy(
+            number, {title: [results[at] for at in row] for title, row in groups.items()}
+        )
+
+
+def _x_axis(
+    row: Sequence[Axes], key: str, members: list[int], points: Sequence[PointResult]
+) -> tuple[list[int], NDArray[Any], bool]:
+    """Set the ticks. Returns the points in order, their places, and whether lines may join them."""
+    value = {at: points[at].settings[key] for at in members}
+    numeric = all(type(each) in (int, float) for each in value.values())
+    members = sorted(members, key=value.__getitem__) if numeric else members
+    x = np.array([value[at] for at in members]) if numeric else np.arange(len(members))
+    labels = [shorten(spell(value[at]), 18) for at in members]
+    tight = len("  ".join(labels)) > 40
+    for axes in row:
+        if numeric and x[0] > 0 and x[-1] >= 8 * x[0]:
+            axes.set_xscale("log")
+        elif not numeric:
+            axes.set_xlim(-0.5, len(x) - 0.5)
+        axes.set_xticks(x, labels, rotation=25 * tight, ha="right" if tight else "center")
+        axes.minorticks_off()
+    return members, x, numeric
+
+
+def _lines(axes: Axes, x: NDArray[Any], series: Mapping[str, list[Estimate]], joined: bool) -> None:
+    for position, (name, estimates) in enumerate(series.items()):
+        aside = 0 if joined else 0.14 * (position - (len(series) - 1) / 2)
+        draw(axes, x + aside, estimates, name, linestyle="-" if joined else "none")
+    zero_line(axes)
+
+
+def _bounds(axes: Axes, x: NDArray[Any], row: Sequence[PointResult], joined: bool) -> None:
+    names = bounds_given(row)[:2]
+    series = {name: [point.gap_bound[name] for point in row] for name in names}
+    _lines(axes, x, series | {"total": [point.gap["total"] for point in row]}, joined)
+    for name in names:
+        chance = np.array([point.chance_bound.get(name, np.nan) for point in row])
+        if not np.isnan(chance).all():
+            axes.plot(x, chance, ":_" if joined else "_", color=LOOKS[name][1])
+
+
+def _finish(grid: NDArray[Any], titles: Sequence[str], x_label: str) -> None:
+    for column, title in zip(grid.T, titles, strict=True):
+        column[0].set_title(title)
+        low, high = column[0].get_ylim()
+        column[0].set_ylim(low, high + 0.25 * (high - low))  # room for the legend
+        column[0].legend(loc="upper right")
+        column[-1].set_xlabel(shorten(x_label, 44))
+
+
+def _privacy(number: int, groups: Mapping[str, list[PointResult]]) -> Picture:
+    """Points without privacy have no epsilon, and stay in the sweep's own figure."""
+    rows = {title: row for title, row in groups.items() if any(point.privacy for point in row)}
+    rows = dict(list(rows.items())[:MOST_ROWS])
+    figure, grid = canvas(len(rows), 3, sharey="col")
+    for axes, (title, members) in zip(grid, rows.items(), strict=True):
+        pairs = sorted(
+            ((p.privacy, p) for p in members if p.privacy), key=lambda pair: pair[0].epsilon
+        )
+        row, x = [point for _, point in pairs], np.array([limits.epsilon for limits, _ in pairs])
+        _lines(axes[0], x, {name: [p.risk[name] for p in row] for name in RISKS}, True)
+        _lines(axes[1], x, {name: [p.gap[name] for p in row] for name in LEVELS}, True)
+        for name in LEVELS:
+            label, color, marker = LOOKS[name]
+            limit = [getattr(limits, name) for limits, _ in pairs]
+            axes[2].plot(
+                x,
+                limit,
+                "--",
+                color=color,
+                marker=marker,
+                mfc="white",
+                label=f"limit on the {label}",
+            )
+            draw(axes[2], x, [point.gap[name] for point in row], name, label=None)
+        for each in axes:
+            each.set_xscale("log" if x[0] > 0 else "linear")
+            each.set_xticks(x, [f"{epsilon:.3g}" for epsilon in x])
+            each.minorticks_off()
+        axes[0].set_ylabel(f"{shorten(title, 40)}\n{loss_name(row[0].loss)}".strip())
+    _finish(grid, ["Risks", "Gaps", "Gaps and their limits"], "epsilon")
+    caption = f"Against epsilon. The limits are known before training. {BARS}"
+    return Picture(f"privacy-{number}", caption, figure)
+
+
+def overview(analyses: Sequence[Analysis], at: int) -> Picture:
+    """One point's gaps and bounds, for a study without a sweep."""
+    point = analyses[0].points[at]
+    bars: list[tuple[str, str, Estimate, float | None]]
+    bars = [(LOOKS[name][0], name, point.gap[name], None) for name in GAPS]
+    for analysis in analyses:
+        result = analysis.points[at]
+        for name in bounds_given([result])[:2]:
+            label = LOOKS[name][0] + f", {analysis.estimator}" * (len(analyses) > 1)
+            bars.append((label, name, result.gap_bound[name], result.chance_bound.get(name)))
+    figure, ((axes,),) = canvas(1, 1, width=7.5, height=0.7 + 0.34 * len(bars))
+    for y, (_, name, estimate, chance) in enumerate(bars):
+        value, low, high = arrays([estimate])
+        error = [value - low, high - value]
+        axes.barh(y, value, 0.6, xerr=error, color=LOOKS[name][1], alpha=0.75, capsize=3)
+        if chance is not None:
+            axes.barh(y, chance, 0.6, fill=False, hatch="///", edgecolor="white", linewidth=0)
+    axes.set_yticks(range(len(bars)), [label for label, *_ in bars])
+    axes.set_xlabel(loss_name(point.loss))
+    axes.invert_yaxis()
+    axes.yaxis.grid(False)
+    axes.xaxis.grid(True)
+    hatching = " Hatching is what the paper's estimator gives for unrelated bits: its bias."
+    caption = f"{point.label}. Whiskers are 95% intervals.{hatching * (len(analyses) > 1)}"
+    return Picture(f"point-{at}", caption, figure)
+
+
+def rounds(analysis: Analysis) -> Iterator[Picture]:
+    points = [point for point in analysis.points if len(point.by_round) > 1]
+    if not points:
+        return
+    figure, (pair,) = canvas(1, 2, width=5.1, height=3.1, sharey=True)
+    for axes, name in zip(pair, LEVELS, strict=True):
+        for point in points[:MOST_LINES]:
+            x = list(point.by_round)
+            value, low, high = arrays([gaps[name] for gaps in point.by_round.values()])
+            color = LOOKS[name][1] if len(points) == 1 else None
+            (line,) = axes.plot(x, value, ".-", color=color, label=shorten(point.label, 44))
+            axes.fill_between(x, low, high, color=line.get_color(), alpha=0.1, linewidth=0)
+        zero_line(axes)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(title=LOOKS[name][0].capitalize(), xlabel="round")
+    pair[0].set_ylabel(loss_name(analysis.loss))
+    if len(analysis.points) > 1:
+        figure.legend(*pair[0].get_legend_handles_labels(), loc="outside right center")
+    cut = f" The first {MOST_LINES} points are shown." * (len(points) > MOST_LINES)
+    yield Picture("rounds", f"The gaps over the rounds. Bands are 95% intervals.{cut}", figure)

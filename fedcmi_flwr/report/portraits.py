@@ -1,0 +1,124 @@
+"""Figures of the clients themselves: their losses, their labels and their records."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from numpy.typing import NDArray
+
+from fedcmi_flwr.analyzer.results import Analysis, Exposure, PointResult
+from fedcmi_flwr.ledger import Facts
+from fedcmi_flwr.report import Images
+from fedcmi_flwr.report.style import LOOKS, Picture, canvas, shorten
+from fedcmi_flwr.report.words import loss_name
+
+MOST_POINTS, MOST_NAMED_LABELS, MOST_EXPOSED = 16, 20, 16
+RAW = "records"  # starts the name of each figure that shows raw records
+SIDES = {"val": "participating clients", "unseen": "unseen clients"}
+
+
+def spread(analysis: Analysis) -> Iterator[Picture]:
+    """Participating against unseen clients, as percentiles."""
+    points = [point for point in analysis.points if point.runs][:MOST_POINTS]
+    if not points:
+        return
+    figure, ((axes,),) = canvas(1, 1, width=8.5, height=1.2 + 0.5 * len(points))
+    for offset, (role, label) in zip((-0.17, 0.17), SIDES.items(), strict=True):
+        y, color = np.arange(len(points)) + offset, LOOKS[role][1]
+        ranks = [[estimate.value for estimate in p.percentiles[role].values()] for p in points]
+        least, low, median, high, most = np.array(ranks, dtype=float).T
+        axes.hlines(y, least, most, color=color, linewidth=1)
+        axes.hlines(y, low, high, color=color, linewidth=7, label=label)
+        axes.plot(median, y, "o", color=color, mfc="white")
+    axes.set_yticks(range(len(points)), [shorten(point.label, 44) for point in points])
+    axes.set(
+        xlabel=f"a client's held-out {loss_name(analysis.loss)}", ylim=(len(points) - 0.5, -0.5)
+    )
+    axes.yaxis.grid(False)
+    axes.xaxis.grid(True)
+    figure.legend(loc="outside upper right", ncols=2)
+    caption = "The median client, the middle half and the middle 90%, averaged over runs."
+    yield Picture("clients", caption, figure)
+
+
+def both_ways(analysis: Analysis) -> Iterator[Picture]:
+    """A pool's clients, each when it took part and when it did not."""
+    table = analysis.clients()
+    found = []
+    for point in analysis.points:
+        rows = table[(table.point == point.point) & table.role.isin(SIDES)]
+        losses = rows.pivot_table("mean_loss", "client", "role").reindex(columns=[*SIDES]).dropna()
+        if len(losses):
+            found.append((point, losses))
+    if not (found := found[:3]):
+        return
+    figure, (row,) = canvas(1, len(found), width=3.6, height=3.6, sharex=True, sharey=True)
+    for axes, (point, losses) in zip(row, found, strict=True):
+        axes.scatter(losses.val, losses.unseen, 12, LOOKS["unseen"][1], alpha=0.5, linewidths=0)
+        axes.axline((losses.val.mean(),) * 2, slope=1, color="#777777", linewidth=0.8)
+        axes.set(title=shorten(point.label, 40), xlabel="when it took part")
+    row[0].set_ylabel(f"{loss_name(analysis.loss)} when it did not")
+    caption = "Each dot is a client's held-out loss. Above the line, it gains from taking part."
+    yield Picture("clients-paired", caption, figure)
+
+
+def label_mix(point: PointResult, facts: Facts, images: Images | None) -> Iterator[Picture]:
+    """The previewed clients' labels, and with `images` a few of their records."""
+    preview = [client for client in facts.preview if sum(client.get("labels") or [])]
+    if not preview:
+        return
+    counts = np.zeros((len(preview), max(len(client["labels"]) for client in preview)))
+    for row, client in zip(counts, preview, strict=True):
+        row[: len(client["labels"])] = client["labels"]
+    shares = counts / counts.sum(axis=1, keepdims=True)
+    classes = facts.classes or [str(label) for label in range(shares.shape[1])]
+    columns = 2 if images else 1
+    figure, (axes,) = canvas(1, columns, width=8.5 / columns, height=0.9 + 0.3 * len(preview))
+    palette = colormaps["tab10" if len(classes) <= 10 else "tab20"]
+    starts = shares.cumsum(axis=1) - shares
+    for label in np.flatnonzero(shares.any(axis=0)):
+        y = np.flatnonzero(shares[:, label])
+        look = {"color": palette(label % palette.N), "label": shorten(classes[label], 14)}
+        axes[0].barh(y, shares[y, label], 0.8, starts[y, label], **look)
+    axes[0].set_yticks(range(len(preview)), [shorten(str(client["client"])) for client in preview])
+    axes[0].set(xlim=(0, 1), ylim=(len(preview) - 0.5, -0.5), xlabel="share of its records")
+    axes[0].set_ylabel("client")
+    axes[0].grid(False)
+    if len(classes) <= MOST_NAMED_LABELS:
+        wide = 10 if max(map(len, classes)) <= 4 else 5
+        figure.legend(loc="outside upper center", ncols=wide, handlelength=1)
+    if images:
+        _mosaic(axes[1], [images(point.point, client["records"]) for client in preview])
+    name = f"{RAW if images else 'labels'}-{point.point}"
+    yield Picture(name, f"The labels of some clients of the first draw, at {point.label}.", figure)
+
+
+def most_exposed(point: PointResult, audit: Exposure, images: Images) -> Picture:
+    top = audit.records.head(MOST_EXPOSED)
+    figure, grid = canvas(2, MOST_EXPOSED // 2, width=1.1, height=1.4)
+    for axes in grid.flat:
+        axes.set_axis_off()
+    pixels = images(point.point, top.record.tolist())
+    for axes, image, row in zip(grid.flat, pixels, top.itertuples(), strict=False):
+        _mosaic(axes, [image[None]])
+        axes.set_title(f"record {row.record}\nAUC {row.auc:.2f}", fontsize=8, loc="center")
+    caption = f"The most exposed records, at {point.label}."
+    return Picture(f"{RAW}-exposed-{point.point}", caption, figure)
+
+
+def _mosaic(axes: Axes, rows: Sequence[NDArray[Any]]) -> None:
+    """Show each of `rows`, [m, channels, height, width], as a row of tiles."""
+    *_, channels, height, width = rows[0].shape
+    gap = max(height // 8, 1)
+    sheet = np.ones((len(rows), height + gap, max(map(len, rows)), width + gap, 3))
+    for tiles, row in zip(sheet, rows, strict=True):
+        pixels = np.asarray(row, dtype=float)
+        pixels = pixels if channels == 3 else pixels.mean(axis=1, keepdims=True)
+        # Records may be bytes, fractions or standardized: stretch whichever to black and white.
+        pixels = (pixels - pixels.min()) / (np.ptp(pixels) or 1)
+        tiles[:height, : len(row), :width] = pixels.transpose(2, 0, 3, 1)
+    axes.imshow(sheet.reshape(len(rows) * (height + gap), -1, 3), interpolation="nearest")
+    axes.set_anchor("W")
+    axes.set_axis_off()

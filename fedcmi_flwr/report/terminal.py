@@ -1,0 +1,89 @@
+"""Results in the terminal. Everything is printed as `Text`, so no user's name is read as markup."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich import table as layout
+from rich.console import Console
+from rich.text import Text
+
+from fedcmi_flwr.analyzer import Analysis, Outlook
+from fedcmi_flwr.analyzer.results import Note
+from fedcmi_flwr.report import tables, words
+
+
+def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> None:
+    """Print the tables, the answer and the notes."""
+    console.print(_text(f"Loss: {tables.subject(analysis)}", "dim"))
+    rows = tables.Tables(analysis)
+    for table in (*rows.gaps(), *rows.bounds(every=all_bounds), *rows.guarantees()):
+        _show_table(table, console)
+    for point in analysis.points:
+        if point.audit:
+            if len(analysis.points) > 1:
+                console.print(_text(""), _text(point.label, "bold underline"), sep="\n")
+            for table in tables.audit(point.audit, top=5):
+                _show_table(table, console)
+    console.print()
+    console.print(_text(words.headline(analysis), "bold"))
+    answer = words.answer(analysis.points[0]) if len(analysis.points) == 1 else []
+    for line in (*answer, *words.comparisons(analysis)):
+        console.print(_text(line))
+    _show_notes(words.notes(analysis), console)
+
+
+def show_forecast(result: Outlook, console: Console) -> None:
+    """Print the predictions, and whether more clients or more data helps more."""
+    rows = [result.base, *result.predictions]
+    digits = words.Digits.fitting(row.unseen for row in rows)
+    columns = {
+        "K": [str(row.clients) for row in rows],
+        "n": [str(row.samples) for row in rows],
+        "predicted (95% interval)": [digits.span(row.unseen) for row in rows],
+    }
+    title = f"Forecast (experimental) of the {words.loss_name(result.loss)} on unseen clients"
+    _show_table(
+        tables.Table(title, columns, 2, "The first row is the largest point measured"), console
+    )
+    verdict = {
+        "more clients": "Doubling the clients helps more than doubling each one's data.",
+        "more data": "Doubling each client's data helps more than doubling the clients.",
+        "cannot tell": "This study cannot tell whether more clients or more data helps more.",
+    }[result.verdict]
+    console.print()
+    console.print(_text(verdict, "bold"))
+    console.print(
+        _text(f"Risk with n doubled, less with K doubled: {digits.span(result.advantage)}.")
+    )
+    _show_notes(result.notes, console)
+
+
+def _show_table(table: tables.Table, console: Console) -> None:
+    grid = layout.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for position, header in enumerate(table.columns):
+        # Folding never hides a digit, as an ellipsis would in a narrow terminal.
+        label = position < table.labels
+        grid.add_column(_text(header), justify="left" if label else "right", overflow="fold")
+    for row in table.rows:
+        grid.add_row(*map(_text, row))
+    console.print()
+    console.print(_text(table.title, "bold"))
+    console.print(grid)
+    if table.caption:
+        console.print(_text(table.caption, "dim"))
+
+
+def _show_notes(notes: Iterable[Note], console: Console) -> None:
+    grid = layout.Table.grid(padding=(0, 1))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for note in notes:
+        label, style = ("Warning:", "bold yellow") if note.warning else ("Note:", "dim")
+        grid.add_row(_text(label, style), _text(note.text, "" if note.warning else "dim"))
+    if grid.row_count:
+        console.print()
+        console.print(grid)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text("".join(letter if letter.isprintable() else " " for letter in text), style)

@@ -1,0 +1,159 @@
+"""Numbers and findings in plain words, for both the terminal and the page."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from fedcmi_flwr.analysis.intervals import Estimate, draws_needed
+from fedcmi_flwr.analyzer.results import Analysis, Note, PointResult, describe
+
+GAP_NAMES = {
+    "participation": "participation gap",
+    "out_of_sample": "out-of-sample gap",
+    "total": "total gap",
+}
+LOSS_NAMES = {"error": "0-1 error", "cross_entropy": "cross-entropy", "squared": "squared error"}
+MISSING = "-"
+
+
+@dataclass(frozen=True)
+class Digits:
+    """One precision for numbers that are read together."""
+
+    spec: str = ".3f"
+
+    @classmethod
+    def fitting(cls, estimates: Iterable[Estimate]) -> "Digits":
+        largest = max((abs(estimate.value or 0) for estimate in estimates), default=0) or 1
+        power = math.floor(math.log10(largest))
+        return cls(f".{max(3 - power - (power < 0), 0)}f" if -5 < power < 6 else ".2e")
+
+    @classmethod
+    def of_risks(cls, points: Iterable[PointResult]) -> "Digits":
+        return cls.fitting(risk for point in points for risk in point.risk.values())
+
+    def number(self, value: float | None) -> str:
+        return MISSING if value is None or math.isnan(value) else format(value, "z" + self.spec)
+
+    def interval(self, estimate: Estimate) -> str:
+        """
+        >>> Digits().interval(Estimate(0.047, 0.005, 0.037, 0.057))
+        '0.047 ± 0.010'
+        """
+        if estimate.low is None or estimate.high is None:
+            return self.number(estimate.value)
+        return f"{self.number(estimate.value)} ± {self.number((estimate.high - estimate.low) / 2)}"
+
+    def span(self, estimate: Estimate) -> str:
+        """For an interval that is not symmetric."""
+        if estimate.low is None:
+            return self.number(estimate.value)
+        value, low, high = map(self.number, (estimate.value, estimate.low, estimate.high))
+        return f"{value} ({low} to {high})"
+
+
+def loss_name(loss: str) -> str:
+    return LOSS_NAMES.get(loss, loss)
+
+
+def _verdict(point: PointResult) -> str:
+    difference = point.gap_difference
+    if difference.value is None:
+        return "there is no run to measure"
+    if difference.se is None:
+        return "one draw cannot tell which gap is larger"
+    if not difference.excludes_zero:
+        return "these runs cannot tell which gap is larger"
+    return (
+        f"the {GAP_NAMES['participation' if difference.value > 0 else 'out_of_sample']} is larger"
+    )
+
+
+def headline(analysis: Analysis) -> str:
+    """Which gap is larger."""
+    total = len(analysis.points)
+    tally = Counter(_verdict(point) for point in analysis.points).most_common()
+    if total == 1:
+        return verdict(analysis.points[0])
+    if len(tally) == 1:
+        return f"At each of the {total} points, {tally[0][0]}."
+    return " ".join(f"At {count} of {total} points, {said}." for said, count in tally)
+
+
+def answer(point: PointResult) -> list[str]:
+    """Whether each gap can be told from zero, and if not, the runs that it would take."""
+    digits = Digits.of_risks([point])
+    sentences = []
+    for name in ("participation", "out_of_sample"):
+        gap = point.gap[name]
+        if gap.value is None:
+            continue
+        start = f"The {GAP_NAMES[name]} is {digits.interval(gap)}"
+        if gap.se is None:
+            sentences.append(f"{start}, with no interval.")
+        elif gap.excludes_zero:
+            sentences.append(f"{start}, clearly {'above' if gap.value > 0 else 'below'} zero.")
+        else:
+            sentences.append(f"{start}, which cannot be told from zero. {_runs_needed(gap, point)}")
+    return sentences
+
+
+def verdict(point: PointResult) -> str:
+    return _sentence(_verdict(point))
+
+
+def _runs_needed(gap: Estimate, point: PointResult) -> str:
+    draws = draws_needed(gap, point.draws)
+    if draws is None:
+        return "No practical number of runs would show a gap that small."
+    runs = draws * point.runs / point.draws
+    step = 10 ** max(math.floor(math.log10(runs)) - 1, 0)
+    return (
+        f"A true gap of that size would take about {math.ceil(runs / step) * step:,} runs to show."
+    )
+
+
+def comparisons(analysis: Analysis) -> Iterator[str]:
+    """One line for each paired comparison."""
+    digits = Digits.of_risks(analysis.points)
+
+    def change(name: str, estimate: Estimate) -> str:
+        if estimate.value is None or not estimate.excludes_zero:
+            return f"makes no clear change to {name} ({digits.interval(estimate)})"
+        size = Estimate(abs(estimate.value), estimate.se, estimate.low, estimate.high)
+        return f"{'raises' if estimate.value > 0 else 'shrinks'} {name} by {digits.interval(size)}"
+
+    for found in analysis.comparisons:
+        old, new = ({key: pair[side] for key, pair in found.changes.items()} for side in (0, 1))
+        same = {k: v for k, v in analysis.points[found.point].settings.items() if k not in new}
+        where = f" at {describe(same)}" if any(v is not None for v in same.values()) else ""
+        yield (
+            f"Against {describe(old)}{where}, {describe(new)} "
+            f"{change('the participation gap', found.gap['participation'])}, "
+            f"{change('the out-of-sample gap', found.gap['out_of_sample'])}, and "
+            f"{change('the unseen risk', found.risk['unseen'])}."
+        )
+
+
+def notes(analysis: Analysis) -> list[Note]:
+    """Each note once, warnings first, naming its points unless it holds for all."""
+    where = defaultdict(list)
+    for point in analysis.points:
+        for note in dict.fromkeys(point.notes):
+            where[note].append(point.label)
+    found = [
+        note
+        if len(labels) == len(analysis.points)
+        else Note(f"At {_some(labels)}: {note.text}", note.warning)
+        for note, labels in where.items()
+    ]
+    return sorted(found, key=lambda note: not note.warning)
+
+
+def _some(labels: list[str]) -> str:
+    return "; ".join(labels[:3]) + f" and {len(labels) - 3} more" * (len(labels) > 3)
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
