@@ -1,0 +1,1 @@
+"""Local training and per-sample losses. Only `app` knows of Flower."""

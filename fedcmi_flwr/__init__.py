@@ -1,11 +1,29 @@
 """How well a federated model generalizes, to new data and to new clients, and what it leaks."""
 
+import importlib
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedcmi_flwr.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from fedcmi_flwr.analyzer import Analysis, analyze, export, forecast
+    from fedcmi_flwr.api import run
+    from fedcmi_flwr.theory import exact
 
 __version__ = "0.1.0"
+__all__ = ["Analysis", "InputError", "RunError", "analyze", "exact", "export", "forecast", "run"]
 
 # A checkout or a Flower app bundle is never built, so strategies/, clients/ and experiments/ lie
 # beside this package instead of inside it.
 _root = Path(__file__).resolve().parents[1]
 if (_root / "pyproject.toml").is_file() and (_root / "strategies").is_dir():
     __path__.append(str(_root))
+
+
+def __getattr__(name: str) -> Any:
+    """Import a verb on first use, so that analysis never waits for torch or Flower."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = {"run": "api", "exact": "theory"}.get(name, "analyzer")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """Training failed after it had started. The command exits with 1."""
+
+
+class NodeLostError(RunError):
+    """A node's process or host went away. A new Flower run may well get past it."""

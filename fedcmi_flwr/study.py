@@ -1,5 +1,6 @@
 """A study as frozen, validated values. `docs/study.md` explains every key."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -101,13 +102,18 @@ class Train(Section):
     lr_decay_every: Count = 1
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     centralized: bool = False
-    augment: bool = False
+    augment: bool = True
     precision: Literal["float32", "bfloat16"] = "float32"
     diverged_above: Annotated[float, Field(gt=1)] = 10.0
 
     def rate(self, round_: int) -> float:
         """The learning rate in a round, counted from 1."""
         return self.lr * self.lr_decay ** ((round_ - 1) // self.lr_decay_every)
+
+    def poisson_batches(self, size: int) -> tuple[float, int]:
+        """Under record-level privacy: a record's chance to be in a batch, and a round's steps."""
+        per_epoch = 1 if self.batch_size == "full" else math.ceil(size / self.batch_size)
+        return 1 / per_epoch, per_epoch * self.epochs
 
 
 class Privacy(Section):

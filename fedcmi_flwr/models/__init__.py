@@ -1,0 +1,1 @@
+"""The built-in models, a user's own, and a model's state as one vector."""

@@ -1,0 +1,34 @@
+"""The random part of the CIFAR-10 pipeline. The model itself whitens what comes out."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcmi_flwr.models.builtin import CROP
+from fedcmi_flwr.study import Study
+
+BRIGHTNESS = 0.25
+CONTRAST = (0.2, 1.8)
+
+
+def is_augmented(study: Study) -> bool:
+    return study.model.name == "cifar-cnn" and study.train.augment
+
+
+def augment(x: Tensor, rngs: list[np.random.Generator]) -> Tensor:
+    """Crop, flip, and change brightness and contrast of [task, record, C, H, W] images in [0, 1]."""
+    chances = np.concatenate([rng.random((x.shape[1], 5)) for rng in rngs])
+    top, left, flip, brightness, contrast = torch.from_numpy(chances).to(x.device).unbind(1)
+    images = x.flatten(0, 1)
+    windows = images.unfold(2, CROP, 1).unfold(3, CROP, 1)
+    every = torch.arange(len(images), device=x.device)
+    images = windows[every, :, (top * windows.shape[2]).long(), (left * windows.shape[3]).long()]
+
+    def per_image(values: Tensor) -> Tensor:
+        return values.float().view(-1, 1, 1, 1)
+
+    images = torch.where(per_image(flip) < 0.5, images.flip(-1), images)
+    images = images + per_image(BRIGHTNESS * (2 * brightness - 1))
+    mean = images.mean(dim=(2, 3), keepdim=True)
+    factor = per_image(CONTRAST[0] + contrast * (CONTRAST[1] - CONTRAST[0]))
+    return (mean + (images - mean) * factor).clamp(0, 1).unflatten(0, x.shape[:2])

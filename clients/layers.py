@@ -1,0 +1,147 @@
+"""Dense layers that train many clients at once, each client on its own weights.
+
+Activations are [task, record, width], where the tasks are R runs of B clients. `step` is the
+gradient at a layer's output times minus the learning rate, so a step of SGD is an addition.
+
+After some steps a client's weights are W + G'A, with A the layer's inputs so far and G their
+steps. Its output on a is then aW' + (aA')G: one product that the run's clients share, and small
+ones. Two of the three layers use this and never copy W. A bias is a weight on a constant 1.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+Batch = Tensor | None  # [task, record] positions among each task's records; None is all of them
+
+
+def pick(values: Tensor, batch: Batch) -> Tensor:
+    """Each task's batch out of [task, record, ...]."""
+    if batch is None:
+        return values
+    return values[torch.arange(len(batch), device=batch.device)[:, None], batch]
+
+
+class Layer(ABC):
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        self.weight, self.bias = weight, bias  # as received: [R, out, in] and [R, out]
+
+    @abstractmethod
+    def forward(self, a: Tensor, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def descend(self, step: Tensor, pull: float) -> None:
+        """Step for the last `forward`, after a share `pull` of the way back to the start."""
+
+    @abstractmethod
+    def update(self, each: bool) -> list[Tensor]:
+        """The change in weight and bias: a row for each task, or for each run their sum."""
+
+    def backward(self, step: Tensor) -> Tensor:
+        """The step at the layer's input."""
+        raise NotImplementedError
+
+    def _by_run(self, values: Tensor) -> Tensor:
+        return values.reshape(len(self.weight), -1, values.shape[-1])
+
+    def _shared(self, a: Tensor) -> Tensor:
+        outputs = torch.baddbmm(self.bias[:, None], self._by_run(a), self.weight.mT)
+        return outputs.view(*a.shape[:2], -1)
+
+    def _from_factors(self, inputs: Tensor, steps: Tensor, each: bool) -> list[Tensor]:
+        if not each:
+            inputs, steps = self._by_run(inputs), self._by_run(steps)
+        return [steps.mT @ inputs, steps.sum(1)]
+
+
+class Copied(Layer):
+    """Every task has its own copy. Best for small layers, and for many records."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, clients: int) -> None:
+        super().__init__(weight, bias)
+        self._own = [t.repeat_interleave(clients, dim=0) for t in (weight, bias)]
+
+    def forward(self, a: Tensor, batch: Batch) -> Tensor:
+        self._a = a
+        return torch.baddbmm(self._own[1][:, None], a, self._own[0].mT)
+
+    def backward(self, step: Tensor) -> Tensor:
+        return step @ self._own[0]
+
+    def descend(self, step: Tensor, pull: float) -> None:
+        if pull:
+            for own, start in self._beside_start():
+                own.lerp_(start, pull)
+        self._own[0].baddbmm_(step.mT, self._a)
+        self._own[1].add_(step.sum(1))
+
+    def update(self, each: bool) -> list[Tensor]:
+        changes = [own.sub_(start) for own, start in self._beside_start()]
+        return [change.flatten(0, 1) if each else change.sum(1) for change in changes]
+
+    def _beside_start(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = zip(self._own, (self.weight, self.bias), strict=True)
+        return [(own.unflatten(0, (len(start), -1)), start[:, None]) for own, start in pairs]
+
+
+class First(Layer):
+    """A layer that reads the records themselves, so aW' and aA' are the same in every step."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, x: Tensor) -> None:
+        super().__init__(weight, bias)
+        self._x, self._start, self._kernel = x, self._shared(x), (x @ x.mT).add_(1)
+        self._steps = torch.zeros_like(self._start)
+        self._moved = False
+
+    def forward(self, a: Tensor, batch: Batch) -> Tensor:
+        self._batch = batch
+        start = pick(self._start, batch)
+        if not self._moved:
+            return start.clone()
+        return torch.baddbmm(start, pick(self._kernel, batch), self._steps)
+
+    def descend(self, step: Tensor, pull: float) -> None:
+        self._moved = True
+        if pull:
+            self._steps.mul_(1 - pull)
+        if self._batch is None:
+            self._steps.add_(step)
+        else:
+            self._steps.scatter_add_(1, self._batch[..., None].expand_as(step), step)
+
+    def update(self, each: bool) -> list[Tensor]:
+        return self._from_factors(self._x, self._steps, each)
+
+
+class Factored(Layer):
+    """A large layer that meets few records: it keeps their inputs and steps, not its weights."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, tasks: int, visits: int) -> None:
+        super().__init__(weight, bias)
+        self._inputs = weight.new_empty(tasks, visits, weight.shape[2])
+        self._steps = weight.new_empty(tasks, visits, weight.shape[1])
+        self._seen = 0
+
+    def forward(self, a: Tensor, batch: Batch) -> Tensor:
+        self._a = a
+        inputs, steps = self._history()
+        return self._shared(a).baddbmm_((a @ inputs.mT).add_(1), steps)
+
+    def backward(self, step: Tensor) -> Tensor:
+        inputs, steps = self._history()
+        shared = (self._by_run(step) @ self.weight).view(*step.shape[:2], -1)
+        return shared.baddbmm_(step @ steps.mT, inputs)
+
+    def descend(self, step: Tensor, pull: float) -> None:
+        if pull:
+            self._history()[1].mul_(1 - pull)
+        new = slice(self._seen, self._seen + step.shape[1])
+        self._inputs[:, new], self._steps[:, new] = self._a, step
+        self._seen = new.stop
+
+    def update(self, each: bool) -> list[Tensor]:
+        return self._from_factors(self._inputs, self._steps, each)
+
+    def _history(self) -> tuple[Tensor, Tensor]:
+        return self._inputs[:, : self._seen], self._steps[:, : self._seen]

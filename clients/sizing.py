@@ -1,0 +1,54 @@
+"""How much work to do at once: enough to fill a device, within its memory."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedcmi_flwr.clients.records import Records
+
+# On a CPU, larger groups only fall out of the caches. Dense layers are limited by memory traffic
+# and want small groups; under convolutions, a large dense layer is shared by more clients.
+DENSE_CPU_BYTES, CONVOLUTION_CPU_BYTES = 48 * 2**20, 160 * 2**20
+
+
+@dataclass
+class Footprint:
+    record: int  # bytes that training takes for each record
+    task: int  # and for each client's weights and their change
+    budget: int
+
+    @classmethod
+    def of(cls, model: nn.Module, records: Records, budget: int) -> Self:
+        """Measure a model's activations on two records."""
+        x, _ = records.take(np.zeros(2, np.int64))
+        values = [x.numel()]
+
+        def count(_module: nn.Module, _inputs: Any, output: Any) -> None:
+            values.append(output.numel() if isinstance(output, Tensor) else 0)
+
+        hooks = [module.register_forward_hook(count) for module in model.modules()]
+        with torch.no_grad(), torch.random.fork_rng([]):
+            model.eval()(x)
+        for hook in hooks:
+            hook.remove()
+        if records.device.type == "cpu":
+            convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
+            budget = min(budget, CONVOLUTION_CPU_BYTES if convolves else DENSE_CPU_BYTES)
+        # Each activation has a gradient, and about one more copy between the two.
+        weights = sum(parameter.numel() for parameter in model.parameters())
+        return cls(record=3 * 4 * sum(values) // len(x), task=4 * weights, budget=budget)
+
+    def tasks_at_once(self, records: int, *, each: bool) -> int:
+        return max(1, self.budget // (records * self.record + self.task * (2 if each else 1)))
+
+    def records_at_once(self) -> int:
+        return max(1, self.budget // (2 * self.record))
+
+    def shrink(self) -> bool:
+        """Halve the budget after running out of memory. False once it is down to one task."""
+        could = self.budget > self.task + self.record
+        self.budget //= 2
+        return could

@@ -1,0 +1,161 @@
+"""One point's model and records in one process: it turns orders into answers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fedcmi_flwr.clients.batched import BatchedTrainer
+from fedcmi_flwr.clients.group import Group, Trainer
+from fedcmi_flwr.clients.records import Records
+from fedcmi_flwr.clients.reference import ReferenceTrainer
+from fedcmi_flwr.clients.sizing import Footprint
+from fedcmi_flwr.data.designs import draw_of, selected
+from fedcmi_flwr.data.populations import Population
+from fedcmi_flwr.models.builtin import Network
+from fedcmi_flwr.models.loader import seeded
+from fedcmi_flwr.models.state import State
+from fedcmi_flwr.orders import Answer, Order
+from fedcmi_flwr.seeds import Purpose, integer
+from fedcmi_flwr.study import Study
+
+Rows = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Those seats of an order that have equally many records."""
+
+    order: int
+    places: Rows  # in the order's seats
+    rows: Rows  # [seat, record]
+
+
+def choose_trainer(study: Study, model: nn.Module, records: Records) -> Trainer:
+    if study.privacy.level == "record":
+        from fedcmi_flwr.clients.private import PrivateTrainer
+
+        return PrivateTrainer(study, model, records)
+    if type(model) is Network:
+        return BatchedTrainer(study, model, records)
+    return ReferenceTrainer(study, model, records)
+
+
+class Worker:
+    def __init__(
+        self, study: Study, population: Population, model: nn.Module, records: Records, budget: int
+    ) -> None:
+        self.study, self.population, self.records = study, population, records
+        self.model = model.to(records.device)
+        self.state = State(self.model)
+        self.trainer = choose_trainer(study, self.model, records)
+        self.footprint = Footprint.of(self.model, records, budget)
+        self._training_rows: dict[int, dict[int, Rows]] = defaultdict(dict)
+
+    def forget_runs(self) -> None:
+        self._training_rows.clear()
+
+    def train(self, orders: list[Order]) -> list[Answer]:
+        while True:
+            try:
+                return self._train(orders)
+            except torch.OutOfMemoryError:
+                if not self.footprint.shrink():
+                    raise
+
+    @torch.no_grad()
+    def evaluate(self, order: Order) -> Answer:
+        """The losses of the order's weights on all the records of its seats."""
+        draw = draw_of(self.study.design, order.run)
+        rows = np.concatenate(self.population.records(draw, order.seats))
+        self.state.write(self._tensor([order])[0])
+        self.model.eval()
+        size = self.footprint.records_at_once()
+        parts = []
+        # Some models draw noise outside training too.
+        seed = integer(self.study.seed, Purpose.NOISE, order.run, order.round, order.seats[0])
+        with seeded(seed, self.records.device):
+            for start in range(0, len(rows), size):
+                x, y = self.records.take(rows[start : start + size])
+                parts.append(self.records.losses(self.model(x), y))
+        losses = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        return {"record": rows, **_answer(losses)}
+
+    def _train(self, orders: list[Order]) -> list[Answer]:
+        updates: list[list[tuple[Rows, Tensor]]] = [[] for _ in orders]
+        losses = [torch.zeros(len(order.seats), device=self.records.device) for order in orders]
+        for parts in self._groups(orders):
+            first = orders[parts[0].order]
+            group = Group(
+                weights=self._tensor([orders[part.order] for part in parts]),
+                rows=np.stack([part.rows for part in parts]),
+                runs=[orders[part.order].run for part in parts],
+                seats=np.stack([np.take(orders[part.order].seats, part.places) for part in parts]),
+                round=first.round,
+                proximal_mu=first.proximal_mu,
+                each=first.reduce == "each",
+            )
+            trained = self.trainer(group)
+            for part, update, loss in zip(parts, trained.update, trained.loss, strict=True):
+                pieces = updates[part.order]
+                losses[part.order][part.places] = loss
+                if group.each:
+                    pieces.append((part.places, update))
+                elif pieces:
+                    pieces[0][1].add_(update, alpha=part.rows.shape[1])
+                else:
+                    pieces.append((part.places[:1], update.double().mul_(part.rows.shape[1])))
+        return [self._finish(*own) for own in zip(orders, updates, losses, strict=True)]
+
+    def _finish(self, order: Order, pieces: list[tuple[Rows, Tensor]], loss: Tensor) -> Answer:
+        update = pieces[0][1]
+        if len(pieces) > 1:
+            places, parts = zip(*pieces, strict=True)
+            update = torch.cat(parts)[np.argsort(np.concatenate(places))]
+        if self.study.train.centralized:  # one task stood for all the seats
+            loss = loss[:1].repeat(len(loss))
+        loss = loss * self.records.label_scale**2
+        return _answer({"update": update if order.partial else update.float(), "loss": loss})
+
+    def _groups(self, orders: list[Order]) -> Iterator[list[_Part]]:
+        """Parts of the same shape and settings, as many at a time as the footprint allows."""
+        alike = defaultdict(list)
+        for index, order in enumerate(orders):
+            rows = self._rows(order)
+            sizes = np.array([len(own) for own in rows])
+            for size in np.unique(sizes).tolist():
+                places = np.flatnonzero(sizes == size)
+                most = self.footprint.tasks_at_once(size, each=order.reduce == "each")
+                for share in np.array_split(places, math.ceil(len(places) / most)):
+                    key = (most // len(share), share.size, size, order.round, order.reduce)
+                    part = _Part(index, share, np.array([rows[place] for place in share]))
+                    alike[*key, order.proximal_mu].append(part)
+        for (together, *_), parts in alike.items():
+            for start in range(0, len(parts), together):
+                yield parts[start : start + together]
+
+    def _rows(self, order: Order) -> list[Rows]:
+        """The records that each task trains on. Nothing else of a client reaches a trainer."""
+        known = self._training_rows[order.run]
+        if new := [seat for seat in order.seats if seat not in known]:
+            records = self.population.records(draw_of(self.study.design, order.run), new)
+            for seat, rows in zip(new, records, strict=True):
+                known[seat] = rows[selected(self.study, order.run, seat, len(rows))]
+        rows = [known[seat] for seat in order.seats]
+        return [np.concatenate(rows)] if self.study.train.centralized else rows
+
+    def _tensor(self, orders: list[Order]) -> Tensor:
+        return torch.from_numpy(np.stack([o.weights for o in orders])).to(self.records.device)
+
+
+def _answer(values: dict[str, Tensor]) -> Answer:
+    """Divergence is said outright, so that the server can take any NaN for a faulty node."""
+    arrays = {name: tensor.cpu().numpy() for name, tensor in values.items()}
+    finite = all(np.isfinite(array).all() for array in arrays.values())
+    arrays = arrays if finite else {name: np.zeros_like(array) for name, array in arrays.items()}
+    return {"finite": np.array(finite), **arrays}

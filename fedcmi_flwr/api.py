@@ -1,0 +1,98 @@
+"""`run` from Python."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from rich.console import Console
+
+from fedcmi_flwr.analyzer import Analysis, analyze
+from fedcmi_flwr.data import memory as in_memory
+from fedcmi_flwr.engines.deployment import Elsewhere
+from fedcmi_flwr.engines.launch import check_divergence, launch
+from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.job import make_job, make_options
+from fedcmi_flwr.outline import read_outline
+from fedcmi_flwr.report.progress import progress_bar
+from fedcmi_flwr.user_code import pack_code
+
+
+def run(
+    study: str | Path | Mapping[str, Any] = "quickstart",
+    *,
+    out: str | Path | None = None,
+    set: Mapping[str, Any] | None = None,
+    data: object = None,
+    model: Callable[..., Any] | None = None,
+    strategy: Callable[..., Any] | None = None,
+    engine: Literal["flower", "local"] = "flower",
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    gpus_per_client: float | None = None,
+    ray_address: str | None = None,
+    superlink: str | None = None,
+    nodes: int | None = None,
+    memory: float | None = None,
+    timeout: float | None = None,
+    checkpoint_every: float | None = None,
+    report: bool = True,
+    quiet: bool = False,
+) -> Analysis:
+    """Train a study, or what its ledger still lacks, and analyze it.
+
+    Args:
+        study: A TOML file, a ready study's name, or the same keys as nested dictionaries.
+        out: The ledger's folder; by default one under ./ledgers.
+        set: Dotted keys to override, such as {"train.lr": 0.05}.
+        data: In place of data.source: a DataFrame, (x, y), (x, y, client), a mapping of arrays,
+            a torch Dataset with client ids, or a flwr-datasets partitioner.
+        model: In place of model.name: `build(input_shape, outputs)`, returning an nn.Module.
+        strategy: In place of strategy.name: a function that returns a new Flower strategy.
+        report: Whether to write the figures and the HTML report into the ledger.
+        quiet: Whether to hide the progress bar and the notes.
+
+    The other arguments are the options of `fedcmi run`.
+
+    Raises:
+        InputError: The study cannot be run. Nothing was trained.
+        RunError: Training failed or diverged. The ledger keeps what has finished.
+    """
+    options = make_options(
+        engine=engine,
+        device=device,
+        gpus_per_client=gpus_per_client,
+        ray_address=ray_address,
+        superlink=superlink,
+        nodes=nodes,
+        memory=memory,
+        timeout=timeout,
+        checkpoint_every=checkpoint_every,
+    )
+    overrides, code = dict(set or {}), {}
+    for section, factory in {"model": model, "strategy": strategy}.items():
+        if factory is None:
+            continue
+        if not callable(factory) or hasattr(factory, "state_dict"):
+            raise InputError(
+                f"{section}: pass a function that builds one, as each run needs its own"
+            )
+        name = f"python:{section}"
+        overrides[f"{section}.name"], code[name] = name, pack_code(factory)
+
+    with (
+        tempfile.TemporaryDirectory(prefix="fedcmi-") as folder,
+        progress_bar(Console(stderr=True, quiet=quiet)) as listener,
+    ):
+        if data is not None:  # as a file, it reaches Flower's processes like any other source
+            named = read_outline(study, overrides).points[0].study.data
+            file = in_memory.save(data, Path(folder), label=named.label, client=named.client)
+            overrides["data.source"] = str(file)
+        ledger = launch(make_job(read_outline(study, overrides), out, options, code), listener)
+    if isinstance(ledger, Elsewhere):
+        raise RunError(f"the study has finished out of reach.\n{ledger.table}\n{ledger.advice}")
+    if report:
+        from fedcmi_flwr.report import write
+
+        write(ledger)
+    check_divergence(ledger)
+    return analyze(ledger)

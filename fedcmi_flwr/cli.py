@@ -1,0 +1,105 @@
+"""The `fedcmi` command's arguments and exit codes. `commands` does the work."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from fedcmi_flwr import __version__
+from fedcmi_flwr.errors import InputError, RunError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(_parser().parse_args(argv))
+    verb = arguments.pop("verb")
+    try:
+        from fedcmi_flwr import commands
+
+        getattr(commands, verb)(**arguments)
+    except (InputError, RunError) as error:
+        print(f"fedcmi: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        resumes = " The same command resumes." if verb == "run" else ""
+        print(f"fedcmi: stopped.{resumes}", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fedcmi",
+        description="How well a federated model generalizes, to new data and to new clients.",
+    )
+    parser.add_argument("--version", action="version", version=f"fedcmi {__version__}")
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="COMMAND")
+
+    def verb(name: str, summary: str) -> argparse.ArgumentParser:
+        return verbs.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    def study_arguments(command: argparse.ArgumentParser, default: str) -> None:
+        add = command.add_argument
+        add("study", nargs="?", default=default, help=f"a TOML file or a ready study ({default})")
+        add("--out", metavar="DIR", help="the ledger's folder (ledgers/STUDY)")
+        add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a study key")
+
+    def loss_arguments(command: argparse.ArgumentParser) -> None:
+        command.add_argument("--loss", metavar="NAME", help="error, cross_entropy or squared")
+        command.add_argument("--round", type=int, metavar="N", help="an evaluated round (the last)")
+
+    run = verb("run", "train a study, or resume it, and report")
+    study_arguments(run, "quickstart")
+    _run_options(run)
+
+    analyze = verb("analyze", "print the gaps and bounds of a ledger or an .npz")
+    analyze.add_argument("source", metavar="LEDGER|FILE.npz")
+    analyze.add_argument("--estimator", choices=["pooled", "paper"], default="pooled")
+    loss_arguments(analyze)
+    analyze.add_argument("--all-bounds", action="store_true", help="add js, kl, chi2 and moment")
+
+    report = verb("report", "write a ledger's figures, tables and HTML page")
+    report.add_argument("ledger")
+    report.add_argument("--data", action="store_true", help="read the data again and show images")
+
+    forecast = verb("forecast", "predict whether more clients or more data help (experimental)")
+    forecast.add_argument("ledger")
+
+    export = verb("export", "write one point's loss, V, U and draw to an .npz")
+    export.add_argument("ledger")
+    export.add_argument("file", metavar="FILE.npz")
+    export.add_argument("--point", type=int, metavar="N", help="which point of a sweep, from 0")
+    loss_arguments(export)
+
+    exact = verb("exact", "enumerate small problems for their true gaps and bounds")
+    exact.add_argument("file", metavar="FILE.json")
+
+    study_arguments(verb("federate", "run a study on real local nodes, with TLS"), "federation")
+    verb("studies", "list the ready studies")
+
+    for command in (analyze, forecast, exact):
+        command.add_argument("--json", action="store_true", help="print JSON and nothing else")
+    return parser
+
+
+def _run_options(run: argparse.ArgumentParser) -> None:
+    add = run.add_argument
+    add("--engine", choices=["flower", "local"], help="local trains in this process (flower)")
+    add("--device", choices=["auto", "cpu", "cuda"], help="where clients train (auto)")
+    add(
+        "--gpus-per-client", type=float, metavar="FRACTION", help="a Ray actor's share of a GPU (1)"
+    )
+    add("--ray-address", metavar="HOST:PORT", help="simulate on this Ray cluster")
+    add("--superlink", metavar="CONNECTION", help="use the real nodes of this Flower connection")
+    add(
+        "--nodes",
+        type=int,
+        metavar="N",
+        help="simulated nodes (a core each), or real ones to await",
+    )
+    add(
+        "--memory", type=float, metavar="GIB", help="the memory budget (a quarter of the machine's)"
+    )
+    add(
+        "--timeout", type=float, metavar="SECONDS", help="how long a node may take (real ones: 600)"
+    )
+    add("--checkpoint-every", type=float, metavar="SECONDS", help="time between checkpoints (30)")
+    add("--dry-run", action="store_true", help="check the study and estimate its cost")

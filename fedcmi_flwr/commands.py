@@ -1,0 +1,114 @@
+"""What each command does. Imports are inside them, so that each loads only what it needs."""
+
+import json as json_module
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+import fedcmi_flwr
+
+if TYPE_CHECKING:
+    from fedcmi_flwr.engines.deployment import Elsewhere
+    from fedcmi_flwr.engines.events import Listener
+    from fedcmi_flwr.job import Job
+
+
+def run(study: str, out: str | None, set: list[str], dry_run: bool, **options: Any) -> None:
+    job = _job(study, out, set, options)
+    if dry_run:
+        from fedcmi_flwr.engines.estimate import estimate
+        from fedcmi_flwr.report.progress import progress_bar
+
+        with progress_bar(Console(stderr=True)) as listener:
+            cost = estimate(job, listener)
+        print(cost.describe())
+    else:
+        from fedcmi_flwr.engines.launch import launch
+
+        _train_and_report(job, launch)
+
+
+def federate(study: str, out: str | None, set: list[str]) -> None:
+    from fedcmi_flwr.engines.federation import run_federation
+
+    _train_and_report(_job(study, out, set, {}), run_federation)
+
+
+def analyze(source: str, all_bounds: bool, json: bool, **choices: Any) -> None:
+    from fedcmi_flwr.report.terminal import show
+
+    analysis = fedcmi_flwr.analyze(source, **choices)
+    if json:
+        _print_json(analysis.to_dict())
+    else:
+        show(analysis, Console(), all_bounds=all_bounds)
+
+
+def report(ledger: str | Path, data: bool = False) -> None:
+    from fedcmi_flwr.report import write
+
+    images = None
+    if data:
+        from fedcmi_flwr.data.pictures import pictures
+
+        images = pictures(Path(ledger))
+    print(f"Report: {write(ledger, images=images)}")
+
+
+def forecast(ledger: str, json: bool) -> None:
+    from fedcmi_flwr.report.terminal import show_forecast
+
+    outlook = fedcmi_flwr.forecast(ledger)
+    if json:
+        _print_json(outlook.to_dict())
+    else:
+        show_forecast(outlook, Console())
+
+
+def export(ledger: str, file: str, **choices: Any) -> None:
+    fedcmi_flwr.export(ledger, file, **choices)
+    print(f"Wrote {file}")
+
+
+def exact(file: str, json: bool) -> None:
+    result = fedcmi_flwr.exact(file)
+    if json:
+        _print_json(result.to_dict())
+    else:
+        print(result.to_frame().to_string(float_format="{:.4f}".format))
+
+
+def studies() -> None:
+    from fedcmi_flwr.outline import ready_studies
+
+    for name, file in ready_studies().items():
+        summary = file.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        print(f"{name:<22}{summary}")
+
+
+def _job(study: str, out: str | None, overrides: list[str], options: dict[str, Any]) -> "Job":
+    from fedcmi_flwr.job import make_job, make_options
+    from fedcmi_flwr.outline import parse_override, read_outline
+
+    outline = read_outline(study, dict(map(parse_override, overrides)))
+    return make_job(outline, out, make_options(**options), {})
+
+
+def _train_and_report(job: "Job", train: "Callable[[Job, Listener], Path | Elsewhere]") -> None:
+    from fedcmi_flwr.engines.launch import check_divergence
+    from fedcmi_flwr.report.progress import progress_bar
+
+    with progress_bar(Console(stderr=True)) as listener:
+        ledger = train(job, listener)
+    if not isinstance(ledger, Path):
+        print(ledger.table, ledger.advice, sep="\n")
+        return
+    analyze(str(ledger), all_bounds=False, json=False)
+    report(ledger)
+    check_divergence(ledger)
+
+
+def _print_json(keys: dict[str, Any]) -> None:
+    print(json_module.dumps(keys, indent=1, allow_nan=False))

@@ -1,0 +1,113 @@
+"""Trains what a ledger still lacks, a stack at a time, on any grid."""
+
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from flwr.app import ArrayRecord, ConfigRecord
+from flwr.serverapp import Grid
+
+from fedcmi_flwr.data.designs import roster, training_seats
+from fedcmi_flwr.engines.events import Event, Listener
+from fedcmi_flwr.engines.prepare import Plan
+from fedcmi_flwr.ledger import Ledger, LedgerWriter
+from fedcmi_flwr.messages import to_array
+from fedcmi_flwr.models.loader import build_model
+from fedcmi_flwr.models.state import State
+from fedcmi_flwr.strategies.aggregators import Aggregator, Average, ClippedAverage
+from fedcmi_flwr.strategies.foreign import Foreign, make_strategy
+from fedcmi_flwr.strategies.hook import LossHook
+from fedcmi_flwr.strategies.member import Member
+from fedcmi_flwr.strategies.placement import Placement
+from fedcmi_flwr.strategies.rounds import Rounds
+from fedcmi_flwr.strategies.selected import SelectedFedAvg
+
+Runs = list[tuple[int, int]]  # (point, run)
+
+# Past this, an exchange's fixed cost is already negligible, and a larger stack only puts off the
+# first finished runs.
+LARGEST_STACK = 2**30
+
+
+def train(plan: Plan, grid: Grid, placement: Placement, listener: Listener) -> None:
+    job, options = plan.job, plan.job.options
+    with LedgerWriter.open(Path(job.out), plan.manifest) as ledger:
+        report_damage(ledger, listener)
+        # Real nodes take the job from the app, never from a message.
+        config = ConfigRecord({} if options.superlink else {"job": job.model_dump_json()})
+        while waiting := unfinished(plan, ledger):
+            checkpoint = ledger.checkpoint()
+            runs = checkpoint.members if checkpoint else next(stacks(plan, waiting))
+            progress = _progress(plan, sorted(set(waiting) - set(runs)), listener)
+            members, arrays = start_stack(plan, runs)
+            rounds = Rounds(grid, config, options.patience, options.checkpoint_every, progress)
+            rounds.play(SelectedFedAvg(members, placement, LossHook(ledger)), arrays)
+        ledger.clear_checkpoint()
+
+
+def report_damage(ledger: LedgerWriter, listener: Listener) -> None:
+    for file in ledger.remove_damaged():
+        listener(Event("note", f"{file} was damaged, so its work is done again"))
+
+
+def unfinished(plan: Plan, ledger: Ledger | None) -> Runs:
+    return [
+        (point, run)
+        for point, study in enumerate(plan.job.studies)
+        for run in sorted(
+            {*range(study.design.total_runs)} - {*(ledger.finished(point) if ledger else ())}
+        )
+    ]
+
+
+def stacks(plan: Plan, runs: Runs) -> Iterator[Runs]:
+    """The runs in order, in stacks of about one size that fit half the memory budget."""
+    limit = min(plan.job.options.memory * 2**30 / 2, LARGEST_STACK)
+    total = sum(plan.run_bytes[point] for point, _ in runs)
+    even = total / math.ceil(total / limit) if runs else 0
+    stack: Runs = []
+    size = 0
+    for point, run in runs:
+        if stack and (size >= even or size + plan.run_bytes[point] > limit):
+            yield stack
+            stack, size = [], 0
+        stack.append((point, run))
+        size += plan.run_bytes[point]
+    if stack:
+        yield stack
+
+
+def start_stack(plan: Plan, runs: Runs) -> tuple[list[Member], ArrayRecord]:
+    """The runs before their first round, and their initial weights."""
+    members, arrays = [], ArrayRecord()
+    for point, run in runs:
+        study, census = plan.job.studies[point], plan.censuses[point]
+        seats = roster(study, census, run)
+        state = State(build_model(study, census.schema, plan.job.code, seats.draw))
+        aggregator: Aggregator = Average(seats)
+        if study.strategy.name != "fedavg":
+            clients = len(training_seats(study, seats, run, 1))
+            strategy = make_strategy(study, plan.job.code, clients)
+            aggregator = Foreign(study, strategy, seats, state.shapes)
+        elif study.privacy.level == "client":
+            aggregator = ClippedAverage(study, sum(p.numel() for p in state.trainable.values()))
+        members.append(Member(point, run, study, census, seats, aggregator))
+        arrays[members[-1].key] = to_array(state.numpy())
+    return members, arrays
+
+
+def _progress(plan: Plan, later: Runs, listener: Listener) -> Callable[[list[Member], int], None]:
+    """Reports the share of the study that is done, counting a round by its records."""
+    studies = plan.job.studies
+    records = [
+        int(roster(s, c, 0).sizes.sum()) for s, c in zip(studies, plan.censuses, strict=True)
+    ]
+    work = [count * study.train.rounds for count, study in zip(records, studies, strict=True)]
+    total = sum(own * study.design.total_runs for own, study in zip(work, studies, strict=True))
+    after = sum(work[point] for point, _ in later)
+
+    def report(members: list[Member], round_: int) -> None:
+        left = sum(work[m.point] - round_ * records[m.point] for m in members if not m.done)
+        listener(Event("progress", f"round {round_}", max(0.0, 1 - (after + left) / total)))
+
+    return report

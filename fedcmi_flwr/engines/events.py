@@ -1,0 +1,36 @@
+"""What an engine tells whoever started it. From a ServerApp, events travel as lines of its log."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+_MARK = "fedcmi-event "
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: Literal[
+        "status",  # what is happening before the first round
+        "started",  # the ServerApp runs, and `value` is its process id
+        "progress",  # `value` is the share of the study that is done
+        "note",  # something that the user should read
+        "table",  # the results, for a launcher that cannot see the ledger
+        "done",
+        "bad-input",
+        "node-lost",
+        "failed",
+    ]
+    text: str = ""
+    value: float = 0.0
+
+    def to_line(self) -> str:
+        return _MARK + json.dumps(asdict(self))
+
+
+Listener = Callable[[Event], None]
+
+
+def from_line(line: str) -> Event | None:
+    _, found, rest = line.partition(_MARK)
+    return Event(**json.JSONDecoder().raw_decode(rest)[0]) if found else None

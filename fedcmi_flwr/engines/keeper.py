@@ -1,0 +1,85 @@
+"""Starts processes so that none outlives the launcher, however the launcher ends.
+
+Each process leads a session of its own, which its descendants stay in even when they are orphaned.
+A small watcher holds the other end of a pipe from the launcher. When that closes, as it does on
+SIGKILL too, the watcher kills those sessions and removes the scratch folder.
+"""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any, Self
+
+import psutil
+
+
+class Keeper:
+    def __enter__(self) -> Self:
+        # Ray puts sockets under it, and a socket's path has at most about 100 characters.
+        short = None if len(tempfile.gettempdir()) <= 16 else "/tmp"
+        self.scratch = Path(tempfile.mkdtemp(prefix="fedcmi-", dir=short))
+        self._children: list[subprocess.Popen[str]] = []
+        self._watcher = subprocess.Popen(
+            [sys.executable, "-P", __file__, self.scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+            text=True,
+        )
+        return self
+
+    def start(
+        self, command: list[str], env: Mapping[str, str], output: IO[Any] | int
+    ) -> "subprocess.Popen[str]":
+        """Start one of this environment's programs, in a folder where it finds nothing to import."""
+        path = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", os.defpath)])
+        child = subprocess.Popen(
+            command,
+            env={**env, "PATH": path, "PYTHONUNBUFFERED": "1"},
+            cwd=self.scratch,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+        self._children.append(child)
+        print(child.pid, file=self._watcher.stdin, flush=True)
+        return child
+
+    def __exit__(self, *_: object) -> None:
+        kill_sessions(child.pid for child in self._children)
+        self._watcher.communicate()
+        for child in self._children:
+            child.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)  # in case the watcher was killed
+
+
+def kill_sessions(sessions: Iterable[int]) -> None:
+    """Kill without warning. Ledgers are written atomically, and nothing else needs to be kept."""
+    wanted = set(sessions)
+    while members := [process for process in psutil.process_iter() if _is_in(process, wanted)]:
+        for process in members:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.05)
+
+
+def _is_in(process: psutil.Process, sessions: set[int]) -> bool:
+    try:
+        return os.getsid(process.pid) in sessions and process.status() != psutil.STATUS_ZOMBIE
+    except (OSError, psutil.Error):
+        return False
+
+
+if __name__ == "__main__":
+    kill_sessions([int(line) for line in sys.stdin])
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

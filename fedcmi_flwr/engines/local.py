@@ -1,0 +1,43 @@
+"""The engine without processes: the same strategy and ClientApp, joined by function calls."""
+
+from collections.abc import Iterable
+from uuid import uuid4
+
+from flwr.app import Context, Message, RecordDict
+
+from fedcmi_flwr.clients.app import make_app
+from fedcmi_flwr.clients.host import Host
+from fedcmi_flwr.data.catalog import Catalog
+from fedcmi_flwr.engines.driver import train
+from fedcmi_flwr.engines.events import Listener
+from fedcmi_flwr.engines.prepare import Plan
+from fedcmi_flwr.errors import RunError
+from fedcmi_flwr.strategies.grids import FIRST_NODE, StandInGrid
+from fedcmi_flwr.strategies.placement import Packed
+from fedcmi_flwr.user_code import explain
+
+
+class LocalGrid(StandInGrid):
+    def __init__(self, host: Host, nodes: int = 1) -> None:
+        super().__init__(list(range(FIRST_NODE, FIRST_NODE + nodes)))
+        self._app = make_app(lambda message, context: host)
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return [self._deliver(message) for message in messages]
+
+    def _deliver(self, message: Message) -> Message:
+        vars(message.metadata)["_message_id"] = uuid4().hex  # as Flower's own grids do
+        context = Context(
+            message.metadata.run_id, message.metadata.dst_node_id, {}, RecordDict(), {}
+        )
+        try:
+            return self._app(message, context)
+        except Exception as error:
+            raise RunError(f"a client failed: {explain(error)}") from error
+
+
+def run_locally(plan: Plan, catalog: Catalog, listener: Listener) -> None:
+    grid = LocalGrid(Host(plan.job, catalog), plan.job.options.nodes or 1)
+    train(plan, grid, Packed(list(grid.get_node_ids())), listener)

@@ -1,0 +1,80 @@
+"""The ServerApp's view of real nodes: who has joined, and what each of them holds."""
+
+import hashlib
+import json
+import time
+from dataclasses import replace
+from typing import Any
+
+from flwr.app import Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fedcmi_flwr.data.census import Census, Schema
+from fedcmi_flwr.data.populations import least_records
+from fedcmi_flwr.errors import RunError
+from fedcmi_flwr.job import Job
+from fedcmi_flwr.strategies.exchange import exchange
+from fedcmi_flwr.strategies.placement import Pinned
+from fedcmi_flwr.study import Study
+
+
+def wait_for_nodes(grid: Grid, count: int, timeout: float) -> list[int]:
+    deadline = time.monotonic() + timeout
+    while len(nodes := sorted(grid.get_node_ids())) < count:
+        if time.monotonic() > deadline:
+            raise RunError(f"only {len(nodes)} of {count} nodes joined within {timeout:g} s")
+        time.sleep(0.2)
+    return nodes
+
+
+def take_census(job: Job, grid: Grid) -> tuple[list[Census], Pinned]:
+    """Each point's pool, in order of the nodes' names, and the node behind each name."""
+    needed = max(2 if s.design.kind == "split" else 2 * s.population.clients for s in job.studies)
+    timeout = job.options.patience or 0
+    nodes = wait_for_nodes(grid, max(needed, job.options.nodes or 0), timeout)
+    queries = [Message(RecordDict(), node, MessageType.QUERY) for node in nodes]
+    own: dict[str, list[Census]] = {}
+    ids: dict[str, int] = {}
+    for reply in exchange(grid, queries, "node {}".format, timeout):
+        points = json.loads(str(reply.content.config_records["census"]["points"]))
+        censuses = [_census(keys) for keys in points]
+        (name,) = censuses[0].names
+        if name in own:
+            raise RunError(
+                f"""two nodes are called {name}: add name="..." to their --node-config"""
+            )
+        own[name], ids[name] = censuses, reply.metadata.src_node_id
+    pools = [
+        _pool(study, [own[name][point] for name in sorted(own)])
+        for point, study in enumerate(job.studies)
+    ]
+    return pools, Pinned(ids)
+
+
+def _census(keys: dict[str, Any]) -> Census:
+    def frozen(table: dict[str, Any]) -> dict[str, Any]:
+        return {key: tuple(v) if isinstance(v, list) else v for key, v in table.items()}
+
+    return Census(**{**frozen(keys), "schema": Schema(**frozen(keys["schema"]))})
+
+
+def _pool(study: Study, nodes: list[Census]) -> Census:
+    schemas = [node.schema for node in nodes]
+    usual = max(schemas, key=schemas.count)
+    for node in nodes:
+        (name,), (size,) = node.names, node.sizes
+        if difference := usual.difference(node.schema):
+            raise RunError(f"node {name} does not match the others: {difference}")
+        if size < least_records(study):
+            raise RunError(
+                f"node {name} has too few records: {size}, and population.samples "
+                f"needs {least_records(study)}"
+            )
+    hashes = json.dumps([(node.names, node.data_hash) for node in nodes])
+    return replace(
+        nodes[0],
+        data_hash=hashlib.sha256(hashes.encode()).hexdigest()[:16],
+        sampling="independent" if study.population.independent else "pool",
+        names=tuple(node.names[0] for node in nodes),
+        sizes=tuple(node.sizes[0] for node in nodes),
+    )

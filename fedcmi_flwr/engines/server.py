@@ -1,0 +1,109 @@
+"""What the ServerApp does, whether `fedcmi run` submitted it or a plain `flwr run`."""
+
+import io
+import os
+import socket
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp import Grid
+from rich.console import Console
+
+from fedcmi_flwr.data.catalog import Catalog
+from fedcmi_flwr.engines.driver import train
+from fedcmi_flwr.engines.events import Event, Listener
+from fedcmi_flwr.engines.launch import check_divergence, default_ledger
+from fedcmi_flwr.engines.nodes import take_census, wait_for_nodes
+from fedcmi_flwr.engines.prepare import Plan, plan_for, prepare
+from fedcmi_flwr.engines.simulation import resources
+from fedcmi_flwr.engines.superlink import START_SECONDS
+from fedcmi_flwr.errors import InputError, NodeLostError, RunError
+from fedcmi_flwr.job import JOB_FILE, Job, make_job, make_options
+from fedcmi_flwr.ledger.store import MANIFEST
+from fedcmi_flwr.outline import read_outline
+from fedcmi_flwr.strategies.placement import Packed
+from fedcmi_flwr.user_code import explain, file_digest
+
+
+def serve_launcher(grid: Grid) -> None:
+    """Run the job that came with the app, and say what happens in events."""
+    _emit(Event("started", value=os.getpid()))
+    try:
+        job = Job.model_validate_json(JOB_FILE.read_bytes())
+        if job.options.superlink:
+            _emit(Event("status", "Asking the nodes what they hold"))
+            censuses, placement = take_census(job, grid)
+            train(plan_for(job, censuses), grid, placement, _emit)
+            _emit(Event("table", _table(job.out)))
+        else:
+            _simulate(prepare(job, Catalog()), grid, _emit)
+    except InputError as error:
+        _emit(Event("bad-input", str(error)))
+        raise
+    except RunError as error:
+        _emit(Event("node-lost" if isinstance(error, NodeLostError) else "failed", str(error)))
+        raise
+    except Exception as error:
+        _emit(Event("failed", f"the ServerApp failed: {explain(error)}"))
+        raise
+    _emit(Event("done", f"{socket.gethostname()} {file_digest(Path(job.out, MANIFEST))}"))
+
+
+def serve_plainly(grid: Grid, config: Mapping[str, Any]) -> None:
+    """Run the study that the run config names, and write for a person who reads the log."""
+    from fedcmi_flwr import report
+
+    address = os.environ.get("RAY_ADDRESS", "local")
+    options = make_options(
+        device=config["device"], ray_address=None if address == "local" else address
+    )
+    job = make_job(read_outline(config["study"], {}), config["out"], options, {})
+    plan = prepare(job, Catalog())
+    plan = plan if job.out else default_ledger(plan)
+    tenths = set()
+
+    def say(event: Event) -> None:
+        if event.kind != "progress":
+            print(event.text)
+        elif (tenth := int(10 * event.value)) not in tenths:
+            tenths.add(tenth)
+            print(f"{event.value:4.0%} of {job.outline.name}, {event.text}")
+
+    _simulate(plan, grid, say)
+    print(_table(plan.job.out))
+    print(f"Report: {report.write(plan.job.out)}")
+    check_divergence(Path(plan.job.out))
+
+
+def _simulate(plan: Plan, grid: Grid, listener: Listener) -> None:
+    options = plan.job.options
+    nodes = wait_for_nodes(grid, options.nodes or 1, START_SECONDS)
+    if options.ray_address:
+        from fedcmi_flwr.engines.cluster import check_hosts, count_actors, working_hosts
+
+        hosts = working_hosts()
+        listener(Event("status", f"Checking the code and data on {len(hosts)} hosts"))
+        check_hosts(plan, hosts)
+        actors = count_actors(hosts, resources(options).gpus_each)
+        if not actors:
+            raise InputError("the Ray cluster has no GPU to give a client")
+        nodes = sorted(grid.get_node_ids())[:actors]
+    # By default the simulation's grid looks for replies only ten times a second.
+    vars(grid)["pull_interval"] = 0.005
+    train(plan, grid, Packed(nodes), listener)
+
+
+def _table(ledger: str) -> str:
+    from fedcmi_flwr.analyzer import analyze
+    from fedcmi_flwr.report.terminal import show
+
+    text = io.StringIO()
+    show(analyze(ledger), Console(file=text, width=100))
+    return text.getvalue()
+
+
+def _emit(event: Event) -> None:
+    sys.stdout.write(event.to_line() + "\n")  # in one piece, as other threads log too
+    sys.stdout.flush()

@@ -1,0 +1,121 @@
+"""One `flwr run`, followed through its log to its real outcome."""
+
+import json
+import queue
+import re
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import IO
+
+import psutil
+
+from fedcmi_flwr.engines.bundle import write_app
+from fedcmi_flwr.engines.events import Event, Listener, from_line
+from fedcmi_flwr.engines.keeper import Keeper
+from fedcmi_flwr.engines.superlink import Link
+from fedcmi_flwr.errors import InputError, NodeLostError, RunError
+from fedcmi_flwr.job import Job
+
+_ERRORS = {"bad-input": InputError, "node-lost": NodeLostError, "failed": RunError}
+# After a process ends, its last words may still be on their way through the SuperLink.
+GRACE_SECONDS = 3
+
+
+class Submission:
+    """`flwr run` exits with 0 whatever happened, so the ServerApp's events are what counts."""
+
+    def __init__(self, keeper: Keeper, link: Link, log: IO[str]) -> None:
+        self._keeper, self._link, self._log = keeper, link, log
+        self._run_id: str | None = None
+        self._server: int | None = None
+        self._tail: deque[str] = deque(maxlen=5)
+
+    def run(self, job: Job, flags: list[str], listener: Listener) -> Event:
+        """Return the `done` event, or raise what went wrong."""
+        app = write_app(job, self._keeper.scratch / "fedcmi-app")
+        command = ["flwr", "run", str(app), self._link.connection, "--stream", *flags]
+        try:
+            for event in self._events(self._keeper.start(command, self._link.env, subprocess.PIPE)):
+                if event.kind in _ERRORS:
+                    raise _ERRORS[event.kind](event.text)
+                if event.kind == "done":
+                    return event
+                if event.kind == "started" and self._link.processes:
+                    self._server = int(event.value)
+                listener(event)
+        except KeyboardInterrupt:
+            if self._run_id and not self._link.processes:  # on someone else's SuperLink
+                self._flwr("stop", self._run_id, self._link.connection)
+            raise
+        raise RunError(f"{self._cause()}. See {self._log.name}")
+
+    def _events(self, stream: "subprocess.Popen[str]") -> Iterator[Event]:
+        lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+        def read() -> None:
+            assert stream.stdout
+            with stream.stdout:
+                for line in stream.stdout:
+                    lines.put(line)
+            lines.put(None)
+
+        threading.Thread(target=read, daemon=True).start()
+        deadline = None
+        while deadline is None or time.monotonic() < deadline:
+            if deadline is None and self._ended():
+                deadline = time.monotonic() + GRACE_SECONDS
+            try:
+                line = lines.get(timeout=0.5)
+            except queue.Empty:
+                continue
+            if line is None:
+                return
+            if event := from_line(line):
+                yield event
+            else:
+                self._remember(line)
+
+    def _remember(self, line: str) -> None:
+        if started := re.search(r"Successfully started run (\d+)", line):
+            self._run_id = started[1]
+        self._tail.append(line.strip(" \n│╭╮╰╯─"))
+        if not self._link.processes:  # our own processes write to the log themselves
+            print(line, end="", file=self._log, flush=True)
+
+    def _ended(self) -> str | None:
+        """The first of our processes that is gone."""
+        for name, process in self._link.processes.items():
+            if process.poll() is not None:
+                return name
+        try:
+            dead = self._server and psutil.Process(self._server).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            dead = True
+        return "ServerApp" if dead else None
+
+    def _cause(self) -> str:
+        ended, last_words = self._ended(), " ".join(filter(None, self._tail))
+        if ended in self._link.processes:
+            return f"Flower's {ended} died"
+        if self._run_id is None:
+            return f"flwr run did not start: {last_words}"
+        listed = self._flwr(
+            "list", self._link.connection, "--run-id", self._run_id, "--format", "json"
+        )
+        try:
+            run = json.JSONDecoder().raw_decode(listed[listed.index("{") :])[0]["runs"][0]
+        except (ValueError, LookupError):
+            return f"the SuperLink no longer answers: {last_words}"
+        if ended and not run["status"].startswith("finished"):
+            return "the ServerApp died, perhaps killed for lack of memory"
+        return f"the Flower run is {run['status']}: {run['status-details']}"
+
+    def _flwr(self, *arguments: str) -> str:
+        process = self._keeper.start(["flwr", *arguments], self._link.env, subprocess.PIPE)
+        try:
+            return process.communicate(timeout=30)[0]
+        except subprocess.TimeoutExpired:
+            return ""

@@ -1,0 +1,96 @@
+"""The built-in models. All have one form, which lets the batched trainer take them apart."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.study import Model
+
+CROP = 24
+
+
+class Network(nn.Module):
+    """An optional convolutional trunk, then dense layers with ReLU between them."""
+
+    def __init__(self, trunk: nn.Sequential | None, widths: list[int]) -> None:
+        super().__init__()
+        self.trunk = trunk
+        self.dense = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise(widths))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.dense[0]((x if self.trunk is None else self.trunk(x)).flatten(1))
+        for layer in self.dense[1:]:
+            x = layer(x.relu())
+        return x
+
+
+class Images(nn.Module):
+    """Lays images out channels-last, in which convolutions are fastest."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x[:, None] if x.ndim == 3 else x
+        # A permuted view, since `contiguous(memory_format=...)` is not defined under vmap.
+        pixels = x.permute(0, 2, 3, 1)
+        return pixels.reshape(-1).view(pixels.shape).permute(0, 3, 1, 2)
+
+
+class CropAndWhiten(nn.Module):
+    """The fixed part of the CIFAR-10 pipeline: the central crop, at mean 0 and variance 1."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        top, left = ((side - CROP) // 2 for side in x.shape[-2:])
+        x = x[..., top : top + CROP, left : left + CROP]
+        deviation, mean = torch.std_mean(x, dim=(1, 2, 3), keepdim=True, correction=0)
+        return (x - mean) / deviation.clamp_min(x[0].numel() ** -0.5)
+
+
+def build(model: Model, input_shape: tuple[int, ...], outputs: int) -> Network:
+    match model.name:
+        case "linear":
+            return Network(None, [math.prod(input_shape), outputs])
+        case "mlp":
+            return Network(None, [math.prod(input_shape), *model.hidden, outputs])
+        case "mnist-cnn":
+            return _mnist_cnn((1, *input_shape) if len(input_shape) == 2 else input_shape, outputs)
+        case "cifar-cnn":
+            return _cifar_cnn(input_shape, outputs)
+    raise InputError(
+        f"model.name: {model.name} is not linear, mlp, mnist-cnn, cifar-cnn, "
+        "file.py:function or module:function"
+    )
+
+
+def _mnist_cnn(shape: tuple[int, ...], outputs: int) -> Network:
+    """McMahan et al.'s CNN: 1,663,370 weights on MNIST."""
+    channels, height, width = _image_shape("mnist-cnn", shape, least=4)
+    trunk = nn.Sequential(
+        Images(), *_block(channels, 32, nn.MaxPool2d(2)), *_block(32, 64, nn.MaxPool2d(2))
+    )
+    return Network(trunk, [64 * (height // 4) * (width // 4), 512, outputs])
+
+
+def _cifar_cnn(shape: tuple[int, ...], outputs: int) -> Network:
+    """McMahan et al.'s CIFAR-10 network: 1,068,298 weights."""
+    channels, _, _ = _image_shape("cifar-cnn", shape, least=CROP)
+    pool = nn.MaxPool2d(3, stride=2, padding=1)
+    trunk = nn.Sequential(
+        CropAndWhiten(), Images(), *_block(channels, 64, pool), *_block(64, 64, pool)
+    )
+    return Network(trunk, [64 * (CROP // 4) ** 2, 384, 192, outputs])
+
+
+def _block(inputs: int, outputs: int, pool: nn.MaxPool2d) -> list[nn.Module]:
+    # Pooling before ReLU is the same function as after it, on a quarter of the values.
+    return [nn.Conv2d(inputs, outputs, 5, padding=2), pool, nn.ReLU()]
+
+
+def _image_shape(name: str, shape: tuple[int, ...], least: int) -> tuple[int, ...]:
+    if len(shape) != 3 or min(shape[1:]) < least:
+        raise InputError(
+            f"model.name: {name} needs images of at least {least} x {least} pixels, "
+            f"and a record has shape {shape}"
+        )
+    return shape

@@ -1,0 +1,35 @@
+"""Finding out before training that a model does not fit the data."""
+
+import torch
+from torch import Tensor, nn
+
+from fedcmi_flwr.data.census import Schema
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.models.loader import seeded
+from fedcmi_flwr.user_code import explain
+
+
+def check_fit(model: nn.Module, name: str, schema: Schema, smallest_batch: int) -> None:
+    """Run the model as training and evaluation will. This moves its buffers."""
+    count = min(smallest_batch, 2)
+    shape = (count, *schema.input_shape)
+    try:
+        with seeded(0):
+            outputs = [model.train(mode)(torch.zeros(shape)) for mode in (True, False)]
+    except Exception as error:
+        raise InputError(
+            f"model.name: {name} fails on a float32 batch of shape {shape}: {explain(error)}"
+        ) from error
+    allowed: list[tuple[int, ...]] = [(count, schema.outputs)]
+    if schema.classes is None and schema.outputs == 1:
+        allowed.append((count,))
+    for output in outputs:
+        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        if found not in allowed:
+            what = "a prediction" if schema.classes is None else "a logit for each class"
+            raise InputError(
+                f"model.name: {name} gives {found} for a batch of shape {shape}. "
+                f"It must give {what}: a tensor of shape {allowed[0]}."
+            )
+    if not outputs[0].requires_grad:
+        raise InputError(f"model.name: the output of {name} depends on no trainable parameter")

@@ -1,0 +1,75 @@
+"""The server-side hook that gathers per-sample losses and writes finished runs to the ledger."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedcmi_flwr.data.designs import selected
+from fedcmi_flwr.ledger import LedgerWriter, Role, Run, Table
+from fedcmi_flwr.orders import Answer
+from fedcmi_flwr.strategies.member import Member
+
+
+@dataclass(frozen=True)
+class LossHook:
+    ledger: LedgerWriter
+
+    def collect(self, member: Member, round_: int, answers: list[Answer]) -> None:
+        """Take one evaluation, whose answers cover the run's seats in order."""
+        member.records = np.concatenate([answer["record"] for answer in answers])
+        for name in member.census.schema.losses:
+            member.losses.setdefault(name, []).append(np.concatenate([a[name] for a in answers]))
+        if round_ < member.study.train.rounds:
+            return
+        table = _table(member)
+        if reason := _blown_up(member, table):
+            self.diverged(member, reason)
+            return
+        rounds = np.array(member.study.evaluated_rounds)
+        losses = {name: np.stack(rows) for name, rows in member.losses.items()}
+        self._finish(member, Run(member.run, member.seats.draw, table, rounds, losses))
+
+    def diverged(self, member: Member, reason: str) -> None:
+        table = Table(**{name: column[:0] for name, column in vars(_table(member)).items()})
+        nothing = np.empty(0, np.int64)
+        self._finish(member, Run(member.run, member.seats.draw, table, nothing, {}, reason))
+
+    def _finish(self, member: Member, run: Run) -> None:
+        self.ledger.save_run(member.point, run)
+        member.losses, member.done = {}, True
+
+
+def _table(member: Member) -> Table:
+    seats, study = member.seats, member.study
+    chosen = np.concatenate(
+        [selected(study, member.run, seat, size) for seat, size in enumerate(seats.sizes.tolist())]
+    )
+    takes_part, sizes, trained = (
+        np.repeat(column, seats.sizes) for column in (seats.takes_part, seats.sizes, seats.trained)
+    )
+    role = np.where(
+        takes_part,
+        np.where(chosen, Role.TRAIN, Role.VAL),
+        np.where(chosen, Role.SPARE, Role.UNSEEN),
+    )
+    place = np.full(len(role), -1) if study.design.kind == "split" else np.arange(len(role))
+    return Table(
+        record=member.records.astype(np.int64),
+        client=np.repeat(seats.clients, seats.sizes).astype(np.int32),
+        role=role.astype(np.int8),
+        weight=(sizes / np.where(chosen, trained, sizes - trained)).astype(np.float32),
+        place=place.astype(np.int32),
+    )
+
+
+def _blown_up(member: Member, table: Table) -> str | None:
+    """A loss can explode without overflowing, and would then pass for an enormous gap."""
+    schema = member.census.schema
+    *_, name = schema.losses
+    final = float(member.losses[name][-1][table.role == Role.TRAIN].mean(dtype=np.float64))
+    guessing = 0.0 if schema.classes is None else math.log(schema.outputs)
+    start = max(member.untrained_loss, guessing)
+    if final <= member.study.train.diverged_above * start or not start:
+        return None
+    return f"its training loss rose from {start:.3g} to {final:.3g}"
