@@ -103,7 +103,8 @@ def test_at_zero_gap_the_paper_bound_is_all_chance():
     arrays = tensor(rng.random((3, 45, 50, 20)) < 0.1, rng, draw=np.arange(45) // 15)
     point = analyze(arrays, estimator="paper").points[0]
     assert point.gap_bound["sqrt"].value == pytest.approx(0.48, abs=0.05)
-    assert point.chance_bound == pytest.approx(values(point.gap_bound, ["sqrt", "fast"]), abs=0.06)
+    for name, gauges in point.bias.items():
+        assert list(gauges.values()) == pytest.approx([point.gap_bound[name].value] * 2, abs=0.06)
     assert analyze(arrays).points[0].gap_bound["sqrt"].value < 0.02
 
 
@@ -113,7 +114,7 @@ def test_a_memoriser_is_far_above_chance():
     arrays = tensor(selected, np.random.default_rng(0), draw=np.arange(45) // 15)
     point = analyze(arrays, estimator="paper").points[0]
     assert point.gap_bound["sqrt"].value > 1.1
-    assert point.chance_bound["sqrt"] < 0.4
+    assert point.bias["sqrt"]["by_chance"] < 0.4
 
 
 def test_paper_estimator_warns_without_repeated_draws():

@@ -14,7 +14,7 @@ from fedcmi_flwr.analysis import symbols
 from fedcmi_flwr.analysis.bounds import fast
 from fedcmi_flwr.analysis.information import NEGLIGIBLE, Floats, differences
 from fedcmi_flwr.analysis.intervals import Estimate, jackknife, sum_by_draw
-from fedcmi_flwr.analysis.pooled import Cmi, Range
+from fedcmi_flwr.analysis.pooled import Cmi, Range, pooled
 
 Bits = NDArray[Any]
 SHUFFLES = 3
@@ -76,11 +76,15 @@ def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: Ra
         estimate(V ^ rng.integers(2, size=V.shape)[group], rng.integers(2, size=u.shape))
         for _ in range(SHUFFLES)
     ]
-    chance = {
-        name: sum(each["bound", name].value or 0.0 for each in shuffled) / SHUFFLES
+    reference = pooled(selected, draw, loss_range).gap_bound
+    bias = {
+        name: {
+            "over_pooled": (found.gap_bound[name].value or 0.0) - (reference[name].value or 0.0),
+            "by_chance": sum(each["bound", name].value or 0.0 for each in shuffled) / SHUFFLES,
+        }
         for name in ("sqrt", "fast")
     }
-    return replace(found, chance_bound=chance)
+    return replace(found, bias=bias)
 
 
 def has_repeats(V: Bits, draw: NDArray[Any]) -> bool:

@@ -20,8 +20,9 @@ class Cmi:
 
     terms: dict[str, dict[str, Estimate]]  # by level, then by term
     gap_bound: dict[str, Estimate]  # each of BOUNDS, undefined where it does not apply
-    # What a biased estimator makes of bits that had no part in the training.
-    chance_bound: dict[str, float] = field(default_factory=dict)
+    # For each bound of a biased estimator, two gauges of its bias: how far it lies "over_pooled",
+    # and what it comes to "by_chance", from bits that had no part in the training.
+    bias: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @classmethod
     def from_estimates(cls, found: dict[tuple[str, str], Estimate]) -> "Cmi":

@@ -48,7 +48,7 @@ def measure(selection: Selection, estimator: str) -> PointResult:
         gap_bound=cmi.gap_bound,
         terms=cmi.terms,
         constants=_constants(selection, risk, information, cmi.gap_bound["fast"]),
-        chance_bound=cmi.chance_bound,
+        bias=cmi.bias,
         unweighted=unweighted,
         percentiles=clients.percentiles(means, selection),
         by_round={at: gaps.gaps(risks, draw) for at, risks in by_round.items() if selection.design},
@@ -93,7 +93,7 @@ def _cmi(selection: Selection, estimator: str) -> tuple[Cmi, list[Note]]:
             )
         )
     if estimator == "pooled":
-        if set(np.unique(selected)) <= {0, 1}:
+        if ((selected == 0) | (selected == 1)).all():
             notes.append(claims.RESTATED)
         return pooled(selected, selection.draw, loss_range), notes
 

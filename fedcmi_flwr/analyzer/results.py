@@ -80,7 +80,7 @@ class PointResult:
     gap_bound: Estimates
     terms: dict[str, Estimates]
     constants: dict[str, dict[str, float] | None]  # of Theorem 5.1, at each level
-    chance_bound: dict[str, float]  # the `paper` estimator's bounds from unrelated bits
+    bias: dict[str, dict[str, float]]  # of the `paper` estimator's bounds
     unweighted: dict[str, Estimates] | None  # design `split`: risk and gap with equal clients
     percentiles: dict[str, Estimates]
     by_round: dict[int, Estimates] = field(repr=False)
@@ -106,8 +106,9 @@ class PointResult:
             "gap_bound": self.gap_bound,
             **{f"unweighted_{name}": each for name, each in (self.unweighted or {}).items()},
             **{f"{role}_percentile": each for role, each in self.percentiles.items()},
-            "chance_bound": {name: Estimate(value) for name, value in self.chance_bound.items()},
         }
+        for bound, gauges in self.bias.items():
+            quantities[f"{bound}_bias"] = {name: Estimate(value) for name, value in gauges.items()}
         if self.certificate:
             quantities["certificate"] = {"limit": Estimate(self.certificate.limit)}
         if self.privacy:

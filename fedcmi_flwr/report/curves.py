@@ -20,7 +20,7 @@ from fedcmi_flwr.report.words import loss_name
 AXIS_NAMES = {"population.clients": "clients, K", "population.samples": "samples per client, n"}
 MOST_ROWS, MOST_LINES = 8, 10
 BARS = "Bars are 95% intervals."
-CHANCE = " Dotted lines are what the paper's estimator gives for unrelated bits: its bias."
+CHANCE = " Dotted lines are what the paper's estimator gives for unrelated bits."
 
 
 def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -> Iterator[Picture]:
@@ -48,6 +48,10 @@ def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -
         for each, analysis in zip(axes[with_risks + 1 :], bounded, strict=True):
             _bounds(each, x, [analysis.points[at] for at in members], joined)
         axes[0].set_ylabel(f"{shorten(title, 40)}\n{loss_name(row[0].loss)}".strip())
+    if len(bounded) > 1:  # side by side, the estimators need one scale
+        ends = [*grid[0, -2].get_ylim(), *grid[0, -1].get_ylim()]
+        for each in grid[0, -2:]:
+            each.set_ylim(min(ends), max(ends))
     titles = (
         ["Risks"] * with_risks + ["Gaps"] + [f"Bounds, {a.estimator} estimator" for a in bounded]
     )
@@ -95,7 +99,7 @@ def _bounds(axes: Axes, x: NDArray[Any], row: Sequence[PointResult], joined: boo
     series = {name: [point.gap_bound[name] for point in row] for name in names}
     _lines(axes, x, series | {"total": [point.gap["total"] for point in row]}, joined)
     for name in names:
-        chance = np.array([point.chance_bound.get(name, np.nan) for point in row])
+        chance = np.array([point.bias.get(name, {}).get("by_chance", np.nan) for point in row])
         if not np.isnan(chance).all():
             axes.plot(x, chance, ":_" if joined else "_", color=LOOKS[name][1])
 
@@ -104,7 +108,7 @@ def _finish(grid: NDArray[Any], titles: Sequence[str], x_label: str) -> None:
     for column, title in zip(grid.T, titles, strict=True):
         column[0].set_title(title)
         low, high = column[0].get_ylim()
-        column[0].set_ylim(low, high + 0.25 * (high - low))  # room for the legend
+        column[0].set_ylim(low, high + 0.35 * (high - low))  # room for the legend
         column[0].legend(loc="upper right")
         column[-1].set_xlabel(shorten(x_label, 44))
 
@@ -153,7 +157,9 @@ def overview(analyses: Sequence[Analysis], at: int) -> Picture:
         result = analysis.points[at]
         for name in bounds_given([result])[:2]:
             label = LOOKS[name][0] + f", {analysis.estimator}" * (len(analyses) > 1)
-            bars.append((label, name, result.gap_bound[name], result.chance_bound.get(name)))
+            bars.append(
+                (label, name, result.gap_bound[name], result.bias.get(name, {}).get("by_chance"))
+            )
     figure, ((axes,),) = canvas(1, 1, width=7.5, height=0.7 + 0.34 * len(bars))
     for y, (_, name, estimate, chance) in enumerate(bars):
         value, low, high = arrays([estimate])
@@ -166,7 +172,7 @@ def overview(analyses: Sequence[Analysis], at: int) -> Picture:
     axes.invert_yaxis()
     axes.yaxis.grid(False)
     axes.xaxis.grid(True)
-    hatching = " Hatching is what the paper's estimator gives for unrelated bits: its bias."
+    hatching = " Hatching is what the paper's estimator gives for unrelated bits."
     caption = f"{point.label}. Whiskers are 95% intervals.{hatching * (len(analyses) > 1)}"
     return Picture(f"point-{at}", caption, figure)
 

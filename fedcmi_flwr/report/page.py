@@ -39,7 +39,7 @@ def write_report(path: Path, images: Images | None) -> Path:
 def _write_tables(path: Path, analyses: Sequence[Analysis]) -> None:
     first, *others = (analysis.to_frame() for analysis in analyses)
     # Only these differ between estimators, and a tidy table has each estimate once.
-    own = ["information", "gap_bound", "chance_bound"]
+    own = ["information", "gap_bound", "sqrt_bias", "fast_bias"]
     _write_csv(pd.concat([first, *(f[f.quantity.isin(own)] for f in others)]), path / "results.csv")
     _write_csv(analyses[0].clients(), path / "clients.csv")
     if audits := {point.point: point.audit for point in analyses[0].points if point.audit}:
@@ -113,7 +113,7 @@ def _save(picture: style.Picture, folder: Path) -> dict[str, Any]:
     png = io.BytesIO()
     picture.figure.savefig(png, format="png")
     (folder / f"{picture.name}.png").write_bytes(png.getvalue())
-    picture.figure.set_layout_engine("none")  # laid out once is enough, and it is half the time
+    picture.figure.set_layout_engine(None)  # laid out once is enough, and it is half the time
     picture.figure.savefig(folder / f"{picture.name}.pdf", metadata={"CreationDate": None})
     return {
         "caption": picture.caption,
@@ -158,11 +158,13 @@ def _page(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = resources.files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
-    return environment.from_string(template).render(
+    page = environment.from_string(template).render(
         name=manifest.name,
         subject=tables.subject(analysis),
         headline=words.headline(analysis),
-        answers=[(p.label, words.verdict(p), words.answer(p)) for p in analysis.points],
+        answers=[
+            (p.label, words.verdict(p), words.answer(p, rows.digits)) for p in analysis.points
+        ],
         comparisons=list(words.comparisons(analysis)),
         warnings=[note.text for note in notes if note.warning],
         notes=[note.text for note in notes if not note.warning],
@@ -173,3 +175,4 @@ def _page(
         audits=[(p.label, list(tables.audit(p.audit, top=10))) for p in analysis.points if p.audit],
         setup=_setup(manifest),
     )
+    return page.replace(" ± ", "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}")

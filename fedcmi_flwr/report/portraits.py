@@ -44,7 +44,7 @@ def spread(analysis: Analysis) -> Iterator[Picture]:
 
 
 def both_ways(analysis: Analysis) -> Iterator[Picture]:
-    """A pool's clients, each when it took part and when it did not."""
+    """The clients that were seen both ways, taking part and not."""
     table = analysis.clients()
     found = []
     for point in analysis.points:
@@ -59,6 +59,8 @@ def both_ways(analysis: Analysis) -> Iterator[Picture]:
         axes.scatter(losses.val, losses.unseen, 12, LOOKS["unseen"][1], alpha=0.5, linewidths=0)
         axes.axline((losses.val.mean(),) * 2, slope=1, color="#777777", linewidth=0.8)
         axes.set(title=shorten(point.label, 40), xlabel="when it took part")
+    ends = [*row[0].get_xlim(), *row[0].get_ylim()]
+    row[0].set(xlim=(min(ends), max(ends)), ylim=(min(ends), max(ends)))
     row[0].set_ylabel(f"{loss_name(analysis.loss)} when it did not")
     caption = "Each dot is a client's held-out loss. Above the line, it gains from taking part."
     yield Picture("clients-paired", caption, figure)
@@ -74,6 +76,7 @@ def label_mix(point: PointResult, facts: Facts, images: Images | None) -> Iterat
         row[: len(client["labels"])] = client["labels"]
     shares = counts / counts.sum(axis=1, keepdims=True)
     classes = facts.classes or [str(label) for label in range(shares.shape[1])]
+    images = images if all(client.get("records") for client in preview) else None
     columns = 2 if images else 1
     figure, (axes,) = canvas(1, columns, width=8.5 / columns, height=0.9 + 0.3 * len(preview))
     palette = colormaps["tab10" if len(classes) <= 10 else "tab20"]

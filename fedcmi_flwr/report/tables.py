@@ -91,17 +91,20 @@ class Tables:
         yield self._table(title, cells | first)
         if every and rest:
             yield self._table("Other bounds on the total gap", rest)
-        if any(point.chance_bound for point in self.points):
+        if any(point.bias for point in self.points):
             yield self._table(
-                "The part of each paper bound that is bias",
-                self._each({"sqrt": "sqrt by chance", "fast": "fast by chance"}, self._chance),
-                "What the estimator gives for bits that had no part in the training",
+                "The paper estimator's bias",
+                self._each({b: f"{b} over pooled" for b in first}, self._over_pooled)
+                | self._each({b: f"{b} chance" for b in first}, self._by_chance),
+                "Chance is what it gives for bits that had no part in the training",
             )
 
-    def _chance(self, point: PointResult, name: str) -> str:
-        chance, bound = point.chance_bound.get(name), point.gap_bound[name].value
-        share = f" ({chance / bound:.0%})" if bound and chance is not None else ""
-        return self.digits.number(chance) + share
+    def _over_pooled(self, point: PointResult, bound: str) -> str:
+        excess, whole = point.bias.get(bound, {}).get("over_pooled"), point.gap_bound[bound].value
+        return self.digits.number(excess) + (f" ({excess / whole:.0%})" if whole and excess else "")
+
+    def _by_chance(self, point: PointResult, bound: str) -> str:
+        return self.digits.number(point.bias.get(bound, {}).get("by_chance"))
 
     def guarantees(self) -> Iterator[Table]:
         number, interval = self.digits.number, self.digits.interval

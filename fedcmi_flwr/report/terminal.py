@@ -26,7 +26,7 @@ def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> N
                 _show_table(table, console)
     console.print()
     console.print(_text(words.headline(analysis), "bold"))
-    answer = words.answer(analysis.points[0]) if len(analysis.points) == 1 else []
+    answer = words.answer(analysis.points[0], rows.digits) if len(analysis.points) == 1 else []
     for line in (*answer, *words.comparisons(analysis)):
         console.print(_text(line))
     _show_notes(words.notes(analysis), console)

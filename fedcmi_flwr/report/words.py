@@ -57,33 +57,40 @@ def loss_name(loss: str) -> str:
     return LOSS_NAMES.get(loss, loss)
 
 
-def _verdict(point: PointResult) -> str:
-    difference = point.gap_difference
-    if difference.value is None:
-        return "there is no run to measure"
-    if difference.se is None:
-        return "one draw cannot tell which gap is larger"
-    if not difference.excludes_zero:
-        return "these runs cannot tell which gap is larger"
-    return (
-        f"the {GAP_NAMES['participation' if difference.value > 0 else 'out_of_sample']} is larger"
-    )
+def verdict(point: PointResult) -> str:
+    """Which gap is larger at one point."""
+    if not point.runs:
+        return "There is no run to measure."
+    if larger := _larger(point):
+        return f"The {GAP_NAMES[larger]} is larger."
+    return f"{'These runs' if point.runs > 1 else 'One run'} cannot tell which gap is larger."
 
 
 def headline(analysis: Analysis) -> str:
-    """Which gap is larger."""
-    total = len(analysis.points)
-    tally = Counter(_verdict(point) for point in analysis.points).most_common()
-    if total == 1:
-        return verdict(analysis.points[0])
-    if len(tally) == 1:
-        return f"At each of the {total} points, {tally[0][0]}."
-    return " ".join(f"At {count} of {total} points, {said}." for said, count in tally)
+    """Which gap is larger, over all the points."""
+    points = analysis.points
+    if len(points) == 1 or not any(point.runs for point in points):
+        return verdict(points[0])
+    tally = Counter(filter(None, map(_larger, points))).most_common()
+    if not tally:
+        return "At no point can these runs tell which gap is larger."
+    (first, count), *others = tally
+    where = "all" if count == len(points) else f"{count} of"
+    rest = "".join(f", and the {GAP_NAMES[name]} at {times}" for name, times in others)
+    unclear = len(points) - sum(times for _, times in tally)
+    doubt = f" At {unclear}, these runs cannot tell." * (unclear > 0)
+    return f"The {GAP_NAMES[first]} is larger at {where} {len(points)} points{rest}.{doubt}"
 
 
-def answer(point: PointResult) -> list[str]:
+def _larger(point: PointResult) -> str | None:
+    difference = point.gap_difference
+    if difference.value is None or not difference.excludes_zero:
+        return None
+    return "participation" if difference.value > 0 else "out_of_sample"
+
+
+def answer(point: PointResult, digits: Digits) -> list[str]:
     """Whether each gap can be told from zero, and if not, the runs that it would take."""
-    digits = Digits.of_risks([point])
     sentences = []
     for name in ("participation", "out_of_sample"):
         gap = point.gap[name]
@@ -93,14 +100,10 @@ def answer(point: PointResult) -> list[str]:
         if gap.se is None:
             sentences.append(f"{start}, with no interval.")
         elif gap.excludes_zero:
-            sentences.append(f"{start}, clearly {'above' if gap.value > 0 else 'below'} zero.")
+            sentences.append(f"{start}, which can be told from zero.")
         else:
             sentences.append(f"{start}, which cannot be told from zero. {_runs_needed(gap, point)}")
     return sentences
-
-
-def verdict(point: PointResult) -> str:
-    return _sentence(_verdict(point))
 
 
 def _runs_needed(gap: Estimate, point: PointResult) -> str:
@@ -153,7 +156,3 @@ def notes(analysis: Analysis) -> list[Note]:
 
 def _some(labels: list[str]) -> str:
     return "; ".join(labels[:3]) + f" and {len(labels) - 3} more" * (len(labels) > 3)
-
-
-def _sentence(text: str) -> str:
-    return f"{text[0].upper()}{text[1:]}."
