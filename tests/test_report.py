@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from ledgers import diverged, point, split_run, write
+from matplotlib.figure import Figure
 from rich.console import Console
 
 from fedcmi_flwr import report
@@ -16,6 +17,18 @@ from fedcmi_flwr.report import terminal
 HOSTILE = ["=1+1", "<script>alert(1)</script>", "[red]x[/]", r"$\bad$", "007", "学校"]
 POOL = [*HOSTILE, *"abcdef"]
 PREVIEW = [{"client": name, "labels": [3, 1], "records": [0, 1]} for name in HOSTILE]
+
+
+@pytest.fixture
+def drafts(monkeypatch):
+    """Draw each figure once, small and without layout. The rest is most of a report's time."""
+    save = Figure.savefig
+
+    def draft(figure, file, **options):
+        figure.set_layout_engine(None)
+        return save(figure, file, dpi=30, **options) if options.get("format") else file.touch()
+
+    monkeypatch.setattr(Figure, "savefig", draft)
 
 
 def printed(show, result, **options):
@@ -90,6 +103,7 @@ def test_a_comparison_of_strategies_with_hostile_client_names(tmp_path):
     assert results.value["FedProx", "gap", "total"] == pytest.approx(expected)
 
 
+@pytest.mark.usefixtures("drafts")
 def test_the_paper_design_shows_both_estimators_and_privacy_its_limits(tmp_path):
     points = [
         point(
@@ -107,6 +121,7 @@ def test_the_paper_design_shows_both_estimators_and_privacy_its_limits(tmp_path)
     assert results.estimator.tolist() == ["pooled", "paper"]
 
 
+@pytest.mark.usefixtures("drafts")
 def test_an_audit_names_who_leaks_and_shows_their_records(tmp_path):
     entry, runs = point(kind="audit", runs=64, rates=(0.2, 0.2, 0.2), pool=POOL, preview=PREVIEW)
     for run in runs:
@@ -131,6 +146,7 @@ def test_an_audit_names_who_leaks_and_shows_their_records(tmp_path):
     assert {"records-0", "records-exposed-0"} <= figures(tmp_path)
 
 
+@pytest.mark.usefixtures("drafts")
 def test_a_split_has_gaps_and_no_bounds(tmp_path):
     entry, _ = point(kind="split", runs=2)
     html = page(write(tmp_path, (entry, [split_run(0), split_run(1, (0.5, 0.5))])))
@@ -139,6 +155,7 @@ def test_a_split_has_gaps_and_no_bounds(tmp_path):
     assert "Information and bounds" not in html
 
 
+@pytest.mark.usefixtures("drafts")
 def test_points_without_runs_are_said_first(tmp_path):
     calm, (entry, runs) = (point({"train.lr": lr}) for lr in (0.1, 100.0))
     wild = entry, [diverged(run) for run in runs]

@@ -122,4 +122,4 @@ def _checked(arrays: Mapping[str, ArrayLike], origin: str) -> tuple[NDArray[Any]
     draw = shaped("draw", "R", loss.shape[:1]) if "draw" in arrays else np.arange(len(loss))
     if (draw % 1).any():
         raise InputError(f"{origin}: `draw` must hold whole numbers")
-    return loss, V, U, draw
+    return loss, V, U, np.unique(draw, return_inverse=True)[1]

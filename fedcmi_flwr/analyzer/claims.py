@@ -87,7 +87,7 @@ def caveats(selection: Selection) -> Iterator[Note]:
 def unbounded(selection: Selection, losses: NDArray[Any]) -> str | None:
     """Why these losses cannot be rescaled to [0, 1], if they cannot."""
     if selection.loss_range is None:
-        return f"the loss `{selection.loss}` has no finite range"
+        return f"the loss `{selection.loss}` has no finite range (see evaluate.loss_range)"
     low, high = selection.loss_range
     least, most = float(losses.min()), float(losses.max())
     if least < low or most > high:

@@ -166,7 +166,8 @@ class Analysis:
             for point in self.points
             for quantity, name, estimate in point._rows()
         ]
-        return pd.DataFrame(rows).astype(dict.fromkeys(asdict(Estimate()), float))
+        whole = dict.fromkeys(("clients", "samples", "round"), "Int64")  # which may be missing
+        return pd.DataFrame(rows).astype({**whole, **dict.fromkeys(asdict(Estimate()), float)})
 
     def clients(self) -> pd.DataFrame:
         """One row for each client in each role that it had, with its mean loss there."""

@@ -35,6 +35,10 @@ def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -
     points = [analyses[0].points[at] for at in panel["points"]]
     if not any(point.runs for point in points):
         return
+    fixed = {
+        k: v for k, v in points[0].settings.items() if k not in panel["keys"] and v is not None
+    }
+    where = f", at {describe(fixed)}" if fixed else ""
     bounded = analyses if bounds_given(points) else []
     with_risks = len(bounded) < 2
     figure, grid = canvas(len(rows), with_risks + 1 + len(bounded), sharey="col")
@@ -57,7 +61,7 @@ def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -
     )
     _finish(grid, titles, AXIS_NAMES.get(key, key))
     yield Picture(
-        f"sweep-{number}", f"Against {key}. {BARS}{CHANCE * (len(bounded) > 1)}{cut}", figure
+        f"sweep-{number}", f"Against {key}{where}. {BARS}{CHANCE * (len(bounded) > 1)}{cut}", figure
     )
 
     if any(point.privacy for point in points):

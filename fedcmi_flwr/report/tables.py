@@ -78,7 +78,7 @@ class Tables:
         information = [estimate for p in self.points for estimate in p.information.values()]
         if all(estimate.value is None for estimate in information):
             return
-        nats = Digits.fitting(information)
+        nats = Digits(".5f")
         levels = {"participation": "I(L;V)", "out_of_sample": "I(L;U|V)"}
         cells = self._each(levels, lambda p, level: nats.number(p.information[level].value))
         cells["total gap"] = lambda p: self.digits.interval(p.gap["total"])

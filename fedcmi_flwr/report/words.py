@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from fedcmi_flwr.analysis.intervals import Estimate, draws_needed
+from fedcmi_flwr.analysis.pooled import LEVELS
 from fedcmi_flwr.analyzer.results import Analysis, Note, PointResult, describe
 
 GAP_NAMES = {
@@ -78,7 +79,7 @@ def headline(analysis: Analysis) -> str:
     where = "all" if count == len(points) else f"{count} of"
     rest = "".join(f", and the {GAP_NAMES[name]} at {times}" for name, times in others)
     unclear = len(points) - sum(times for _, times in tally)
-    doubt = f" At {unclear}, these runs cannot tell." * (unclear > 0)
+    doubt = f" At the other {unclear}, these runs cannot tell." * (unclear > 0)
     return f"The {GAP_NAMES[first]} is larger at {where} {len(points)} points{rest}.{doubt}"
 
 
@@ -91,8 +92,12 @@ def _larger(point: PointResult) -> str | None:
 
 def answer(point: PointResult, digits: Digits) -> list[str]:
     """Whether each gap can be told from zero, and if not, the runs that it would take."""
+    if all(point.gap[name].excludes_zero for name in LEVELS):
+        part, out = (digits.interval(point.gap[name]) for name in LEVELS)
+        both = f"The participation gap is {part}, and the out-of-sample gap {out}."
+        return [f"{both} Both can be told from zero."]
     sentences = []
-    for name in ("participation", "out_of_sample"):
+    for name in LEVELS:
         gap = point.gap[name]
         if gap.value is None:
             continue
