@@ -190,8 +190,7 @@ def test_points_that_share_draws_are_compared_in_pairs(tmp_path):
     assert comparison.changes == {"strategy.name": ["fedavg", "FedProx"]}
     old, new = ([r.losses["error"][-1, r.table.role == 2].mean() for r in p[1]] for p in points[:2])
     change = comparison.gap["participation"]
-    expected = stats.ttest_rel(new, old).confidence_interval()
-    assert (change.low, change.high) == pytest.approx(tuple(expected))
+    assert change.value / change.se == pytest.approx(stats.ttest_rel(new, old).statistic)
 
 
 def test_the_certificate_is_for_run_0_at_the_last_round(tmp_path):

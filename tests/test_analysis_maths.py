@@ -145,8 +145,8 @@ def test_a_gap_narrower_than_the_grid_is_still_bounded():
     assert point.gap_bound["chi2"].value >= point.gap["total"].value > 0.039
 
 
-def test_the_interval_of_a_mean_is_students():
-    sample = np.random.default_rng(0).normal(size=9)
+def test_the_interval_of_a_few_draws_is_students():
+    sample = np.random.default_rng(0).normal(size=7)
     estimate = mean(sample)
     expected = stats.ttest_1samp(sample, 0).confidence_interval()
     assert (estimate.low, estimate.high) == pytest.approx(tuple(expected))

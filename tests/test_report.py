@@ -42,7 +42,7 @@ def shown(ledger, **options):
 
 
 def page(ledger, **options):
-    return report.write(ledger, **options).read_text("utf-8").replace("\N{NO-BREAK SPACE}", " ")
+    return report.write(ledger, **options).read_text("utf-8")
 
 
 def figures(ledger):
@@ -59,7 +59,7 @@ def test_a_row_fits_on_one_line_and_the_default_is_short(tmp_path):
     cells = [f"{risk.value:.3f}" for risk in first.risk.values()]
     for name in ("participation", "out_of_sample"):
         gap = first.gap[name]
-        cells += [f"{gap.value:.3f}", "±", f"{gap.high - gap.value:.3f}"]
+        cells += [f"{gap.value:.3f}", "±", f"{(gap.high - gap.low) / 2:.3f}"]
     assert ["100", "5", *cells] in [line.split() for line in text.splitlines()]
     assert "The participation gap is larger at all 2 points." in text
     assert "moment" not in text

@@ -158,7 +158,7 @@ def _page(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = resources.files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
-    page = environment.from_string(template).render(
+    return environment.from_string(template).render(
         name=manifest.name,
         subject=tables.subject(analysis),
         headline=words.headline(analysis),
@@ -175,4 +175,3 @@ def _page(
         audits=[(p.label, list(tables.audit(p.audit, top=10))) for p in analysis.points if p.audit],
         setup=_setup(manifest),
     )
-    return page.replace(" ± ", "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}")

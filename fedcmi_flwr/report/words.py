@@ -38,7 +38,8 @@ class Digits:
         return MISSING if value is None or math.isnan(value) else format(value, "z" + self.spec)
 
     def interval(self, estimate: Estimate) -> str:
-        """
+        """The value and half its interval's width, where a table has no room for both ends.
+
         >>> Digits().interval(Estimate(0.047, 0.005, 0.037, 0.057))
         '0.047 ± 0.010'
         """
@@ -47,7 +48,7 @@ class Digits:
         return f"{self.number(estimate.value)} ± {self.number((estimate.high - estimate.low) / 2)}"
 
     def span(self, estimate: Estimate) -> str:
-        """For an interval that is not symmetric."""
+        """The value and both ends of its interval, which need not be symmetric."""
         if estimate.low is None:
             return self.number(estimate.value)
         value, low, high = map(self.number, (estimate.value, estimate.low, estimate.high))
@@ -93,7 +94,7 @@ def _larger(point: PointResult) -> str | None:
 def answer(point: PointResult, digits: Digits) -> list[str]:
     """Whether each gap can be told from zero, and if not, the runs that it would take."""
     if all(point.gap[name].excludes_zero for name in LEVELS):
-        part, out = (digits.interval(point.gap[name]) for name in LEVELS)
+        part, out = (digits.span(point.gap[name]) for name in LEVELS)
         both = f"The participation gap is {part}, and the out-of-sample gap {out}."
         return [f"{both} Both can be told from zero."]
     sentences = []
@@ -101,7 +102,7 @@ def answer(point: PointResult, digits: Digits) -> list[str]:
         gap = point.gap[name]
         if gap.value is None:
             continue
-        start = f"The {GAP_NAMES[name]} is {digits.interval(gap)}"
+        start = f"The {GAP_NAMES[name]} is {digits.span(gap)}"
         if gap.se is None:
             sentences.append(f"{start}, with no interval.")
         elif gap.excludes_zero:
@@ -128,9 +129,10 @@ def comparisons(analysis: Analysis) -> Iterator[str]:
 
     def change(name: str, estimate: Estimate) -> str:
         if estimate.value is None or not estimate.excludes_zero:
-            return f"makes no clear change to {name} ({digits.interval(estimate)})"
-        size = Estimate(abs(estimate.value), estimate.se, estimate.low, estimate.high)
-        return f"{'raises' if estimate.value > 0 else 'shrinks'} {name} by {digits.interval(size)}"
+            return f"makes no clear change to {name}, at {digits.span(estimate)}"
+        ends = sorted(abs(end or 0) for end in (estimate.low, estimate.high))
+        size = Estimate(abs(estimate.value), estimate.se, *ends)
+        return f"{'raises' if estimate.value > 0 else 'shrinks'} {name} by {digits.span(size)}"
 
     for found in analysis.comparisons:
         old, new = ({key: pair[side] for key, pair in found.changes.items()} for side in (0, 1))
@@ -138,8 +140,8 @@ def comparisons(analysis: Analysis) -> Iterator[str]:
         where = f" at {describe(same)}" if any(v is not None for v in same.values()) else ""
         yield (
             f"Against {describe(old)}{where}, {describe(new)} "
-            f"{change('the participation gap', found.gap['participation'])}, "
-            f"{change('the out-of-sample gap', found.gap['out_of_sample'])}, and "
+            f"{change('the participation gap', found.gap['participation'])}; "
+            f"{change('the out-of-sample gap', found.gap['out_of_sample'])}; and "
             f"{change('the unseen risk', found.risk['unseen'])}."
         )
 
