@@ -5,57 +5,76 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedcmi_flwr.clients.host import Host
 from fedcmi_flwr.data.catalog import Catalog, NodeCatalog
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.job import JOB_FILE, Job
-from fedcmi_flwr.messages import pack_answers, unpack_orders
+from fedcmi_flwr.messages import pack_tables, unpack_orders
+
+if TYPE_CHECKING:
+    from fedcmi_flwr.clients.host import Host
 
 
-def make_app(find_host: Callable[[Message, Context], Host]) -> ClientApp:
+@dataclass(frozen=True)
+class Site:
+    """The job that a node works on, and the data that it may read."""
+
+    job: Job
+    catalog: Catalog
+    processes: int = 1  # that share this machine's memory budget
+
+    @functools.cached_property
+    def host(self) -> "Host":
+        # Importing torch takes seconds, which Ray's start and a node's census need not wait for.
+        from fedcmi_flwr.clients.host import Host
+
+        return Host(self.job, self.catalog, self.processes)
+
+
+def make_app(find_site: Callable[[Message, Context], Site]) -> ClientApp:
     app = ClientApp()
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
         stack = str(message.content.config_records["config"]["stack"])
-        answers = find_host(message, context).train(unpack_orders(message.content), stack)
-        return Message(pack_answers(answers), reply_to=message)
+        answers = find_site(message, context).host.train(unpack_orders(message.content), stack)
+        return Message(pack_tables(answers), reply_to=message)
 
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
-        answers = find_host(message, context).evaluate(unpack_orders(message.content))
-        return Message(pack_answers(answers), reply_to=message)
+        answers = find_site(message, context).host.evaluate(unpack_orders(message.content))
+        return Message(pack_tables(answers), reply_to=message)
 
     @app.query()
     def census(message: Message, context: Context) -> Message:
-        host = find_host(message, context)
-        counts = [asdict(host.catalog.population(study).census) for study in host.job.studies]
+        site = find_site(message, context)
+        counts = [asdict(site.catalog.population(study).census) for study in site.job.studies]
         content = RecordDict({"census": ConfigRecord({"points": json.dumps(counts)})})
         return Message(content, reply_to=message)
 
     return app
 
 
-def node_host(message: Message, context: Context) -> Host:
-    """The host behind a Flower node. Only a simulated one lets the message say what to read."""
+def node_site(message: Message, context: Context) -> Site:
+    """Only a simulated node, which is a Ray actor, lets a message say what to read."""
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
-        return _simulated_host(str(message.content.config_records["config"]["job"]))
+        return _simulated_site(str(message.content.config_records["config"]["job"]))
     if "data" not in context.node_config:
         raise InputError("""it has no data: start it with --node-config 'data="/path/file.npz"'""")
     if not JOB_FILE.is_file():
         raise InputError("a study on real nodes is started with `fedcmi run --superlink`")
     file = Path(str(context.node_config["data"]))
     catalog = NodeCatalog(file, str(context.node_config.get("name", file.stem)))
-    return Host(Job.model_validate_json(JOB_FILE.read_bytes()), catalog)
+    return Site(Job.model_validate_json(JOB_FILE.read_bytes()), catalog)
 
 
 @functools.lru_cache(maxsize=1)
-def _simulated_host(job: str) -> Host:
-    return Host(Job.model_validate_json(job), Catalog(), processes=os.cpu_count() or 1)
+def _simulated_site(job: str) -> Site:
+    return Site(Job.model_validate_json(job), Catalog(), processes=os.cpu_count() or 1)

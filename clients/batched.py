@@ -7,7 +7,7 @@ from torch import Tensor
 from fedcmi_flwr.clients.augment import augment, is_augmented
 from fedcmi_flwr.clients.group import Group, Trained, batches, is_full_batch
 from fedcmi_flwr.clients.layers import Batch, Copied, Factored, First, Layer, pick
-from fedcmi_flwr.clients.records import Records, training_loss
+from fedcmi_flwr.clients.records import Records, classes_first, training_loss
 from fedcmi_flwr.clients.reference import precision
 from fedcmi_flwr.clients.trunks import Trunk
 from fedcmi_flwr.models.builtin import Network
@@ -98,4 +98,6 @@ def _slope(outputs: Tensor, y: Tensor) -> Tensor:
     """The gradient of each record's training loss with respect to its outputs."""
     if y.is_floating_point():
         return outputs.sub_(y).mul_(2)
-    return outputs.softmax(-1).scatter_add_(-1, y[..., None], outputs.new_full((*y.shape, 1), -1))
+    chances = classes_first(outputs).softmax(0)
+    chances.scatter_add_(0, y.view(1, -1), chances.new_full((1, y.numel()), -1))
+    return chances.T.contiguous().view(outputs.shape)

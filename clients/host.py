@@ -20,7 +20,6 @@ GPU_HEADROOM = 0.5
 
 class Host:
     def __init__(self, job: Job, catalog: Catalog, processes: int = 1) -> None:
-        """`processes` is how many hosts share this machine's memory budget."""
         self.job, self.catalog = job, catalog
         self.device = choose_device(job.options)
         self.budget = int(job.options.memory * 2**30 / 2 / processes)

@@ -64,7 +64,8 @@ class Copied(Layer):
 
     def forward(self, a: Tensor, batch: Batch) -> Tensor:
         self._a = a
-        return torch.baddbmm(self._own[1][:, None], a, self._own[0].mT)
+        # Small products are much slower with a transposed right side than the copy is.
+        return torch.baddbmm(self._own[1][:, None], a, self._own[0].mT.contiguous())
 
     def backward(self, step: Tensor) -> Tensor:
         return step @ self._own[0]

@@ -11,7 +11,7 @@ from fedcmi_flwr.clients.records import Records
 
 # On a CPU, larger groups only fall out of the caches. Dense layers are limited by memory traffic
 # and want small groups; under convolutions, a large dense layer is shared by more clients.
-DENSE_CPU_BYTES, CONVOLUTION_CPU_BYTES = 48 * 2**20, 160 * 2**20
+DENSE_CPU_BYTES, CONVOLUTION_CPU_BYTES = 96 * 2**20, 192 * 2**20
 
 
 @dataclass

@@ -158,4 +158,4 @@ def _answer(values: dict[str, Tensor]) -> Answer:
     arrays = {name: tensor.cpu().numpy() for name, tensor in values.items()}
     finite = all(np.isfinite(array).all() for array in arrays.values())
     arrays = arrays if finite else {name: np.zeros_like(array) for name, array in arrays.items()}
-    return {"finite": np.array(finite), **arrays}
+    return {**arrays, "finite": np.array(finite, np.int64)}  # 8 bytes, so later arrays are aligned

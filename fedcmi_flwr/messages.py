@@ -1,6 +1,11 @@
-"""Orders and answers as the contents of Flower messages."""
+"""Orders and answers as the contents of Flower messages.
+
+A message's arrays travel end to end in one Flower Array. Hundreds of small ones would cost more
+to build than their runs do to train, and real nodes upload each on its own.
+"""
 
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -21,33 +26,35 @@ def from_array(array: Array) -> NDArray[Any]:
 
 def pack_orders(orders: list[Order], header: dict[str, str]) -> RecordDict:
     fields = [{k: v for k, v in vars(order).items() if k != "weights"} for order in orders]
-    weights = {str(place): to_array(order.weights) for place, order in enumerate(orders)}
-    return RecordDict(
-        {
-            "config": ConfigRecord({**header, "orders": json.dumps(fields)}),
-            "weights": ArrayRecord(weights),
-        }
-    )
+    content = pack_tables([{"weights": order.weights} for order in orders])
+    content["config"] = ConfigRecord({**header, "orders": json.dumps(fields)})
+    return content
 
 
 def unpack_orders(content: RecordDict) -> list[Order]:
     fields = json.loads(str(content.config_records["config"]["orders"]))
-    weights = content.array_records["weights"]
-    return [Order(**own, weights=from_array(weights[str(i)])) for i, own in enumerate(fields)]
+    pairs = zip(fields, unpack_tables(content), strict=True)
+    return [Order(**own, weights=arrays["weights"]) for own, arrays in pairs]
 
 
-def pack_answers(answers: list[Answer]) -> RecordDict:
-    arrays = {
-        f"{place}.{name}": to_array(values)
-        for place, answer in enumerate(answers)
-        for name, values in answer.items()
-    }
-    return RecordDict({"answers": ArrayRecord(arrays)})
+def pack_tables(tables: list[Answer]) -> RecordDict:
+    layout = [{name: (a.dtype.str, a.shape) for name, a in table.items()} for table in tables]
+    data = b"".join(a.ravel().data for table in tables for a in table.values())
+    return RecordDict(
+        {
+            "layout": ConfigRecord({"tables": json.dumps(layout)}),
+            "arrays": ArrayRecord({"bytes": Array("uint8", (len(data),), "raw", data)}),
+        }
+    )
 
 
-def unpack_answers(content: RecordDict, count: int) -> list[Answer]:
-    answers: list[Answer] = [{} for _ in range(count)]
-    for key, array in content.array_records["answers"].items():
-        place, _, name = key.partition(".")
-        answers[int(place)][name] = from_array(array)
-    return answers
+def unpack_tables(content: RecordDict) -> list[Answer]:
+    data, offset = content.array_records["arrays"]["bytes"].data, 0
+    tables: list[Answer] = []
+    for layout in json.loads(str(content.config_records["layout"]["tables"])):
+        tables.append({})
+        for name, (dtype, shape) in layout.items():
+            values = np.frombuffer(data, dtype, math.prod(shape), offset)
+            tables[-1][name] = values.reshape(shape)
+            offset += values.nbytes
+    return tables

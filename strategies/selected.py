@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedcmi_flwr.data.designs import training_seats
 from fedcmi_flwr.errors import RunError
-from fedcmi_flwr.messages import from_array, pack_orders, to_array, unpack_answers
+from fedcmi_flwr.messages import from_array, pack_orders, to_array, unpack_tables
 from fedcmi_flwr.orders import Order
 from fedcmi_flwr.strategies.aggregators import Answered
 from fedcmi_flwr.strategies.exchange import check_answer
@@ -103,7 +103,7 @@ class SelectedFedAvg(Strategy):
             if node not in by_node:
                 raise RunError(f"{self.placement.name(node)} gave no answer")
             try:
-                unpacked = unpack_answers(by_node[node].content, len(orders))
+                unpacked = unpack_tables(by_node[node].content)
                 for order, answer in zip(orders, unpacked, strict=True):
                     member = self._by_run[order.point, order.run]
                     check_answer(member, order, answer, training=training)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,10 @@ def as_images(x: NDArray[Any]) -> tuple[NDArray[Any], tuple[int, ...] | None]:
 
 
 def _digits() -> Dataset:
-    from sklearn.datasets import load_digits
-
-    x, y = load_digits(return_X_y=True)
+    # Read without importing scikit-learn, which would add seconds to the start of every process.
+    file = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(file), delimiter=",")
+    x, y = table[:, :-1], table[:, -1]
     return Dataset(
         (x / 16).astype(np.float32), y.astype(np.int64), tuple("0123456789"), image_shape=(1, 8, 8)
     )

@@ -34,6 +34,7 @@ class Catalog:
 
     def _build(self, study: Study) -> Population:
         raw = self._dataset(study, None)
+        _check_scaling(study, raw)
         partition = study.population.partition
         if raw.classes is None and partition in ("classes", "dirichlet"):
             raise InputError(f"population.partition: {partition} needs classes, not regression")
@@ -72,6 +73,7 @@ class NodeCatalog(Catalog):
 
     def _build(self, study: Study) -> Population:
         dataset = read_file(self._file, study.data)
+        _check_scaling(study, dataset)
         if not (dataset.features and study.data.standardize):
             return OwnFile(study, dataset, "none", self._name)
         if missing := undeclared(dataset, study.data):
@@ -80,6 +82,11 @@ class NodeCatalog(Catalog):
                 "or set data.standardize = false"
             )
         return OwnFile(study, standardize(dataset, study.data, NO_ROWS), "declared", self._name)
+
+
+def _check_scaling(study: Study, dataset: Dataset) -> None:
+    if study.data.scaling and not (dataset.features and study.data.standardize):
+        raise InputError("data.scaling is for the columns of a table, with data.standardize = true")
 
 
 def _by_client(owner: np.ndarray | None, study: Study) -> dict[str, Rows]:

@@ -42,11 +42,18 @@ def read_file(path: Path, data: Data) -> Dataset:
     raise InputError(f"data.source: {path} is none of .npz, {', '.join(TABLES)}")
 
 
-def _read_folder(folder: Path, data: Data) -> Dataset:
-    """One client for each file, named after it, as real nodes would hold them."""
-    files = sorted(f for f in folder.iterdir() if f.suffix.lower() in (".npz", *TABLES))
+def data_files(folder: Path) -> list[Path]:
+    files = sorted(f for f in folder.glob("[!.]*") if f.suffix.lower() in (".npz", *TABLES))
     if not files:
         raise InputError(f"data.source: {folder} holds no data files")
+    if len({file.stem for file in files}) < len(files):
+        raise InputError(f"data.source: two files in {folder} have one name, and so one client")
+    return files
+
+
+def _read_folder(folder: Path, data: Data) -> Dataset:
+    """One client for each file, named after it, as real nodes would hold them."""
+    files = data_files(folder)
     parts = [read_file(file, data) for file in files]
     for file, part in zip(files, parts, strict=True):
         if difference := Schema.of(parts[0]).difference(Schema.of(part)):

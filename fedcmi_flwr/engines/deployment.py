@@ -47,7 +47,8 @@ def check_deployable(job: Job) -> None:
             )
         if study.data.classes is None and study.data.task != "regression":
             raise InputError(
-                '--superlink: the server sees no labels, so declare data.classes or data.task = "regression"'
+                "--superlink: the server sees no labels, so declare data.classes "
+                'or data.task = "regression"'
             )
 
 

@@ -38,7 +38,7 @@ class Keeper:
     def start(
         self, command: list[str], env: Mapping[str, str], output: IO[Any] | int
     ) -> "subprocess.Popen[str]":
-        """Start one of this environment's programs, in a folder where it finds nothing to import."""
+        """Start one of this environment's programs, in a folder with nothing to import."""
         path = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", os.defpath)])
         child = subprocess.Popen(
             command,

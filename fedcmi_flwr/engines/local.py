@@ -5,8 +5,7 @@ from uuid import uuid4
 
 from flwr.app import Context, Message, RecordDict
 
-from fedcmi_flwr.clients.app import make_app
-from fedcmi_flwr.clients.host import Host
+from fedcmi_flwr.clients.app import Site, make_app
 from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.engines.driver import train
 from fedcmi_flwr.engines.events import Listener
@@ -18,9 +17,9 @@ from fedcmi_flwr.user_code import explain
 
 
 class LocalGrid(StandInGrid):
-    def __init__(self, host: Host, nodes: int = 1) -> None:
+    def __init__(self, site: Site, nodes: int = 1) -> None:
         super().__init__(list(range(FIRST_NODE, FIRST_NODE + nodes)))
-        self._app = make_app(lambda message, context: host)
+        self._app = make_app(lambda message, context: site)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -39,5 +38,5 @@ class LocalGrid(StandInGrid):
 
 
 def run_locally(plan: Plan, catalog: Catalog, listener: Listener) -> None:
-    grid = LocalGrid(Host(plan.job, catalog), plan.job.options.nodes or 1)
+    grid = LocalGrid(Site(plan.job, catalog), plan.job.options.nodes or 1)
     train(plan, grid, Packed(list(grid.get_node_ids())), listener)

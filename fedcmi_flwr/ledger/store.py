@@ -44,6 +44,12 @@ class Ledger:
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged: {error!r}") from None
 
+    def check_study(self, manifest: Manifest) -> None:
+        if difference := self.manifest.difference(manifest):
+            raise InputError(
+                f"{self.path} holds a different study: {difference}. Choose a new --out."
+            )
+
     def run_file(self, point: int, run: int) -> Path:
         return self.path / "runs" / f"point-{point}" / f"run-{run:05d}.npz"
 
@@ -137,10 +143,7 @@ class LedgerWriter(Ledger):
 
 
 def _merged(ledger: Ledger, manifest: Manifest) -> Manifest:
-    if difference := ledger.manifest.difference(manifest):
-        raise InputError(
-            f"{ledger.path} holds a different study: {difference}. Choose a new --out."
-        )
+    ledger.check_study(manifest)
     pairs = zip(ledger.manifest.points, manifest.points, strict=True)
     return replace(
         manifest, points=[replace(new, runs=max(old.runs, new.runs)) for old, new in pairs]

@@ -1,0 +1,115 @@
+"""`fedcmi federate`: a SuperLink and real SuperNodes on loopback, with TLS and node keys."""
+
+import json
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from fedcmi_flwr.data.catalog import Catalog
+from fedcmi_flwr.data.sources import data_files
+from fedcmi_flwr.engines.credentials import make_certificate, make_node_key
+from fedcmi_flwr.engines.deployment import Elsewhere, check_deployable, run_on
+from fedcmi_flwr.engines.events import Event, Listener
+from fedcmi_flwr.engines.keeper import Keeper
+from fedcmi_flwr.engines.launch import check
+from fedcmi_flwr.engines.submit import Submission
+from fedcmi_flwr.engines.superlink import free_port, private_environment, start_link
+from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.job import Job
+from fedcmi_flwr.ledger import LedgerWriter
+from fedcmi_flwr.ledger.store import LOG
+from fedcmi_flwr.study import Data, Study
+
+MOST_NODES = 16  # each is three processes
+
+
+class Federation:
+    def __init__(self, keeper: Keeper, log: IO[str]) -> None:
+        self._keeper, self._log = keeper, log
+        self._certificate = make_certificate(keeper.scratch)
+        public, private = str(self._certificate.public), str(self._certificate.private)
+        flags = ["--ssl-ca-certfile", public, "--ssl-certfile", public, "--ssl-keyfile", private]
+        flags += ["--enable-supernode-auth", "--database", str(keeper.scratch / "state.db")]
+        env = private_environment(keeper.scratch)
+        self.link, self._address = start_link(keeper, env, log, flags, self._certificate.public)
+
+    def new_keys(self, count: int) -> list[Path]:
+        """Private keys whose public halves the SuperLink knows."""
+        keys = [self._keeper.scratch / f"node-{number}" for number in range(count)]
+        commands = [["flwr", "supernode", "register", str(make_node_key(key))] for key in keys]
+        for process in [self._keeper.start(c, self.link.env, self._log) for c in commands]:
+            if process.wait():
+                raise RunError(f"a node's key could not be registered. See {self._log.name}")
+        return keys
+
+    def start_node(
+        self, data: Path, key: Path, env: Mapping[str, str] | None = None
+    ) -> "subprocess.Popen[str]":
+        config = key.with_suffix(".toml")
+        config.write_text(f"data = {json.dumps(str(data), ensure_ascii=False)}\n", encoding="utf-8")
+        command = [
+            *("flower-supernode", "--superlink", self._address, "--port", str(free_port())),
+            *("--root-certificates", str(self._certificate.public)),
+            *("--auth-supernode-private-key", str(key), "--node-config", str(config)),
+        ]
+        own = {"FLWR_HOME": f"{key}-home", "OMP_NUM_THREADS": "1", **(env or {})}
+        return self._keeper.start(command, {**self.link.env, **own}, self._log)
+
+
+def run_federation(job: Job, listener: Listener) -> Path | Elsewhere:
+    out = job.out or str(Path("ledgers", f"{job.outline.name}-nodes").absolute())
+    catalog = Catalog()
+    check(job, catalog, listener)
+    if len({study.data.model_dump_json() for study in job.studies}) > 1:
+        raise InputError("sweep: the nodes keep one data set, so [data] cannot be swept here")
+    with Keeper() as keeper:
+        source = Path(job.studies[0].data.source)
+        if source.is_dir():
+            files, data = data_files(source), job.studies[0].data
+        else:
+            files, data = _split(job.studies, catalog, keeper.scratch)
+        if len(files) > MOST_NODES:
+            raise InputError(f"a local federation has at most {MOST_NODES} nodes, not {len(files)}")
+        job = _on_nodes(job, data, out, len(files))
+        check_deployable(job)
+        with LedgerWriter.locked(Path(out)):
+            pass  # a folder that cannot be a ledger is refused before Flower starts
+        with Path(out, LOG).open("a", encoding="utf-8") as log:
+            listener(Event("status", f"Starting a SuperLink and {len(files)} nodes"))
+            federation = Federation(keeper, log)
+            for file, key in zip(files, federation.new_keys(len(files)), strict=True):
+                federation.start_node(file, key)
+            return run_on(Submission(keeper, federation.link, log), job, listener)
+
+
+def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[Path], Data]:
+    """Give each client of the largest point's first draw a file of its own."""
+    study = max(studies, key=lambda own: (own.population.clients, own.population.samples))
+    population = catalog.population(study)
+    dataset, files = population.dataset, []
+    for seat, rows in enumerate(population.records(0, range(2 * study.population.clients))):
+        y = dataset.y[rows]
+        files.append(folder / f"client-{seat:02d}.npz")
+        labels = np.take(dataset.classes, y) if dataset.classes else y * dataset.label_scale
+        np.savez(files[-1], x=dataset.x[rows], y=labels)
+    if dataset.classes:
+        return files, Data(source="nodes", classes=list(dataset.classes))
+    return files, Data(source="nodes", task="regression")
+
+
+def _on_nodes(job: Job, data: Data, out: str, nodes: int) -> Job:
+    def natural(study: Study) -> Study:
+        population = study.population.model_copy(update={"partition": "natural"})
+        return study.model_copy(update={"data": data, "population": population})
+
+    points = [p.model_copy(update={"study": natural(p.study)}) for p in job.outline.points]
+    return job.model_copy(
+        update={
+            "outline": job.outline.model_copy(update={"points": points}),
+            "options": job.options.model_copy(update={"superlink": "fedcmi", "nodes": nodes}),
+            "out": out,
+        }
+    )
