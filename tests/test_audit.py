@@ -5,8 +5,10 @@ import pytest
 from scipy import stats
 from sklearn.metrics import mutual_info_score, roc_auc_score
 
+import fedcmi_flwr
 from fedcmi_flwr.analysis.audit import audit
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.ledger import Ledger, supersample
 
 
 def bits(rng, runs, clients, samples):
@@ -47,6 +49,50 @@ def test_mislabelled_records_and_an_odd_client_come_out_on_top():
     assert records.flagged[planted].all()
     assert (clients.index[0], clients.row.iloc[0], clients.side.iloc[0]) == (9, 4, 1)
     assert clients.flagged.iloc[0]
+
+
+PLANTED, ODD_CLIENT = [5, 47, 90], 7
+
+
+def audit_fedavg(folder, lr):
+    """Eight clients of 16 records, all drawn, with the frames indexed by the data's own ids."""
+    rng = np.random.default_rng(0)
+    client, y = np.arange(128) // 16, rng.integers(2, size=128)
+    x = rng.normal(0, 0.3, size=(128, 100))
+    x[:, 0] += np.where(client == ODD_CLIENT, 0, 2 * (2 * y - 1))
+    x[:, 1] += np.where(client == ODD_CLIENT, 2 * (2 * y - 1), 0)
+    y[PLANTED] ^= 1
+    np.savez(folder / "data.npz", x=x.astype(np.float32), y=y, client=client)
+    study = {
+        "data": {"source": str(folder / "data.npz")},
+        "population": {"partition": "natural", "clients": 4, "samples": 8},
+        "design": {"kind": "audit", "runs": 64},
+        "model": {"name": "linear"},
+        "train": {"rounds": 4, "epochs": 25, "lr": lr},
+        "evaluate": {"count": 1},
+    }
+    fedcmi_flwr.run(study, out=folder / "ledger", engine="local", report=False, quiet=True)
+    runs = Ledger(folder / "ledger").runs(0)
+    sample = supersample(runs, 4, "cross_entropy", 4)
+    found = audit(sample.loss, sample.V, sample.U)
+    record_at = runs[0].table.record[np.argsort(runs[0].table.place)]
+    records, clients = found.records.to_frame(), found.clients.to_frame()
+    records.index, clients.index = record_at[records.index], client[record_at[16 * clients.index]]
+    return records, clients
+
+
+def test_fedavg_exposes_mislabelled_records_and_an_odd_client(tmp_path):
+    records, clients = audit_fedavg(tmp_path, lr=0.5)
+    assert sorted(records.index[:3]) == PLANTED
+    assert records.flagged[PLANTED].all()
+    assert clients.index[0] == ODD_CLIENT
+    assert clients.flagged[ODD_CLIENT]
+
+
+def test_fedavg_that_never_steps_flags_nothing(tmp_path):
+    records, clients = audit_fedavg(tmp_path, lr=0.0)
+    assert not records.flagged.any()
+    assert not clients.flagged.any()
 
 
 @pytest.mark.parametrize("coarse", [False, True])
