@@ -11,6 +11,7 @@ from scipy.special import stdtrit
 from fedcmi_flwr.analysis.information import Floats
 
 LEVEL = 0.95
+_DRAWS_FOR_SKEW = 8
 Key = TypeVar("Key")
 
 
@@ -25,14 +26,20 @@ class Estimate:
 
     @classmethod
     def from_jackknife(cls, value: float, without_each: ArrayLike) -> Self:
-        """Tukey's interval, from the statistic with each draw left out in turn."""
+        """From the statistic with each draw left out in turn.
+
+        It is Student's interval, lengthened on the side of the longer tail by the Cornish-Fisher
+        term for skew. Moving the other end too loses coverage: few draws measure skew badly.
+        """
         replicates = np.asarray(without_each, dtype=float)
         draws, value = len(replicates), float(value)
         if draws < 2:
             return cls(value)
         se = float(np.sqrt((draws - 1) * replicates.var()))
-        margin = se * float(stdtrit(draws - 1, (1 + LEVEL) / 2))
-        return cls(value, se, value - margin, value + margin)
+        t = float(stdtrit(draws - 1, (1 + LEVEL) / 2))
+        # A draw that raises the statistic lowers it when left out, hence the sign.
+        shift = _skewness(-replicates) * (2 * t**2 + 1) / (6 * draws**0.5)
+        return cls(value, se, value - se * (t - min(shift, 0)), value + se * (t + max(shift, 0)))
 
     @property
     def excludes_zero(self) -> bool:
@@ -99,3 +106,12 @@ def draws_needed(estimate: Estimate, draws: int, *, most: int = 5000) -> int | N
     quantiles = stdtrit(counts - 1, (1 + LEVEL) / 2) + stdtrit(counts - 1, 0.8)
     enough = counts[quantiles * estimate.se * np.sqrt(draws / counts) <= abs(estimate.value)]
     return int(enough[0]) if len(enough) else None
+
+
+def _skewness(values: Floats) -> float:
+    """The adjusted sample skewness, or 0 where the values cannot show it."""
+    count, spread = len(values), values.std()
+    if count < _DRAWS_FOR_SKEW or not spread > 0:
+        return 0.0
+    third_moment = (((values - values.mean()) / spread) ** 3).mean()
+    return float(third_moment * np.sqrt(count * (count - 1)) / (count - 2))
