@@ -1,0 +1,58 @@
+"""A quick version of `make calibrate`. With 500 trials, a coverage is known to about 0.02."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from benchmarks.calibrate import DEFAULT_RUNS, Pool, score
+from benchmarks.populations import SIMULATED
+from fedcmi_flwr.analysis.intervals import mean
+
+
+def measure(name, design, estimator, *, pool, trials):
+    population = SIMULATED[name]
+    runs = Pool.of(design, population.runs(design, pool))
+    truth = runs.truth() | population.known
+    return score(runs, estimator, truth, runs=DEFAULT_RUNS[design], trials=trials)
+
+
+@pytest.mark.parametrize("design", ["fresh", "mirror"])
+@pytest.mark.parametrize("name", SIMULATED)
+def test_intervals_for_the_gaps_cover_the_truth(name, design):
+    found = measure(name, design, "gaps", pool=1000 if SIMULATED[name].known else 200, trials=500)
+    assert found.coverage.between(0.93 - 0.02, 0.97 + 0.02).all()
+    assert (found.bias.abs() < 0.4 * found.rmse).all()
+
+
+def test_pooled_bounds_are_nearly_unbiased_and_covered():
+    found = measure("memoriser", "fresh", "pooled", pool=200, trials=100)
+    assert (found.bias.abs() < 0.01).all()
+    assert (found.coverage >= 0.9).all()
+
+
+def test_the_papers_estimator_finds_large_bounds_where_there_is_no_gap():
+    pooled, paper = (
+        measure("zero gap", "paper", estimator, pool=300, trials=5)
+        for estimator in ("pooled", "paper")
+    )
+    assert (pooled.bias < 0.08).all()
+    assert (paper.bias > 0.3).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_interval_is_students_lengthened_towards_the_longer_tail(sign):
+    sample = sign * np.random.default_rng(0).exponential(size=16)
+    found, student = mean(sample), stats.ttest_1samp(sample, 0).confidence_interval()
+    extra = stats.sem(sample) * stats.skew(sample, bias=False) * (2 * 2.13145**2 + 1) / 24
+    assert found.se == pytest.approx(stats.sem(sample))
+    assert sign * extra > 0
+    expected = student.low + min(extra, 0), student.high + max(extra, 0)
+    assert (found.low, found.high) == pytest.approx(expected, abs=1e-5)
+
+
+def test_allowing_for_skew_covers_a_skewed_mean_more_often():
+    samples = np.random.default_rng(0).exponential(size=(2000, 16))
+    student = stats.ttest_1samp(samples, 1, axis=1).pvalue > 0.05
+    ours = [found.low < 1 < found.high for found in map(mean, samples)]
+    assert student.mean() < 0.92
+    assert np.mean(ours) > student.mean() + 0.015
