@@ -57,7 +57,7 @@ class BatchedTrainer:
             layers[0].descend(step, pull)
 
         assert loss is not None
-        parts = [trunk, *layers] if trunk else layers
+        parts: list[Trunk | Layer] = [trunk, *layers] if trunk else [*layers]
         update = torch.cat([c.flatten(1) for part in parts for c in part.update(group.each)], dim=1)
         return Trained(update.unflatten(0, (runs, -1)), loss.view(runs, clients))
 
@@ -98,6 +98,5 @@ def _slope(outputs: Tensor, y: Tensor) -> Tensor:
     """The gradient of each record's training loss with respect to its outputs."""
     if y.is_floating_point():
         return outputs.sub_(y).mul_(2)
-    chances = classes_first(outputs).softmax(0)
-    chances.scatter_add_(0, y.view(1, -1), chances.new_full((1, y.numel()), -1))
-    return chances.T.contiguous().view(outputs.shape)
+    chances = classes_first(outputs).softmax(1)
+    return chances.scatter_add_(1, y[:, None], chances.new_full(y[:, None].shape, -1)).mT

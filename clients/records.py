@@ -13,8 +13,8 @@ from fedcmi_flwr.data.dataset import Dataset
 class Records:
     def __init__(self, dataset: Dataset, device: torch.device) -> None:
         # Images stay uint8 until they are used: a quarter of the memory.
-        self._x = torch.from_numpy(np.require(dataset.x, requirements="CW")).to(device)
-        self._y = torch.from_numpy(np.require(dataset.y, requirements="CW")).to(device)
+        self._x = torch.from_numpy(np.require(dataset.x, requirements=["C", "W"])).to(device)
+        self._y = torch.from_numpy(np.require(dataset.y, requirements=["C", "W"])).to(device)
         self.device = device
         self.label_scale = dataset.label_scale
 
@@ -36,9 +36,9 @@ def training_loss(outputs: Tensor, y: Tensor) -> Tensor:
     """Each record's cross-entropy, or its squared error summed over the outputs."""
     if y.is_floating_point():
         return (outputs.reshape(y.shape).float() - y).square().sum(-1)
-    return -classes_first(outputs).log_softmax(0).gather(0, y.view(1, -1)).view(y.shape)
+    return -classes_first(outputs).log_softmax(-2).gather(-2, y.unsqueeze(-2)).squeeze(-2)
 
 
 def classes_first(outputs: Tensor) -> Tensor:
-    """[class, record]. A CPU takes a softmax four times as fast down a few long rows."""
-    return outputs.flatten(0, -2).float().T.contiguous()
+    """[..., class, record]. A CPU takes a softmax several times as fast down rows as along them."""
+    return outputs.float().mT.contiguous()

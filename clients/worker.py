@@ -146,8 +146,8 @@ class Worker:
             records = self.population.records(draw_of(self.study.design, order.run), new)
             for seat, rows in zip(new, records, strict=True):
                 known[seat] = rows[selected(self.study, order.run, seat, len(rows))]
-        rows = [known[seat] for seat in order.seats]
-        return [np.concatenate(rows)] if self.study.train.centralized else rows
+        tasks = [known[seat] for seat in order.seats]
+        return [np.concatenate(tasks)] if self.study.train.centralized else tasks
 
     def _tensor(self, orders: list[Order]) -> Tensor:
         return torch.from_numpy(np.stack([o.weights for o in orders])).to(self.records.device)

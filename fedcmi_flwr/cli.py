@@ -1,6 +1,7 @@
 """The `fedcmi` command's arguments and exit codes. `commands` does the work."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -22,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         resumes = " The same command resumes." if verb == "run" else ""
         print(f"fedcmi: stopped.{resumes}", file=sys.stderr)
         return 130
+    except BrokenPipeError:  # whoever read the output, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 
 

@@ -11,7 +11,7 @@ import fedcmi_flwr
 
 if TYPE_CHECKING:
     from fedcmi_flwr.engines.deployment import Elsewhere
-    from fedcmi_flwr.engines.events import Listener
+    from fedcmi_flwr.events import Listener
     from fedcmi_flwr.job import Job
 
 
@@ -51,7 +51,7 @@ def report(ledger: str | Path, data: bool = False) -> None:
 
     images = None
     if data:
-        from fedcmi_flwr.data.pictures import pictures
+        from fedcmi_flwr.pictures import pictures
 
         images = pictures(Path(ledger))
     print(f"Report: {write(ledger, images=images)}")

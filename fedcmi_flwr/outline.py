@@ -3,6 +3,7 @@
 import copy
 import difflib
 import itertools
+import math
 import tomllib
 from collections.abc import Iterator, Mapping
 from importlib import resources
@@ -46,6 +47,7 @@ def read_outline(study: str | Path | Mapping[str, Any], overrides: Mapping[str, 
 
     settings: list[Keys] = []
     studies: list[Study] = []
+    places: dict[str, int] = {}
     panels = []
     for table in sweeps or [{}]:
         swept = {key: value for key, value in flatten(table) if key not in overrides}
@@ -53,13 +55,12 @@ def read_outline(study: str | Path | Mapping[str, Any], overrides: Mapping[str, 
         members = []
         for setting in _combinations(swept, axes):
             point = _validate(_with(_anchored("", _with(keys, setting), folder), overrides))
-            if point not in studies:  # a point that two sweeps share trains once
+            # A point that two sweeps share trains once.
+            members.append(places.setdefault(point.model_dump_json(), len(studies)))
+            if members[-1] == len(studies):
                 studies.append(point)
                 settings.append({})
-            members.append(studies.index(point))
             settings[members[-1]] |= setting
-            if len(studies) > MAX_POINTS:
-                raise InputError(f"sweep: a study has at most {MAX_POINTS} points")
         if axes:
             panels.append(Panel(keys=list(axes), points=list(dict.fromkeys(members))))
 
@@ -113,8 +114,10 @@ def _combinations(swept: Keys, axes: dict[str, list[Any]]) -> Iterator[Keys]:
             raise InputError(f"sweep: {key} has no values")
         if key in ("design.runs", "design.draws"):
             raise InputError(f"sweep: {key} only says how long to go on, so it cannot be swept")
-    for values in itertools.product(*axes.values()):
-        yield swept | dict(zip(axes, values, strict=True))
+    if math.prod(map(len, axes.values())) > MAX_POINTS:
+        raise InputError(f"sweep: a table has at most {MAX_POINTS:,} points")
+    for choice in itertools.product(*axes.values()):
+        yield swept | dict(zip(axes, choice, strict=True))
 
 
 def _with(keys: Keys, dotted: Keys) -> Keys:

@@ -37,7 +37,9 @@ def make_strategy(study: Study, code: dict[str, Code], clients: int) -> Strategy
     by_lower_case = {key.lower(): getattr(built_in, key) for key in own}
     if is_reference(name):
         build = factory(name, code.get(name), "strategy.name")
-    elif (build := by_lower_case.get(name.lower())) is None:
+    elif name.lower() in by_lower_case:
+        build = by_lower_case[name.lower()]
+    else:
         raise InputError(
             f"strategy.name: {name} is not file.py:function or one of {', '.join(own)}"
         )

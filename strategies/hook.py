@@ -45,18 +45,17 @@ def _table(member: Member) -> Table:
     chosen = np.concatenate(
         [selected(study, member.run, seat, size) for seat, size in enumerate(seats.sizes.tolist())]
     )
-    takes_part, sizes, trained = (
-        np.repeat(column, seats.sizes) for column in (seats.takes_part, seats.sizes, seats.trained)
-    )
+    seat = np.repeat(np.arange(len(seats.sizes)), seats.sizes)
+    sizes, trained = seats.sizes[seat], seats.trained[seat]
     role = np.where(
-        takes_part,
+        seats.takes_part[seat],
         np.where(chosen, Role.TRAIN, Role.VAL),
         np.where(chosen, Role.SPARE, Role.UNSEEN),
     )
     place = np.full(len(role), -1) if study.design.kind == "split" else np.arange(len(role))
     return Table(
         record=member.records.astype(np.int64),
-        client=np.repeat(seats.clients, seats.sizes).astype(np.int32),
+        client=seats.clients[seat].astype(np.int32),
         role=role.astype(np.int8),
         weight=(sizes / np.where(chosen, trained, sizes - trained)).astype(np.float32),
         place=place.astype(np.int32),

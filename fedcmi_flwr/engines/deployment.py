@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedcmi_flwr.data.cache import cache_folder
-from fedcmi_flwr.engines.events import Event, Listener
 from fedcmi_flwr.engines.keeper import Keeper
 from fedcmi_flwr.engines.submit import Submission
 from fedcmi_flwr.engines.superlink import QUIET, Link
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.job import Job
 from fedcmi_flwr.ledger.store import MANIFEST
 from fedcmi_flwr.user_code import file_digest

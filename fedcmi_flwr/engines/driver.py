@@ -8,8 +8,8 @@ from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
 
 from fedcmi_flwr.data.designs import roster, training_seats
-from fedcmi_flwr.engines.events import Event, Listener
 from fedcmi_flwr.engines.prepare import Plan
+from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.ledger import Ledger, LedgerWriter
 from fedcmi_flwr.messages import to_array
 from fedcmi_flwr.models.loader import build_model

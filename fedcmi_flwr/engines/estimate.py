@@ -16,11 +16,11 @@ from fedcmi_flwr.clients.host import Host
 from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.data.designs import training_seats
 from fedcmi_flwr.engines.driver import stacks, start_stack, unfinished
-from fedcmi_flwr.engines.events import Event, Listener
 from fedcmi_flwr.engines.launch import check
 from fedcmi_flwr.engines.prepare import Plan
 from fedcmi_flwr.engines.simulation import resources
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.job import Job
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.ledger.store import MANIFEST

@@ -12,12 +12,12 @@ from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.data.sources import data_files
 from fedcmi_flwr.engines.credentials import make_certificate, make_node_key
 from fedcmi_flwr.engines.deployment import Elsewhere, check_deployable, run_on
-from fedcmi_flwr.engines.events import Event, Listener
 from fedcmi_flwr.engines.keeper import Keeper
 from fedcmi_flwr.engines.launch import check
 from fedcmi_flwr.engines.submit import Submission
 from fedcmi_flwr.engines.superlink import free_port, private_environment, start_link
 from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.job import Job
 from fedcmi_flwr.ledger import LedgerWriter
 from fedcmi_flwr.ledger.store import LOG

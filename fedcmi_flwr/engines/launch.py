@@ -8,11 +8,11 @@ from fedcmi_flwr.clients.host import choose_device
 from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.engines.deployment import Elsewhere, check_deployable, deploy
 from fedcmi_flwr.engines.driver import report_damage, unfinished
-from fedcmi_flwr.engines.events import Event, Listener
 from fedcmi_flwr.engines.local import run_locally
 from fedcmi_flwr.engines.prepare import Plan, prepare
 from fedcmi_flwr.engines.simulation import check_cluster, resources, simulate
 from fedcmi_flwr.errors import RunError
+from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.job import Job
 from fedcmi_flwr.ledger import Ledger, LedgerWriter
 from fedcmi_flwr.ledger.store import MANIFEST

@@ -13,13 +13,13 @@ from rich.console import Console
 
 from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.engines.driver import train
-from fedcmi_flwr.engines.events import Event, Listener
 from fedcmi_flwr.engines.launch import check_divergence, default_ledger
 from fedcmi_flwr.engines.nodes import take_census, wait_for_nodes
 from fedcmi_flwr.engines.prepare import Plan, plan_for, prepare
 from fedcmi_flwr.engines.simulation import resources
 from fedcmi_flwr.engines.superlink import START_SECONDS
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError
+from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.job import JOB_FILE, Job, make_job, make_options
 from fedcmi_flwr.ledger.store import MANIFEST
 from fedcmi_flwr.outline import read_outline

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from fedcmi_flwr.engines.events import Event, Listener
 from fedcmi_flwr.engines.keeper import Keeper
 from fedcmi_flwr.engines.submit import Submission
 from fedcmi_flwr.engines.superlink import is_listening, private_environment, start_link
 from fedcmi_flwr.errors import InputError, NodeLostError
+from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.job import Job, Options
 from fedcmi_flwr.ledger.store import LOG
 
@@ -88,10 +88,8 @@ def _simulate_once(job: Job, listener: Listener) -> None:
     listener(Event("status", "Starting Flower"))
     with Path(job.out, LOG).open("a", encoding="utf-8") as log, Keeper() as keeper:
         env = private_environment(keeper.scratch)
-        # Unless it is told "local", Ray joins any cluster that it finds on this machine.
-        env["RAY_ADDRESS"] = options.ray_address or "local"
-        if not options.ray_address:
-            env |= {"RAY_TMPDIR": str(keeper.scratch), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        if options.ray_address:
+            env |= {"RAY_ADDRESS": options.ray_address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
         link, _ = start_link(keeper, env, log, ["--insecure", "--simulation"])
         flags = shares.flags(cluster=bool(options.ray_address))
         Submission(keeper, link, log).run(job, flags, listener)

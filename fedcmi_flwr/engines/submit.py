@@ -13,10 +13,10 @@ from typing import IO
 import psutil
 
 from fedcmi_flwr.engines.bundle import write_app
-from fedcmi_flwr.engines.events import Event, Listener, from_line
 from fedcmi_flwr.engines.keeper import Keeper
 from fedcmi_flwr.engines.superlink import Link
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError
+from fedcmi_flwr.events import Event, Listener, from_line
 from fedcmi_flwr.job import Job
 
 _ERRORS = {"bad-input": InputError, "node-lost": NodeLostError, "failed": RunError}

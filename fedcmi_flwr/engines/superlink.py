@@ -48,6 +48,10 @@ def private_environment(scratch: Path) -> dict[str, str]:
         **QUIET,
         "HOME": str(home),
         "FLWR_HOME": str(home / "flwr"),
+        # Unless it is told "local", Ray joins any cluster that it finds on this machine.
+        "RAY_ADDRESS": "local",
+        "RAY_TMPDIR": str(scratch),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
         "FEDCMI_CACHE": str(cache_folder().absolute()),
         # A user's `module:build` must be found wherever the launcher found it.
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),

@@ -157,7 +157,8 @@ def _page(
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    template = resources.files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
+    # The template is HTML. It ends in .md because Flower bundles only a few kinds of file.
+    template = resources.files(__package__).joinpath("page.jinja.md").read_text(encoding="utf-8")
     return environment.from_string(template).render(
         name=manifest.name,
         subject=tables.subject(analysis),

@@ -71,7 +71,9 @@ class Tables:
         )
         levels = {"participation": "participation", "out_of_sample": "out-of-sample"}
         gaps = self._each(levels, lambda p, gap: self.digits.interval(of(p)["gap"][gap]))
-        caption = "participation = unseen - val; out-of-sample = val - train; ± half a 95% interval"
+        caption = (
+            "participation = unseen - val; out-of-sample = val - train; ± spans a 95% interval"
+        )
         return self._table(title, risks | gaps, caption)
 
     def bounds(self, *, every: bool) -> Iterator[Table]:

@@ -38,14 +38,15 @@ class Digits:
         return MISSING if value is None or math.isnan(value) else format(value, "z" + self.spec)
 
     def interval(self, estimate: Estimate) -> str:
-        """The value and half its interval's width, where a table has no room for both ends.
+        """The value and its interval's longer side, where a table has no room for both ends.
 
         >>> Digits().interval(Estimate(0.047, 0.005, 0.037, 0.057))
         '0.047 ± 0.010'
         """
         if estimate.low is None or estimate.high is None:
             return self.number(estimate.value)
-        return f"{self.number(estimate.value)} ± {self.number((estimate.high - estimate.low) / 2)}"
+        reach = max(estimate.high - estimate.value, estimate.value - estimate.low)
+        return f"{self.number(estimate.value)} ± {self.number(reach)}"
 
     def span(self, estimate: Estimate) -> str:
         """The value and both ends of its interval, which need not be symmetric."""

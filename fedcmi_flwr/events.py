@@ -1,8 +1,9 @@
 """What an engine tells whoever started it. From a ServerApp, events travel as lines of its log."""
 
 import json
+import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 _MARK = "fedcmi-event "
@@ -23,6 +24,7 @@ class Event:
     ]
     text: str = ""
     value: float = 0.0
+    at: float = field(default_factory=time.time)  # a log line arrives later
 
     def to_line(self) -> str:
         return _MARK + json.dumps(asdict(self))

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup demo test test-all lint bench growth calibrate faults
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev,privacy]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/fedcmi run quickstart
+
+test: $(READY)
+	.ci/offline $(BIN)/pytest -m "not slow"
+
+test-all: $(READY)
+	.ci/offline $(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# pfl pins libraries that Flower cannot live with, so it gets its own environment over the same torch.
+.venv-pfl/.ready: | $(READY)
+	$(BIN)/python -m venv .venv-pfl
+	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
+		> "$$(.venv-pfl/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
+	.venv-pfl/bin/pip install --quiet pfl==0.6.0
+	touch $@
+
+bench: $(READY) .venv-pfl/.ready
+	.ci/offline $(BIN)/python -m benchmarks.speed $(ARGS)
+
+growth: $(READY)
+	.ci/offline $(BIN)/python -m benchmarks.growth
+
+calibrate: $(READY)
+	$(BIN)/python -m benchmarks.calibrate
+
+faults: $(READY)
+	PYTHONPATH=tests .ci/offline $(BIN)/python -m faults $(ARGS)

@@ -1,0 +1,78 @@
+"""Starts fedcmi or stock Flower on a prepared task: `python -m benchmarks.contenders NAME FOLDER`."""
+
+import json
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import tomli_w
+
+from fedcmi_flwr.engines.keeper import Keeper
+from fedcmi_flwr.engines.superlink import private_environment, start_link
+from fedcmi_flwr.events import Event
+from fedcmi_flwr.ledger import Ledger
+
+
+def fedcmi(name: str, folder: Path) -> None:
+    from fedcmi_flwr.engines.launch import launch
+    from fedcmi_flwr.job import make_job, make_options
+    from fedcmi_flwr.outline import read_outline
+
+    outline = read_outline(
+        folder / "study.toml", {"train.precision": "bfloat16"} if name == "bfloat16" else {}
+    )
+    memory = json.loads((folder / "task.json").read_text()).get("memory")
+    options = make_options(
+        engine="local" if name == "local" else "flower", device="cpu", memory=memory
+    )
+    events: list[Event] = []
+    launch(make_job(outline, folder / name, options, {}), events.append)
+    stamps = [event.at for event in events if event.kind == "progress"]
+    losses = Ledger(folder / name).run(0, 0).losses["cross_entropy"][-1]
+    np.savez(folder / f"{name}.npz", stamps=stamps, losses=losses)
+
+
+def stock_flower(folder: Path) -> None:
+    clients = json.loads((folder / "task.json").read_text())["clients"]
+    with Keeper() as keeper, (folder / "stock.log").open("w") as log:
+        app = keeper.scratch / "stock"
+        shutil.copytree(Path(__file__).with_name("rivals"), app / "benchmarks" / "rivals")
+        (app / "benchmarks" / "__init__.py").touch()
+        module = "benchmarks.rivals.stock_flower"
+        keys = {
+            "publisher": "fedcmi",
+            "components": {"serverapp": f"{module}:server", "clientapp": f"{module}:client"},
+            "config": {"folder": str(folder)},
+        }
+        project = {
+            "project": {"name": "stock", "version": "1.0.0"},
+            "tool": {"flwr": {"app": keys}},
+        }
+        (app / "pyproject.toml").write_text(tomli_w.dumps(project))
+        env = private_environment(keeper.scratch)
+        link, _ = start_link(keeper, env, log, ["--insecure", "--simulation"])
+        cores = len(os.sched_getaffinity(0))
+        sizes = f"num-supernodes={clients} client-resources-num-cpus=1 init-args-num-cpus={cores}"
+        command = [
+            "flwr",
+            "run",
+            str(app),
+            link.connection,
+            "--stream",
+            "--federation-config",
+            sizes,
+        ]
+        run = keeper.start(command, env, log)
+        while run.poll() is None and not (folder / "stock.npz").exists():
+            time.sleep(0.5)
+        time.sleep(0.5)  # for the file to be whole
+    if not (folder / "stock.npz").exists():
+        raise SystemExit((folder / "stock.log").read_text()[-3000:])
+
+
+if __name__ == "__main__":
+    name, folder = sys.argv[1], Path(sys.argv[2])
+    stock_flower(folder) if name == "stock" else fedcmi(name, folder)

@@ -1,0 +1,46 @@
+"""Running a command and watching the memory of all its processes."""
+
+import contextlib
+import os
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from fedcmi_flwr.engines.superlink import KEEP_MEMORY
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Watched:
+    started: float
+    seconds: float
+    memory: list[tuple[float, float]]  # (time, GiB)
+
+    @property
+    def peak(self) -> float:
+        return max(size for _, size in self.memory)
+
+
+def watch(command: list[str | Path], *, threads: int | None = None, every: float = 2) -> Watched:
+    """Memory is the proportional set size, so libraries that processes share count once."""
+    env = {**os.environ, **KEEP_MEMORY, "PYTHONPATH": str(ROOT)}
+    env |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    started, memory = time.time(), []
+    process = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        total = 0
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(process.pid)
+            for member in (root, *root.children(recursive=True)):
+                info = member.memory_full_info()
+                total += getattr(info, "pss", info.uss)
+        memory.append((time.time(), total / 2**30))
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(every)
+    if process.returncode:
+        raise SystemExit(f"failed: {command}")
+    return Watched(started, time.time() - started, memory)

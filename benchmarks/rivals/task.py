@@ -1,0 +1,76 @@
+"""The data, model and local training that the rivals share."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class Whiten(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        x = x[..., 4:28, 4:28]
+        deviation, mean = torch.std_mean(x, dim=(1, 2, 3), keepdim=True, correction=0)
+        return (x - mean) / deviation
+
+
+def network(name: str, inputs: int, hidden: int) -> nn.Sequential:
+    def head(*widths: int) -> list[nn.Module]:
+        pairs = zip(widths, (*widths[1:], 10), strict=True)
+        return [nn.Flatten(), *(m for pair in pairs for m in (nn.Linear(*pair), nn.ReLU()))][:-1]
+
+    def block(channels: int, outputs: int, *pool: int) -> list[nn.Module]:
+        return [nn.Conv2d(channels, outputs, 5, padding=2), nn.ReLU(), nn.MaxPool2d(*pool)]
+
+    if name == "mlp":
+        return nn.Sequential(*head(inputs, hidden))
+    if name == "mnist-cnn":
+        return nn.Sequential(*block(1, 32, 2), *block(32, 64, 2), *head(3136, 512))
+    blocks = [*block(3, 64, 3, 2, 1), *block(64, 64, 3, 2, 1)]
+    return nn.Sequential(Whiten(), *blocks, *head(2304, 384, 192))
+
+
+class Task:
+    """One training, read from the folder that the benchmark prepared."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.settings: dict[str, Any] = json.loads((self.folder / "task.json").read_text())
+        arrays = {k: torch.from_numpy(v) for k, v in np.load(self.folder / "task.npz").items()}
+        self.x, self.y, self.order = arrays["x"], arrays["y"], arrays["order"]
+        self.everything = arrays["all_x"], arrays["all_y"]
+        self.clients = len(self.x)
+        self.model = network(self.settings["model"], self.x[0, 0].numel(), self.settings["hidden"])
+        nn.utils.vector_to_parameters(arrays["weights"], self.model.parameters())
+        self.stamps: list[float] = []
+
+    def batches(self, client: int, round_: int) -> Iterator[tuple[Tensor, Tensor]]:
+        if self.settings["batch_size"] == "full":
+            yield from [(self.x[client], self.y[client])] * self.settings["epochs"]
+            return
+        for rows in self.order[round_ - 1, client].split(self.settings["batch_size"]):
+            yield self.x[client, rows], self.y[client, rows]
+
+    def train(self, client: int, round_: int) -> None:
+        optimizer = torch.optim.SGD(self.model.parameters(), lr=self.settings["lr"])
+        for x, y in self.batches(client, round_):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(self.model(x), y).backward()
+            optimizer.step()
+
+    def end_round(self) -> None:
+        self.stamps.append(time.time())
+
+    @torch.no_grad()
+    def finish(self, name: str) -> None:
+        """Evaluate on the whole supersample, and leave the results for the benchmark."""
+        x, y = self.everything
+        outputs = torch.cat([self.model(part) for part in x.split(100)])
+        losses = nn.functional.cross_entropy(outputs, y, reduction="none")
+        self.stamps[-1] = time.time()
+        weights = nn.utils.parameters_to_vector(self.model.parameters())
+        np.savez(self.folder / f"{name}.npz", stamps=self.stamps, weights=weights, losses=losses)

@@ -1,0 +1,107 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tomli_w
+import torch
+from studies import SMALL, train, write_clients
+
+from fedcmi_flwr.cli import main
+from fedcmi_flwr.engines.simulation import Resources, resources
+from fedcmi_flwr.job import Options
+
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+
+
+@pytest.fixture
+def small():
+    Path("small.toml").write_text(tomli_w.dumps(SMALL))
+    return "small.toml"
+
+
+def test_run_export_and_analyze(small, capsys):
+    assert main(["run", small, "--engine", "local", "--set", "design.runs=4"]) == 0
+    assert "participation" in capsys.readouterr().out
+    assert Path("ledgers/small/report.html").is_file()
+    assert main(["export", "ledgers/small", "out.npz"]) == 0
+    assert np.load("out.npz")["loss"].shape == (4, 4, 2, 6, 2)
+    points = []
+    for source in ("ledgers/small", "out.npz"):
+        capsys.readouterr()
+        assert main(["analyze", source, "--json"]) == 0
+        points += json.loads(capsys.readouterr().out)["points"]
+    assert points[0]["gap_bound"]["fast"] == pytest.approx(points[1]["gap_bound"]["fast"])
+    assert points[0]["gap"]["total"].keys() == {"value", "se", "low", "high"}
+
+
+def test_a_split_reports_weighted_and_unweighted_gaps_and_no_bounds(capsys):
+    train(write_clients("d.npz", [4, 9, 9, 30, 17, 6, 50, 8, 8, 8]) | {"design.kind": "split"})
+    assert main(["analyze", "ledger", "--json"]) == 0
+    output = capsys.readouterr().out
+    (point,) = json.loads(output)["points"]
+    assert point["gap"]["total"]["value"] != point["unweighted"]["gap"]["total"]["value"]
+    assert "supersample" in output
+
+
+def test_analysis_and_help_import_no_torch_flower_or_ray():
+    train()
+    code = (
+        "import sys; from fedcmi_flwr.cli import main; assert main(['analyze', 'ledger']) == 0; "
+        "assert not {'torch', 'flwr', 'ray'} & set(sys.modules); main(['run', '--help'])"
+    )
+    assert "--dry-run" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_a_dry_run_counts_what_is_left_and_writes_nothing(small, capsys):
+    arguments = ["run", small, "--dry-run", "--out", "ledger", "--set", "design.runs=5"]
+    assert main(arguments) == 0
+    assert "5 to train" in capsys.readouterr().out
+    assert not Path("ledger").exists()
+    train()
+    assert main(arguments) == 0
+    assert "3 to train" in capsys.readouterr().out
+
+
+def test_exact_and_studies(capsys):
+    assert main(["exact", str(Path(__file__).with_name("golden") / "exact.json"), "--json"]) == 0
+    toy = json.loads(capsys.readouterr().out)["toys"][0]
+    assert toy["expected"]["gap"]["total"] == pytest.approx(0.230625)
+    assert main(["studies"]) == 0
+    assert "quickstart" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere.toml"], "nowhere.toml is neither a file nor a ready study"),
+        (["--set", "train.lrr=1"], "train.lrr"),
+        (["--set", "train.lr"], "expected KEY=VALUE"),
+        (["--set", "train.rounds=many"], "train.rounds"),
+        (["--set", "data.source=gone.npz"], "gone.npz does not exist"),
+        (["--set", "population.clients=500"], "there are 1,797"),
+        (["--set", "population.partition=natural"], "names no clients"),
+        (["--set", "design.runs=1000000000"], "at most 100,000 runs"),
+        (["--memory", "0.00001"], "one run needs"),
+        (["--gpus-per-client", "2"], "--gpus-per-client 2"),
+        (["--ray-address", "head"], "expected HOST:PORT"),
+        (["--superlink", "lab"], "absolute path"),
+        (["--superlink", "lab", "--engine", "local"], "need --engine flower"),
+        pytest.param(["--device", "cuda"], "no GPU", marks=no_gpu),
+        pytest.param(["--gpus-per-client", "0.5"], "no GPU", marks=no_gpu),
+    ],
+)
+def test_bad_input_exits_with_2_before_anything_starts(arguments, message, capsys, monkeypatch):
+    monkeypatch.setattr("fedcmi_flwr.engines.keeper.Keeper.__enter__", pytest.fail)
+    assert main(["run", *arguments]) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("ledgers").exists()
+
+
+def test_each_gpu_is_shared_by_as_many_actors_as_fit(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert resources(Options(gpus_per_client=0.3)) == Resources(6, 1, 0.3, 2)
+    assert resources(Options()) == Resources(2, 1, 1.0, 2)
+    assert resources(Options(device="cpu")).gpus_each == 0

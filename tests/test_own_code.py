@@ -1,0 +1,167 @@
+"""A user's model and a user's, or Flower's, strategy."""
+
+import functools
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import own_models
+import pytest
+import torch
+from flwr.app import ConfigRecord
+from flwr.serverapp.strategy import FedProx
+from studies import MODELS, SMALL, losses, play, stack, train, weights
+
+import fedcmi_flwr
+from fedcmi_flwr import InputError, RunError
+from fedcmi_flwr.messages import from_array, unpack_tables
+
+STATEFUL = {"model.name": f"{MODELS}:Stateful"}
+
+
+def named(name, **options):
+    return {"strategy.name": name, "strategy.options": options}
+
+
+def clients_weights():
+    """Run 0's start, and where each of its clients takes it in round 1."""
+    strategy, arrays, grid, _ = stack(named("FedMedian"))
+    (reply,) = grid.send_and_receive(strategy.configure_train(1, arrays, ConfigRecord(), grid))
+    start = from_array(arrays["0/0"])
+    return start, start + unpack_tables(reply.content)[0]["update"]
+
+
+def test_fedmedian_takes_the_median():
+    np.testing.assert_allclose(weights(named("FedMedian"))[0], np.median(clients_weights()[1], 0))
+
+
+def test_krum_takes_one_clients_weights():
+    assert (weights(named("Krum"))[0] == clients_weights()[1]).all(axis=1).sum() == 1
+
+
+def test_fedavgm_keeps_a_momentum_for_each_run():
+    start, first, second = clients_weights()[0], weights()[0], weights(rounds=2)[0]
+    with_momentum = weights(named("FedAvgM", server_momentum=0.5), rounds=2)[0]
+    np.testing.assert_allclose(with_momentum, second + 0.5 * (first - start), atol=1e-5)
+
+
+def test_fedprox_holds_clients_near_the_server():
+    start = clients_weights()[0]
+    np.testing.assert_allclose(weights(named("FedProx")), weights(), atol=1e-6)
+    held, free = weights(named("FedProx", proximal_mu=2.0))[0], weights()[0]
+    assert np.linalg.norm(held - start) < 0.8 * np.linalg.norm(free - start)
+
+
+def state_after(keys):
+    strategy, arrays, grid, site = stack(keys)
+    worker, states = site.host.worker(0), []
+    for vector in (from_array(arrays["0/0"]), play(strategy, arrays, grid, 3)[0]):
+        worker.state.write(torch.tensor(vector))
+        states.append({name: value.clone() for name, value in worker.model.state_dict().items()})
+    return states
+
+
+@pytest.mark.parametrize("strategy", [{}, named("FedAdam", eta=0.05)])
+def test_buffers_are_averaged_and_frozen_layers_stay(strategy):
+    before, after = state_after(STATEFUL | strategy)
+    for name in ("frozen.weight", "order"):
+        assert torch.equal(before[name], after[name])
+    assert after["calls"] == after["norm.num_batches_tracked"] == 6
+    assert not torch.equal(before["last.weight"], after["last.weight"])
+    # The frozen layer feeds BatchNorm, so its statistics are the same under any strategy.
+    assert 0 < after["norm.running_var"].min() < 0.9
+    torch.testing.assert_close(
+        after["norm.running_var"], state_after(STATEFUL)[1]["norm.running_var"]
+    )
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        named("FedAvg", fraction_train=0.5),
+        named("QFedAvg", client_learning_rate=0.3),
+        named(f"{MODELS}:clips_on_server"),
+    ],
+)
+def test_a_strategy_repeats_and_leaves_the_global_generators_alone(keys):
+    first = weights(keys, rounds=2)
+    random.seed(1)
+    state = random.getstate()
+    assert np.array_equal(weights(keys, rounds=2), first)
+    assert random.getstate() == state
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (named("FedAverage"), "is not file.py:function or one of .*FedProx"),
+        (named("FedProx", mu=1), "unexpected keyword argument 'mu'"),
+        (named(f"{MODELS}:OwnLoop"), "overrides start"),
+        (named("FedXgbBagging"), "XGBoost"),
+        (named(f"{MODELS}:clips_on_clients"), "trusts a client mod"),
+        (named("FedAvg", min_available_nodes=5), "min_available_nodes = 5, but a round has 4"),
+        (named("builtins:dict"), "not a flwr.serverapp.strategy.Strategy"),
+        ({"model.name": "resnet"}, "resnet is not linear"),
+        ({"model.name": "mnist-cnn"}, "needs images"),
+        ({"model.name": "missing.py:build"}, "cannot read .*missing.py"),
+        ({"model.name": "missing:build"}, "No module named 'missing'"),
+        ({"model.name": f"{MODELS}:missing"}, "no attribute 'missing'"),
+        ({"model.name": f"{MODELS}:not_a_model"}, "returned str"),
+        ({"model.name": f"{MODELS}:wrong_inputs"}, r"fails on a float32 batch of shape \(2, 64\)"),
+        ({"model.name": f"{MODELS}:wrong_outputs"}, r"gives \(2, 11\)"),
+        (STATEFUL | {"train.batch_size": 1}, "more than 1 value per channel"),
+        (STATEFUL | {"privacy.level": "record"}, "Opacus cannot train this model"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_written(keys, message):
+    with pytest.raises(InputError, match=message):
+        train(keys)
+    assert not Path("ledger").exists()
+
+
+def test_a_file_a_module_and_a_callable_give_the_same_losses():
+    options = {"model.options": {"width": 5}}
+    from_file = losses(train({"model.name": f"{MODELS}:plain", **options}, "a"))
+    assert np.array_equal(
+        losses(train({"model.name": "own_models:plain", **options}, "b")), from_file
+    )
+    build = functools.partial(own_models.plain, width=5)
+    fedcmi_flwr.run(SMALL, model=build, engine="local", out="c", report=False)
+    assert np.array_equal(losses("c"), from_file)
+
+
+def test_lazy_layers_work():
+    assert weights({"model.name": f"{MODELS}:lazy"}).shape == (2, 650)
+
+
+def test_a_moved_model_is_the_same_study_and_an_edited_one_is_not():
+    train({"model.name": f"{MODELS}:plain"})
+    copy = Path(shutil.copy(MODELS, "moved.py"))
+    train({"model.name": "moved.py:plain"})
+    copy.write_text(copy.read_text().replace("width=8", "width=9"))
+    with pytest.raises(InputError, match=r"different study: its model\.name"):
+        train({"model.name": "moved.py:plain"})
+
+
+def test_closures_over_other_values_are_other_studies():
+    def run(mu):
+        keys = {"engine": "local", "out": "ledger", "report": False}
+        return fedcmi_flwr.run(SMALL, strategy=lambda: FedProx(proximal_mu=mu), **keys)
+
+    assert run(0.1).to_dict() == run(0.1).to_dict()
+    with pytest.raises(InputError, match="different study"):
+        run(0.2)
+
+
+def test_a_model_that_fails_in_training_gives_its_cause():
+    with pytest.raises(RunError, match="out of cheese"):
+        train({"model.name": f"{MODELS}:FailsOnData"})
+
+
+def test_points_that_differ_in_strategy_are_compared_on_the_same_draws():
+    sweep = [{"strategy": [{}, {"name": "FedMedian"}]}]
+    analysis = fedcmi_flwr.run(SMALL, set={"sweep": sweep}, engine="local", report=False)
+    (comparison,), (plain, median) = analysis.comparisons, analysis.points
+    difference = median.gap["participation"].value - plain.gap["participation"].value
+    assert comparison.gap["participation"].value == pytest.approx(difference)
