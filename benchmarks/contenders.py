@@ -1,4 +1,4 @@
-"""Starts fedcmi or stock Flower on a prepared task: `python -m benchmarks.contenders NAME FOLDER`."""
+"""Starts fedcmi or stock Flower on a prepared task. Its arguments are a name and a folder."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-from fedcmi_flwr.engines.keeper import Keeper
+from fedcmi_flwr.engines.keeper import Keeper, Log
 from fedcmi_flwr.engines.superlink import private_environment, start_link
 from fedcmi_flwr.events import Event
 from fedcmi_flwr.ledger import Ledger
@@ -37,7 +37,8 @@ def fedcmi(name: str, folder: Path) -> None:
 
 def stock_flower(folder: Path) -> None:
     clients = json.loads((folder / "task.json").read_text())["clients"]
-    with Keeper() as keeper, (folder / "stock.log").open("w") as log:
+    log = Log(folder / "stock.log")
+    with Keeper() as keeper:
         app = keeper.scratch / "stock"
         shutil.copytree(Path(__file__).with_name("rivals"), app / "benchmarks" / "rivals")
         (app / "benchmarks" / "__init__.py").touch()
@@ -70,7 +71,7 @@ def stock_flower(folder: Path) -> None:
             time.sleep(0.5)
         time.sleep(0.5)  # for the file to be whole
     if not (folder / "stock.npz").exists():
-        raise SystemExit((folder / "stock.log").read_text()[-3000:])
+        raise SystemExit(log.path.read_text()[-3000:])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """The fast trainer for built-in models: all the tasks of a group take each step together."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcmi_flwr.clients.augment import augment, is_augmented
@@ -9,15 +12,29 @@ from fedcmi_flwr.clients.group import Group, Trained, batches, is_full_batch
 from fedcmi_flwr.clients.layers import Batch, Copied, Factored, First, Layer, pick
 from fedcmi_flwr.clients.records import Records, classes_first, training_loss
 from fedcmi_flwr.clients.reference import precision
+from fedcmi_flwr.clients.sizing import Memo
 from fedcmi_flwr.clients.trunks import Trunk
 from fedcmi_flwr.models.builtin import Network
 from fedcmi_flwr.models.state import State
 from fedcmi_flwr.study import Study
 
 
+@dataclass(frozen=True)
+class _Inputs:
+    """What a group's tasks have in every round."""
+
+    x: Tensor
+    y: Tensor
+    kernel: Tensor | None  # x x' + 1, where the first layer is cheaper through it
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in vars(self).values() if tensor is not None)
+
+
 class BatchedTrainer:
-    def __init__(self, study: Study, model: Network, records: Records) -> None:
-        self.study, self.model, self.records = study, model, records
+    def __init__(self, study: Study, model: Network, records: Records, memo: Memo) -> None:
+        self.study, self.model, self.records, self.memo = study, model, records, memo
         self.shapes = State(model).shapes
         # On a CPU, convolutions grouped over clients are slower than one client after another.
         self.vectorize = records.device.type == "cuda"
@@ -25,9 +42,10 @@ class BatchedTrainer:
     @torch.no_grad()
     def __call__(self, group: Group) -> Trained:
         runs, clients, size = group.rows.shape
-        x, y = self.records.take(group.rows.reshape(runs * clients, size))
-        x = x.flatten(2) if self.model.trunk is None else x
-        trunk, layers = self._copies(group, x)
+        rows = group.rows.reshape(runs * clients, size)
+        inputs = self.memo.get((self, size, rows.tobytes()), lambda: self._inputs(rows))
+        x, y = inputs.x, inputs.y
+        trunk, layers = self._copies(group, inputs)
         rate = self.study.train.rate(group.round)
         pull = rate * group.proximal_mu
         is_random = is_augmented(self.study) or not is_full_batch(self.study.train, size)
@@ -61,7 +79,15 @@ class BatchedTrainer:
         update = torch.cat([c.flatten(1) for part in parts for c in part.update(group.each)], dim=1)
         return Trained(update.unflatten(0, (runs, -1)), loss.view(runs, clients))
 
-    def _copies(self, group: Group, x: Tensor) -> tuple[Trunk | None, list[Layer]]:
+    def _inputs(self, rows: NDArray[np.int64]) -> _Inputs:
+        x, y = self.records.take(rows)
+        if self.model.trunk is not None:
+            return _Inputs(x, y, None)
+        x, (outputs, inputs) = x.flatten(2), self.shapes["dense.0.weight"]
+        few = rows.shape[1] <= min(inputs, 4 * outputs)
+        return _Inputs(x, y, (x @ x.mT).add_(1) if few else None)
+
+    def _copies(self, group: Group, given: _Inputs) -> tuple[Trunk | None, list[Layer]]:
         """The model's parts, each in the form that is cheapest for this many records."""
         runs, clients, size = group.rows.shape
         flat = group.weights.split([int(np.prod(shape)) for shape in self.shapes.values()], dim=1)
@@ -78,8 +104,8 @@ class BatchedTrainer:
         for place in range(len(self.model.dense)):
             weight, bias = named[f"dense.{place}.weight"], named[f"dense.{place}.bias"]
             _, outputs, inputs = weight.shape
-            if place == 0 and not trunk and size <= min(inputs, 4 * outputs):
-                layers.append(First(weight, bias, x))
+            if place == 0 and given.kernel is not None:
+                layers.append(First(weight, bias, given.x, given.kernel))
             elif 2 * visits * (inputs + outputs) < inputs * outputs:
                 layers.append(Factored(weight, bias, runs * clients, visits))
             else:

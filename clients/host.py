@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 
 from fedcmi_flwr.clients.records import Records
+from fedcmi_flwr.clients.sizing import Memo
 from fedcmi_flwr.clients.worker import Worker
 from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.data.census import Schema
@@ -22,9 +23,10 @@ class Host:
     def __init__(self, job: Job, catalog: Catalog, processes: int = 1) -> None:
         self.job, self.catalog = job, catalog
         self.device = choose_device(job.options)
-        self.budget = int(job.options.memory * 2**30 / 2 / processes)
+        budget = int(job.options.memory * 2**30 / 2 / processes)  # the server has the other half
         if self.device.type == "cuda":
-            self.budget = _claim_gpu(job.options.gpus_per_client or 1.0)
+            budget = _claim_gpu(job.options.gpus_per_client or 1.0)
+        self._memo = Memo(budget // 2)  # and as much again for the group in training
         self._records: dict[Dataset, Records] = {}
         self._workers: dict[int, Worker] = {}
         self._stack = ""
@@ -38,12 +40,13 @@ class Host:
                 self._records[dataset] = Records(dataset, self.device)
             model = build_model(study, Schema.of(dataset), self.job.code)
             records = self._records[dataset]
-            self._workers[point] = Worker(study, population, model, records, self.budget)
+            self._workers[point] = Worker(study, population, model, records, self._memo)
         return self._workers[point]
 
     def train(self, orders: list[Order], stack: str = "") -> list[Answer]:
         if stack != self._stack:  # what was remembered of earlier runs is of no more use
             self._stack = stack
+            self._memo.clear()
             for worker in self._workers.values():
                 worker.forget_runs()
         by_point = defaultdict(list)

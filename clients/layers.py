@@ -89,9 +89,9 @@ class Copied(Layer):
 class First(Layer):
     """A layer that reads the records themselves, so aW' and aA' are the same in every step."""
 
-    def __init__(self, weight: Tensor, bias: Tensor, x: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, x: Tensor, kernel: Tensor) -> None:
         super().__init__(weight, bias)
-        self._x, self._start, self._kernel = x, self._shared(x), (x @ x.mT).add_(1)
+        self._x, self._start, self._kernel = x, self._shared(x), kernel
         self._steps = torch.zeros_like(self._start)
         self._moved = False
 

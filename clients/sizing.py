@@ -1,7 +1,8 @@
 """How much work to do at once: enough to fill a device, within its memory."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,36 @@ from fedcmi_flwr.clients.records import Records
 # On a CPU, larger groups only fall out of the caches. Dense layers are limited by memory traffic
 # and want small groups; under convolutions, a large dense layer is shared by more clients.
 DENSE_CPU_BYTES, CONVOLUTION_CPU_BYTES = 96 * 2**20, 192 * 2**20
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+Value = TypeVar("Value", bound=_Sized)
+
+
+class Memo:
+    """Keeps values until it is full. Rounds come back to everything in turn, so evicting the
+    oldest would evict each value just before its next use."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.clear()
+
+    def clear(self) -> None:
+        self._values: dict[Hashable, Any] = {}
+        self._size = 0
+
+    def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        if key in self._values:
+            return self._values[key]
+        value = make()
+        if self._size + value.nbytes <= self.budget:
+            self._values[key] = value
+            self._size += value.nbytes
+        return value
 
 
 @dataclass

@@ -14,7 +14,7 @@ from fedcmi_flwr.clients.batched import BatchedTrainer
 from fedcmi_flwr.clients.group import Group, Trainer
 from fedcmi_flwr.clients.records import Records
 from fedcmi_flwr.clients.reference import ReferenceTrainer
-from fedcmi_flwr.clients.sizing import Footprint
+from fedcmi_flwr.clients.sizing import Footprint, Memo
 from fedcmi_flwr.data.designs import draw_of, selected
 from fedcmi_flwr.data.populations import Population
 from fedcmi_flwr.models.builtin import Network
@@ -36,25 +36,27 @@ class _Part:
     rows: Rows  # [seat, record]
 
 
-def choose_trainer(study: Study, model: nn.Module, records: Records) -> Trainer:
+def choose_trainer(study: Study, model: nn.Module, records: Records, memo: Memo) -> Trainer:
     if study.privacy.level == "record":
         from fedcmi_flwr.clients.private import PrivateTrainer
 
         return PrivateTrainer(study, model, records)
     if type(model) is Network:
-        return BatchedTrainer(study, model, records)
+        # With a fraction of the clients, each round's groups are new.
+        return BatchedTrainer(study, model, records, memo if study.train.fraction == 1 else Memo(0))
     return ReferenceTrainer(study, model, records)
 
 
 class Worker:
     def __init__(
-        self, study: Study, population: Population, model: nn.Module, records: Records, budget: int
+        self, study: Study, population: Population, model: nn.Module, records: Records, memo: Memo
     ) -> None:
         self.study, self.population, self.records = study, population, records
         self.model = model.to(records.device)
         self.state = State(self.model)
-        self.trainer = choose_trainer(study, self.model, records)
-        self.footprint = Footprint.of(self.model, records, budget)
+        self.trainer = choose_trainer(study, self.model, records, memo)
+        self.footprint = Footprint.of(self.model, records, memo.budget)
+        self._memo = memo
         self._training_rows: dict[int, dict[int, Rows]] = defaultdict(dict)
 
     def forget_runs(self) -> None:
@@ -65,6 +67,8 @@ class Worker:
             try:
                 return self._train(orders)
             except torch.OutOfMemoryError:
+                self._memo.budget //= 2
+                self._memo.clear()
                 if not self.footprint.shrink():
                     raise
 

@@ -11,7 +11,7 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 SOURCES_WITHOUT_CLIENTS = ("digits", "mnist", "fashion-mnist", "cifar10")
-BUILT_IN_SOURCES = (*SOURCES_WITHOUT_CLIENTS, "qmnist", "gaussian", "nodes")
+BUILT_IN_SOURCES = (*SOURCES_WITHOUT_CLIENTS, "qmnist", "gaussian")
 
 
 class Section(BaseModel):

@@ -14,7 +14,7 @@ import psutil
 import tomli_w
 from studies import job
 
-from fedcmi_flwr.engines.keeper import Keeper
+from fedcmi_flwr.engines.keeper import Keeper, Log
 from fedcmi_flwr.engines.superlink import is_listening, private_environment
 
 BIN = Path(sysconfig.get_path("scripts"))
@@ -116,7 +116,8 @@ class Cluster:
     def __enter__(self):
         assert OFFLINE, "this changes the network, so it runs only inside a namespace"
         self.keeper = Keeper().__enter__()
-        self.log = Path("cluster.log").open("w")
+        self.log = Log(Path("cluster.log").absolute())
+        self.log.path.touch()
         try:
             self._start()
         except BaseException:
@@ -148,7 +149,7 @@ class Cluster:
         head = f"{ray} --head --port=6379 --node-ip-address=10.77.0.1 --include-dashboard=false"
         self.head = self.keeper.start(head.split(), env, self.log)
         wait_until(lambda: is_listening("10.77.0.1", 6379))
-        wait_until(lambda: Path("cluster.log").read_text().count("Ray runtime started") == 2)
+        wait_until(lambda: self.log.path.read_text().count("Ray runtime started") == 2)
 
     def actors(self, host):
         return named(tree(host.pid), "ClientAppActor")
@@ -156,7 +157,6 @@ class Cluster:
     def __exit__(self, *_):
         subprocess.run(["ip", "link", "del", "head"], check=False, capture_output=True)
         self.keeper.__exit__()
-        self.log.close()
 
 
 def ip(arguments):

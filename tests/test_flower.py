@@ -32,7 +32,7 @@ import fedcmi_flwr
 from fedcmi_flwr import RunError
 from fedcmi_flwr.engines.credentials import make_node_key
 from fedcmi_flwr.engines.federation import Federation
-from fedcmi_flwr.engines.keeper import Keeper
+from fedcmi_flwr.engines.keeper import Keeper, Log
 from fedcmi_flwr.engines.superlink import free_port, private_environment
 from fedcmi_flwr.ledger import Ledger
 
@@ -170,14 +170,15 @@ def test_four_real_nodes_agree_with_a_simulation_on_their_files():
 @pytest.mark.slow
 def test_a_superlink_refuses_an_unknown_key_and_says_where_an_unseen_ledger_lies():
     keys = write_node_files(2)
-    with Keeper() as keeper, Path("nodes.log").open("w") as log:
+    with Keeper() as keeper:
+        log = Log(Path("nodes.log").absolute())
         federation, files = Federation(keeper, log), sorted(Path("nodes").absolute().iterdir())
         make_node_key(keeper.scratch / "stranger")
         assert federation.start_node(files[0], keeper.scratch / "stranger").wait(120) == 1
         for file, key in zip(files, federation.new_keys(2), strict=True):
             federation.start_node(file, key)
         # Through /proc, the launcher and the ServerApp mean different folders by one path.
-        study = write_study(keys | {"data.source": "nodes"})
+        study = write_study(keys | {"data.source": "not-here.npz"})
         arguments = ["--superlink", "fedcmi", "--out", "/proc/self/cwd/far"]
         command = Command(
             "run", study, *arguments, env={"FLWR_HOME": federation.link.env["FLWR_HOME"]}

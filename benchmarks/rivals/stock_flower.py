@@ -9,7 +9,8 @@ from flwr.serverapp.strategy import FedAvg
 
 from benchmarks.rivals.task import Task
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 @functools.cache

@@ -21,8 +21,6 @@ MAX_ARRAY_BYTES = 8 * 2**30
 
 def load_dataset(data: Data) -> Dataset:
     """The records that `data.source` names. Tables come back unscaled."""
-    if data.source == "nodes":
-        raise InputError('data.source = "nodes" leaves the data on real nodes: add --superlink')
     if data.source in BUILT_IN_SOURCES:
         return builtin.load(data)
     path = Path(data.source)
@@ -31,7 +29,7 @@ def load_dataset(data: Data) -> Dataset:
 
 def read_file(path: Path, data: Data) -> Dataset:
     if not path.is_file():
-        names = ", ".join(name for name in BUILT_IN_SOURCES if name != "nodes")
+        names = ", ".join(BUILT_IN_SOURCES)
         raise InputError(f"data.source: {path} does not exist. Built-in sources are {names}.")
     if path.suffix.lower() == ".npz":
         return _read_arrays(path, data)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedcmi_flwr.data.cache import cache_folder
-from fedcmi_flwr.engines.keeper import Keeper
+from fedcmi_flwr.engines.keeper import Keeper, Log
 from fedcmi_flwr.engines.submit import Submission
 from fedcmi_flwr.engines.superlink import QUIET, Link
 from fedcmi_flwr.errors import InputError
@@ -70,7 +70,9 @@ def deploy(job: Job, listener: Listener) -> Path | Elsewhere:
     link = Link(job.options.superlink, {**QUIET, **os.environ}, {})
     if "FLWR_HOME" in link.env:  # `flwr` is started in another folder
         link.env["FLWR_HOME"] = str(Path(link.env["FLWR_HOME"]).absolute())
-    with (cache_folder() / "superlink.log").open("w", encoding="utf-8") as log, Keeper() as keeper:
+    log = Log(cache_folder() / "superlink.log")
+    log.path.unlink(missing_ok=True)
+    with Keeper() as keeper:
         return run_on(Submission(keeper, link, log), job, listener)
 
 

@@ -4,7 +4,6 @@ import json
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.data.sources import data_files
 from fedcmi_flwr.engines.credentials import make_certificate, make_node_key
 from fedcmi_flwr.engines.deployment import Elsewhere, check_deployable, run_on
-from fedcmi_flwr.engines.keeper import Keeper
+from fedcmi_flwr.engines.keeper import Keeper, Log
 from fedcmi_flwr.engines.launch import check
 from fedcmi_flwr.engines.submit import Submission
 from fedcmi_flwr.engines.superlink import free_port, private_environment, start_link
@@ -27,7 +26,7 @@ MOST_NODES = 16  # each is three processes
 
 
 class Federation:
-    def __init__(self, keeper: Keeper, log: IO[str]) -> None:
+    def __init__(self, keeper: Keeper, log: Log) -> None:
         self._keeper, self._log = keeper, log
         self._certificate = make_certificate(keeper.scratch)
         public, private = str(self._certificate.public), str(self._certificate.private)
@@ -42,7 +41,7 @@ class Federation:
         commands = [["flwr", "supernode", "register", str(make_node_key(key))] for key in keys]
         for process in [self._keeper.start(c, self.link.env, self._log) for c in commands]:
             if process.wait():
-                raise RunError(f"a node's key could not be registered. See {self._log.name}")
+                raise RunError(f"a node's key could not be registered. See {self._log.path}")
         return keys
 
     def start_node(
@@ -77,12 +76,12 @@ def run_federation(job: Job, listener: Listener) -> Path | Elsewhere:
         check_deployable(job)
         with LedgerWriter.locked(Path(out)):
             pass  # a folder that cannot be a ledger is refused before Flower starts
-        with Path(out, LOG).open("a", encoding="utf-8") as log:
-            listener(Event("status", f"Starting a SuperLink and {len(files)} nodes"))
-            federation = Federation(keeper, log)
-            for file, key in zip(files, federation.new_keys(len(files)), strict=True):
-                federation.start_node(file, key)
-            return run_on(Submission(keeper, federation.link, log), job, listener)
+        listener(Event("status", f"Starting a SuperLink and {len(files)} nodes"))
+        log = Log(Path(out, LOG))
+        federation = Federation(keeper, log)
+        for file, key in zip(files, federation.new_keys(len(files)), strict=True):
+            federation.start_node(file, key)
+        return run_on(Submission(keeper, federation.link, log), job, listener)
 
 
 def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[Path], Data]:
@@ -96,8 +95,8 @@ def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[P
         labels = np.take(dataset.classes, y) if dataset.classes else y * dataset.label_scale
         np.savez(files[-1], x=dataset.x[rows], y=labels)
     if dataset.classes:
-        return files, Data(source="nodes", classes=list(dataset.classes))
-    return files, Data(source="nodes", task="regression")
+        return files, Data(classes=list(dataset.classes))
+    return files, Data(task="regression")
 
 
 def _on_nodes(job: Job, data: Data, out: str, nodes: int) -> Job:

@@ -7,17 +7,46 @@ SIGKILL too, the watcher kills those sessions and removes the scratch folder.
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Self
 
 import psutil
+
+
+@dataclass(frozen=True)
+class Log:
+    """Where processes' output goes. It passes through here so that a full disk cannot stop them."""
+
+    path: Path
+
+    def write(self, line: str) -> None:
+        if "[uvicorn.access]" not in line:  # one for every poll
+            with contextlib.suppress(OSError), self.path.open("a", encoding="utf-8") as file:
+                file.write(re.sub(r"\x1b\[[\d;]*m", "", line))
+
+
+def follow(process: "subprocess.Popen[str]", take: Callable[[str], None]) -> threading.Thread:
+    """Hand each line of a process's output to `take`, in a thread that ends with the output."""
+
+    def read() -> None:
+        assert process.stdout
+        with process.stdout:
+            for line in process.stdout:
+                take(line)
+
+    thread = threading.Thread(target=read, daemon=True)
+    thread.start()
+    return thread
 
 
 class Keeper:
@@ -36,7 +65,7 @@ class Keeper:
         return self
 
     def start(
-        self, command: list[str], env: Mapping[str, str], output: IO[Any] | int
+        self, command: list[str], env: Mapping[str, str], log: Log | None
     ) -> "subprocess.Popen[str]":
         """Start one of this environment's programs, in a folder with nothing to import."""
         path = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", os.defpath)])
@@ -45,7 +74,7 @@ class Keeper:
             env={**env, "PATH": path, "PYTHONUNBUFFERED": "1"},
             cwd=self.scratch,
             stdin=subprocess.DEVNULL,
-            stdout=output,
+            stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
             encoding="utf-8",
@@ -53,6 +82,8 @@ class Keeper:
         )
         self._children.append(child)
         print(child.pid, file=self._watcher.stdin, flush=True)
+        if log:  # otherwise the caller reads the output
+            follow(child, log.write)
         return child
 
     def __exit__(self, *_: object) -> None:

@@ -99,9 +99,12 @@ def _check_point(job: Job, point: Point, census: Census) -> tuple[PointEntry, in
         privacy=account(study, model),
         warnings=list(census.warnings),
     )
+    keys = study.model_dump()
+    if job.options.superlink:
+        keys["data"]["source"] = "the nodes' own files"
     entry = PointEntry(
         point.settings,
-        study.model_dump(),
+        keys,
         _identity(job, study, census),
         study.design.total_runs,
         facts,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fedcmi_flwr.engines.keeper import Keeper
+from fedcmi_flwr.engines.keeper import Keeper, Log
 from fedcmi_flwr.engines.submit import Submission
 from fedcmi_flwr.engines.superlink import is_listening, private_environment, start_link
 from fedcmi_flwr.errors import InputError, NodeLostError
@@ -86,7 +86,8 @@ def _simulate_once(job: Job, listener: Listener) -> None:
     options, shares = job.options, resources(job.options)
     job = job.model_copy(update={"options": options.model_copy(update={"nodes": shares.nodes})})
     listener(Event("status", "Starting Flower"))
-    with Path(job.out, LOG).open("a", encoding="utf-8") as log, Keeper() as keeper:
+    log = Log(Path(job.out, LOG))
+    with Keeper() as keeper:
         env = private_environment(keeper.scratch)
         if options.ray_address:
             env |= {"RAY_ADDRESS": options.ray_address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}

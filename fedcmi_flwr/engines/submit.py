@@ -4,16 +4,14 @@ import json
 import queue
 import re
 import subprocess
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import IO
 
 import psutil
 
 from fedcmi_flwr.engines.bundle import write_app
-from fedcmi_flwr.engines.keeper import Keeper
+from fedcmi_flwr.engines.keeper import Keeper, Log, follow
 from fedcmi_flwr.engines.superlink import Link
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError
 from fedcmi_flwr.events import Event, Listener, from_line
@@ -27,7 +25,7 @@ GRACE_SECONDS = 3
 class Submission:
     """`flwr run` exits with 0 whatever happened, so the ServerApp's events are what counts."""
 
-    def __init__(self, keeper: Keeper, link: Link, log: IO[str]) -> None:
+    def __init__(self, keeper: Keeper, link: Link, log: Log) -> None:
         self._keeper, self._link, self._log = keeper, link, log
         self._run_id: str | None = None
         self._server: int | None = None
@@ -38,7 +36,7 @@ class Submission:
         app = write_app(job, self._keeper.scratch / "fedcmi-app")
         command = ["flwr", "run", str(app), self._link.connection, "--stream", *flags]
         try:
-            for event in self._events(self._keeper.start(command, self._link.env, subprocess.PIPE)):
+            for event in self._events(self._keeper.start(command, self._link.env, None)):
                 if event.kind in _ERRORS:
                     raise _ERRORS[event.kind](event.text)
                 if event.kind == "done":
@@ -50,19 +48,11 @@ class Submission:
             if self._run_id and not self._link.processes:  # on someone else's SuperLink
                 self._flwr("stop", self._run_id, self._link.connection)
             raise
-        raise RunError(f"{self._cause()}. See {self._log.name}")
+        raise RunError(f"{self._cause()}. See {self._log.path}")
 
     def _events(self, stream: "subprocess.Popen[str]") -> Iterator[Event]:
-        lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-
-        def read() -> None:
-            assert stream.stdout
-            with stream.stdout:
-                for line in stream.stdout:
-                    lines.put(line)
-            lines.put(None)
-
-        threading.Thread(target=read, daemon=True).start()
+        lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+        reader = follow(stream, lines.put)
         deadline = None
         while deadline is None or time.monotonic() < deadline:
             if deadline is None and self._ended():
@@ -70,8 +60,8 @@ class Submission:
             try:
                 line = lines.get(timeout=0.5)
             except queue.Empty:
-                continue
-            if line is None:
+                if reader.is_alive() or not lines.empty():
+                    continue
                 return
             if event := from_line(line):
                 yield event
@@ -83,7 +73,7 @@ class Submission:
             self._run_id = started[1]
         self._tail.append(line.strip(" \n│╭╮╰╯─"))
         if not self._link.processes:  # our own processes write to the log themselves
-            print(line, end="", file=self._log, flush=True)
+            self._log.write(line)
 
     def _ended(self) -> str | None:
         """The first of our processes that is gone."""
@@ -114,7 +104,7 @@ class Submission:
         return f"the Flower run is {run['status']}: {run['status-details']}"
 
     def _flwr(self, *arguments: str) -> str:
-        process = self._keeper.start(["flwr", *arguments], self._link.env, subprocess.PIPE)
+        process = self._keeper.start(["flwr", *arguments], self._link.env, None)
         try:
             return process.communicate(timeout=30)[0]
         except subprocess.TimeoutExpired:

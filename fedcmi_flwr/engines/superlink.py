@@ -7,12 +7,11 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
 
 import tomli_w
 
 from fedcmi_flwr.data.cache import cache_folder
-from fedcmi_flwr.engines.keeper import Keeper
+from fedcmi_flwr.engines.keeper import Keeper, Log
 from fedcmi_flwr.errors import RunError
 
 QUIET = {
@@ -61,7 +60,7 @@ def private_environment(scratch: Path) -> dict[str, str]:
 def start_link(
     keeper: Keeper,
     env: dict[str, str],
-    log: IO[Any],
+    log: Log,
     link_flags: list[str],
     root_certificates: Path | None = None,
 ) -> tuple[Link, str]:
@@ -82,7 +81,7 @@ def start_link(
     deadline = time.monotonic() + START_SECONDS
     while not is_listening("127.0.0.1", port):
         if link.poll() is not None or time.monotonic() > deadline:
-            raise RunError(f"Flower's SuperLink did not start. See {log.name}")
+            raise RunError(f"Flower's SuperLink did not start. See {log.path}")
         time.sleep(0.05)
     trust = ["--root-certificates", str(root_certificates)] if root_certificates else ["--insecure"]
     executor = keeper.start(
