@@ -45,8 +45,9 @@ WORKLOADS = {
     "mnist-mlp": Workload("mlp", MNIST, clients=50, samples=50, runs=16, rounds=10, hidden=200),
     "mnist-cnn-n10": Workload("mnist-cnn", MNIST, clients=50, samples=10, runs=2, rounds=4),
     "mnist-cnn-n100": Workload("mnist-cnn", MNIST, clients=10, samples=100, runs=2, rounds=4),
+    # At a rate of 0.01, its 40 steps magnify rounding until even two rivals differ by 0.01.
     "cifar-cnn": Workload(
-        "cifar-cnn", (3, 32, 32), 4, samples=100, runs=2, rounds=4, batch_size=50
+        "cifar-cnn", (3, 32, 32), 4, samples=100, runs=2, rounds=4, batch_size=50, lr=0.001
     ),
 }
 

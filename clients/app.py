@@ -76,5 +76,9 @@ def node_site(message: Message, context: Context) -> Site:
 
 
 @functools.lru_cache(maxsize=1)
-def _simulated_site(job: str) -> Site:
-    return Site(Job.model_validate_json(job), Catalog(), processes=os.cpu_count() or 1)
+def _simulated_site(text: str) -> Site:
+    job = Job.model_validate_json(text)
+    job.enter_folder()
+    # A plain `flwr run` tells the fraction only to Ray.
+    given = sys.modules["ray"].get_runtime_context().get_assigned_resources()
+    return Site(job.with_options(gpus_per_client=given.get("GPU")), Catalog(), os.cpu_count() or 1)

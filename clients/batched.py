@@ -46,8 +46,7 @@ class BatchedTrainer:
         inputs = self.memo.get((self, size, rows.tobytes()), lambda: self._inputs(rows))
         x, y = inputs.x, inputs.y
         trunk, layers = self._copies(group, inputs)
-        rate = self.study.train.rate(group.round)
-        pull = rate * group.proximal_mu
+        pull = group.rate * group.proximal_mu
         is_random = is_augmented(self.study) or not is_full_batch(self.study.train, size)
         rngs = group.generators(self.study.seed) if is_random else []
         loss = None
@@ -65,7 +64,7 @@ class BatchedTrainer:
             if loss is None:
                 loss = training_loss(outputs, labels).mean(1)
 
-            step = _slope(outputs, labels).mul_(-rate / outputs.shape[1])
+            step = _slope(outputs, labels).mul_(-group.rate / outputs.shape[1])
             for layer, active in zip(layers[:0:-1], hidden[::-1], strict=True):
                 below = layer.backward(step)
                 layer.descend(step, pull)

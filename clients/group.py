@@ -20,6 +20,7 @@ class Group:
     runs: list[int]  # [R]
     seats: NDArray[np.int64]  # [R, B]
     round: int
+    rate: float
     proximal_mu: float
     each: bool
 

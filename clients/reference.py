@@ -40,7 +40,7 @@ class ReferenceTrainer:
         return Trained(update, loss)
 
     def _train(self, group: Group, rows: NDArray[np.int64], rng: np.random.Generator) -> Tensor:
-        rate = self.study.train.rate(group.round)
+        rate = group.rate
         received = [p.detach().clone() for p in self.parameters] if group.proximal_mu else []
         losses = []
         # Spawning leaves `rng` as it was, so the batches are those of the batched trainer.

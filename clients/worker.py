@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from fedcmi_flwr.seeds import Purpose, integer
 from fedcmi_flwr.study import Study
 
 Rows = NDArray[np.int64]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,16 @@ class Worker:
         self._training_rows.clear()
 
     def train(self, orders: list[Order]) -> list[Answer]:
+        return self._within_memory(lambda: self._train(orders))
+
+    def evaluate(self, order: Order) -> Answer:
+        """The losses of the order's weights on all the records of its seats."""
+        return self._within_memory(lambda: self._evaluate(order))
+
+    def _within_memory(self, work: Callable[[], Result]) -> Result:
         while True:
             try:
-                return self._train(orders)
+                return work()
             except torch.OutOfMemoryError:
                 self._memo.budget //= 2
                 self._memo.clear()
@@ -73,22 +82,25 @@ class Worker:
                     raise
 
     @torch.no_grad()
-    def evaluate(self, order: Order) -> Answer:
-        """The losses of the order's weights on all the records of its seats."""
-        draw = draw_of(self.study.design, order.run)
-        rows = np.concatenate(self.population.records(draw, order.seats))
+    def _evaluate(self, order: Order) -> Answer:
+        records = self.population.records(draw_of(self.study.design, order.run), order.seats)
         self.state.write(self._tensor([order])[0])
         self.model.eval()
-        size = self.footprint.records_at_once()
-        parts = []
-        # Some models draw noise outside training too.
-        seed = integer(self.study.seed, Purpose.NOISE, order.run, order.round, order.seats[0])
-        with seeded(seed, self.records.device):
-            for start in range(0, len(rows), size):
-                x, y = self.records.take(rows[start : start + size])
-                parts.append(self.records.losses(self.model(x), y))
+        if type(self.model) is Network:
+            parts = self._losses(np.concatenate(records))
+        else:  # a user's model may draw noise outside training too
+            parts = []
+            for seat, rows in zip(order.seats, records, strict=True):
+                seed = integer(self.study.seed, Purpose.NOISE, order.run, order.round, seat)
+                with seeded(seed, self.records.device):
+                    parts += self._losses(rows)
         losses = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        return {"record": rows, **_answer(losses)}
+        return {"record": np.concatenate(records), **_answer(losses)}
+
+    def _losses(self, rows: Rows) -> list[dict[str, Tensor]]:
+        size = self.footprint.records_at_once()
+        batches = (self.records.take(rows[at : at + size]) for at in range(0, len(rows), size))
+        return [self.records.losses(self.model(x), y) for x, y in batches]
 
     def _train(self, orders: list[Order]) -> list[Answer]:
         updates: list[list[tuple[Rows, Tensor]]] = [[] for _ in orders]
@@ -101,6 +113,7 @@ class Worker:
                 runs=[orders[part.order].run for part in parts],
                 seats=np.stack([np.take(orders[part.order].seats, part.places) for part in parts]),
                 round=first.round,
+                rate=self.study.train.rate(first.round, first.lr),
                 proximal_mu=first.proximal_mu,
                 each=first.reduce == "each",
             )
@@ -138,7 +151,7 @@ class Worker:
                 for share in np.array_split(places, math.ceil(len(places) / most)):
                     key = (most // len(share), share.size, size, order.round, order.reduce)
                     part = _Part(index, share, np.array([rows[place] for place in share]))
-                    alike[*key, order.proximal_mu].append(part)
+                    alike[*key, order.lr, order.proximal_mu].append(part)
         for (together, *_), parts in alike.items():
             for start in range(0, len(parts), together):
                 yield parts[start : start + together]

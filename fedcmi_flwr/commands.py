@@ -102,11 +102,11 @@ def _train_and_report(job: "Job", train: "Callable[[Job, Listener], Path | Elsew
 
     with progress_bar(Console(stderr=True)) as listener:
         ledger = train(job, listener)
-    if not isinstance(ledger, Path):
+    if isinstance(ledger, Path):
+        analyze(str(ledger), all_bounds=False, json=False)
+        report(ledger)
+    else:
         print(ledger.table, ledger.advice, sep="\n")
-        return
-    analyze(str(ledger), all_bounds=False, json=False)
-    report(ledger)
     check_divergence(ledger)
 
 

@@ -16,8 +16,7 @@ class Event:
         "started",  # the ServerApp runs, and `value` is its process id
         "progress",  # `value` is the share of the study that is done
         "note",  # something that the user should read
-        "table",  # the results, for a launcher that cannot see the ledger
-        "done",
+        "done",  # from real nodes, `text` is the results for a launcher that cannot see them
         "bad-input",
         "node-lost",
         "failed",

@@ -1,7 +1,9 @@
 """A study together with how to run it. One value, so that it can be sent to other processes."""
 
+import contextlib
+import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import psutil
 from pydantic import Field, ValidationError
@@ -46,6 +48,8 @@ def make_options(**given: Any) -> Options:
         first = error.errors()[0]
         flag = str(first["loc"][0]).replace("_", "-")
         raise InputError(f"--{flag} {first['input']}: {first['msg']}") from None
+    if options.engine == "flower" and os.name == "nt":
+        raise InputError("fedcmi cannot start Flower's processes on Windows. Use --engine local.")
     if options.ray_address and options.superlink:
         raise InputError("--ray-address and --superlink exclude each other")
     if options.engine == "local" and (options.ray_address or options.superlink):
@@ -58,6 +62,15 @@ class Job(Section):
     code: dict[str, Code]  # by the model.name or strategy.name that refers to it
     out: str  # empty until a default is chosen
     options: Options
+    folder: str = Field(default_factory=os.getcwd)
+
+    def with_options(self, **changes: Any) -> Self:
+        return self.model_copy(update={"options": self.options.model_copy(update=changes)})
+
+    def enter_folder(self) -> None:
+        """Go where the launcher was, since a user's code may open files by relative paths."""
+        with contextlib.suppress(OSError):  # a cluster's other hosts need not have it
+            os.chdir(self.folder)
 
     @property
     def studies(self) -> list[Study]:

@@ -27,6 +27,7 @@ class Order:
     seats: list[int]
     weights: Vector
     reduce: Literal["sum", "each"] = "sum"
+    lr: float | None = None  # a strategy's own, in place of train.lr
     proximal_mu: float = 0.0
     # Other nodes have the rest of the run's seats, so a sum must come back unrounded, as float64.
     partial: bool = False

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -85,12 +85,12 @@ class Design(Section):
 class Model(Section):
     name: str = "mlp"
     hidden: list[Count] = [64]
-    options: dict[str, Any] = {}
+    options: dict[str, JsonValue] = {}
 
 
 class Strategy(Section):
     name: str = "fedavg"
-    options: dict[str, Any] = {}
+    options: dict[str, JsonValue] = {}
 
 
 class Train(Section):
@@ -106,9 +106,11 @@ class Train(Section):
     precision: Literal["float32", "bfloat16"] = "float32"
     diverged_above: Annotated[float, Field(gt=1)] = 10.0
 
-    def rate(self, round_: int) -> float:
-        """The learning rate in a round, counted from 1."""
-        return self.lr * self.lr_decay ** ((round_ - 1) // self.lr_decay_every)
+    def rate(self, round_: int, lr: float | None = None) -> float:
+        """The learning rate in a round, counted from 1, when it starts at `lr` or else our own."""
+        return (self.lr if lr is None else lr) * self.lr_decay ** (
+            (round_ - 1) // self.lr_decay_every
+        )
 
     def poisson_batches(self, size: int) -> tuple[float, int]:
         """Under record-level privacy: a record's chance to be in a batch, and a round's steps."""

@@ -5,9 +5,11 @@ import functools
 import hashlib
 import importlib
 import inspect
+import site
 import sys
+import sysconfig
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -77,24 +79,43 @@ def _execute(file: str, source: str) -> types.ModuleType:
     return module
 
 
-def _describe(thing: Any) -> str:
-    """Text that is the same in every process, and differs between two factories."""
-    if isinstance(thing, functools.partial):
-        return _describe([thing.func, thing.args, sorted(thing.keywords.items())])
-    if isinstance(thing, list | tuple):
-        return repr([_describe(item) for item in thing])
-    if isinstance(thing, str | int | float | None):
+def _describe(thing: Any, within: tuple[int, ...] = ()) -> str:
+    """Text that is the same in every process, and follows all of the user's code that is used."""
+
+    def inner(*parts: Any) -> str:
+        return repr([_describe(part, (*within, id(thing))) for part in parts])
+
+    if isinstance(thing, str | int | float | Path | None):
         return repr(thing)
-    try:
-        text = inspect.getsource(thing)
-    except (OSError, TypeError):  # typed at a prompt, or not code at all
-        text = getattr(thing, "__qualname__", type(thing).__qualname__)
+    if id(thing) in within:
+        return "itself"
+    if isinstance(thing, functools.partial):
+        return inner(thing.func, thing.args, thing.keywords)
+    if isinstance(thing, Mapping):
+        return inner(*thing.items())
+    if isinstance(thing, list | tuple):
+        return inner(*thing)
+    if inspect.iscode(thing):  # there may be no source, as for a function typed at a prompt
+        return thing.co_code.hex() + inner(thing.co_consts, thing.co_names)
+    if _is_installed(thing):
+        return getattr(thing, "__name__", type(thing).__name__)
+    if inspect.ismodule(thing):
+        return inspect.getsource(thing)
     if inspect.isfunction(thing):
-        captured = inspect.getclosurevars(thing)
-        values = [*captured.nonlocals.values(), *captured.globals.values(), thing.__defaults__]
-        plain = [v for v in (*values, *thing.__code__.co_consts) if not inspect.isfunction(v)]
-        text += _describe([v for v in plain if not inspect.ismodule(v) and not inspect.iscode(v)])
-    return text
+        used = inspect.getclosurevars(thing)
+        return inner(thing.__code__, thing.__defaults__, used.nonlocals, used.globals)
+    if inspect.isclass(thing):
+        return inner(thing.__bases__, [v for v in vars(thing).values() if inspect.isfunction(v)])
+    return inner(type(thing), getattr(thing, "__dict__", None))
+
+
+def _is_installed(thing: Any) -> bool:
+    module = inspect.getmodule(thing) or inspect.getmodule(type(thing))
+    if module is None or module.__name__ == "__main__":
+        return False
+    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    file = getattr(module, "__file__", None)
+    return file is None or not file.endswith(".py") or file.startswith(libraries)
 
 
 def _digest(text: str) -> str:

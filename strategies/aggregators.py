@@ -33,7 +33,7 @@ class Average:
     def combine(self, weights: Vector, answered: Answered) -> Vector:
         records = sum(int(self.seats.trained[order.seats].sum()) for order, _ in answered)
         first, *others = (answer["update"][0] for _, answer in answered)
-        # Partial sums are float64, so how seats were grouped does not show in the float32 total.
+        # Partial sums are float64, so adding them up rounds only once, in whatever groups.
         return weights + sum(others, first).astype(np.float32, copy=False) / np.float32(records)
 
 

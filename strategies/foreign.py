@@ -78,7 +78,8 @@ class Foreign:
     def __init__(self, study: Study, strategy: Strategy, seats: Roster, shapes: Shapes) -> None:
         self._study, self._strategy, self._seats, self._shapes = study, strategy, seats, shapes
         self._trainable = sum(math.prod(shape) for shape in shapes.values())
-        self._config = ConfigRecord()
+        self._config = ConfigRecord({"lr": study.train.lr})
+        self._has_moved = False
         self._sent: dict[int, Message] = {}
 
     def orders(self, plain: Order) -> list[Order]:
@@ -94,9 +95,10 @@ class Foreign:
             seats, records = defaultdict(list), {}
             for seat, message in sorted(self._sent.items()):
                 (record,) = message.content.array_records.values()
-                configs = message.content.config_records.values()
-                mu: Any = next((c["proximal-mu"] for c in configs if "proximal-mu" in c), 0.0)
-                seats[id(record), float(mu)].append(seat)
+                config: dict[str, Any] = {"lr": self._study.train.lr, "proximal-mu": 0}
+                for own in message.content.config_records.values():
+                    config.update(own)
+                seats[id(record), float(config["lr"]), float(config["proximal-mu"])].append(seat)
                 records[id(record)] = record
             buffers = plain.weights[self._trainable :]
             return [
@@ -105,9 +107,10 @@ class Foreign:
                     seats=own,
                     weights=self._vector(records[record], buffers),
                     reduce="each",
+                    lr=lr,
                     proximal_mu=mu,
                 )
-                for (record, mu), own in seats.items()
+                for (record, lr, mu), own in seats.items()
             ]
 
     def combine(self, weights: Vector, answered: Answered) -> Vector:
@@ -122,6 +125,9 @@ class Foreign:
             buffers = Average(self._seats).combine(buffers, sums)
         with self._calling("aggregate_train", 1):
             arrays, _ = self._strategy.aggregate_train(self._plain.round, replies)
+            self._has_moved |= arrays is not None
+            if self._plain.round == self._study.train.rounds and not self._has_moved:
+                raise ValueError("it gave no weights in any round, perhaps for too few clients")
             return weights if arrays is None else self._vector(arrays, buffers)
 
     def _replies(self, answered: Answered) -> Iterable[tuple[int, Message]]:
@@ -132,7 +138,8 @@ class Foreign:
                 sent = self._sent[seat]
                 metrics = {
                     "num-examples": int(self._seats.trained[seat]),
-                    "train_loss": float(loss),
+                    # A loss gets no noise, so under privacy the weights must not depend on it.
+                    "train_loss": float(loss) if self._study.privacy.level == "none" else 1.0,
                 }
                 content = RecordDict({"metrics": MetricRecord(dict(metrics))})
                 content[next(iter(sent.content.array_records))] = self._record(

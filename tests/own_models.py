@@ -78,3 +78,23 @@ def clips_on_clients():
 
 def clips_on_server():
     return strategy.DifferentialPrivacyServerSideFixedClipping(strategy.FedAvg(), 0.1, 1.0, 4)
+
+
+class HalvesTheRate(strategy.FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        config["lr"] *= 0.5
+        return super().configure_train(server_round, arrays, config, grid)
+
+
+class Noisy(nn.Linear):
+    def __init__(self, input_shape, outputs):
+        super().__init__(input_shape[0], outputs)
+
+    def forward(self, x):
+        return super().forward(nn.functional.dropout(x, training=True))
+
+
+def masked(input_shape, outputs):
+    model = plain(input_shape, outputs)
+    model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    return model

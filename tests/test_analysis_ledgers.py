@@ -155,7 +155,7 @@ def test_a_point_may_have_no_run_left(tmp_path, kind):
 
 
 def test_split_gives_weighted_and_unweighted_gaps(tmp_path):
-    entry, _ = point({"population.independent": True}, kind="split", runs=2)
+    entry, _ = point(kind="split", runs=2, sampling="independent")
     result = only(tmp_path, (entry, [split_run(0), split_run(1, unseen=(0.5, 0.5))]))
     assert [risk.value for risk in result.risk.values()] == [0.1875, 0.3125, 0.6875]
     assert [risk.value for risk in result.unweighted["risk"].values()] == [0.125, 0.375, 0.625]

@@ -9,6 +9,7 @@ import tomli_w
 import torch
 from studies import SMALL, train, write_clients
 
+import fedcmi_flwr
 from fedcmi_flwr.cli import main
 from fedcmi_flwr.engines.simulation import Resources, resources
 from fedcmi_flwr.job import Options
@@ -105,3 +106,14 @@ def test_each_gpu_is_shared_by_as_many_actors_as_fit(monkeypatch):
     assert resources(Options(gpus_per_client=0.3)) == Resources(6, 1, 0.3, 2)
     assert resources(Options()) == Resources(2, 1, 1.0, 2)
     assert resources(Options(device="cpu")).gpus_each == 0
+
+
+def test_declaring_a_pool_independent_gives_a_certificate_without_retraining():
+    def point(keys, out="ledger"):
+        return fedcmi_flwr.analyze(train(keys, out).path).points[0]
+
+    keys, declared = write_clients("d.npz", [15] * 10), {"population.independent": True}
+    assert point(keys).certificate is None
+    assert point(keys | declared).certificate.clients == 4
+    assert any("pool of 10" in note.text for note in point(keys | declared).notes)
+    assert point(declared, "shards").certificate is None

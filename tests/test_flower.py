@@ -2,11 +2,14 @@
 
 import os
 import re
+import runpy
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -220,3 +223,22 @@ def maps(process):
         return process.memory_maps()
     except psutil.Error:
         return []
+
+
+def test_the_simulation_feeds_more_actors_than_this_machine_has_cores():
+    from flwr.server.superlink.fleet.vce import vce_api
+
+    runpy.run_module("fedcmi_flwr.client_app")
+    actors, stop = os.cpu_count() + 40, threading.Event()
+    everyone = threading.Barrier(actors, timeout=20)
+    backend = mock.Mock(num_workers=actors)
+
+    def worker(*_):
+        try:
+            everyone.wait()
+        finally:
+            stop.set()
+
+    with mock.patch.object(vce_api, "worker", worker):
+        vce_api.run_api(None, lambda: backend, {}, mock.Mock(), {}, stop, None)
+    assert not everyone.broken

@@ -111,3 +111,8 @@ def test_each_partition_is_a_client(tmp_path):
 
     with pytest.raises(InputError, match="has no data"):
         arrays(partitioners.IidPartitioner(2), tmp_path)
+
+
+def test_a_feature_is_not_overwritten_by_the_label(tmp_path):
+    with pytest.raises(InputError, match="column 'y' of its own"):
+        save((pd.DataFrame({"x": [1, 2], "y": [3, 4]}), [0, 1]), tmp_path, label=None, client=None)

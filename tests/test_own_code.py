@@ -3,6 +3,7 @@
 import functools
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from studies import MODELS, SMALL, losses, play, stack, train, weights
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
 from fedcmi_flwr.messages import from_array, unpack_tables
+from fedcmi_flwr.orders import Order
+from fedcmi_flwr.user_code import pack_code
 
 STATEFUL = {"model.name": f"{MODELS}:Stateful"}
 
@@ -110,6 +113,8 @@ def test_a_strategy_repeats_and_leaves_the_global_generators_alone(keys):
         ({"model.name": f"{MODELS}:not_a_model"}, "returned str"),
         ({"model.name": f"{MODELS}:wrong_inputs"}, r"fails on a float32 batch of shape \(2, 64\)"),
         ({"model.name": f"{MODELS}:wrong_outputs"}, r"gives \(2, 11\)"),
+        ({"model.name": f"{MODELS}:masked"}, "mask holds NaN, infinity"),
+        ({"model.options": {"sizes": (1, 2)}}, "model.options"),
         (STATEFUL | {"train.batch_size": 1}, "more than 1 value per channel"),
         (STATEFUL | {"privacy.level": "record"}, "Opacus cannot train this model"),
     ],
@@ -165,3 +170,31 @@ def test_points_that_differ_in_strategy_are_compared_on_the_same_draws():
     (comparison,), (plain, median) = analysis.comparisons, analysis.points
     difference = median.gap["participation"].value - plain.gap["participation"].value
     assert comparison.gap["participation"].value == pytest.approx(difference)
+
+
+def test_a_factory_changes_with_the_helpers_and_settings_that_it_uses():
+    def digest(width, settings):
+        space = {"__name__": "__main__", "settings": settings}
+        exec(f"def make(s, o): return {width}, settings\nbuild = lambda s, o: make(s, o)", space)
+        return pack_code(space["build"]).digest
+
+    assert digest(8, {"depth": 1}) == digest(8, {"depth": 1})
+    assert len({digest(8, {"depth": 1}), digest(9, {"depth": 1}), digest(8, {"depth": 2})}) == 3
+
+
+def test_a_strategy_may_set_the_rate():
+    halved = weights(named(f"{MODELS}:HalvesTheRate"), rounds=2)
+    decayed = weights({"train.lr": 0.15, "train.lr_decay": 0.5}, rounds=2)
+    np.testing.assert_allclose(halved, decayed, atol=1e-6)
+
+
+def test_a_strategy_that_never_aggregates_is_no_success():
+    with pytest.raises(RunError, match="gave no weights in any round"):
+        train(named("Bulyan", num_malicious_nodes=2))
+
+
+def test_noise_in_evaluation_belongs_to_its_seat():
+    _, arrays, _, site = stack({"model.name": f"{MODELS}:Noisy"})
+    order = Order(0, 0, 1, [0, 1], from_array(arrays["0/0"]))
+    both, second = site.host.evaluate([order, replace(order, seats=[1])])
+    assert np.array_equal(both["cross_entropy"][12:], second["cross_entropy"])

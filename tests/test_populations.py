@@ -152,6 +152,8 @@ def test_scaling_is_fitted_on_records_that_no_draw_uses():
 
 def test_scaling_says_when_it_took_the_whole_file():
     assert population(write_table(12)).scaling == "whole-file"
+    raw = population(write_table(12) | {"data.standardize": False})
+    assert (raw.scaling, round(raw.dataset.x.mean(), -1)) == ("none", 100)
     assert population(write_table(12) | {"data.scaling": {"size": [100, 9]}}).scaling == "declared"
 
 

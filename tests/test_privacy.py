@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from studies import stack, train, weights
+from studies import play, stack, train, weights
 
 from fedcmi_flwr.messages import from_array
 
@@ -42,3 +42,11 @@ def test_the_ledger_holds_the_guarantee_composed_over_all_steps():
     assert facts("b", private("client", 4.0, 1.0) | two_epochs)["mu"] == pytest.approx(3**0.5 / 2)
     # Batches of one in six, which are often empty, give far more privacy than 18 full steps.
     assert 0.5 < facts("c", private("record", 4.0, 1.0) | {"train.batch_size": 1})["epsilon"] < 1
+
+
+def test_a_strategy_does_not_see_the_unnoised_loss():
+    strategy, arrays, grid, _ = stack(private("record", 1.0, 1.0) | {"strategy.name": "FedAvg"})
+    seen = []
+    strategy.members[0].aggregator._strategy.train_metrics_aggr_fn = lambda got, _: seen.extend(got)
+    play(strategy, arrays, grid)
+    assert {reply["metrics"]["train_loss"] for reply in seen} == {1.0}

@@ -83,10 +83,12 @@ def test_a_second_writer_is_refused():
         train()
 
 
-def test_a_truncated_run_is_named_and_redone():
+@pytest.mark.parametrize("truncated", [True, False])
+def test_a_damaged_run_is_named_and_redone(truncated):
     whole = losses(ledger := train())
     file = ledger.run_file(0, 1)
-    file.write_bytes(file.read_bytes()[:500])
+    sound = file.read_bytes()
+    file.write_bytes(sound[:500] if truncated else sound[:60] + b"\xff" * 20 + sound[80:])
     with pytest.raises(InputError, match=r"run-00001\.npz is damaged"):
         fedcmi_flwr.analyze("ledger")
     ledger, events = resume({})

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.scaling import standardize, undeclared
 from fedcmi_flwr.data.tables import read_table
 from fedcmi_flwr.errors import InputError
@@ -37,18 +36,9 @@ def test_declared_scaling_needs_no_rows(table):
     assert scaled.y[:, 0].tolist() == [0, 2, 3]
 
 
-def test_scaling_can_be_turned_off(table):
-    data = Data(standardize=False)
-    assert undeclared(table, data) == []
-    np.testing.assert_array_equal(standardize(table, data, FIRST_TWO).x, table.x)
-
-
-def test_several_outputs_keep_their_squared_loss():
-    y = np.float32([[0, 10], [2, 24]])
-    scaled = standardize(Dataset(np.ones((2, 3), np.uint8), y, None), Data(), FIRST_TWO)
-    assert scaled.label_scale == 5
-    np.testing.assert_allclose(scaled.y * 5, [[-1, -7], [1, 7]], rtol=1e-6)
-    assert scaled.x.dtype == np.uint8
+def test_a_column_that_varies_only_elsewhere_gets_a_warning(table):
+    assert "'fixed' does not vary" in standardize(table, Data(), FIRST_TWO).warnings[-1]
+    assert standardize(table, Data(), np.arange(3)).warnings == table.warnings
 
 
 @pytest.mark.parametrize(

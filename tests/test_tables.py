@@ -216,3 +216,17 @@ def test_labels(values, keys, y, classes):
 def test_unusable_labels(values, keys, message):
     with pytest.raises(InputError, match=f"here.*{message}"):
         encode_labels(np.array(values), Data(**keys), "here")
+
+
+def test_a_row_may_be_longer_than_one_cell_may(tmp_path):
+    names = [f"a_rather_long_name_{column:05d}" for column in range(6000)]
+    rows = [",".join([*names, "y"]), "1," * 6000 + "0", "2," * 6000 + "1"]
+    (tmp_path / "wide.csv").write_text("\n".join(rows))
+    assert read_table(tmp_path / "wide.csv", Data()).x.shape == (2, 6000)
+
+
+def test_labels_that_differ_only_in_case_get_a_warning(tmp_path):
+    (tmp_path / "t.csv").write_text("a,y\n4,Yes\n1,yes\n3,No\n")
+    assert any(
+        "'Yes' and 'yes'" in text for text in read_table(tmp_path / "t.csv", Data()).warnings
+    )

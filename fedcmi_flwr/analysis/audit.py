@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import entr
 from scipy.stats import false_discovery_control, rankdata
 
 from fedcmi_flwr.analysis.attack import Attack, Mask, attack
-from fedcmi_flwr.analysis.information import Floats
+from fedcmi_flwr.analysis.information import Floats, mutual_information
 from fedcmi_flwr.errors import InputError
 
 MIN_RUNS = 8
@@ -131,9 +130,7 @@ def _compare(loss: Floats, inside: Mask, rng: np.random.Generator) -> dict[str, 
 def _information(member: Mask, inside: Mask) -> Floats:
     """Each cell's plug-in I(bin; bit), from member[bin, run, cell] and inside[run, cell]."""
     counts = np.stack([(member & inside).sum(axis=1), (member & ~inside).sum(axis=1)])
-    law = counts / max(len(inside), 1)
-    margins = entr(law.sum(axis=0)).sum(axis=0) + entr(law.sum(axis=1)).sum(axis=0)
-    return margins - entr(law).sum(axis=(0, 1))
+    return mutual_information(counts.T)
 
 
 def _leakage(

@@ -153,7 +153,7 @@ def _check_pilot(points: Sequence[tuple[int, int, Floats]]) -> None:
         if errors.ndim != 1 or len(errors) < MIN_DRAWS:
             raise InputError(
                 f"a forecast needs {MIN_DRAWS} draws at each point, and K = {K}, n = {n} has "
-                f"{errors.size}. Raise design.runs."
+                f"{errors.size}. Raise design.runs, or design.draws for design `paper`."
             )
         if not (np.isfinite(errors) & (errors >= 0)).all():
             raise InputError(f"the errors at K = {K}, n = {n} must be finite and at least 0")

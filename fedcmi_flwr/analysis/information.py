@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import rel_entr
+from scipy.special import entr, rel_entr
 
 Floats = NDArray[np.floating[Any]]
 
@@ -71,3 +71,12 @@ def differences(symbols: Floats) -> tuple[Floats, NDArray[np.intp]]:
     rounded = np.round(difference / (np.ptp(symbols) or 1.0), 9)
     _, first, index = np.unique(rounded, return_index=True, return_inverse=True)
     return difference[first], index
+
+
+def mutual_information(tables: Floats) -> Floats:
+    """I(row; column) of counts or laws [..., row, column], with no correction for bias."""
+    total = tables.sum(axis=(-2, -1), keepdims=True)
+    law = tables / np.where(total > 0, total, 1)
+    margins = entr(law.sum(axis=-1)).sum(axis=-1) + entr(law.sum(axis=-2)).sum(axis=-1)
+    information = margins - entr(law).sum(axis=(-2, -1))
+    return np.where(information < NEGLIGIBLE, 0.0, information)

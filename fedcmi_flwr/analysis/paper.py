@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import entr
 
 from fedcmi_flwr.analysis import symbols
 from fedcmi_flwr.analysis.bounds import fast
-from fedcmi_flwr.analysis.information import NEGLIGIBLE, Floats, differences
+from fedcmi_flwr.analysis.information import Floats, differences, mutual_information
 from fedcmi_flwr.analysis.intervals import Estimate, jackknife, sum_by_draw
 from fedcmi_flwr.analysis.pooled import Cmi, Range, pooled
 
@@ -70,10 +69,11 @@ def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: Ra
     found = Cmi.from_estimates(estimate(V, u))
     if not loss_range:
         return found
-    # Flipping V a whole draw at a time keeps the design, which may give a draw only one V.
+    # Runs that share a draw and a V get the same new V, so the design stays what it was.
+    _, same = np.unique(np.column_stack([group, V]), axis=0, return_inverse=True)
     rng = np.random.default_rng(0)
     shuffled = [
-        estimate(V ^ rng.integers(2, size=V.shape)[group], rng.integers(2, size=u.shape))
+        estimate(rng.integers(2, size=V.shape)[same.ravel()], rng.integers(2, size=u.shape))
         for _ in range(SHUFFLES)
     ]
     reference = pooled(selected, draw, loss_range).gap_bound
@@ -122,13 +122,5 @@ def _out_of_sample(columns: Columns, V: Bits, u: Bits) -> Floats:
 
 def _per_cell(single: Floats, diff: Floats) -> Floats:
     """Each cell's mi_single, mi_diff and term of Theorem G.1."""
-    mi_diff = _plug_in(diff)
-    return np.array([_plug_in(single), mi_diff, np.sqrt(2 * mi_diff)])
-
-
-def _plug_in(counts: Floats) -> Floats:
-    """The mutual information of tables [..., bit, symbol], with no correction for bias."""
-    law = counts / counts.sum(axis=(-2, -1), keepdims=True)
-    margins = entr(law.sum(axis=-1)).sum(axis=-1) + entr(law.sum(axis=-2)).sum(axis=-1)
-    information = margins - entr(law).sum(axis=(-2, -1))
-    return np.where(information < NEGLIGIBLE, 0.0, information)
+    mi_diff = mutual_information(diff)
+    return np.array([mutual_information(single), mi_diff, np.sqrt(2 * mi_diff)])

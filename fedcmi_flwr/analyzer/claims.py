@@ -69,7 +69,7 @@ def caveats(selection: Selection) -> Iterator[Note]:
             f"The intervals rest on only {draws} {unit}s, and are unreliable below {FEW_DRAWS}.",
             warning=True,
         )
-    if facts.sampling == "pool" and facts.pool:
+    if facts.pool:
         scope = (
             f"The clients come from a fixed pool of {len(facts.pool)}. The intervals describe that "
             "pool, not clients beyond it, and more runs do not change that."
@@ -103,7 +103,9 @@ def certificate(selection: Selection) -> tuple[Certificate | None, list[Note]]:
     run = selection.runs[0]
     unseen = run.table.role == Role.UNSEEN
     losses = run.losses[selection.loss][-1, unseen]
-    reason = _dependence(selection) or unbounded(selection, losses)
+    # A loss beyond the declared range in any run shows that the range is wrong.
+    last = np.concatenate([each.losses[selection.loss][-1] for each in selection.runs])
+    reason = _dependence(selection) or unbounded(selection, last)
     if run.index != 0:
         reason = reason or "it is always for run 0, which is left out"
     if reason or selection.loss_range is None:
@@ -123,7 +125,7 @@ def _dependence(selection: Selection) -> str | None:
         return "arrays do not say whether their clients are independent"
     if selection.facts.scaling == "whole-file":
         return WHOLE_FILE
-    if selection.facts.sampling == "independent" or selection.population.get("independent"):
+    if selection.facts.sampling == "independent":
         return None
     if selection.facts.sampling == "pool":
         return (

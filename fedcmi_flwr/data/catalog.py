@@ -1,5 +1,6 @@
 """Builds each point's population, reading and scaling the data once for all that share it."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -72,7 +73,18 @@ class NodeCatalog(Catalog):
         self._file, self._name = file, name
 
     def _build(self, study: Study) -> Population:
-        dataset = read_file(self._file, study.data)
+        try:
+            dataset = read_file(self._file, study.data)
+        except InputError as error:
+            print(error, file=sys.stderr)  # it may quote a cell, so it stays on the node
+            raise InputError("its data file cannot be used. The node's own log says why.") from None
+        # A one-hot feature is named after a value, and the names go to the server.
+        one_hot = {
+            name.partition("=")[0] for name in dataset.features if name not in dataset.unscaled
+        }
+        declared = {name.casefold() for name in study.data.categories}
+        if missing := sorted(name for name in one_hot if name.casefold() not in declared):
+            raise InputError(f"no value may leave a node, so declare data.categories for {missing}")
         _check_scaling(study, dataset)
         if not (dataset.features and study.data.standardize):
             return OwnFile(study, dataset, "none", self._name)

@@ -16,6 +16,8 @@ ACCEPTED = (
     "Dataset, a pair (Dataset, client ids), or a flwr-datasets Partitioner"
 )
 
+SAVEZ_KEYWORDS = ("file", "allow_pickle")
+
 
 def save(data: object, folder: Path, *, label: str | None, client: str | None) -> Path:
     """Write `data` into `folder`, as data.parquet if it is a table and else as data.npz.
@@ -26,8 +28,11 @@ def save(data: object, folder: Path, *, label: str | None, client: str | None) -
         return _save_frame(data, folder)
     parts = _parts(data, label, client)
     names = ("x", label or "y", client or "client")[: len(parts)]
-    if len(set(names)) < len(names):
-        raise InputError("data.label and data.client must differ from each other and from 'x'.")
+    if len({*names, *SAVEZ_KEYWORDS}) < len(names) + len(SAVEZ_KEYWORDS):
+        taken = ", ".join(("x", *SAVEZ_KEYWORDS))
+        raise InputError(
+            f"data.label and data.client must differ from each other and from {taken}."
+        )
     table = parts[0] if _is(parts[0], "pandas", "DataFrame") else None
     given = list(zip(names, parts, strict=True))[table is not None :]
     arrays = {name: _array(part, name) for name, part in given}
@@ -172,6 +177,11 @@ def _with_columns(frame: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
     for name, array in arrays.items():
         if array.size != len(frame):
             raise InputError(f"{name} has shape {array.shape}. For that, give x as an array too.")
+        if name in frame and not np.array_equal(frame[name], array.ravel()):
+            raise InputError(
+                f"x has a column {name!r} of its own. Rename it, or choose other names with "
+                "data.label and data.client."
+            )
     return frame.assign(**{name: array.ravel() for name, array in arrays.items()})
 
 

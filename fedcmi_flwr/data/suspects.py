@@ -30,7 +30,7 @@ def suspicion(
     # A client's own measurements are also one value each, but are seldom whole numbers.
     elif whole and client is not None and _renames(values, client.codes):
         likeness = "a copy of the client column, which says nothing about unseen clients"
-    elif isinstance(feature, Text) and (alike := _spelled_alike(feature.names)):
+    elif isinstance(feature, Text) and (alike := spelled_alike(feature.names)):
         return f"Column {name!r} has both {alike[0]!r} and {alike[1]!r}. Each is its own category."
     else:
         return None
@@ -58,7 +58,7 @@ def _counts_rows(values: NDArray[Any]) -> bool:
     return bool(np.ptp(values) == len(values) - 1 and len(np.unique(values)) == len(values))
 
 
-def _spelled_alike(names: list[str]) -> tuple[str, str] | None:
+def spelled_alike(names: list[str]) -> tuple[str, str] | None:
     """Two names that differ only in letter case, character width or a final full stop."""
     seen: dict[str, str] = {}
     for name in names:

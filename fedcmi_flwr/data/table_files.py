@@ -17,7 +17,6 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study import Data
 
 DELIMITED = (".csv", ".tsv", ".txt")
-SUFFIXES = (*DELIMITED, ".parquet")
 MAX_BYTES = 256 * 2**20
 MAX_CELLS = 60_000_000
 SEPARATORS = ",;\t|"
@@ -38,8 +37,6 @@ class Table:
 
 def read_columns(path: Path, data: Data) -> Table:
     suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
-        raise InputError(f"{path.name} is not a table. Save it as one of {', '.join(SUFFIXES)}.")
     try:
         if (size := path.stat().st_size) > MAX_BYTES:
             raise InputError(
@@ -144,7 +141,10 @@ def _separator(path: Path, data: Data) -> str:
 
     def agreement(separator: str) -> tuple[int, int]:
         sample = islice(_rows(path, data, separator, strict=False), SAMPLE_ROWS)
-        widths = Counter(len(row) for _, row in sample if len(row) > 1)
+        try:
+            widths = Counter(len(row) for _, row in sample if len(row) > 1)
+        except InputError:  # the wrong one can make a wide row one overlong cell
+            return 0, 0
         return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
     return max(SEPARATORS, key=agreement)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fedcmi_flwr.data.columns import MISSING, Column, Text
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.labels import FEW_CLASSES, declared_positions, encode_labels
-from fedcmi_flwr.data.suspects import suspicion
+from fedcmi_flwr.data.suspects import spelled_alike, suspicion
 from fedcmi_flwr.data.table_files import Table, check_cells, read_columns
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study import Data
@@ -59,11 +59,21 @@ def read_table(path: Path, data: Data) -> Dataset:
         client=None if client is None else np.array(client.names)[client.codes],
         features=names,
         label=roles.label,
-        warnings=(*table.warnings, *_unnamed_clients(client), *filter(None, suspicions)),
+        warnings=(
+            *table.warnings,
+            *_unnamed_clients(client),
+            *_twin_classes(classes),
+            *filter(None, suspicions),
+        ),
         unscaled={
             name: values for name, values in scalable.items() if not isinstance(values, Text)
         },
     )
+
+
+def _twin_classes(classes: tuple[str, ...] | None) -> list[str]:
+    twins = spelled_alike(list(classes or ()))
+    return [f"The labels {twins[0]!r} and {twins[1]!r} count as two classes."] if twins else []
 
 
 def _roles(table: Table, data: Data) -> Roles:

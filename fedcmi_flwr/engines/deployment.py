@@ -1,5 +1,6 @@
 """The `flower` engine on a SuperLink whose nodes hold their own data."""
 
+import json
 import os
 import shlex
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ class Elsewhere:
     table: str
     host: str
     path: str
+    manifest_digest: str
+    divergence: str  # empty if there was none
 
     @property
     def advice(self) -> str:
@@ -77,16 +80,8 @@ def deploy(job: Job, listener: Listener) -> Path | Elsewhere:
 
 
 def run_on(submission: Submission, job: Job, listener: Listener) -> Path | Elsewhere:
-    tables = []
-
-    def keep_table(event: Event) -> None:
-        if event.kind == "table":
-            tables.append(event.text)
-        listener(event)
-
     listener(Event("status", "Submitting the study"))
-    host, digest = submission.run(job, [], keep_table).text.split()
+    far = Elsewhere(**json.loads(submission.run(job, [], listener).text))
     manifest = Path(job.out, MANIFEST)
-    if manifest.is_file() and file_digest(manifest) == digest:
-        return manifest.parent
-    return Elsewhere(tables[0], host, job.out)
+    visible = manifest.is_file() and file_digest(manifest) == far.manifest_digest
+    return manifest.parent if visible else far

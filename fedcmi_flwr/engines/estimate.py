@@ -32,7 +32,8 @@ SAMPLE_SECONDS, SAMPLE_RUNS = 0.3, 16
 TICK_SECONDS = 0.1  # it hands out messages this often
 SECONDS_PER_BYTE = 4e-9  # through Ray, each way
 FLOWER_BYTES = 1.2 * 2**30  # the SuperLink, the SuperExec and Ray
-START_IMPORTS = 5  # its start takes about this many times what this process needed to get here
+# Starting and reporting are mostly imports, so they go by what this process needed to get here.
+START_FACTOR = {"flower": 9, "local": 2}
 SERVER_SECONDS_PER_RUN = 4e-4  # in each round, on both engines
 
 
@@ -76,7 +77,7 @@ def estimate(job: Job, listener: Listener) -> Cost:
     waiting = unfinished(plan, _existing(plan))
     on_flower = options.engine == "flower"
     process = psutil.Process()
-    start = START_IMPORTS * sum(process.cpu_times()[:2]) if on_flower and waiting else 0.0
+    start = START_FACTOR[options.engine if waiting else "local"] * sum(process.cpu_times()[:2])
     resident = process.memory_info().rss
 
     shares = resources(options.model_copy(update={"ray_address": None}))

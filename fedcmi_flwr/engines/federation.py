@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedcmi_flwr.data.catalog import Catalog
+from fedcmi_flwr.data.designs import roster
 from fedcmi_flwr.data.sources import data_files
 from fedcmi_flwr.engines.credentials import make_certificate, make_node_key
 from fedcmi_flwr.engines.deployment import Elsewhere, check_deployable, run_on
@@ -89,10 +90,16 @@ def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[P
     study = max(studies, key=lambda own: (own.population.clients, own.population.samples))
     population = catalog.population(study)
     dataset, files = population.dataset, []
-    for seat, rows in enumerate(population.records(0, range(2 * study.population.clients))):
+    if population.scaling != "none":
+        raise InputError(
+            "data.source: real nodes scale a table themselves, so name a folder with a file for "
+            "each node, and declare data.scaling"
+        )
+    seats = len(roster(study, population.census, 0).sizes)
+    for seat, rows in enumerate(population.records(0, range(seats))):
         y = dataset.y[rows]
         files.append(folder / f"client-{seat:02d}.npz")
-        labels = np.take(dataset.classes, y) if dataset.classes else y * dataset.label_scale
+        labels = np.take(dataset.classes, y) if dataset.classes else y
         np.savez(files[-1], x=dataset.x[rows], y=labels)
     if dataset.classes:
         return files, Data(classes=list(dataset.classes))
@@ -105,10 +112,6 @@ def _on_nodes(job: Job, data: Data, out: str, nodes: int) -> Job:
         return study.model_copy(update={"data": data, "population": population})
 
     points = [p.model_copy(update={"study": natural(p.study)}) for p in job.outline.points]
-    return job.model_copy(
-        update={
-            "outline": job.outline.model_copy(update={"points": points}),
-            "options": job.options.model_copy(update={"superlink": "fedcmi", "nodes": nodes}),
-            "out": out,
-        }
-    )
+    outline = job.outline.model_copy(update={"points": points})
+    job = job.model_copy(update={"outline": outline, "out": out})
+    return job.with_options(superlink="fedcmi", nodes=nodes)

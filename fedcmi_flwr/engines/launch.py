@@ -73,7 +73,12 @@ def default_ledger(plan: Plan) -> Plan:
     return replace(plan, job=plan.job.model_copy(update={"out": str(out)}))
 
 
-def check_divergence(path: Path) -> None:
+def check_divergence(ledger: Path | Elsewhere) -> None:
+    if problem := divergence(ledger) if isinstance(ledger, Path) else ledger.divergence:
+        raise RunError(problem)
+
+
+def divergence(path: Path) -> str:
     ledger = Ledger(path)
     problems = []
     for index, point in enumerate(ledger.manifest.points):
@@ -84,8 +89,8 @@ def check_divergence(path: Path) -> None:
                 f"training diverged in {len(diverged)} of {len(runs)} runs{where}. "
                 f"In run {diverged[0].index}, {diverged[0].diverged}."
             )
-    if problems:
-        raise RunError("\n".join([*problems, f"Lower train.lr. The other runs are in {path}."]))
+    advice = f"Lower train.lr. The other runs are in {path}."
+    return "\n".join([*problems, advice]) if problems else ""
 
 
 def _notes(plan: Plan) -> list[str]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from flwr.app import Message, MessageType, RecordDict
@@ -13,6 +14,8 @@ from fedcmi_flwr.data.census import Census, Schema
 from fedcmi_flwr.data.populations import least_records
 from fedcmi_flwr.errors import RunError
 from fedcmi_flwr.job import Job
+from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.ledger.store import MANIFEST
 from fedcmi_flwr.strategies.exchange import exchange
 from fedcmi_flwr.strategies.placement import Pinned
 from fedcmi_flwr.study import Study
@@ -31,7 +34,15 @@ def take_census(job: Job, grid: Grid) -> tuple[list[Census], Pinned]:
     """Each point's pool, in order of the nodes' names, and the node behind each name."""
     needed = max(2 if s.design.kind == "split" else 2 * s.population.clients for s in job.studies)
     timeout = job.options.patience or 0
-    nodes = wait_for_nodes(grid, max(needed, job.options.nodes or 0), timeout)
+    # A ledger goes on with the nodes that it started with, and with no others.
+    resumes = Path(job.out, MANIFEST).is_file()
+    known = (Ledger(job.out).manifest.points[0].facts.pool if resumes else None) or []
+    try:
+        nodes = wait_for_nodes(grid, max(needed, job.options.nodes or 0, len(known)), timeout)
+    except RunError:
+        if not known:
+            raise
+        nodes = sorted(grid.get_node_ids())  # asking those who are here tells who is not
     queries = [Message(RecordDict(), node, MessageType.QUERY) for node in nodes]
     own: dict[str, list[Census]] = {}
     ids: dict[str, int] = {}
@@ -44,8 +55,12 @@ def take_census(job: Job, grid: Grid) -> tuple[list[Census], Pinned]:
                 f"""two nodes are called {name}: add name="..." to their --node-config"""
             )
         own[name], ids[name] = censuses, reply.metadata.src_node_id
+    if absent := [name for name in known if name not in own]:
+        raise RunError(
+            f"the ledger was started with nodes that have not joined: {', '.join(absent)}"
+        )
     pools = [
-        _pool(study, [own[name][point] for name in sorted(own)])
+        _pool(study, [own[name][point] for name in known or sorted(own)])
         for point, study in enumerate(job.studies)
     ]
     return pools, Pinned(ids)

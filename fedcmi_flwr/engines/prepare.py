@@ -126,7 +126,8 @@ def _identity(job: Job, study: Study, census: Census) -> dict[str, Any]:
     reading = ("source", "root", "separator", "decimal", "header_row", "encoding")
     for key in (*(f"data.{key}" for key in reading), "design.runs", "design.draws"):
         keys.pop(key, None)
-    keys.pop("evaluate.loss_range", None)
+    for declaration in ("evaluate.loss_range", "population.independent"):  # they change no loss
+        keys.pop(declaration, None)
     for key in ("model.name", "strategy.name"):
         if keys.get(key) in job.code:
             keys[key] = f"{keys[key].rpartition(':')[2]} in code {job.code[keys[key]].digest}"

@@ -1,10 +1,12 @@
 """What the ServerApp does, whether `fedcmi run` submitted it or a plain `flwr run`."""
 
 import io
+import json
 import os
 import socket
 import sys
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,9 @@ from flwr.serverapp import Grid
 from rich.console import Console
 
 from fedcmi_flwr.data.catalog import Catalog
+from fedcmi_flwr.engines.deployment import Elsewhere
 from fedcmi_flwr.engines.driver import train
-from fedcmi_flwr.engines.launch import check_divergence, default_ledger
+from fedcmi_flwr.engines.launch import check_divergence, default_ledger, divergence
 from fedcmi_flwr.engines.nodes import take_census, wait_for_nodes
 from fedcmi_flwr.engines.prepare import Plan, plan_for, prepare
 from fedcmi_flwr.engines.simulation import resources
@@ -33,12 +36,11 @@ def serve_launcher(grid: Grid) -> None:
     try:
         job = Job.model_validate_json(JOB_FILE.read_bytes())
         if job.options.superlink:
-            _emit(Event("status", "Asking the nodes what they hold"))
-            censuses, placement = take_census(job, grid)
-            train(plan_for(job, censuses), grid, placement, _emit)
-            _emit(Event("table", _table(job.out)))
+            _emit(Event("done", json.dumps(asdict(_on_real_nodes(job, grid)))))
         else:
+            job.enter_folder()
             _simulate(prepare(job, Catalog()), grid, _emit)
+            _emit(Event("done"))
     except InputError as error:
         _emit(Event("bad-input", str(error)))
         raise
@@ -48,7 +50,6 @@ def serve_launcher(grid: Grid) -> None:
     except Exception as error:
         _emit(Event("failed", f"the ServerApp failed: {explain(error)}"))
         raise
-    _emit(Event("done", f"{socket.gethostname()} {file_digest(Path(job.out, MANIFEST))}"))
 
 
 def serve_plainly(grid: Grid, config: Mapping[str, Any]) -> None:
@@ -77,6 +78,15 @@ def serve_plainly(grid: Grid, config: Mapping[str, Any]) -> None:
     check_divergence(Path(plan.job.out))
 
 
+def _on_real_nodes(job: Job, grid: Grid) -> Elsewhere:
+    _emit(Event("status", "Asking the nodes what they hold"))
+    censuses, placement = take_census(job, grid)
+    train(plan_for(job, censuses), grid, placement, _emit)
+    out = Path(job.out)
+    digest = file_digest(out / MANIFEST)
+    return Elsewhere(_table(job.out), socket.gethostname(), job.out, digest, divergence(out))
+
+
 def _simulate(plan: Plan, grid: Grid, listener: Listener) -> None:
     options = plan.job.options
     nodes = wait_for_nodes(grid, options.nodes or 1, START_SECONDS)
@@ -86,7 +96,10 @@ def _simulate(plan: Plan, grid: Grid, listener: Listener) -> None:
         hosts = working_hosts()
         listener(Event("status", f"Checking the code and data on {len(hosts)} hosts"))
         check_hosts(plan, hosts)
-        actors = count_actors(hosts, resources(options).gpus_each)
+        gpus_each = resources(options).gpus_each
+        if options.device == "auto" and not gpus_each and count_actors(hosts, 1):
+            listener(Event("note", "The cluster has GPUs. To use them, add --gpus-per-client."))
+        actors = count_actors(hosts, gpus_each)
         if not actors:
             raise InputError("the Ray cluster has no GPU to give a client")
         nodes = sorted(grid.get_node_ids())[:actors]

@@ -15,8 +15,8 @@ from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.job import Job, Options
 from fedcmi_flwr.ledger.store import LOG
 
-# Flower's simulation never has more messages in flight, however many actors there are.
-MOST_NODES = 32
+MOST_NODES = 32  # on one machine; with more cores, each actor gets several
+CLUSTER_NODES = 256  # the ServerApp uses as many of them as there turn out to be actors
 RESTARTS = 3
 
 
@@ -47,7 +47,9 @@ def resources(options: Options) -> Resources:
     if fraction and options.device == "cpu":
         raise InputError("--gpus-per-client contradicts --device cpu")
     if options.ray_address:
-        return Resources(MOST_NODES, 1, fraction or float(options.device == "cuda"), 0)
+        # At 0.4, Flower would make five actors for two GPUs, and Ray could place only four.
+        share = 1 / int(1 / fraction) if fraction else float(options.device == "cuda")
+        return Resources(options.nodes or CLUSTER_NODES, 1, share, 0)
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
@@ -84,7 +86,7 @@ def simulate(job: Job, listener: Listener) -> None:
 
 def _simulate_once(job: Job, listener: Listener) -> None:
     options, shares = job.options, resources(job.options)
-    job = job.model_copy(update={"options": options.model_copy(update={"nodes": shares.nodes})})
+    job = job.with_options(nodes=shares.nodes)
     listener(Event("status", "Starting Flower"))
     log = Log(Path(job.out, LOG))
     with Keeper() as keeper:

@@ -1,7 +1,9 @@
 """Reading and writing the ledger's folder."""
 
+import io
 import os
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,7 +19,7 @@ from fedcmi_flwr.ledger.manifest import Manifest
 from fedcmi_flwr.ledger.runs import Run
 
 MANIFEST, CHECKPOINT, LOCK, LOG = "manifest.json", "checkpoint.npz", ".lock", "flower.log"
-_UNREADABLE = (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,11 @@ class Ledger:
     def run(self, point: int, run: int, *, loss: str | None = None) -> Run:
         """One run, with all its losses or only the one named."""
         file = self.run_file(point, run)
+        content = _read(file)
         try:
-            with file.open("rb") as stream, np.load(stream, allow_pickle=False) as arrays:
+            with np.load(content, allow_pickle=False) as arrays:
                 return Run.from_arrays(arrays, loss)
-        except _UNREADABLE:
+        except _DAMAGE:
             raise InputError(
                 f"{file} is damaged. Repeat the `fedcmi run` command to redo that run."
             ) from None
@@ -111,10 +114,11 @@ class LedgerWriter(Ledger):
         """Delete unreadable files, so that their work is done again, and return them."""
         damaged = []
         for file in [*self.path.glob("runs/*/run-*.npz"), *self.path.glob(CHECKPOINT)]:
+            content = _read(file)
             try:
-                with zipfile.ZipFile(file) as archive:
+                with zipfile.ZipFile(content) as archive:
                     intact = archive.testzip() is None
-            except _UNREADABLE:
+            except _DAMAGE:
                 intact = False
             if not intact:
                 file.unlink()
@@ -140,6 +144,14 @@ class LedgerWriter(Ledger):
 
     def clear_checkpoint(self) -> None:
         (self.path / CHECKPOINT).unlink(missing_ok=True)
+
+
+def _read(file: Path) -> io.BytesIO:
+    """Kept apart from parsing: a file that cannot be read just now is not a damaged one."""
+    try:
+        return io.BytesIO(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
 
 
 def _merged(ledger: Ledger, manifest: Manifest) -> Manifest:

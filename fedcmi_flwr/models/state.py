@@ -1,5 +1,7 @@
 """A model's parameters and buffers as one float32 vector, trainable parameters first."""
 
+import math
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -20,10 +22,11 @@ class State:
         fixed = (*model.named_parameters(), *model.named_buffers())
         self._others = [name for name, _ in fixed if name in saved and name not in self.trainable]
         for name, tensor in zip((*self.trainable, *self._others), self._tensors(), strict=True):
-            if not tensor.is_floating_point() and (tensor.long().abs() > _EXACT_INTEGERS).any():
+            most = math.inf if tensor.is_floating_point() else _EXACT_INTEGERS
+            if not (tensor.detach().double().abs() < most).all():
                 raise InputError(
-                    f"model.name: the buffer {name} holds integers above 2**24, which averaging "
-                    "would change. Register it with persistent=False."
+                    f"model.name: {name} holds NaN, infinity or integers above 2**24, which cannot "
+                    "be averaged. Register such a buffer with persistent=False."
                 )
 
     @property

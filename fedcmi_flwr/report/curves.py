@@ -13,7 +13,16 @@ from fedcmi_flwr.analysis.gaps import GAPS, RISKS
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.pooled import LEVELS
 from fedcmi_flwr.analyzer.results import Analysis, PointResult, describe, spell
-from fedcmi_flwr.report.style import LOOKS, Picture, arrays, canvas, draw, shorten, zero_line
+from fedcmi_flwr.report.style import (
+    LOOKS,
+    Picture,
+    arrays,
+    canvas,
+    draw,
+    first_of,
+    shorten,
+    zero_line,
+)
 from fedcmi_flwr.report.tables import bounds_given
 from fedcmi_flwr.report.words import loss_name
 
@@ -31,7 +40,7 @@ def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -
         settings = analyses[0].points[at].settings
         groups[describe({k: settings[k] for k in further}) if further else ""].append(at)
     rows = dict(list(groups.items())[:MOST_ROWS])
-    cut = f" The first {MOST_ROWS} of {len(groups)} rows are shown." * (len(groups) > MOST_ROWS)
+    cut = first_of(rows, groups, "rows")
     points = [analyses[0].points[at] for at in panel["points"]]
     if not any(point.runs for point in points):
         return
@@ -149,7 +158,7 @@ def _privacy(number: int, groups: Mapping[str, list[PointResult]]) -> Picture:
         axes[0].set_ylabel(f"{shorten(title, 40)}\n{loss_name(row[0].loss)}".strip())
     _finish(grid, ["Risks", "Gaps", "Gaps and their limits"], "epsilon")
     caption = f"Against epsilon. The limits are known before training. {BARS}"
-    return Picture(f"privacy-{number}", caption, figure)
+    return Picture(f"privacy-{number}", caption + first_of(rows, groups, "rows"), figure)
 
 
 def overview(analyses: Sequence[Analysis], at: int) -> Picture:
@@ -199,5 +208,5 @@ def rounds(analysis: Analysis) -> Iterator[Picture]:
     pair[0].set_ylabel(loss_name(analysis.loss))
     if len(analysis.points) > 1:
         figure.legend(*pair[0].get_legend_handles_labels(), loc="outside right center")
-    cut = f" The first {MOST_LINES} points are shown." * (len(points) > MOST_LINES)
+    cut = first_of(points[:MOST_LINES], points, "points")
     yield Picture("rounds", f"The gaps over the rounds. Bands are 95% intervals.{cut}", figure)

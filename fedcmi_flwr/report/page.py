@@ -133,7 +133,7 @@ def _setup(manifest: Manifest) -> dict[str, list[str]]:
             "Partition": study["population"]["partition"],
             "Clients": f"a pool of {len(facts.pool)}" if facts.pool else "made anew for each draw",
             "Clients left out": left_out,
-            "Embedding": facts.embedding,
+            "Embedding": facts.embedding and Path(facts.embedding).name,
             "Features": ", ".join(facts.features),
             "Scaling": facts.scaling != "none" and facts.scaling,
             "Design": study["design"]["kind"],

@@ -11,18 +11,18 @@ from numpy.typing import NDArray
 from fedcmi_flwr.analyzer.results import Analysis, Exposure, PointResult
 from fedcmi_flwr.ledger import Facts
 from fedcmi_flwr.report import Images
-from fedcmi_flwr.report.style import LOOKS, Picture, canvas, shorten
+from fedcmi_flwr.report.style import LOOKS, Picture, canvas, first_of, shorten
 from fedcmi_flwr.report.words import loss_name
 
-MOST_POINTS, MOST_NAMED_LABELS, MOST_EXPOSED = 16, 20, 16
+MOST_POINTS, MOST_PAIRED, MOST_NAMED_LABELS, MOST_EXPOSED = 16, 3, 20, 16
 RAW = "records"  # starts the name of each figure that shows raw records
 SIDES = {"val": "participating clients", "unseen": "unseen clients"}
 
 
 def spread(analysis: Analysis) -> Iterator[Picture]:
     """Participating against unseen clients, as percentiles."""
-    points = [point for point in analysis.points if point.runs][:MOST_POINTS]
-    if not points:
+    every = [point for point in analysis.points if point.runs]
+    if not (points := every[:MOST_POINTS]):
         return
     figure, ((axes,),) = canvas(1, 1, width=8.5, height=1.2 + 0.5 * len(points))
     for offset, (role, label) in zip((-0.17, 0.17), SIDES.items(), strict=True):
@@ -40,19 +40,20 @@ def spread(analysis: Analysis) -> Iterator[Picture]:
     axes.xaxis.grid(True)
     figure.legend(loc="outside upper right", ncols=2)
     caption = "The median client, the middle half and the middle 90%, averaged over runs."
-    yield Picture("clients", caption, figure)
+    yield Picture("clients", caption + first_of(points, every, "points"), figure)
 
 
 def both_ways(analysis: Analysis) -> Iterator[Picture]:
     """The clients that were seen both ways, taking part and not."""
-    table = analysis.clients()
     found = []
-    for point in analysis.points:
-        rows = table[(table.point == point.point) & table.role.isin(SIDES)]
+    for at, table in analysis.clients().groupby("point"):
+        point, rows = analysis.points[at], table[table.role.isin(SIDES)]
         losses = rows.pivot_table("mean_loss", "client", "role").reindex(columns=[*SIDES]).dropna()
         if len(losses):
             found.append((point, losses))
-    if not (found := found[:3]):
+        if len(found) == MOST_PAIRED:
+            break
+    if not found:
         return
     figure, (row,) = canvas(1, len(found), width=3.6, height=3.6, sharex=True, sharey=True)
     for axes, (point, losses) in zip(row, found, strict=True):
@@ -63,7 +64,7 @@ def both_ways(analysis: Analysis) -> Iterator[Picture]:
     row[0].set(xlim=(min(ends), max(ends)), ylim=(min(ends), max(ends)))
     row[0].set_ylabel(f"{loss_name(analysis.loss)} when it did not")
     caption = "Each dot is a client's held-out loss. Above the line, it gains from taking part."
-    yield Picture("clients-paired", caption, figure)
+    yield Picture("clients-paired", caption + first_of(found, analysis.points, "points"), figure)
 
 
 def label_mix(point: PointResult, facts: Facts, images: Images | None) -> Iterator[Picture]:

@@ -1,6 +1,6 @@
 """How the figures look, and the one way in which they draw estimates."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,3 +81,8 @@ def zero_line(axes: Axes) -> None:
 def shorten(text: str, most: int = 28) -> str:
     """Keep both ends, since names in one list often differ at only one of them."""
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
+
+
+def first_of(shown: Sized, every: Sized, what: str) -> str:
+    """For a caption, where a figure has no room for everything."""
+    return f" It shows {len(shown)} of {len(every)} {what}." if len(shown) < len(every) else ""

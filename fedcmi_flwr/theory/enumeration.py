@@ -10,7 +10,7 @@ from functools import reduce
 from typing import Self
 
 import numpy as np
-from scipy.special import entr, rel_entr, softmax
+from scipy.special import rel_entr, softmax
 
 from fedcmi_flwr.analysis.information import NEGLIGIBLE, Floats, jensen_shannon
 from fedcmi_flwr.theory.toys import Toy
@@ -135,12 +135,6 @@ class Enumeration:
         average = _average_over_bits(self.posterior, choices, bits).reshape(*probs.shape, -1)
         kl = rel_entr(self.posterior[:, None], average).sum(axis=-1)
         return Variable(np.where(kl < NEGLIGIBLE, 0.0, kl), probs)
-
-
-def mutual_information(joint: Floats) -> float:
-    """I(row; column) of a joint law."""
-    info = entr(joint.sum(axis=0)).sum() + entr(joint.sum(axis=1)).sum() - entr(joint).sum()
-    return 0.0 if info < NEGLIGIBLE else float(info)
 
 
 def _posterior(toy: Toy, loss: Floats) -> Floats:

@@ -9,9 +9,9 @@ import numpy as np
 from scipy.special import rel_entr
 
 from fedcmi_flwr.analysis.bounds import gap_bounds
-from fedcmi_flwr.analysis.information import Terms, terms
+from fedcmi_flwr.analysis.information import Terms, mutual_information, terms
 from fedcmi_flwr.theory import calculators
-from fedcmi_flwr.theory.enumeration import Enumeration, Level, Variable, mutual_information
+from fedcmi_flwr.theory.enumeration import Enumeration, Level, Variable
 from fedcmi_flwr.theory.toys import Source, Toy, read_toys
 
 if TYPE_CHECKING:
@@ -134,10 +134,10 @@ def _input_output_bounds(
     laws: Enumeration, out: Level, gap: dict[str, float]
 ) -> dict[str, dict[str, float]]:
     """Theorems C.1 and C.2, with the sub-Gaussian scale 1/2 of a loss in [0, 1]."""
-    info = mutual_information(laws.training[:, None] * laws.posterior)
+    info = float(mutual_information(laws.training[:, None] * laws.posterior))
     c_1 = calculators.thm_c_1(info=info, clients=laws.K, samples=laws.n).value
     client_kl = np.maximum(rel_entr(laws.population, laws.kinds).sum(axis=1), 0)
-    record_info = mutual_information(out.law.sum(axis=2))
+    record_info = float(mutual_information(out.law.sum(axis=2)))
     c_2 = (_mean_root(Variable(client_kl, laws.meta)) + math.sqrt(2 * record_info)) / 2
     return {
         "thm_c_1": {"bound": c_1, "truth": abs(gap["out"])},

@@ -1,0 +1,63 @@
+"""The manual's examples run, and its references are whole."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+from processes import ROOT
+from pydantic import BaseModel
+
+import fedcmi_flwr
+from fedcmi_flwr.cli import _parser, main
+from fedcmi_flwr.outline import ready_studies
+from fedcmi_flwr.study import Study
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def test_the_tutorial_runs(monkeypatch, capsys):
+    text = page("tutorial")
+    for name, body in re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", text, re.DOTALL):
+        Path(name).write_text(body)
+    runpy.run_path("make_table.py")
+    assert main(shlex.split(re.search(r"^fedcmi (run .*)", text, re.MULTILINE)[1])) == 0
+    assert "age, smoker=no, smoker=yes" in capsys.readouterr().err
+    assert Path("ledgers/clinics/report.html").is_file()
+    gap = fedcmi_flwr.analyze("ledgers/clinics").points[0].gap["participation"]
+    assert gap.low > 0
+    monkeypatch.syspath_prepend(".")
+    result = runpy.run_path("notebook.py")["result"]
+    assert result.points[0].gap["participation"].value == pytest.approx(gap.value, abs=0.01)
+
+
+def test_every_study_key_is_documented():
+    for section, field in Study.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            for key in field.annotation.model_fields:
+                assert f"`{section}.{key}" in page("study") + page("data")
+
+
+def test_every_command_option_and_ready_study_is_documented():
+    (verbs,) = _parser()._subparsers._group_actions
+    for verb, parser in verbs.choices.items():
+        assert f"fedcmi {verb}" in page("commands")
+        for option in set(re.findall(r"--[\w-]+", parser.format_usage())):
+            assert option in page("commands")
+    for name in (*ready_studies(), *fedcmi_flwr.__all__):
+        assert f"`{name}" in page("commands")
+
+
+@pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
+def test_links_lead_somewhere(file):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", file.read_text()):
+        linked = file.parent / target if target else file
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
