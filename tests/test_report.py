@@ -59,7 +59,7 @@ def test_a_row_fits_on_one_line_and_the_default_is_short(tmp_path):
     cells = [f"{risk.value:.3f}" for risk in first.risk.values()]
     for name in ("participation", "out_of_sample"):
         gap = first.gap[name]
-        cells += [f"{gap.value:.3f}", "±", f"{(gap.high - gap.low) / 2:.3f}"]
+        cells += f"{gap.value:.3f} ({gap.low:.3f} to {gap.high:.3f})".split()
     assert ["100", "5", *cells] in [line.split() for line in text.splitlines()]
     assert "The participation gap is larger at all 2 points." in text
     assert "moment" not in text

@@ -70,10 +70,8 @@ class Tables:
             {r: r for r in RISKS}, lambda p, r: self.digits.number(of(p)["risk"][r].value)
         )
         levels = {"participation": "participation", "out_of_sample": "out-of-sample"}
-        gaps = self._each(levels, lambda p, gap: self.digits.interval(of(p)["gap"][gap]))
-        caption = (
-            "participation = unseen - val; out-of-sample = val - train; ± spans a 95% interval"
-        )
+        gaps = self._each(levels, lambda p, gap: self.digits.span(of(p)["gap"][gap]))
+        caption = "participation = unseen - val; out-of-sample = val - train; 95% intervals"
         return self._table(title, risks | gaps, caption)
 
     def bounds(self, *, every: bool) -> Iterator[Table]:

@@ -30,7 +30,7 @@ def recovers(command, unbroken):
 
 def actor_killed():
     arguments, unbroken = study()
-    command = Command(*arguments).wait_for("round 10")
+    command = Command(*arguments).wait_for("s left")
     kill(named(command.processes(), "ClientAppActor")[:1])
     return recovers(command, unbroken)
 
@@ -38,7 +38,7 @@ def actor_killed():
 def on_a_cluster(fault):
     arguments, unbroken = study()
     with Cluster() as cluster:
-        command = Command(*arguments, "--ray-address", cluster.address).wait_for("round 10")
+        command = Command(*arguments, "--ray-address", cluster.address).wait_for("s left")
         fault(cluster)
         return recovers(command, unbroken)
 
@@ -53,7 +53,7 @@ def link_between_hosts_cut():
 
 def superlink_killed():
     arguments, unbroken = study()
-    command = Command(*arguments).wait_for("round 10")
+    command = Command(*arguments).wait_for("s left")
     kill(named(command.processes(), "flower-superlink"))
     text = stops(command, "Flower's SuperLink died", 30)
     return text + resumes([*arguments, "--engine", "local"], "ledger", unbroken)

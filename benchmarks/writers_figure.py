@@ -1,0 +1,29 @@
+"""Draws the figure of docs/experiments.md from a ledger of `writers`: LEDGER FILE.png."""
+
+import sys
+
+import matplotlib.style
+import numpy as np
+
+from fedcmi_flwr import analyze
+from fedcmi_flwr.report.style import RC, canvas, draw, zero_line
+
+points = analyze(sys.argv[1]).points
+with matplotlib.style.context(["default", RC]):
+    figure, (panels,) = canvas(1, 2, width=4.8, sharey=True)
+    for axes, clients in zip(panels, (20, 50), strict=True):
+        own = {
+            "twin" if p.settings["train.centralized"] else p.settings["population.partition"]: p
+            for p in points
+            if p.clients == clients
+        }
+        order = ["natural", "twin", "iid", "shards", "semantic"]
+        x = np.arange(len(order))
+        for aside, gap in ((-0.08, "participation"), (0.08, "out_of_sample")):
+            draw(axes, x + aside, [own[name].gap[gap] for name in order], gap, linestyle="none")
+        axes.set_xticks(x, ["writers", "writers,\ncentralized", *order[2:]])
+        axes.set_title(f"K = {clients}, n = 50")
+        zero_line(axes)
+    panels[0].set_ylabel("0-1 error")
+    panels[1].legend()
+    figure.savefig(sys.argv[2])
