@@ -145,6 +145,7 @@ class Cluster:
         wait_until(lambda: os.readlink(f"/proc/{self.worker.pid}/ns/net") != mine)  # noqa: PTH115
         ip(f"link add head type veth peer name worker netns {self.worker.pid}")
         ip("addr add 10.77.0.1/24 dev head")
+        ip("addr replace 10.77.0.1/32 dev lo")  # the head keeps its address when the link is gone
         ip("link set head up")
         head = f"{ray} --head --port=6379 --node-ip-address=10.77.0.1 --include-dashboard=false"
         self.head = self.keeper.start(head.split(), env, self.log)

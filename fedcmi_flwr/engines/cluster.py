@@ -9,11 +9,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from fedcmi_flwr import __version__
 from fedcmi_flwr.engines.bundle import code_hash
 from fedcmi_flwr.engines.prepare import Plan
-from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.engines.superlink import START_SECONDS
+from fedcmi_flwr.errors import InputError, NodeLostError, RunError
 
 
 def working_hosts() -> list[dict[str, Any]]:
-    while not ray.is_initialized():  # Flower connects in another thread
+    deadline = time.monotonic() + START_SECONDS
+    while not ray.is_initialized():  # Flower connects in another thread, and tries for ever
+        if time.monotonic() > deadline:
+            raise RunError(f"the Ray cluster could not be joined within {START_SECONDS} s")
         time.sleep(0.1)
     return [host for host in ray.nodes() if host["Alive"] and host["Resources"].get("CPU")]
 
@@ -57,9 +61,11 @@ def check_hosts(plan: Plan, hosts: list[dict[str, Any]]) -> None:
     wanted = (plan.job.model_dump_json(), code_hash(), [c.data_hash for c in plan.censuses])
     pinned = [NodeAffinitySchedulingStrategy(host["NodeID"], soft=False) for host in hosts]
     # The actors already hold every CPU, so the tasks ask for none.
-    found = ray.get(
-        [task.options(num_cpus=0, scheduling_strategy=p).remote(*wanted) for p in pinned]
-    )
+    tasks = [task.options(num_cpus=0, scheduling_strategy=p).remote(*wanted) for p in pinned]
+    try:
+        found = ray.get(tasks)
+    except ray.exceptions.RayError as error:
+        raise NodeLostError(f"a host was lost while it was being checked: {error}") from error
     problems = []
     for host, (subject, problem) in zip(hosts, found, strict=True):
         remedy = f"Copy {subject} to the same place there."
