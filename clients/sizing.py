@@ -12,6 +12,7 @@ from fedcmi_flwr.clients.records import Records
 
 # On a CPU, larger groups only fall out of the caches. Dense layers are limited by memory traffic
 # and want small groups; under convolutions, a large dense layer is shared by more clients.
+# These do not follow the memory budget, since the size of a group shows in a round's last bit.
 DENSE_CPU_BYTES, CONVOLUTION_CPU_BYTES = 96 * 2**20, 192 * 2**20
 
 
@@ -67,7 +68,7 @@ class Footprint:
             hook.remove()
         if records.device.type == "cpu":
             convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
-            budget = min(budget, CONVOLUTION_CPU_BYTES if convolves else DENSE_CPU_BYTES)
+            budget = CONVOLUTION_CPU_BYTES if convolves else DENSE_CPU_BYTES
         # Each activation has a gradient, and about one more copy between the two.
         weights = sum(parameter.numel() for parameter in model.parameters())
         return cls(record=3 * 4 * sum(values) // len(x), task=4 * weights, budget=budget)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -75,6 +76,8 @@ class Command:
                 env={**os.environ, **(env or {})},
                 stdout=output,
                 stderr=output,
+                # A shell's background job ignores Ctrl-C, and would pass that on.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         self.seen = set()
 

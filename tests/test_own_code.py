@@ -198,3 +198,9 @@ def test_noise_in_evaluation_belongs_to_its_seat():
     order = Order(0, 0, 1, [0, 1], from_array(arrays["0/0"]))
     both, second = site.host.evaluate([order, replace(order, seats=[1])])
     assert np.array_equal(both["cross_entropy"][12:], second["cross_entropy"])
+
+
+def test_a_strategys_log_goes_to_the_ledger(caplog):
+    ledger = train(named("FedMedian"))
+    assert "aggregate_train" in (ledger.path / "flower.log").read_text()
+    assert "aggregate_train" not in caplog.text

@@ -122,7 +122,7 @@ def test_an_own_model_matches_the_same_built_in():
     close(weights({"model.name": f"{MODELS}:plain"}), weights())
 
 
-def test_a_small_budget_and_running_out_of_memory_only_shrink_the_groups():
+def test_running_out_of_memory_only_shrinks_the_groups():
     strategy, arrays, grid, site = stack()
     worker, sizes = site.host.worker(0), []
     trainer = worker.trainer
@@ -209,7 +209,8 @@ def test_results_depend_on_no_global_generator_and_no_stack_size():
     first = losses(train(keys, "a"))
     torch.manual_seed(5)
     assert np.array_equal(losses(train(keys, "b")), first)
-    close(losses(train(keys, "one run a stack", memory=1e-4)), first)
+    assert np.array_equal(losses(train(keys, "one run a stack", memory=1e-4)), first)
+    assert np.array_equal(losses(train(MINI, "small", memory=1e-4)), losses(train(MINI, "large")))
     assert not np.array_equal(losses(train(keys | {"seed": 1}, "c")), first)
 
 

@@ -1,6 +1,9 @@
 """The engine without processes: the same strategy and ClientApp, joined by function calls."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from uuid import uuid4
 
 from flwr.app import Context, Message, RecordDict
@@ -11,6 +14,7 @@ from fedcmi_flwr.engines.driver import train
 from fedcmi_flwr.engines.prepare import Plan
 from fedcmi_flwr.errors import RunError
 from fedcmi_flwr.events import Listener
+from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.strategies.grids import FIRST_NODE, StandInGrid
 from fedcmi_flwr.strategies.placement import Packed
 from fedcmi_flwr.user_code import explain
@@ -39,4 +43,18 @@ class LocalGrid(StandInGrid):
 
 def run_locally(plan: Plan, catalog: Catalog, listener: Listener) -> None:
     grid = LocalGrid(Site(plan.job, catalog), plan.job.options.nodes or 1)
-    train(plan, grid, Packed(list(grid.get_node_ids())), listener)
+    with _flower_logging_to(Path(plan.job.out, LOG)):
+        train(plan, grid, Packed(list(grid.get_node_ids())), listener)
+
+
+@contextmanager
+def _flower_logging_to(file: Path) -> Iterator[None]:
+    """Flower's strategies log two lines for every run in every round."""
+    logger, handler = logging.getLogger("flwr"), logging.FileHandler(file, "a", "utf-8", delay=True)
+    before = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [handler], False
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = before
+        handler.close()

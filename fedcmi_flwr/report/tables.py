@@ -9,7 +9,7 @@ from fedcmi_flwr.analyzer.results import SHORT_NAMES, Analysis, Exposure, PointR
 from fedcmi_flwr.report.words import MISSING, Digits, loss_name
 
 Cell = Callable[[PointResult], str]
-ROOM_FOR_SETTINGS = 22  # what the numbers leave of 80 columns
+ROOM_FOR_SETTINGS = 11  # what the numbers leave of 80 columns
 
 
 @dataclass(frozen=True)
