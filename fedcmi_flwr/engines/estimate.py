@@ -96,7 +96,7 @@ def estimate(job: Job, listener: Listener) -> Cost:
         return TICK_SECONDS * math.ceil((seconds + traffic * SECONDS_PER_BYTE) / TICK_SECONDS)
 
     groups = [Counter(point for point, _ in stack) for stack in stacks(plan, waiting)]
-    seconds = start
+    seconds: float = start
     for group in groups:
         for round_ in range(1, max(job.studies[point].train.rounds for point in group) + 1):
             active = [p for p in group.elements() if round_ <= job.studies[p].train.rounds]

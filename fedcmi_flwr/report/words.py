@@ -43,7 +43,7 @@ class Digits:
         >>> Digits().interval(Estimate(0.047, 0.005, 0.037, 0.057))
         '0.047 ± 0.010'
         """
-        if estimate.low is None or estimate.high is None:
+        if estimate.value is None or estimate.low is None or estimate.high is None:
             return self.number(estimate.value)
         reach = max(estimate.high - estimate.value, estimate.value - estimate.low)
         return f"{self.number(estimate.value)} ± {self.number(reach)}"
