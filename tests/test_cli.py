@@ -117,3 +117,11 @@ def test_declaring_a_pool_independent_gives_a_certificate_without_retraining():
     assert point(keys | declared).certificate.clients == 4
     assert any("pool of 10" in note.text for note in point(keys | declared).notes)
     assert point(declared, "shards").certificate is None
+
+
+def test_the_local_engine_needs_no_ray(small):
+    code = (
+        "import sys; sys.modules['ray'] = None; import fedcmi_flwr; "
+        f"print(fedcmi_flwr.run({small!r}, engine='local', report=False).points[0].runs)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "2"

@@ -89,10 +89,14 @@ def test_an_installed_quickstart_matches_the_local_engine_and_stays_on_loopback(
     assert "htons(53)" not in calls
 
 
-def test_a_killed_study_resumes_to_the_same_losses_and_leaves_no_process():
+@pytest.mark.parametrize(
+    "victims",
+    [["launcher", "ServerApp"], pytest.param(["everything", "Ctrl-C"], marks=pytest.mark.slow)],
+)
+def test_a_killed_study_resumes_to_the_same_losses_and_leaves_no_process(victims):
     keys = {"train.rounds": 150, "train.batch_size": 3}
     arguments = ["run", write_study(keys), "--out", "ledger", "--checkpoint-every", "0"]
-    for victim in ("launcher", "ServerApp", "everything", "Ctrl-C"):
+    for victim in victims:
         command = Command(*arguments).wait_for("Training")
         processes = command.processes()
         if victim == "launcher":

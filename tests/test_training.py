@@ -277,3 +277,13 @@ def test_one_shot_averaging_matches_its_closed_forms():
         truth = {"participation": 16 / point.clients, "out_of_sample": 4 / point.clients}
         for name, value in truth.items():
             assert abs(point.gap[name].value - value) < 3 * point.gap[name].se < value
+
+
+@pytest.mark.parametrize("fraction", [1.0, 0.5])
+def test_a_node_keeps_no_more_after_many_rounds_than_after_one(fraction):
+    strategy, arrays, grid, site = stack({"train.fraction": fraction})
+    kept = []
+    for rounds in (1, 20):
+        play(strategy, arrays, grid, rounds)
+        kept.append(len(site.host.worker(0).trainer.memo._values))
+    assert kept[0] == kept[1] == (fraction == 1)
