@@ -162,6 +162,7 @@ def test_plain_flwr_run_works_in_a_checkout():
     np.testing.assert_allclose(losses("ledger"), losses(train({}, "local")), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_four_real_nodes_agree_with_a_simulation_on_their_files():
     keys = write_node_files(4) | {"model.name": f"{MODELS}:plain"}
     command = Command("federate", write_study(keys), "--out", "ledger")
