@@ -8,9 +8,10 @@ from typing import Any, Literal
 from rich.console import Console
 
 from fedcmi_flwr.analyzer import Analysis, analyze
+from fedcmi_flwr.analyzer.verbs import divergence
 from fedcmi_flwr.data import memory as in_memory
 from fedcmi_flwr.engines.deployment import Elsewhere
-from fedcmi_flwr.engines.launch import check_divergence, launch
+from fedcmi_flwr.engines.launch import launch
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.job import make_job, make_options
 from fedcmi_flwr.outline import read_outline
@@ -90,9 +91,11 @@ def run(
         ledger = launch(make_job(read_outline(study, overrides), out, options, code), listener)
     if isinstance(ledger, Elsewhere):
         raise RunError(f"the study has finished out of reach.\n{ledger.table}\n{ledger.advice}")
+    analysis = analyze(ledger)
     if report:
-        from fedcmi_flwr.report import write
+        from fedcmi_flwr.report.page import write_report
 
-        write(ledger)
-    check_divergence(ledger)
-    return analyze(ledger)
+        write_report(analysis)
+    if problem := divergence(analysis):
+        raise RunError(problem)
+    return analysis

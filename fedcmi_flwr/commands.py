@@ -46,7 +46,7 @@ def analyze(source: str, all_bounds: bool, json: bool, **choices: Any) -> None:
         show(analysis, Console(), all_bounds=all_bounds)
 
 
-def report(ledger: str | Path, data: bool = False) -> None:
+def report(ledger: str, data: bool) -> None:
     from fedcmi_flwr.report import write
 
     images = None
@@ -97,17 +97,17 @@ def _job(study: str, out: str | None, overrides: list[str], options: dict[str, A
 
 
 def _train_and_report(job: "Job", train: "Callable[[Job, Listener], Path | Elsewhere]") -> None:
-    from fedcmi_flwr.engines.launch import check_divergence
+    from fedcmi_flwr.report.closing import close
     from fedcmi_flwr.report.progress import progress_bar
 
     with progress_bar(Console(stderr=True)) as listener:
         ledger = train(job, listener)
     if isinstance(ledger, Path):
-        analyze(str(ledger), all_bounds=False, json=False)
-        report(ledger)
-    else:
-        print(ledger.table, ledger.advice, sep="\n")
-    check_divergence(ledger)
+        close(ledger, Console())
+        return
+    print(ledger.table, ledger.advice, sep="\n")
+    if ledger.divergence:
+        raise fedcmi_flwr.RunError(ledger.divergence)
 
 
 def _print_json(keys: dict[str, Any]) -> None:

@@ -121,7 +121,7 @@ def test_a_ledger_of_format_1_opens_whole_and_takes_more_runs():
 def test_divergence_is_stored_as_such_and_other_points_go_on(rate, reason):
     keys = write_clients("d.npz", [15] * 10, regression=True)
     keys |= {"model.name": "linear", "sweep": [{"train.lr": [0.01, rate]}]}
-    with pytest.raises(RunError, match=f"diverged in 2 of 2 runs, at train.lr.*{reason}"):
+    with pytest.raises(RunError, match=f"At train.lr = .*: 2 runs diverged .*{reason}"):
         fedcmi_flwr.run(SMALL, set=keys, engine="local", out="ledger")
     assert all(run.diverged and not run.losses for run in Ledger("ledger").runs(1))
     good, bad = fedcmi_flwr.analyze("ledger").points

@@ -66,6 +66,15 @@ def _analyze_ledger(
     return Analysis(estimator, points, compare(entries, points), ledger.path)
 
 
+def divergence(analysis: Analysis) -> str:
+    """Why the study counts as failed, or nothing if all its training held together."""
+    failed = [point for point in analysis.points if point.diverged]
+    if not failed:
+        return ""
+    lines = (f"At {point.label}: {point.notes[0].text}" for point in failed)  # its gravest note
+    return "\n".join([f"training diverged. The other runs are in {analysis.ledger}.", *lines])
+
+
 def export(
     ledger: File,
     file: File,

@@ -73,26 +73,6 @@ def default_ledger(plan: Plan) -> Plan:
     return replace(plan, job=plan.job.model_copy(update={"out": str(out)}))
 
 
-def check_divergence(ledger: Path | Elsewhere) -> None:
-    if problem := divergence(ledger) if isinstance(ledger, Path) else ledger.divergence:
-        raise RunError(problem)
-
-
-def divergence(path: Path) -> str:
-    ledger = Ledger(path)
-    problems = []
-    for index, point in enumerate(ledger.manifest.points):
-        runs = ledger.runs(index, loss="")
-        if diverged := [run for run in runs if run.diverged]:
-            where = "".join(f", at {key} = {value}" for key, value in point.settings.items())
-            problems.append(
-                f"training diverged in {len(diverged)} of {len(runs)} runs{where}. "
-                f"In run {diverged[0].index}, {diverged[0].diverged}."
-            )
-    advice = f"Lower train.lr. The other runs are in {path}."
-    return "\n".join([*problems, advice]) if problems else ""
-
-
 def _notes(plan: Plan) -> list[str]:
     def listed(names: tuple[str, ...]) -> str:
         more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""

@@ -16,7 +16,7 @@ from rich.console import Console
 from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.engines.deployment import Elsewhere
 from fedcmi_flwr.engines.driver import train
-from fedcmi_flwr.engines.launch import check_divergence, default_ledger, divergence
+from fedcmi_flwr.engines.launch import default_ledger
 from fedcmi_flwr.engines.nodes import take_census, wait_for_nodes
 from fedcmi_flwr.engines.prepare import Plan, plan_for, prepare
 from fedcmi_flwr.engines.simulation import resources
@@ -28,6 +28,8 @@ from fedcmi_flwr.ledger.store import MANIFEST
 from fedcmi_flwr.outline import read_outline
 from fedcmi_flwr.strategies.placement import Packed
 from fedcmi_flwr.user_code import explain, file_digest
+
+TABLE_WIDTH = 100  # a log has no terminal to ask
 
 
 def serve_launcher(grid: Grid) -> None:
@@ -54,7 +56,7 @@ def serve_launcher(grid: Grid) -> None:
 
 def serve_plainly(grid: Grid, config: Mapping[str, Any]) -> None:
     """Run the study that the run config names, and write for a person who reads the log."""
-    from fedcmi_flwr import report
+    from fedcmi_flwr.report.closing import close
 
     address = os.environ.get("RAY_ADDRESS", "local")
     options = make_options(
@@ -73,18 +75,20 @@ def serve_plainly(grid: Grid, config: Mapping[str, Any]) -> None:
             print(f"{event.value:4.0%} of {job.outline.name}, {event.text}")
 
     _simulate(plan, grid, say)
-    print(_table(plan.job.out))
-    print(f"Report: {report.write(plan.job.out)}")
-    check_divergence(Path(plan.job.out))
+    close(Path(plan.job.out), Console(width=TABLE_WIDTH, color_system=None))
 
 
 def _on_real_nodes(job: Job, grid: Grid) -> Elsewhere:
+    from fedcmi_flwr.analyzer.verbs import analyze, divergence
+    from fedcmi_flwr.report.terminal import show
+
     _emit(Event("status", "Asking the nodes what they hold"))
     censuses, placement = take_census(job, grid)
     train(plan_for(job, censuses), grid, placement, _emit)
-    out = Path(job.out)
-    digest = file_digest(out / MANIFEST)
-    return Elsewhere(_table(job.out), socket.gethostname(), job.out, digest, divergence(out))
+    analysis, table = analyze(job.out), io.StringIO()
+    show(analysis, Console(file=table, width=TABLE_WIDTH))
+    digest = file_digest(Path(job.out, MANIFEST))
+    return Elsewhere(table.getvalue(), socket.gethostname(), job.out, digest, divergence(analysis))
 
 
 def _simulate(plan: Plan, grid: Grid, listener: Listener) -> None:
@@ -106,15 +110,6 @@ def _simulate(plan: Plan, grid: Grid, listener: Listener) -> None:
     # By default the simulation's grid looks for replies only ten times a second.
     vars(grid)["pull_interval"] = 0.005
     train(plan, grid, Packed(nodes), listener)
-
-
-def _table(ledger: str) -> str:
-    from fedcmi_flwr.analyzer import analyze
-    from fedcmi_flwr.report.terminal import show
-
-    text = io.StringIO()
-    show(analyze(ledger), Console(file=text, width=100))
-    return text.getvalue()
 
 
 def _emit(event: Event) -> None:

@@ -7,6 +7,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from fedcmi_flwr.analyzer import analyze
+from fedcmi_flwr.ledger import Ledger
+
 # (point, record ids) -> those records as [m, channels, height, width], uint8 or float
 Images = Callable[[int, Sequence[int]], NDArray[Any]]
 
@@ -18,4 +21,4 @@ def write(ledger: str | os.PathLike[str], *, images: Images | None = None) -> Pa
     """
     from fedcmi_flwr.report.page import write_report  # matplotlib is slow to import
 
-    return write_report(Path(ledger), images)
+    return write_report(analyze(Ledger(ledger).path), images)

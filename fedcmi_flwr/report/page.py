@@ -22,10 +22,12 @@ from fedcmi_flwr.report import Images, curves, portraits, style, tables, words
 MOST_PREVIEWS = 5
 
 
-def write_report(path: Path, images: Images | None) -> Path:
+def write_report(analysis: Analysis, images: Images | None = None) -> Path:
+    """Write the report of a ledger's default analysis into that ledger."""
+    assert analysis.ledger
+    path, analyses = analysis.ledger, [analysis]
     manifest = Ledger(path).manifest
-    analyses = [analyze(path)]
-    if any(point.design == "paper" for point in analyses[0].points):
+    if any(point.design == "paper" for point in analysis.points):
         analyses.append(analyze(path, estimator="paper"))
     try:
         _write_tables(path, analyses)
