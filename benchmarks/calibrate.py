@@ -22,10 +22,10 @@ from fedcmi_flwr.analysis.paper import paper
 from fedcmi_flwr.analysis.pooled import pooled
 from fedcmi_flwr.ledger import Supersample
 
-DEFAULT_RUNS = {"fresh": 16, "mirror": 16, "paper": 45, "audit": 128}
+DEFAULT_RUNS = {"fresh": 16, "mirror": 16, "paper": 45, "audit": 128, "split": 16}
 # The runs in each design's pool. The fresh runs are the first of each mirrored pair.
-SIMULATED_POOL = {"mirror": 4000, "paper": 3000, "audit": 1000}
-DIGITS_POOL = {"mirror": 800, "paper": 300, "audit": 128}
+SIMULATED_POOL = {"mirror": 4000, "paper": 3000, "audit": 1000, "split": 2000}
+DIGITS_POOL = {"mirror": 800, "paper": 300, "audit": 128, "split": 400}
 BOUNDS = ("sqrt", "fast")
 
 
@@ -34,23 +34,20 @@ class Pool:
     """Runs in independent units of equal size: draws, or the single runs of an audit."""
 
     design: str
-    selected: NDArray  # [3, run, K, n], from `gaps.select`
     risks: NDArray  # [run, 3]
-    V: NDArray
-    U: NDArray
+    sample: Supersample | None = None  # a split has none, and so no bounds
 
     @classmethod
-    def of(cls, design: str, sample: Supersample, keep: slice = slice(None)) -> "Pool":
-        V, U = sample.V[keep], sample.U[keep]
-        selected = gaps.select(sample.loss[keep], V, U)
-        return cls(design, selected, selected.mean(axis=(2, 3)).T, V, U)
+    def of(cls, design: str, sample: Supersample) -> "Pool":
+        selected = gaps.select(sample.loss, sample.V, sample.U)
+        return cls(design, selected.mean(axis=(2, 3)).T, sample)
 
     @property
     def unit(self) -> int:
         return RUNS_PER_DRAW.get(self.design, 1)
 
     def resample(self, runs: int, rng: np.random.Generator) -> NDArray:
-        units = rng.integers(len(self.V) // self.unit, size=runs // self.unit)
+        units = rng.integers(len(self.risks) // self.unit, size=runs // self.unit)
         return (self.unit * units[:, None] + np.arange(self.unit)).ravel()
 
     def estimate(self, estimator: str, runs: NDArray) -> dict[str, Estimate]:
@@ -58,16 +55,20 @@ class Pool:
         draw = np.arange(len(runs)) // self.unit
         if estimator == "gaps":
             return gaps.gaps(self.risks[runs], draw)
+        V, U = self.sample.V[runs], self.sample.U[runs]
+        selected = gaps.select(self.sample.loss[runs], V, U)
         if estimator == "pooled":
-            found = pooled(self.selected[:, runs], draw, (0, 1))
+            found = pooled(selected, draw, (0, 1))
         else:
-            found = paper(self.selected[:, runs], self.V[runs], self.U[runs], draw, (0, 1))
+            found = paper(selected, V, U, draw, (0, 1))
         return {name: found.gap_bound[name] for name in BOUNDS}
 
     def truth(self) -> dict[str, float]:
         """What an endless study of this pool finds."""
-        one_draw = np.zeros(len(self.V), dtype=int)
-        found = gaps.gaps(self.risks, one_draw) | pooled(self.selected, one_draw, (0, 1)).gap_bound
+        everything = np.arange(len(self.risks))
+        found = self.estimate("gaps", everything)
+        if self.sample:
+            found |= self.estimate("pooled", everything)
         return {name: estimate.value for name, estimate in found.items()}
 
 
@@ -97,9 +98,13 @@ def calibrate(
     population: Simulated | DigitShards, sizes: dict[str, int], trials: int
 ) -> Iterator[pd.DataFrame]:
     pairs = population.runs("mirror", sizes["mirror"])
-    mirror, fresh = Pool.of("mirror", pairs), Pool.of("fresh", pairs, slice(None, None, 2))
-    others = (Pool.of(kind, population.runs(kind, sizes[kind])) for kind in ("paper", "audit"))
-    for pool in fresh, mirror, *others:
+    pools = [
+        Pool.of("fresh", Supersample(*(array[::2] for array in vars(pairs).values()))),
+        Pool.of("mirror", pairs),
+        *(Pool.of(kind, population.runs(kind, sizes[kind])) for kind in ("paper", "audit")),
+        Pool("split", population.split_risks(sizes["split"])),
+    ]
+    for pool in pools:
         # An audit's intervals claim only its own draw, which has no closed form.
         truth = pool.truth() | ({} if pool.design == "audit" else population.known)
         default = DEFAULT_RUNS[pool.design]
@@ -107,7 +112,7 @@ def calibrate(
         if pool.design == "fresh":
             cases.append(("gaps", 4, trials))
         # The bounds cost far more than the gaps, and the paper's most of all.
-        if pool.design != "audit":
+        if pool.sample:
             cases.append(("pooled", default, trials // 10))
         if pool.design == "paper":
             cases.append(("paper", default, trials // 50))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import fedcmi_flwr
-from fedcmi_flwr.ledger import Ledger, Supersample, supersample
+from fedcmi_flwr.ledger import Ledger, Role, Run, Supersample, supersample
 
 # Trains on the records that a mask [K, 2, n, 2] marks, and returns every record's 0-1 loss.
 Learner = Callable[[NDArray[np.bool_]], NDArray[np.bool_]]
@@ -45,6 +45,18 @@ class Simulated:
             rows.append((learner(trained), V, U, run // per_draw))
         return Supersample(*map(np.array, zip(*rows, strict=True)))
 
+    def split_risks(self, count: int, seed: int = 0) -> NDArray:
+        """[run, 3] under design `split`: a fifth of the clients and of the records are held out."""
+        rng = np.random.default_rng([seed, *b"split"])
+        shape = self.clients, 2, self.samples, 2
+        clients, records = 2 * self.clients, 2 * self.samples
+        # Clients and records come in random order, so the first of each can be the held-out ones.
+        takes_part = (np.arange(clients) >= clients // 5).reshape(-1, 2, 1, 1)
+        chosen = (np.arange(records) >= records // 5).reshape(-1, 2)
+        roles = takes_part & chosen, takes_part & ~chosen, ~takes_part & ~chosen
+        losses = (self.draw(rng, shape)(roles[0]) for _ in range(count))
+        return np.array([[loss[role].mean() for role in roles] for loss in losses])
+
 
 @dataclass(frozen=True)
 class DigitShards:
@@ -54,6 +66,18 @@ class DigitShards:
     known: dict[str, float] = field(default_factory=dict)
 
     def runs(self, design: str, count: int, seed: int = 0) -> Supersample:
+        return supersample(self._train(design, count, seed), 20, "error", 40)
+
+    def split_risks(self, count: int, seed: int = 0) -> NDArray:
+        roles = Role.TRAIN, Role.VAL, Role.UNSEEN
+        return np.array(
+            [
+                [run.losses["error"][-1, run.table.role == role].mean() for role in roles]
+                for run in self._train("split", count, seed)
+            ]
+        )
+
+    def _train(self, design: str, count: int, seed: int) -> list[Run]:
         size = {"draws": count // RUNS_PER_DRAW["paper"]} if design == "paper" else {"runs": count}
         study = {
             "seed": seed,
@@ -66,7 +90,7 @@ class DigitShards:
         }
         out = self.folder / f"digits-{design}"
         fedcmi_flwr.run(study, out=out, engine="local", report=False, quiet=True)
-        return supersample(Ledger(out).runs(0, loss="error")[:count], 20, "error", 40)
+        return Ledger(out).runs(0, loss="error")[:count]
 
 
 def _gaussian_classes(rng: np.random.Generator, shape: Shape) -> tuple[NDArray, NDArray]:

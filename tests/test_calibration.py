@@ -11,12 +11,15 @@ from fedcmi_flwr.analysis.intervals import mean
 
 def measure(name, design, estimator, *, pool, trials):
     population = SIMULATED[name]
-    runs = Pool.of(design, population.runs(design, pool))
+    if design == "split":
+        runs = Pool(design, population.split_risks(pool))
+    else:
+        runs = Pool.of(design, population.runs(design, pool))
     truth = runs.truth() | population.known
     return score(runs, estimator, truth, runs=DEFAULT_RUNS[design], trials=trials)
 
 
-@pytest.mark.parametrize("design", ["fresh", "mirror"])
+@pytest.mark.parametrize("design", ["fresh", "mirror", "split"])
 @pytest.mark.parametrize("name", SIMULATED)
 def test_intervals_for_the_gaps_cover_the_truth(name, design):
     found = measure(name, design, "gaps", pool=1000 if SIMULATED[name].known else 200, trials=500)
