@@ -15,18 +15,20 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import stats
 
+from benchmarks.calibrate_attack import score_attack
 from benchmarks.populations import RUNS_PER_DRAW, SIMULATED, DigitShards, Simulated
 from fedcmi_flwr.analysis import gaps
-from fedcmi_flwr.analysis.intervals import LEVEL, Estimate
+from fedcmi_flwr.analysis.intervals import CONFIDENCE, Estimate
 from fedcmi_flwr.analysis.paper import paper
-from fedcmi_flwr.analysis.pooled import pooled
+from fedcmi_flwr.analysis.pooled import Range, pooled
 from fedcmi_flwr.ledger import Supersample
 
 DEFAULT_RUNS = {"fresh": 16, "mirror": 16, "paper": 45, "audit": 128, "split": 16}
 # The runs in each design's pool. The fresh runs are the first of each mirrored pair.
 SIMULATED_POOL = {"mirror": 4000, "paper": 3000, "audit": 1000, "split": 2000}
-DIGITS_POOL = {"mirror": 800, "paper": 300, "audit": 128, "split": 400}
-BOUNDS = ("sqrt", "fast")
+DIGITS_POOL = {"mirror": 800, "paper": 300, "audit": 256, "split": 400}
+# The bounds cost far more than the gaps, and the paper's most of all.
+TRIALS = {"gaps": 5000, "pooled": 200, "paper": 40, "attack": 200}
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,12 @@ class Pool:
     design: str
     risks: NDArray  # [run, 3]
     sample: Supersample | None = None  # a split has none, and so no bounds
+    loss_range: Range | None = None
 
     @classmethod
-    def of(cls, design: str, sample: Supersample) -> "Pool":
+    def of(cls, design: str, sample: Supersample, loss_range: Range | None) -> "Pool":
         selected = gaps.select(sample.loss, sample.V, sample.U)
-        return cls(design, selected.mean(axis=(2, 3)).T, sample)
+        return cls(design, selected.mean(axis=(2, 3)).T, sample, loss_range)
 
     @property
     def unit(self) -> int:
@@ -58,10 +61,10 @@ class Pool:
         V, U = self.sample.V[runs], self.sample.U[runs]
         selected = gaps.select(self.sample.loss[runs], V, U)
         if estimator == "pooled":
-            found = pooled(selected, draw, (0, 1))
+            found = pooled(selected, draw, self.loss_range)
         else:
-            found = paper(selected, V, U, draw, (0, 1))
-        return {name: found.gap_bound[name] for name in BOUNDS}
+            found = paper(selected, V, U, draw, self.loss_range)
+        return {name: bound for name, bound in found.gap_bound.items() if bound.value is not None}
 
     def truth(self) -> dict[str, float]:
         """What an endless study of this pool finds."""
@@ -78,7 +81,7 @@ def score(
     """One row for each quantity. `student` is the coverage of the plain t interval."""
     rng = np.random.default_rng(seed)
     found = [pool.estimate(estimator, pool.resample(runs, rng)) for _ in range(trials)]
-    quantile = stats.t.ppf((1 + LEVEL) / 2, runs // pool.unit - 1)
+    quantile = stats.t.ppf((1 + CONFIDENCE) / 2, runs // pool.unit - 1)
     rows = {}
     for name in found[0]:
         value, se, low, high = np.array([list(vars(each[name]).values()) for each in found]).T
@@ -94,47 +97,49 @@ def score(
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("quantity")
 
 
-def calibrate(
-    population: Simulated | DigitShards, sizes: dict[str, int], trials: int
-) -> Iterator[pd.DataFrame]:
+def pools(population: Simulated | DigitShards, sizes: dict[str, int]) -> Iterator[Pool]:
     pairs = population.runs("mirror", sizes["mirror"])
-    pools = [
-        Pool.of("fresh", Supersample(*(array[::2] for array in vars(pairs).values()))),
-        Pool.of("mirror", pairs),
-        *(Pool.of(kind, population.runs(kind, sizes[kind])) for kind in ("paper", "audit")),
-        Pool("split", population.split_risks(sizes["split"])),
-    ]
-    for pool in pools:
+    samples = {
+        "fresh": Supersample(*(array[::2] for array in vars(pairs).values())),
+        "mirror": pairs,
+    }
+    samples |= {design: population.runs(design, sizes[design]) for design in ("paper", "audit")}
+    yield from (Pool.of(design, own, population.loss_range) for design, own in samples.items())
+    yield Pool("split", population.split_risks(sizes["split"]))
+
+
+def calibrate(population: Simulated | DigitShards, sizes: dict[str, int]) -> Iterator[pd.DataFrame]:
+    for pool in pools(population, sizes):
         # An audit's intervals claim only its own draw, which has no closed form.
         truth = pool.truth() | ({} if pool.design == "audit" else population.known)
         default = DEFAULT_RUNS[pool.design]
-        cases = [("gaps", default, trials)]
+        cases = [("gaps", default)]
         if pool.design == "fresh":
-            cases.append(("gaps", 4, trials))
-        # The bounds cost far more than the gaps, and the paper's most of all.
+            cases.append(("gaps", 4))
         if pool.sample:
-            cases.append(("pooled", default, trials // 10))
-        if pool.design == "paper":
-            cases.append(("paper", default, trials // 50))
-        for estimator, runs, count in cases:
-            rows = score(pool, estimator, truth, runs=runs, trials=max(count, 1)).reset_index()
+            cases.append(("pooled", default))
+        if pool.design == "paper" and pool.loss_range:
+            cases.append(("paper", default))
+        for estimator, runs in cases:
+            rows = score(pool, estimator, truth, runs=runs, trials=TRIALS[estimator]).reset_index()
             yield rows.assign(design=pool.design, runs=runs, estimator=estimator)
 
 
 def main() -> None:
+    def show(name: str, table: pd.DataFrame) -> None:
+        print(f"\n{name}\n{table.to_string(float_format='{:.4f}'.format)}", flush=True)
+
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=2000, help="for gaps; bounds get a tenth")
-    parser.add_argument(
-        "--keep", type=Path, help="a folder that keeps the digit runs for next time"
-    )
-    arguments = parser.parse_args()
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the digit runs")
+    keep = parser.parse_args().keep
     with tempfile.TemporaryDirectory() as scratch:
         cases = [(name, population, SIMULATED_POOL) for name, population in SIMULATED.items()]
-        cases.append(("digit shards", DigitShards(arguments.keep or Path(scratch)), DIGITS_POOL))
+        cases.append(("digit shards", DigitShards(keep or Path(scratch)), DIGITS_POOL))
         for name, population, sizes in cases:
-            table = pd.concat(calibrate(population, sizes, arguments.trials))
-            table = table.set_index(["design", "runs", "estimator", "quantity"])
-            print(f"\n{name}\n{table.to_string(float_format='{:.4f}'.format)}", flush=True)
+            table = pd.concat(calibrate(population, sizes))
+            show(name, table.set_index(["design", "runs", "estimator", "quantity"]))
+    attacks = {shift: score_attack(shift, TRIALS["attack"]) for shift in (0, 1, 2)}
+    show("the audit's attack", pd.concat(attacks, names=["shift"]))
 
 
 if __name__ == "__main__":

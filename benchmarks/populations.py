@@ -8,10 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import fedcmi_flwr
+from fedcmi_flwr.analysis.bounds import BOUNDS
+from fedcmi_flwr.analysis.gaps import GAPS
+from fedcmi_flwr.analysis.pooled import Range
 from fedcmi_flwr.ledger import Ledger, Role, Run, Supersample, supersample
 
-# Trains on the records that a mask [K, 2, n, 2] marks, and returns every record's 0-1 loss.
-Learner = Callable[[NDArray[np.bool_]], NDArray[np.bool_]]
+# Trains on the records that a mask [K, 2, n, 2] marks, and returns every record's loss.
+Learner = Callable[[NDArray[np.bool_]], NDArray]
 Shape = tuple[int, int, int, int]
 
 RUNS_PER_DRAW = {"fresh": 1, "mirror": 2, "paper": 15}
@@ -25,6 +28,7 @@ class Simulated:
     clients: int
     samples: int
     known: dict[str, float] = field(default_factory=dict)  # what has a closed form
+    loss_range: Range | None = (0, 1)
 
     def runs(self, design: str, count: int, seed: int = 0) -> Supersample:
         rng = np.random.default_rng([seed, *design.encode()])
@@ -64,6 +68,7 @@ class DigitShards:
 
     folder: Path
     known: dict[str, float] = field(default_factory=dict)
+    loss_range: Range = (0, 1)
 
     def runs(self, design: str, count: int, seed: int = 0) -> Supersample:
         return supersample(self._train(design, count, seed), 20, "error", 40)
@@ -128,6 +133,17 @@ def ignores_its_data(rng: np.random.Generator, shape: Shape) -> Learner:
     return lambda trained: rng.random(shape) < difficulty
 
 
+def ignores_its_data_graded(rng: np.random.Generator, shape: Shape) -> Learner:
+    difficulty = rng.beta(2, 8, (*shape[:2], 1, 1))
+    return lambda trained: rng.beta(4 * difficulty, 4 * (1 - difficulty), shape)
+
+
+def averages(rng: np.random.Generator, shape: Shape) -> Learner:
+    """Theorem 6.1's setting: the mean of Gaussian clients' records, under squared loss."""
+    z = rng.normal(size=(*shape[:2], 1, 1, FEATURES)) + rng.normal(size=(*shape, FEATURES))
+    return lambda trained: ((z - z[trained].mean(axis=0)) ** 2).sum(axis=-1)
+
+
 def fails_on_rare_clients(rng: np.random.Generator, shape: Shape) -> Learner:
     """It errs one time in ten, and always on a rare client (2% of them) that took no part."""
     rare = rng.random((*shape[:2], 1, 1)) < 0.02
@@ -138,7 +154,7 @@ def fails_on_rare_clients(rng: np.random.Generator, shape: Shape) -> Learner:
     return learn
 
 
-_NO_GAP = dict.fromkeys(("participation", "out_of_sample", "total", "sqrt", "fast"), 0.0)
+_NO_GAP = dict.fromkeys((*GAPS, *BOUNDS), 0.0)
 _RARE_GAP = {"participation": 0.02 * 0.9, "out_of_sample": 0.0, "total": 0.02 * 0.9}
 
 SIMULATED = {
@@ -146,4 +162,6 @@ SIMULATED = {
     "memoriser": Simulated(nearest_neighbour, clients=10, samples=20),
     "zero gap": Simulated(ignores_its_data, clients=20, samples=20, known=_NO_GAP),
     "rare clients": Simulated(fails_on_rare_clients, clients=20, samples=20, known=_RARE_GAP),
+    "zero gap, graded": Simulated(ignores_its_data_graded, clients=20, samples=20, known=_NO_GAP),
+    "averaging": Simulated(averages, clients=10, samples=4, loss_range=None),
 }

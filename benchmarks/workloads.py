@@ -84,8 +84,8 @@ def write_task(folder: Path) -> NDArray[np.float32]:
     (member,), arrays = start_stack(prepare(job, site.catalog), [(0, 0)])
     population, size = site.catalog.population(study), study.population.samples
     x, y = population.dataset.x.astype(np.float32) / 255, population.dataset.y
-    drawn = np.array(population.records(0, range(len(member.seats.sizes))))
-    seats, rounds = np.flatnonzero(member.seats.takes_part), range(1, study.train.rounds + 1)
+    drawn = np.array(population.records(0, range(len(member.roster))))
+    seats, rounds = np.flatnonzero(member.roster.takes_part), range(1, study.train.rounds + 1)
     rows = np.array([drawn[seat][selected(study, 0, seat, 2 * size)] for seat in seats])
     order = [
         [

@@ -15,7 +15,7 @@ from flwr.clientapp import ClientApp
 from fedcmi_flwr.data.catalog import Catalog, NodeCatalog
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.job import JOB_FILE, Job
-from fedcmi_flwr.messages import pack_tables, unpack_orders
+from fedcmi_flwr.messages import pack_arrays, unpack_orders
 
 if TYPE_CHECKING:
     from fedcmi_flwr.clients.host import Host
@@ -44,12 +44,12 @@ def make_app(find_site: Callable[[Message, Context], Site]) -> ClientApp:
     def train(message: Message, context: Context) -> Message:
         stack = str(message.content.config_records["config"]["stack"])
         answers = find_site(message, context).host.train(unpack_orders(message.content), stack)
-        return Message(pack_tables(answers), reply_to=message)
+        return Message(pack_arrays(answers), reply_to=message)
 
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
         answers = find_site(message, context).host.evaluate(unpack_orders(message.content))
-        return Message(pack_tables(answers), reply_to=message)
+        return Message(pack_arrays(answers), reply_to=message)
 
     @app.query()
     def census(message: Message, context: Context) -> Message:
@@ -81,4 +81,6 @@ def _simulated_site(text: str) -> Site:
     job.enter_folder()
     # A plain `flwr run` tells the fraction only to Ray.
     given = sys.modules["ray"].get_runtime_context().get_assigned_resources()
-    return Site(job.with_options(gpus_per_client=given.get("GPU")), Catalog(), os.cpu_count() or 1)
+    here = None if job.options.ray_address else job.options.nodes
+    job = job.with_options(gpus_per_client=given.get("GPU"))
+    return Site(job, Catalog(), processes=here or os.cpu_count() or 1)

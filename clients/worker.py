@@ -30,6 +30,12 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
+class _Seat:
+    records: Rows
+    trained: Rows  # those that U selects
+
+
+@dataclass(frozen=True)
 class _Part:
     """Those seats of an order that have equally many records."""
 
@@ -59,10 +65,10 @@ class Worker:
         self.trainer = choose_trainer(study, self.model, records, memo)
         self.footprint = Footprint.of(self.model, records, memo.budget)
         self._memo = memo
-        self._training_rows: dict[int, dict[int, Rows]] = defaultdict(dict)
+        self._seats: dict[tuple[int, int], _Seat] = {}  # by run and seat
 
     def forget_runs(self) -> None:
-        self._training_rows.clear()
+        self._seats.clear()
 
     def train(self, orders: list[Order]) -> list[Answer]:
         return self._within_memory(lambda: self._train(orders))
@@ -83,7 +89,7 @@ class Worker:
 
     @torch.no_grad()
     def _evaluate(self, order: Order) -> Answer:
-        records = self.population.records(draw_of(self.study.design, order.run), order.seats)
+        records = [seat.records for seat in self._seats_of(order)]
         self.state.write(self._tensor([order])[0])
         self.model.eval()
         if type(self.model) is Network:
@@ -158,13 +164,17 @@ class Worker:
 
     def _rows(self, order: Order) -> list[Rows]:
         """The records that each task trains on. Nothing else of a client reaches a trainer."""
-        known = self._training_rows[order.run]
-        if new := [seat for seat in order.seats if seat not in known]:
-            records = self.population.records(draw_of(self.study.design, order.run), new)
-            for seat, rows in zip(new, records, strict=True):
-                known[seat] = rows[selected(self.study, order.run, seat, len(rows))]
-        tasks = [known[seat] for seat in order.seats]
+        tasks = [seat.trained for seat in self._seats_of(order)]
         return [np.concatenate(tasks)] if self.study.train.centralized else tasks
+
+    def _seats_of(self, order: Order) -> list[_Seat]:
+        run = order.run
+        if new := [seat for seat in order.seats if (run, seat) not in self._seats]:
+            records = self.population.records(draw_of(self.study.design, run), new)
+            for seat, rows in zip(new, records, strict=True):
+                trained = rows[selected(self.study, run, seat, len(rows))]
+                self._seats[run, seat] = _Seat(rows, trained)
+        return [self._seats[run, seat] for seat in order.seats]
 
     def _tensor(self, orders: list[Order]) -> Tensor:
         return torch.from_numpy(np.stack([o.weights for o in orders])).to(self.records.device)

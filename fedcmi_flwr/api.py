@@ -73,7 +73,8 @@ def run(
     for section, factory in {"model": model, "strategy": strategy}.items():
         if factory is None:
             continue
-        if not callable(factory) or hasattr(factory, "state_dict"):
+        is_built = hasattr(factory, "state_dict") and not isinstance(factory, type)
+        if is_built or not callable(factory):
             raise InputError(
                 f"{section}: pass a function that builds one, as each run needs its own"
             )

@@ -58,6 +58,13 @@ def _parser() -> argparse.ArgumentParser:
     analyze.add_argument("--estimator", choices=["pooled", "paper"], default="pooled")
     loss_arguments(analyze)
     analyze.add_argument("--all-bounds", action="store_true", help="add js, kl, chi2 and moment")
+    analyze.add_argument(
+        "--failure",
+        type=float,
+        default=0.05,
+        metavar="D",
+        help="a certificate's chance to be wrong (0.05)",
+    )
 
     report = verb("report", "write a ledger's figures, tables and HTML page")
     report.add_argument("ledger")

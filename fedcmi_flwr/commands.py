@@ -51,9 +51,9 @@ def report(ledger: str, data: bool) -> None:
 
     images = None
     if data:
-        from fedcmi_flwr.pictures import pictures
+        from fedcmi_flwr.images import images_of
 
-        images = pictures(Path(ledger))
+        images = images_of(Path(ledger))
     print(f"Report: {write(ledger, images=images)}")
 
 

@@ -11,3 +11,8 @@ class RunError(RuntimeError):
 
 class NodeLostError(RunError):
     """A node's process or host went away. A new Flower run may well get past it."""
+
+
+def explain(error: BaseException) -> str:
+    """Someone else's exception, to quote in one of ours."""
+    return f"{type(error).__name__}: {error}"

@@ -26,20 +26,20 @@ def from_array(array: Array) -> NDArray[Any]:
 
 def pack_orders(orders: list[Order], header: dict[str, str]) -> RecordDict:
     fields = [{k: v for k, v in vars(order).items() if k != "weights"} for order in orders]
-    content = pack_tables([{"weights": order.weights} for order in orders])
+    content = pack_arrays([{"weights": order.weights} for order in orders])
     content["config"] = ConfigRecord({**header, "orders": json.dumps(fields)})
     return content
 
 
 def unpack_orders(content: RecordDict) -> list[Order]:
     fields = json.loads(str(content.config_records["config"]["orders"]))
-    pairs = zip(fields, unpack_tables(content), strict=True)
+    pairs = zip(fields, unpack_arrays(content), strict=True)
     return [Order(**own, weights=arrays["weights"]) for own, arrays in pairs]
 
 
-def pack_tables(tables: list[Answer]) -> RecordDict:
-    layout = [{name: (a.dtype.str, a.shape) for name, a in table.items()} for table in tables]
-    data = b"".join(a.ravel().data for table in tables for a in table.values())
+def pack_arrays(parts: list[Answer]) -> RecordDict:
+    layout = [{name: (a.dtype.str, a.shape) for name, a in part.items()} for part in parts]
+    data = b"".join(a.ravel().data for part in parts for a in part.values())
     return RecordDict(
         {
             "layout": ConfigRecord({"tables": json.dumps(layout)}),
@@ -48,13 +48,13 @@ def pack_tables(tables: list[Answer]) -> RecordDict:
     )
 
 
-def unpack_tables(content: RecordDict) -> list[Answer]:
+def unpack_arrays(content: RecordDict) -> list[Answer]:
     data, offset = content.array_records["arrays"]["bytes"].data, 0
-    tables: list[Answer] = []
+    parts: list[Answer] = []
     for layout in json.loads(str(content.config_records["layout"]["tables"])):
-        tables.append({})
+        parts.append({})
         for name, (dtype, shape) in layout.items():
             values = np.frombuffer(data, dtype, math.prod(shape), offset)
-            tables[-1][name] = values.reshape(shape)
+            parts[-1][name] = values.reshape(shape)
             offset += values.nbytes
-    return tables
+    return parts

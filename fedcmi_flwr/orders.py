@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float32]
+Reduce = Literal["sum", "each"]
 
 # Training answers with
 #   "loss" [seats]: the received model's loss on each seat's first batch;
@@ -26,7 +27,7 @@ class Order:
     round: int
     seats: list[int]
     weights: Vector
-    reduce: Literal["sum", "each"] = "sum"
+    reduce: Reduce = "sum"
     lr: float | None = None  # a strategy's own, in place of train.lr
     proximal_mu: float = 0.0
     # Other nodes have the rest of the run's seats, so a sum must come back unrounded, as float64.

@@ -14,7 +14,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study import BUILT_IN_SOURCES, Panel, Point, Section, Study
+from fedcmi_flwr.nesting import flatten
+from fedcmi_flwr.study import BUILT_IN_SOURCES, Panel, Point, Section, Study, is_embedding_file
 
 MAX_POINTS = 1000
 Keys = dict[str, Any]
@@ -83,15 +84,6 @@ def parse_override(text: str) -> tuple[str, Any]:
         return key, value
 
 
-def flatten(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested tables as (dotted key, value) pairs."""
-    for key, value in keys.items():
-        if isinstance(value, dict):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
 def _find(study: str | Path) -> Path:
     file, ready = Path(study).expanduser(), ready_studies()
     if file.is_file():
@@ -150,7 +142,7 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
     is_path = {
         "data.source": text not in BUILT_IN_SOURCES,
         "data.root": True,
-        "population.embedding": text.endswith(".npy"),
+        "population.embedding": is_embedding_file(text),
         "model.name": ".py:" in text,
         "strategy.name": ".py:" in text,
     }.get(key, False)

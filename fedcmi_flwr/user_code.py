@@ -2,20 +2,18 @@
 
 import base64
 import functools
-import hashlib
 import importlib
 import inspect
-import site
 import sys
-import sysconfig
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.digests import code_digest, text_digest
+from fedcmi_flwr.errors import InputError, explain
 from fedcmi_flwr.study import Section
 
 
@@ -24,9 +22,7 @@ class Code(Section):
 
     digest: str  # changes when the factory does
     source: str | None = None  # of `file.py:build`
-    packed: str | None = (
-        None  # a Python callable, packed by this program and never read from a file
-    )
+    packed: str | None = None  # a callable, packed by this program and never read from a file
 
 
 def is_reference(name: str) -> bool:
@@ -37,17 +33,17 @@ def read_code(reference: str, key: str) -> Code:
     """The code behind `file.py:build` or `module:build`. `key` names the study key in errors."""
     place = reference.rpartition(":")[0]
     if not place.endswith(".py"):
-        return Code(digest=_digest(_describe(inspect.getmodule(factory(reference, None, key)))))
+        return Code(digest=code_digest(inspect.getmodule(factory(reference, None, key))))
     try:
         source = Path(place).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"{key}: cannot read {place}: {error}") from None
-    return Code(digest=_digest(source), source=source)
+    return Code(digest=text_digest(source), source=source)
 
 
 def pack_code(function: Callable[..., Any]) -> Code:
     packed = base64.b64encode(cloudpickle.dumps(function)).decode()
-    return Code(digest=_digest(_describe(function)), packed=packed)
+    return Code(digest=code_digest(function), packed=packed)
 
 
 def factory(reference: str, code: Code | None, key: str) -> Callable[..., Any]:
@@ -64,64 +60,12 @@ def factory(reference: str, code: Code | None, key: str) -> Callable[..., Any]:
         raise InputError(f"{key}: cannot load {reference}: {explain(error)}") from error
 
 
-def explain(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
-
-
 @functools.cache
 def _execute(file: str, source: str) -> types.ModuleType:
-    module = types.ModuleType(f"fedcmi_user_{_digest(source)}")
+    module = types.ModuleType(f"fedcmi_user_{text_digest(source)}")
     module.__file__ = file
     sys.modules[module.__name__] = module
     if str(Path(file).parent) not in sys.path:  # so that it can import its neighbours
         sys.path.append(str(Path(file).parent))
     exec(compile(source, file, "exec"), vars(module))
     return module
-
-
-def _describe(thing: Any, within: tuple[int, ...] = ()) -> str:
-    """Text that is the same in every process, and follows all of the user's code that is used."""
-
-    def inner(*parts: Any) -> str:
-        return repr([_describe(part, (*within, id(thing))) for part in parts])
-
-    if isinstance(thing, str | int | float | Path | None):
-        return repr(thing)
-    if id(thing) in within:
-        return "itself"
-    if isinstance(thing, functools.partial):
-        return inner(thing.func, thing.args, thing.keywords)
-    if isinstance(thing, Mapping):
-        return inner(*thing.items())
-    if isinstance(thing, list | tuple):
-        return inner(*thing)
-    if inspect.iscode(thing):  # there may be no source, as for a function typed at a prompt
-        return thing.co_code.hex() + inner(thing.co_consts, thing.co_names)
-    if _is_installed(thing):
-        return getattr(thing, "__name__", type(thing).__name__)
-    if inspect.ismodule(thing):
-        return inspect.getsource(thing)
-    if inspect.isfunction(thing):
-        used = inspect.getclosurevars(thing)
-        return inner(thing.__code__, thing.__defaults__, used.nonlocals, used.globals)
-    if inspect.isclass(thing):
-        return inner(thing.__bases__, [v for v in vars(thing).values() if inspect.isfunction(v)])
-    return inner(type(thing), getattr(thing, "__dict__", None))
-
-
-def _is_installed(thing: Any) -> bool:
-    module = inspect.getmodule(thing) or inspect.getmodule(type(thing))
-    if module is None or module.__name__ == "__main__":
-        return False
-    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    file = getattr(module, "__file__", None)
-    return file is None or not file.endswith(".py") or file.startswith(libraries)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def file_digest(path: str | Path) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

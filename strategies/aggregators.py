@@ -1,12 +1,12 @@
 """How one run turns its clients' updates into new weights."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 
 from fedcmi_flwr.data.designs import Roster
-from fedcmi_flwr.orders import Answer, Order, Vector
+from fedcmi_flwr.orders import Answer, Order, Reduce, Vector
 from fedcmi_flwr.seeds import Purpose, generator
 from fedcmi_flwr.study import Study
 
@@ -14,6 +14,9 @@ Answered = list[tuple[Order, Answer]]
 
 
 class Aggregator(Protocol):
+    reduce: ClassVar[Reduce]
+    resumable: ClassVar[bool]  # whether the weights are all the state that it has
+
     def orders(self, plain: Order) -> list[Order]:
         """This round's orders, given the one that plain FedAvg would send."""
 
@@ -25,13 +28,15 @@ class Aggregator(Protocol):
 class Average:
     """FedAvg: the clients' weights, averaged by their numbers of training records."""
 
-    seats: Roster
+    roster: Roster
+    reduce: ClassVar[Reduce] = "sum"
+    resumable: ClassVar[bool] = True
 
     def orders(self, plain: Order) -> list[Order]:
         return [plain]
 
     def combine(self, weights: Vector, answered: Answered) -> Vector:
-        records = sum(int(self.seats.trained[order.seats].sum()) for order, _ in answered)
+        records = sum(int(self.roster.trained[order.seats].sum()) for order, _ in answered)
         first, *others = (answer["update"][0] for _, answer in answered)
         # Partial sums are float64, so adding them up rounds only once, in whatever groups.
         return weights + sum(others, first).astype(np.float32, copy=False) / np.float32(records)
@@ -43,9 +48,11 @@ class ClippedAverage:
 
     study: Study
     trainable: int  # buffers lie past this in the vector; they get no noise, so they do not move
+    reduce: ClassVar[Reduce] = "each"
+    resumable: ClassVar[bool] = True
 
     def orders(self, plain: Order) -> list[Order]:
-        return [replace(plain, reduce="each")]
+        return [replace(plain, reduce=self.reduce)]
 
     def combine(self, weights: Vector, answered: Answered) -> Vector:
         privacy, order = self.study.privacy, answered[0][0]

@@ -54,7 +54,7 @@ def check_answer(member: Member, order: Order, answer: Answer, *, training: bool
         rows = len(order.seats) if order.reduce == "each" else 1
         shapes = {"update": (rows, order.weights.size), "loss": (len(order.seats),)}
     else:
-        records = int(member.seats.sizes[order.seats].sum())
+        records = int(member.roster.sizes[order.seats].sum())
         shapes = dict.fromkeys(("record", *ranges), (records,))
     for name, shape in {"finite": (), **shapes}.items():
         if name not in answer:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -18,13 +18,13 @@ from flwr.serverapp import strategy as built_in
 from flwr.serverapp.strategy import Strategy
 
 from fedcmi_flwr.data.designs import Roster
-from fedcmi_flwr.errors import InputError, RunError
-from fedcmi_flwr.orders import Order, Vector
+from fedcmi_flwr.errors import InputError, RunError, explain
+from fedcmi_flwr.orders import Order, Reduce, Vector
 from fedcmi_flwr.seeds import Purpose, integer
 from fedcmi_flwr.strategies.aggregators import Answered, Average
 from fedcmi_flwr.strategies.grids import FIRST_NODE, StandInGrid
 from fedcmi_flwr.study import Study
-from fedcmi_flwr.user_code import Code, explain, factory, is_reference
+from fedcmi_flwr.user_code import Code, factory, is_reference
 
 Shapes = dict[str, tuple[int, ...]]
 _MINIMUMS = ("min_available_nodes", "min_train_nodes")
@@ -75,8 +75,11 @@ def _why_unusable(strategy: object, clients: int) -> str | None:
 class Foreign:
     """The strategy gets the trainable parameters. Buffers pass it by, and are averaged."""
 
-    def __init__(self, study: Study, strategy: Strategy, seats: Roster, shapes: Shapes) -> None:
-        self._study, self._strategy, self._seats, self._shapes = study, strategy, seats, shapes
+    reduce: ClassVar[Reduce] = "each"
+    resumable: ClassVar[bool] = False
+
+    def __init__(self, study: Study, strategy: Strategy, roster: Roster, shapes: Shapes) -> None:
+        self._study, self._strategy, self._roster, self._shapes = study, strategy, roster, shapes
         self._trainable = sum(math.prod(shape) for shape in shapes.values())
         self._config = ConfigRecord({"lr": study.train.lr})
         self._has_moved = False
@@ -106,7 +109,7 @@ class Foreign:
                     plain,
                     seats=own,
                     weights=self._vector(records[record], buffers),
-                    reduce="each",
+                    reduce=self.reduce,
                     lr=lr,
                     proximal_mu=mu,
                 )
@@ -118,11 +121,11 @@ class Foreign:
         buffers = weights[self._trainable :]
         if answered:
             sums: Answered = [
-                (order, {"update": self._seats.trained[None, order.seats] @ changes})
+                (order, {"update": self._roster.trained[None, order.seats] @ changes})
                 for order, answer in answered
                 for changes in [answer["update"][:, self._trainable :]]
             ]
-            buffers = Average(self._seats).combine(buffers, sums)
+            buffers = Average(self._roster).combine(buffers, sums)
         with self._calling("aggregate_train", 1):
             arrays, _ = self._strategy.aggregate_train(self._plain.round, replies)
             self._has_moved |= arrays is not None
@@ -137,7 +140,7 @@ class Foreign:
             ):
                 sent = self._sent[seat]
                 metrics = {
-                    "num-examples": int(self._seats.trained[seat]),
+                    "num-examples": int(self._roster.trained[seat]),
                     # A loss gets no noise, so under privacy the weights must not depend on it.
                     "train_loss": float(loss) if self._study.privacy.level == "none" else 1.0,
                 }

@@ -28,12 +28,12 @@ class LossHook:
             return
         rounds = np.array(member.study.evaluated_rounds)
         losses = {name: np.stack(rows) for name, rows in member.losses.items()}
-        self._finish(member, Run(member.run, member.seats.draw, table, rounds, losses))
+        self._finish(member, Run(member.run, member.roster.draw, table, rounds, losses))
 
     def diverged(self, member: Member, reason: str) -> None:
         table = Table(**{name: column[:0] for name, column in vars(_table(member)).items()})
         nothing = np.empty(0, np.int64)
-        self._finish(member, Run(member.run, member.seats.draw, table, nothing, {}, reason))
+        self._finish(member, Run(member.run, member.roster.draw, table, nothing, {}, reason))
 
     def _finish(self, member: Member, run: Run) -> None:
         self.ledger.save_run(member.point, run)
@@ -41,22 +41,18 @@ class LossHook:
 
 
 def _table(member: Member) -> Table:
-    seats, study = member.seats, member.study
+    roster, study = member.roster, member.study
     chosen = np.concatenate(
-        [selected(study, member.run, seat, size) for seat, size in enumerate(seats.sizes.tolist())]
+        [selected(study, member.run, seat, size) for seat, size in enumerate(roster.sizes.tolist())]
     )
-    seat = np.repeat(np.arange(len(seats.sizes)), seats.sizes)
-    sizes, trained = seats.sizes[seat], seats.trained[seat]
-    role = np.where(
-        seats.takes_part[seat],
-        np.where(chosen, Role.TRAIN, Role.VAL),
-        np.where(chosen, Role.SPARE, Role.UNSEEN),
-    )
+    seat = np.repeat(np.arange(len(roster)), roster.sizes)
+    sizes, trained = roster.sizes[seat], roster.trained[seat]
+    role = Role.of(roster.takes_part[seat], chosen)
     place = np.full(len(role), -1) if study.design.kind == "split" else np.arange(len(role))
     return Table(
         record=member.records.astype(np.int64),
-        client=seats.clients[seat].astype(np.int32),
-        role=role.astype(np.int8),
+        client=roster.clients[seat].astype(np.int32),
+        role=role,
         weight=(sizes / np.where(chosen, trained, sizes - trained)).astype(np.float32),
         place=place.astype(np.int32),
     )
@@ -65,8 +61,8 @@ def _table(member: Member) -> Table:
 def _blown_up(member: Member, table: Table) -> str | None:
     """A loss can explode without overflowing, and would then pass for an enormous gap."""
     schema = member.census.schema
-    *_, name = schema.losses
-    final = float(member.losses[name][-1][table.role == Role.TRAIN].mean(dtype=np.float64))
+    last = member.losses[schema.training_loss][-1]
+    final = float(last[table.role == Role.TRAIN].mean(dtype=np.float64))
     guessing = 0.0 if schema.classes is None else math.log(schema.outputs)
     start = max(member.untrained_loss, guessing)
     if final <= member.study.train.diverged_above * start or not start:

@@ -7,9 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.census import Census
-from fedcmi_flwr.data.designs import Roster
-from fedcmi_flwr.strategies.aggregators import Aggregator
+from fedcmi_flwr.data.designs import Roster, training_seats
+from fedcmi_flwr.models.state import State
+from fedcmi_flwr.strategies.aggregators import Aggregator, Average, ClippedAverage
+from fedcmi_flwr.strategies.foreign import Foreign, make_strategy
 from fedcmi_flwr.study import Study
+from fedcmi_flwr.user_code import Code
 
 
 @dataclass(eq=False)
@@ -18,7 +21,7 @@ class Member:
     run: int
     study: Study
     census: Census
-    seats: Roster
+    roster: Roster
     aggregator: Aggregator
     untrained_loss: float = 0.0  # in round 1; the yardstick for divergence
     records: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
@@ -29,3 +32,14 @@ class Member:
     def key(self) -> str:
         """The name of its weights in the stack's ArrayRecord."""
         return f"{self.point}/{self.run}"
+
+
+def make_aggregator(
+    study: Study, roster: Roster, state: State, code: dict[str, Code]
+) -> Aggregator:
+    if study.strategy.name != "fedavg":
+        strategy = make_strategy(study, code, len(training_seats(study, roster, 0, 1)))
+        return Foreign(study, strategy, roster, state.shapes)
+    if study.privacy.level == "client":
+        return ClippedAverage(study, sum(p.numel() for p in state.trainable.values()))
+    return Average(roster)

@@ -33,7 +33,7 @@ class Packed:
     split_above: int = SPLIT_ABOVE
 
     def tile(self, orders: list[tuple[Member, Order]]) -> Tiles:
-        costs = [member.seats.sizes[o.seats] * float(o.weights.size) for member, o in orders]
+        costs = [member.roster.sizes[o.seats] * float(o.weights.size) for member, o in orders]
         share = sum(cost.sum() for cost in costs) / len(self.nodes)
         tiles: Tiles = defaultdict(list)
         before = 0.0
@@ -64,7 +64,7 @@ class Pinned:
         tiles: Tiles = defaultdict(list)
         for member, order in orders:
             for seat in order.seats:
-                client = member.census.names[member.seats.clients[seat]]
+                client = member.census.names[member.roster.clients[seat]]
                 tiles[self.nodes[client]].append(replace(order, seats=[seat], partial=True))
         return tiles
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,6 @@ from fedcmi_flwr.errors import RunError
 from fedcmi_flwr.ledger import Checkpoint
 from fedcmi_flwr.messages import from_array, to_array
 from fedcmi_flwr.strategies.exchange import exchange
-from fedcmi_flwr.strategies.foreign import Foreign
 from fedcmi_flwr.strategies.member import Member
 from fedcmi_flwr.strategies.selected import SelectedFedAvg
 
@@ -27,12 +27,12 @@ class Rounds:
     checkpoint_every: float
     after_round: Callable[[list[Member], int], None]
 
-    def play(self, strategy: SelectedFedAvg, arrays: ArrayRecord) -> None:
-        """Train a stack to its end, from the ledger's checkpoint if that is this stack's."""
+    def play(
+        self, strategy: SelectedFedAvg, arrays: ArrayRecord, checkpoint: Checkpoint | None
+    ) -> None:
+        """Train a stack to its end, from its checkpoint if it has one."""
         members, ledger = strategy.members, strategy.hook.ledger
-        # A foreign strategy has state of its own that cannot be stored, so its stack starts over.
-        resumable = not any(isinstance(member.aggregator, Foreign) for member in members)
-        checkpoint = ledger.checkpoint()
+        resumable = all(member.aggregator.resumable for member in members)
         round_ = _restore(members, arrays, checkpoint) if checkpoint else 0
         if not checkpoint:  # even an empty one makes a resumed run use the same stack and tiles
             ledger.save_checkpoint(_capture(members, arrays, 0))
@@ -40,16 +40,16 @@ class Rounds:
         while not all(member.done for member in members):
             try:
                 trained = self._round(strategy, arrays, round_ + 1)
-            except RunError as error:
+            except RunError:
                 if resumable:
-                    _save_if_possible(strategy, arrays, round_, error)
+                    with suppress(RunError):  # a full disk, say: the first error is what matters
+                        ledger.save_checkpoint(_capture(members, arrays, round_))
                 raise
             arrays, round_ = trained, round_ + 1
             self.after_round(members, round_)
             if resumable and time.monotonic() - saved >= self.checkpoint_every:
                 ledger.save_checkpoint(_capture(members, arrays, round_))
                 saved = time.monotonic()
-        ledger.clear_checkpoint()
 
     def _round(self, strategy: SelectedFedAvg, arrays: ArrayRecord, round_: int) -> ArrayRecord:
         name = strategy.placement.name
@@ -61,15 +61,6 @@ class Rounds:
         messages = strategy.configure_evaluate(round_, trained, self.config, self.grid)
         strategy.aggregate_evaluate(round_, exchange(self.grid, messages, name, self.timeout))
         return trained
-
-
-def _save_if_possible(
-    strategy: SelectedFedAvg, arrays: ArrayRecord, round_: int, cause: RunError
-) -> None:
-    try:
-        strategy.hook.ledger.save_checkpoint(_capture(strategy.members, arrays, round_))
-    except RunError:  # a full disk, say: the last checkpoint stands, and the first error matters
-        raise cause from None
 
 
 def _capture(members: list[Member], arrays: ArrayRecord, round_: int) -> Checkpoint:

@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedcmi_flwr.data.designs import training_seats
 from fedcmi_flwr.errors import RunError
-from fedcmi_flwr.messages import from_array, pack_orders, to_array, unpack_tables
+from fedcmi_flwr.messages import from_array, pack_orders, to_array, unpack_arrays
 from fedcmi_flwr.orders import Order
 from fedcmi_flwr.strategies.aggregators import Answered
 from fedcmi_flwr.strategies.exchange import check_answer
@@ -40,7 +40,7 @@ class SelectedFedAvg(Strategy):
     ) -> Iterable[Message]:
         self._arrays, orders = arrays, []
         for member in self._active():
-            seats = training_seats(member.study, member.seats, member.run, server_round)
+            seats = training_seats(member.study, member.roster, member.run, server_round)
             plain = self._order(member, server_round, seats.tolist(), arrays)
             orders += [(member, order) for order in member.aggregator.orders(plain)]
         return self._messages(orders, config, MessageType.TRAIN)
@@ -69,7 +69,7 @@ class SelectedFedAvg(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         orders = [
-            (member, self._order(member, server_round, [*range(len(member.seats.sizes))], arrays))
+            (member, self._order(member, server_round, [*range(len(member.roster))], arrays))
             for member in self._active()
             if server_round in member.study.evaluated_rounds
         ]
@@ -103,7 +103,7 @@ class SelectedFedAvg(Strategy):
             if node not in by_node:
                 raise RunError(f"{self.placement.name(node)} gave no answer")
             try:
-                unpacked = unpack_tables(by_node[node].content)
+                unpacked = unpack_arrays(by_node[node].content)
                 for order, answer in zip(orders, unpacked, strict=True):
                     member = self._by_run[order.point, order.run]
                     check_answer(member, order, answer, training=training)

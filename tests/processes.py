@@ -133,15 +133,14 @@ class Cluster:
         del env["RAY_ADDRESS"]
         ray = "ray start --num-cpus=1 --object-store-memory=200000000 --disable-usage-stats --block"
         script = f"""
-            mount -t tmpfs none /tmp && cd /tmp && hostname worker && mkdir -p "$HOME"
+            mount --rbind {ROOT} /mnt && mount -t tmpfs none /tmp
+            mkdir -p {ROOT} && mount --rbind /mnt {ROOT}  # the checkout may itself lie under /tmp
+            cd /tmp && hostname worker && mkdir -p "$HOME"
             echo 'provider: {{type: local}}' > "$HOME/ray_bootstrap_config.yaml"
             until ip addr add 10.77.0.2/24 dev worker 2>/dev/null; do sleep 0.1; done
             ip link set lo up && ip link set worker up
             exec {ray} --address={self.address} --node-ip-address=10.77.0.2
         """
-        # The checkout may itself lie under /tmp, so it is put back.
-        keep = f"mount --rbind {ROOT} /mnt && mount -t tmpfs none /tmp && mkdir -p {ROOT}"
-        script = script.replace("mount -t tmpfs none /tmp", f"{keep} && mount --rbind /mnt {ROOT}")
         isolated = ["unshare", "--net", "--mount", "--uts", "bash", "-c", script]
         self.worker = self.keeper.start(isolated, env, self.log)
         mine = os.readlink("/proc/self/ns/net")  # noqa: PTH115

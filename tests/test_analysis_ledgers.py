@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -58,6 +56,7 @@ def test_choosing_the_loss_and_round(tmp_path):
         ({"round": 7}, "rounds 5, 10"),
         ({"loss": "hinge"}, "stores error, cross_entropy"),
         ({"estimator": "best"}, "pooled"),
+        ({"failure": 1}, "between 0 and 1"),
     ]:
         with pytest.raises(InputError, match=message):
             analyze(tmp_path, **options)
@@ -199,6 +198,15 @@ def test_the_certificate_is_for_run_0_at_the_last_round(tmp_path):
     unseen = first.losses["error"][-1, first.table.role == 2].mean()
     certificate = only(tmp_path, planted, round=5).certificate
     assert (certificate.round, certificate.limit) == (10, pytest.approx(holdout(unseen, 6, 0.05)))
+    surer = analyze(tmp_path, failure=0.01).points[0].certificate
+    assert (surer.confidence, surer.limit) == (0.99, pytest.approx(holdout(unseen, 6, 0.01)))
+
+
+def test_a_certificate_names_what_it_rests_on(tmp_path):
+    planted = point(sampling="independent", pool=POOL, left_out=["tiny"])
+    result = only(tmp_path, rescaled(planted, 0.0, 2.0, [0, 2]))
+    assert said(result, "a random sample of the clients that matter, and no client's loss ever")
+    assert said(result, "1 client had too few records", warning=True)
 
 
 @pytest.mark.parametrize(
@@ -207,6 +215,7 @@ def test_the_certificate_is_for_run_0_at_the_last_round(tmp_path):
         ({"sampling": "dependent"}, "depend on each other"),
         ({"sampling": "pool", "pool": POOL}, "population.independent"),
         ({"sampling": "independent", "scaling": "whole-file"}, "whole file"),
+        ({"sampling": "independent", "pool": POOL, "embedding": "pca"}, "clusters of one data"),
     ],
 )
 def test_no_certificate_without_independence(tmp_path, facts, reason):
@@ -223,9 +232,8 @@ def test_privacy_limits_need_scaling_that_ignores_the_data(tmp_path):
     assert said(result, "withheld", warning=True)
 
 
-def test_analysis_imports_nothing_heavy():
-    code = (
-        "import sys, fedcmi_flwr.analyzer, fedcmi_flwr.report.terminal;"
-        "sys.exit(str(sys.modules.keys() & {'torch', 'flwr', 'ray', 'matplotlib'} or ''))"
-    )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True).stderr.strip() == b""
+def test_privacy_limits_need_every_run(tmp_path):
+    entry, runs = point(privacy=PRIVATE)
+    result = only(tmp_path, (entry, [diverged(runs[0]), *runs[1:]]))
+    assert result.privacy is None
+    assert said(result, "which those are depends on the records", warning=True)

@@ -145,6 +145,18 @@ def test_a_gap_narrower_than_the_grid_is_still_bounded():
     assert point.gap_bound["chi2"].value >= point.gap["total"].value > 0.039
 
 
+def test_one_huge_loss_does_not_hide_a_memoriser():
+    rng = np.random.default_rng(0)
+    selected = rng.uniform(0.4, 0.6, (3, 16, 20, 20))
+    selected[0] -= 0.4
+    selected[1, 0, 0, 0] = 300
+    terms = analyze(tensor(selected, rng)).points[0].terms["out_of_sample"]
+    assert terms["mi_single"].value > 0.6
+    assert terms["mi_diff"].value == pytest.approx(np.log(2))
+    second_moment = ((selected[1] - selected[0]) ** 2).mean()
+    assert terms["diff_sq"].value == pytest.approx(second_moment, rel=0.01)
+
+
 def test_the_interval_of_a_few_draws_is_students():
     sample = np.random.default_rng(0).normal(size=7)
     estimate = mean(sample)

@@ -154,6 +154,11 @@ def test_a_memoriser_reveals_every_bit():
         assert level.attack.auc.value == level.attack.rates[1].true_positive.value == 1
 
 
+def test_a_memoriser_is_always_caught_as_soon_as_a_rate_is_given():
+    V, U, trained = bits(np.random.default_rng(0), 40, 4, 5)
+    assert audit(~trained, V, U).records.attack.rates[0].true_positive.value == 1
+
+
 def test_rates_that_the_runs_cannot_support_are_withheld():
     found = audit(*shifted(1, runs=64))
     rates = found.records.attack.rates
@@ -177,8 +182,8 @@ def test_bad_input_is_refused():
     loss, V, U = shifted(1, runs=8)
     for arguments, message in [
         ((loss[:4], V[:4], U[:4]), "at least 8 runs"),
-        ((loss, V, U[..., :2]), "shapes"),
-        ((loss * np.inf, V, U), "finite"),
+        ((loss, V, U[..., :2]), "`U` has shape"),
+        ((loss * np.inf, V, U), "NaN or infinity"),
         ((loss, V + 1, U), "only 0 and 1"),
     ]:
         with pytest.raises(InputError, match=message):

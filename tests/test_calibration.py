@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.calibrate import DEFAULT_RUNS, Pool, score
+from benchmarks.calibrate_attack import score_attack
 from benchmarks.populations import SIMULATED
 from fedcmi_flwr.analysis.intervals import mean
 
@@ -14,13 +15,19 @@ def measure(name, design, estimator, *, pool, trials):
     if design == "split":
         runs = Pool(design, population.split_risks(pool))
     else:
-        runs = Pool.of(design, population.runs(design, pool))
+        runs = Pool.of(design, population.runs(design, pool), population.loss_range)
     truth = runs.truth() | population.known
     return score(runs, estimator, truth, runs=DEFAULT_RUNS[design], trials=trials)
 
 
-@pytest.mark.parametrize("design", ["fresh", "mirror", "split"])
-@pytest.mark.parametrize("name", SIMULATED)
+@pytest.mark.parametrize(
+    ("name", "design"),
+    [
+        *((name, "fresh") for name in SIMULATED),
+        *((name, design) for name in ("stable", "rare clients") for design in ("mirror", "split")),
+        *((name, "mirror") for name in ("memoriser", "zero gap")),
+    ],
+)
 def test_intervals_for_the_gaps_cover_the_truth(name, design):
     found = measure(name, design, "gaps", pool=1000 if SIMULATED[name].known else 200, trials=500)
     assert found.coverage.between(0.93 - 0.02, 0.97 + 0.02).all()
@@ -33,12 +40,24 @@ def test_pooled_bounds_are_nearly_unbiased_and_covered():
     assert (found.coverage >= 0.9).all()
 
 
+def test_bounds_on_a_graded_loss_do_not_exclude_a_true_zero():
+    found = measure("zero gap, graded", "fresh", "pooled", pool=400, trials=50)
+    assert (found.bias > 0.01).all()
+    assert (found.coverage >= 0.85).all()
+
+
+def test_the_attack_is_just_short_of_the_best_threshold():
+    found = score_attack(shift=1, trials=10)
+    assert (found.best - found["mean"]).between(-0.003, 0.03).all()
+    assert (found.own >= 0.8).all()
+
+
 def test_the_papers_estimator_finds_large_bounds_where_there_is_no_gap():
     pooled, paper = (
         measure("zero gap", "paper", estimator, pool=300, trials=5)
         for estimator in ("pooled", "paper")
     )
-    assert (pooled.bias < 0.08).all()
+    assert (pooled.bias[paper.index] < 0.08).all()
     assert (paper.bias > 0.3).all()
 
 

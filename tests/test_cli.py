@@ -51,7 +51,8 @@ def test_analysis_and_help_import_no_torch_flower_or_ray():
     train()
     code = (
         "import sys; from fedcmi_flwr.cli import main; assert main(['analyze', 'ledger']) == 0; "
-        "assert not {'torch', 'flwr', 'ray'} & set(sys.modules); main(['run', '--help'])"
+        "assert not {'torch', 'flwr', 'ray', 'matplotlib'} & set(sys.modules); "
+        "main(['run', '--help'])"
     )
     assert "--dry-run" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
@@ -64,6 +65,12 @@ def test_a_dry_run_counts_what_is_left_and_writes_nothing(small, capsys):
     train()
     assert main(arguments) == 0
     assert "3 to train" in capsys.readouterr().out
+
+
+def test_a_dry_run_takes_a_strategy_that_sends_nothing(small, capsys):
+    idle = ["--set", "strategy.name=FedAvg", "--set", "strategy.options.fraction_train=0.0"]
+    assert main(["run", small, "--dry-run", *idle]) == 0
+    assert "2 to train" in capsys.readouterr().out
 
 
 def test_exact_and_studies(capsys):
@@ -104,6 +111,7 @@ def test_bad_input_exits_with_2_before_anything_starts(arguments, message, capsy
 def test_each_gpu_is_shared_by_as_many_actors_as_fit(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert resources(Options(gpus_per_client=0.3)) == Resources(6, 1, 0.3, 2)
+    assert resources(Options(gpus_per_client=0.3, nodes=4)).nodes == 4
     assert resources(Options()) == Resources(2, 1, 1.0, 2)
     assert resources(Options(device="cpu")).gpus_each == 0
 

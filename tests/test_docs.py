@@ -40,7 +40,7 @@ def test_every_study_key_is_documented():
     for section, field in Study.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             for key in field.annotation.model_fields:
-                assert f"`{section}.{key}" in page("study") + page("data")
+                assert re.search(rf"`{section}\.{key}\b", page("study") + page("data"))
 
 
 def test_every_command_option_and_ready_study_is_documented():

@@ -226,9 +226,10 @@ def maps(process):
         return []
 
 
-def test_the_simulation_feeds_more_actors_than_this_machine_has_cores():
+def test_the_simulation_feeds_more_actors_than_this_machine_has_cores(monkeypatch):
     from flwr.server.superlink.fleet.vce import vce_api
 
+    monkeypatch.setattr(vce_api, "ThreadPoolExecutor", vce_api.ThreadPoolExecutor)  # to restore it
     runpy.run_module("fedcmi_flwr.client_app")
     actors, stop = os.cpu_count() + 40, threading.Event()
     everyone = threading.Barrier(actors, timeout=20)

@@ -1,5 +1,6 @@
 """A user's model and a user's, or Flower's, strategy."""
 
+import argparse
 import functools
 import random
 import shutil
@@ -16,7 +17,7 @@ from studies import MODELS, SMALL, losses, play, stack, train, weights
 
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
-from fedcmi_flwr.messages import from_array, unpack_tables
+from fedcmi_flwr.messages import from_array, unpack_arrays
 from fedcmi_flwr.orders import Order
 from fedcmi_flwr.user_code import pack_code
 
@@ -32,7 +33,7 @@ def clients_weights():
     strategy, arrays, grid, _ = stack(named("FedMedian"))
     (reply,) = grid.send_and_receive(strategy.configure_train(1, arrays, ConfigRecord(), grid))
     start = from_array(arrays["0/0"])
-    return start, start + unpack_tables(reply.content)[0]["update"]
+    return start, start + unpack_arrays(reply.content)[0]["update"]
 
 
 def test_fedmedian_takes_the_median():
@@ -88,11 +89,19 @@ def test_buffers_are_averaged_and_frozen_layers_stay(strategy):
     ],
 )
 def test_a_strategy_repeats_and_leaves_the_global_generators_alone(keys):
+    def seed_all():
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(1)
+
+    def next_numbers():
+        return random.random(), np.random.random(), torch.rand(1).item()  # noqa: NPY002
+
     first = weights(keys, rounds=2)
-    random.seed(1)
-    state = random.getstate()
+    seed_all()
     assert np.array_equal(weights(keys, rounds=2), first)
-    assert random.getstate() == state
+    after = next_numbers()
+    seed_all()
+    assert next_numbers() == after
 
 
 @pytest.mark.parametrize(
@@ -172,14 +181,37 @@ def test_points_that_differ_in_strategy_are_compared_on_the_same_draws():
     assert comparison.gap["participation"].value == pytest.approx(difference)
 
 
-def test_a_factory_changes_with_the_helpers_and_settings_that_it_uses():
-    def digest(width, settings):
-        space = {"__name__": "__main__", "settings": settings}
-        exec(f"def make(s, o): return {width}, settings\nbuild = lambda s, o: make(s, o)", space)
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def make(s, o): return {}\ndef build(s, o): return make(s, o)",
+        "settings = dict(depth={})\ndef build(s, o): return settings",
+        "settings = argparse.Namespace(depth={})\ndef build(s, o): return settings",
+        "def build(s, o, *, width={}): return width",
+        "class Net:\n width = {}\ndef build(s, o): return Net()",
+        "class Net:\n @staticmethod\n def width(): return {}\ndef build(s, o): return Net()",
+        "W = {}\ndef build(s, o):\n class Net:\n  def f(self): return W\n return Net()",
+        "W = {}\ndef build(s, o): return [W for _ in s]",
+        "start = np.full(2000, {})\ndef build(s, o): return start",
+        "width = np.int64({})\ndef build(s, o): return width",
+        "start = torch.full([3], {}, dtype=torch.bfloat16)\ndef build(s, o): return start",
+        "torch.manual_seed({})\nnet = torch.nn.Linear(2, 2)\ndef build(s, o): return net",
+    ],
+)
+def test_a_factory_changes_with_whatever_it_uses(source):
+    def digest(value):
+        space = {"__name__": "__main__", "argparse": argparse, "np": np, "torch": torch}
+        exec(source.format(value), space)
         return pack_code(space["build"]).digest
 
-    assert digest(8, {"depth": 1}) == digest(8, {"depth": 1})
-    assert len({digest(8, {"depth": 1}), digest(9, {"depth": 1}), digest(8, {"depth": 2})}) == 3
+    assert digest(8) == digest(8) != digest(9)
+
+
+def test_a_module_class_serves_as_its_own_factory():
+    fedcmi_flwr.run(SMALL, model=own_models.Noisy, engine="local", out="a", report=False)
+    assert np.array_equal(losses("a"), losses(train({"model.name": f"{MODELS}:Noisy"}, "b")))
+    with pytest.raises(InputError, match="pass a function that builds one"):
+        fedcmi_flwr.run(SMALL, model=torch.nn.Linear(64, 10))
 
 
 def test_a_strategy_may_set_the_rate():

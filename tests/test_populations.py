@@ -12,7 +12,7 @@ from studies import job, write_clients
 
 from fedcmi_flwr import InputError
 from fedcmi_flwr.data.catalog import Catalog
-from fedcmi_flwr.data.designs import roster, selected, training_seats
+from fedcmi_flwr.data.designs import Roster, selected, training_seats
 from fedcmi_flwr.data.partitions import partition
 from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.study import Data, Population
@@ -87,7 +87,7 @@ def test_a_sweep_keeps_the_same_clients_eligible():
 
 def test_a_natural_seat_holds_one_clients_records():
     own = population(write_clients("d.npz", [15] * 12))
-    clients = roster(own.study, own.census, run=2).clients
+    clients = Roster.of(own.study, own.census, run=2).clients
     assert len(set(clients)) == 8
     for client, rows in zip(clients, own.records(1, range(8)), strict=True):
         assert set(own.dataset.client[rows]) == {own.census.names[client]}
@@ -97,7 +97,7 @@ def test_a_natural_seat_holds_one_clients_records():
 def bits(keys):
     own = population({"population.clients": 20, **keys})
     runs = range(own.study.design.total_runs)
-    rosters = [roster(own.study, own.census, run) for run in runs]
+    rosters = [Roster.of(own.study, own.census, run) for run in runs]
     U = np.array([[selected(own.study, run, seat, 12) for seat in range(40)] for run in runs])
     return [seats.draw for seats in rosters], np.array([s.takes_part for s in rosters]), U
 
@@ -129,7 +129,7 @@ def test_paper_has_one_v_a_draw_and_audit_one_draw():
 
 def test_a_fraction_is_chosen_anew_among_those_who_take_part():
     own = population({"population.clients": 10, "train.fraction": 0.3})
-    seats = roster(own.study, own.census, 0)
+    seats = Roster.of(own.study, own.census, 0)
     chosen = np.array([training_seats(own.study, seats, 0, round_) for round_ in range(1, 40)])
     assert chosen.shape == (39, 3)
     assert set(chosen.ravel()) == set(np.flatnonzero(seats.takes_part))
@@ -208,7 +208,7 @@ X, Y = np.zeros((6, 2)), np.arange(6) % 2
         ),
         ({"x": X + 1e300, "y": Y}, "NaN or infinity"),
         ({"x": X, "y": np.where(Y, np.nan, 1)}, "d.npz"),
-        ({"x": X, "y": Y.astype(object)}, "not an .npz of plain arrays"),
+        ({"x": X, "y": Y.astype(object)}, "`y` is damaged or holds pickled objects"),
         ({"x": X, "y": Y, "client": X}, "one id a record"),
     ],
 )
@@ -216,3 +216,21 @@ def test_bad_arrays_are_named(arrays, message):
     np.savez("d.npz", **arrays)
     with pytest.raises(InputError, match=message):
         load_dataset(Data(source="d.npz"))
+
+
+def test_a_damaged_npz_is_bad_input():
+    np.savez_compressed("d.npz", x=np.zeros((4000, 3)), y=np.arange(4000) % 2)
+    content = bytearray(Path("d.npz").read_bytes())
+    content[60:70] = b"\xff" * 10
+    Path("d.npz").write_bytes(content)
+    with pytest.raises(InputError, match=r"d\.npz is not an intact"):
+        load_dataset(Data(source="d.npz"))
+
+
+def test_a_folder_keeps_the_warnings_of_all_its_files():
+    Path("nodes").mkdir()
+    for name, cycle in {"a": 3, "b": 2}.items():
+        rows = (f"{row % cycle},{row % 2}" for row in range(12))
+        Path(f"nodes/{name}.csv").write_text("\n".join(["x,y", *rows]))
+    (warning,) = load_dataset(Data(source="nodes")).warnings
+    assert "a copy of the label" in warning

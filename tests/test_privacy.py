@@ -1,8 +1,16 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
-from studies import play, stack, train, weights
+from opacus.accountants import RDPAccountant
+from studies import job, play, stack, train, weights
+from torch import nn
 
+from fedcmi_flwr import InputError
+from fedcmi_flwr.data.census import Schema
+from fedcmi_flwr.engines.accounting import account
 from fedcmi_flwr.messages import from_array
+from fedcmi_flwr.theory.privacy import limits
 
 ONE_STEP = {"train.epochs": 1, "train.lr": 1.0, "model.name": "linear"}
 
@@ -40,8 +48,58 @@ def test_the_ledger_holds_the_guarantee_composed_over_all_steps():
     two_epochs = {"train.epochs": 2}
     assert facts("a", private("record", 4.0, 1.0) | two_epochs)["mu"] == pytest.approx(6**0.5 / 2)
     assert facts("b", private("client", 4.0, 1.0) | two_epochs)["mu"] == pytest.approx(3**0.5 / 2)
-    # Batches of one in six, which are often empty, give far more privacy than 18 full steps.
-    assert 0.5 < facts("c", private("record", 4.0, 1.0) | {"train.batch_size": 1})["epsilon"] < 1
+
+
+def guarantee(keys, model=None):
+    (study,) = job(keys).studies
+    facts = account(study, model or nn.Linear(5, 2), Schema((5,), 2, ("a", "b"), (), "float32"))
+    return limits(facts, samples=study.population.samples)
+
+
+@pytest.mark.parametrize("noise", [1.0, 4.0])
+def test_poisson_batches_give_a_replacement_at_the_delta_asked_for(noise):
+    found = guarantee(private("record", noise, 1.0) | {"train.batch_size": 1})
+    accountant = RDPAccountant()
+    accountant.history = [(noise, 1 / 6, 18)]
+    half = accountant.get_epsilon(1e-5 / (1 + np.exp(found.epsilon / 2)))
+    assert (found.epsilon, found.delta) == (pytest.approx(2 * half), 1e-5)
+
+
+@pytest.mark.parametrize(("noise", "delta"), [(0.01, 1e-5), (32.0, 1e-5), (1000.0, 0.05)])
+def test_poisson_batches_are_never_worse_than_as_many_full_steps(noise, delta):
+    keys = private("record", noise, 1.0) | {"privacy.delta": delta}
+    sampled = guarantee(keys | {"train.batch_size": 2})
+    full = guarantee(keys | {"train.epochs": 3})
+    assert 0 <= sampled.epsilon <= full.epsilon
+    assert sampled.out_of_sample <= full.out_of_sample
+    assert sampled.delta == delta
+
+
+class Centres(nn.Module):
+    def forward(self, x):
+        return x - x.mean(dim=0)
+
+
+class AlwaysEval(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+@pytest.mark.parametrize(
+    ("layer", "mixes"),
+    [
+        (nn.BatchNorm1d(5, affine=False), True),
+        (nn.BatchNorm1d(5).requires_grad_(False), True),
+        (Centres(), True),
+        (AlwaysEval(5, affine=False), False),
+        (nn.Dropout(), False),
+        (nn.LayerNorm(5), False),
+    ],
+)
+def test_a_model_that_mixes_a_batchs_records_gets_no_epsilon(layer, mixes):
+    refusal = pytest.raises(InputError, match="rest of the batch") if mixes else nullcontext()
+    with refusal:
+        assert guarantee(private("record", 1.0, 1.0), nn.Sequential(layer, nn.Linear(5, 2))).epsilon
 
 
 def test_a_strategy_does_not_see_the_unnoised_loss():

@@ -123,7 +123,8 @@ def test_the_paper_design_shows_both_estimators_and_privacy_its_limits(tmp_path)
 
 @pytest.mark.usefixtures("drafts")
 def test_an_audit_names_who_leaks_and_shows_their_records(tmp_path):
-    entry, runs = point(kind="audit", runs=64, rates=(0.2, 0.2, 0.2), pool=POOL, preview=PREVIEW)
+    facts = {"pool": POOL, "preview": PREVIEW, "classes": ["a", "b"]}
+    entry, runs = point(kind="audit", runs=64, rates=(0.2, 0.2, 0.2), **facts)
     for run in runs:
         trained = (run.table.record == 17) & (run.table.role == 0)
         run.losses["cross_entropy"][:, run.table.record == 17] = 9

@@ -12,7 +12,7 @@ from studies import SMALL, losses, stack, train, write_clients
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
 from fedcmi_flwr.ledger import Ledger, LedgerWriter
-from fedcmi_flwr.messages import pack_tables, unpack_tables
+from fedcmi_flwr.messages import pack_arrays, unpack_arrays
 from fedcmi_flwr.strategies.exchange import exchange
 
 KEYS = {"sweep": [{"train.rounds": [2, 6]}], "train.batch_size": 3}
@@ -142,9 +142,9 @@ def test_a_bad_reply_names_its_node(phase, name, spoil, message):
     strategy, arrays, grid, _ = stack(nodes=2)
     sent = getattr(strategy, f"configure_{phase}")(3, arrays, ConfigRecord(), grid)
     replies = grid.send_and_receive(sent)
-    answers = unpack_tables(replies[1].content)
+    answers = unpack_arrays(replies[1].content)
     answers[0][name] = spoil(answers[0][name])
-    replies[1].content = pack_tables(answers)
+    replies[1].content = pack_arrays(answers)
     with pytest.raises(RunError, match=f"node 3 sent a bad reply: {message}"):
         getattr(strategy, f"aggregate_{phase}")(3, replies)
 

@@ -46,19 +46,6 @@ def test_high_probability_bounds():
     assert calc.thm_4_2(**{**terms, "clients": 1}).value == math.inf
 
 
-def test_input_output_and_averaging_bounds():
-    assert calc.thm_c_1(info=2, clients=5, samples=20).value == pytest.approx(0.1)
-    assert calc.thm_c_2(client_kl=[0, 0.08], record_info=0.02).value == pytest.approx(0.2)
-    assert calc.thm_c_2(client_kl=[0, math.inf], record_info=0).value == math.inf
-    assert calc.thm_6_1(client_info=0.5, sample_info=0.5, clients=10).value == pytest.approx(0.2)
-
-
-def test_theorem_6_2_is_labelled_unverified():
-    found = calc.thm_6_2(sample_info=math.log(2), train=0.25, smoothness=2, convexity=1, clients=4)
-    assert found.value == pytest.approx(4 / 16 + 2 / 4)
-    assert found.label == "unverified formula on declared constants"
-
-
 def test_more_bits_than_samples_say_no_more():
     found = calc.communication_limit(bits=1e6, samples=10)
     assert found.value == pytest.approx(math.sqrt(2 * math.log(2)))

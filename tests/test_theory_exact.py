@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.theory import exact
+from fedcmi_flwr.theory import calculators, exact
 
 GOLDEN = Path(__file__).parent / "golden" / "exact.json"
 TOYS = json.loads(GOLDEN.read_text())["toys"]
@@ -61,7 +61,11 @@ def brute_force(toy):
         return sum(a * math.log(a / b) for a, b in zip(p, q, strict=True) if a)
 
     def deviation(divergence, m, events):
-        return math.sqrt(2 * (divergence + math.log(events * math.sqrt(m) / d)) / (m - 1))
+        return (
+            math.sqrt(2 * (divergence + math.log(events * math.sqrt(m) / d)) / (m - 1))
+            if m > 1
+            else 0
+        )
 
     def information(joint):
         marginal = sum(joint.values())
@@ -124,6 +128,18 @@ def brute_force(toy):
 )
 def test_further_bounds_match_a_brute_force(change):
     toy = {**MAJORITY, "n": 1, **change}
+    found = exact({"toys": [toy]}).to_frame()["majority"]
+    for key, value in brute_force(toy).items():
+        assert found[f"other_bounds.{key}"] == pytest.approx(value, abs=1e-9), key
+
+
+def test_further_bounds_depend_on_n_as_a_brute_force_does(monkeypatch):
+    # At K = 1 the term in V is infinite, and would hide the one in U. Both sides leave it out.
+    deviation = calculators.level_deviation
+    monkeypatch.setattr(
+        calculators, "level_deviation", lambda kl, m, d: deviation(kl, m, d) if m > 1 else 0 * kl
+    )
+    toy = {**MAJORITY, "K": 1, "n": 2, "failure": 0.2}
     found = exact({"toys": [toy]}).to_frame()["majority"]
     for key, value in brute_force(toy).items():
         assert found[f"other_bounds.{key}"] == pytest.approx(value, abs=1e-9), key

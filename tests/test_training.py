@@ -178,7 +178,7 @@ def test_clients_that_v_leaves_out_report_losses_and_never_train():
         return unpack_orders(message.content)[0].seats
 
     assert seats(strategy.configure_train) == [
-        *np.flatnonzero(strategy.members[0].seats.takes_part)
+        *np.flatnonzero(strategy.members[0].roster.takes_part)
     ]
     assert seats(strategy.configure_evaluate) == [*range(8)]
 

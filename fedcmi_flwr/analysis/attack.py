@@ -1,7 +1,8 @@
 """How well a threshold on the loss tells whether a record or client was trained on.
 
 Each record or client (a cell) gets its own threshold, from the runs that left it out. The attack is
-scored on the runs that trained on it, which had no part in that choice.
+scored on the runs that trained on it, which had no part in that choice. A threshold from few runs
+is not the best one, so the rates are lower limits, which rise with more runs.
 """
 
 import math
@@ -87,11 +88,12 @@ class _Ranking:
         count = running[-1, cell]
         # An outside loss would take each of the count + 1 places among the others equally often.
         # Accusing the lowest places, the last of them only in part, makes the rate exact.
-        caught = [
-            np.clip((rate * (count + 1) - below) / (tied + 1), 0, 1)
-            for rate in FALSE_POSITIVE_RATES
-        ]
-        return np.mean([1 - (below + tied / 2) / count, *caught], axis=1)
+        scores = [1 - (below + tied / 2) / count]
+        for rate in FALSE_POSITIVE_RATES:
+            places = rate * (count + 1)
+            # With under one place, even a loss below all the others could be accused only in part.
+            scores.append(np.clip((places - below) / (tied + 1), 0, 1)[places >= 1 - 1e-9])
+        return np.array([score.mean() if len(score) else np.nan for score in scores])
 
 
 def _rate(value: float, replicates: Floats) -> Estimate:

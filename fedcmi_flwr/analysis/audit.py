@@ -17,6 +17,7 @@ from scipy.stats import false_discovery_control, rankdata
 
 from fedcmi_flwr.analysis.attack import Attack, Mask, attack
 from fedcmi_flwr.analysis.information import Floats, mutual_information
+from fedcmi_flwr.analysis.layout import checked
 from fedcmi_flwr.errors import InputError
 
 MIN_RUNS = 8
@@ -70,8 +71,12 @@ def audit(
     A graded loss, such as cross-entropy, shows much more than 0-1 loss. The expected share of false
     flags is held to `false_discovery` among the flagged records, and again among the clients.
     """
-    losses, V, U = np.asarray(loss, dtype=float), np.asarray(V), np.asarray(U)
-    _check(losses, V, U, false_discovery)
+    losses, V, U, _ = checked({"loss": loss, "V": V, "U": U}, "an audit")
+    if len(losses) < MIN_RUNS:
+        raise InputError(f"an audit needs at least {MIN_RUNS} runs, and there are {len(losses)}")
+    if not 0 < false_discovery < 1:
+        raise InputError(f"false_discovery must lie between 0 and 1, not {false_discovery}")
+    losses = losses.astype(float)
     rng = np.random.default_rng(seed)
     took_part = V[..., None] == np.arange(2)
     chosen = U[..., None] == np.arange(2)
@@ -152,20 +157,3 @@ def _leakage(
 
 def _flat(array: NDArray[Any]) -> NDArray[Any]:
     return array.reshape(len(array), -1)
-
-
-def _check(loss: Floats, V: NDArray[Any], U: NDArray[Any], false_discovery: float) -> None:
-    paired = loss.ndim == 5 and loss.shape[2::2] == (2, 2) and 0 not in loss.shape[1:]
-    if not paired or V.shape != loss.shape[:2] or U.shape != loss.shape[:4]:
-        raise InputError(
-            "an audit needs loss[R, K, 2, n, 2], V[R, K] and U[R, K, 2, n], not the shapes "
-            f"{loss.shape}, {V.shape} and {U.shape}"
-        )
-    if len(loss) < MIN_RUNS:
-        raise InputError(f"an audit needs at least {MIN_RUNS} runs, and there are {len(loss)}")
-    if not np.isfinite(loss).all():
-        raise InputError("an audit needs finite losses. Leave out the runs that diverged.")
-    if not (np.isin(V, (0, 1)).all() and np.isin(U, (0, 1)).all()):
-        raise InputError("V and U must hold only 0 and 1")
-    if not 0 < false_discovery < 1:
-        raise InputError(f"false_discovery must lie between 0 and 1, not {false_discovery}")

@@ -26,12 +26,20 @@ def fast(a: ArrayLike, info: ArrayLike) -> Floats:
 
 
 def js(a: ArrayLike, info: ArrayLike) -> Floats:
-    """The largest b with JS(Bernoulli a, Bernoulli b) <= `mi_single`, by data processing."""
+    """The largest b with JS(Bernoulli a, Bernoulli b) <= `mi_single`, by data processing.
+
+    >>> float(js(0.0, np.log(2)).round(6))  # the loss reveals the bit
+    1.0
+    """
     return _largest(lambda a, b: (_psi(a, b) + _psi(1 - a, 1 - b)) / 2, a, info, 1.0)
 
 
 def kl(a: ArrayLike, info: ArrayLike) -> Floats:
-    """Hellström and Durisi's step: the largest b with kl(a, (a + b) / 2) <= `mi_pair`."""
+    """Hellström and Durisi's step: the largest b with kl(a, (a + b) / 2) <= `mi_pair`.
+
+    >>> float(kl(0.0, np.log(4 / 3)).round(6))  # kl(0, 1/4)
+    0.5
+    """
     return _largest(lambda a, b: _bernoulli_kl(a, (a + b) / 2), a, info, 1.0)
 
 

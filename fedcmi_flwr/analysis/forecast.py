@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from scipy.optimize import nnls
 
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import LEVEL, Estimate
+from fedcmi_flwr.analysis.intervals import CONFIDENCE, Estimate
 from fedcmi_flwr.errors import InputError
 
 Size = tuple[int, int]  # (K, n)
@@ -127,7 +127,7 @@ def _mean_and_resamples(errors: Floats, rng: np.random.Generator) -> Floats:
 
 
 def _estimate(values: Floats) -> Estimate:
-    low, high = np.quantile(values[1:], [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
+    low, high = np.quantile(values[1:], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     return Estimate(float(values[0]), float(values[1:].std()), float(low), float(high))
 
 

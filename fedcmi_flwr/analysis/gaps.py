@@ -17,6 +17,10 @@ def select(loss: NDArray[Any], V: NDArray[Any], U: NDArray[Any]) -> Floats:
 
     `train` and `val` are the two columns of the client that V selects. `unseen` is the held-out
     column of the other client.
+
+    >>> loss = np.arange(4).reshape(1, 1, 2, 1, 2)
+    >>> select(loss, V=np.array([[1]]), U=np.zeros((1, 1, 2, 1))).ravel().tolist()
+    [2.0, 3.0, 1.0]
     """
     trained = np.where(U, loss[..., 1], loss[..., 0])
     held_out = np.where(U, loss[..., 0], loss[..., 1])

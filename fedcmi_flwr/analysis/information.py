@@ -50,10 +50,14 @@ def terms(law: ArrayLike, symbols: ArrayLike) -> Terms:
     (0.1386, 0.2)
     """
     joint = np.asarray(law, dtype=float)
-    pairs = joint.reshape(*joint.shape[:-2], -1)
     values, index = differences(np.asarray(symbols, dtype=float))
-    forward = pairs @ np.eye(len(values))[index]
-    backward = forward[..., ::-1]
+    forward = joint.reshape(*joint.shape[:-2], -1) @ np.eye(len(values))[index]
+    return terms_of_laws(joint, forward, values)
+
+
+def terms_of_laws(joint: Floats, forward: Floats, values: Floats) -> Terms:
+    """`terms`, given also the law of y - x over `values`, which are in order and symmetric."""
+    pairs, backward = joint.reshape(*joint.shape[:-2], -1), forward[..., ::-1]
     either = forward + backward
     return Terms(
         mi_single=jensen_shannon(joint.sum(axis=-1), joint.sum(axis=-2)),
@@ -74,7 +78,11 @@ def differences(symbols: Floats) -> tuple[Floats, NDArray[np.intp]]:
 
 
 def mutual_information(tables: Floats) -> Floats:
-    """I(row; column) of counts or laws [..., row, column], with no correction for bias."""
+    """I(row; column) of counts or laws [..., row, column], with no correction for bias.
+
+    >>> float(mutual_information(np.array([[5.0, 0.0], [0.0, 5.0]])).round(4))
+    0.6931
+    """
     total = tables.sum(axis=(-2, -1), keepdims=True)
     law = tables / np.where(total > 0, total, 1)
     margins = entr(law.sum(axis=-1)).sum(axis=-1) + entr(law.sum(axis=-2)).sum(axis=-1)

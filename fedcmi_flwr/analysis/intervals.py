@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 
 from fedcmi_flwr.analysis.information import Floats
 
-LEVEL = 0.95
+CONFIDENCE = 0.95
 _DRAWS_FOR_SKEW = 8
 Key = TypeVar("Key")
 
@@ -25,21 +25,28 @@ class Estimate:
     high: float | None = None
 
     @classmethod
-    def from_jackknife(cls, value: float, without_each: ArrayLike) -> Self:
+    def from_jackknife(
+        cls, value: float, without_each: ArrayLike, *, inflated: bool = False
+    ) -> Self:
         """From the statistic with each draw left out in turn.
 
         It is Student's interval, lengthened on the side of the longer tail by the Cornish-Fisher
         term for skew. Moving the other end too loses coverage: few draws measure skew badly.
+
+        If chance has `inflated` the statistic, the lower end allows for twice the jackknife's
+        estimate of the bias: of a bias that falls as 1 / sqrt(draws), as at zero gap, it sees half.
         """
         replicates = np.asarray(without_each, dtype=float)
         draws, value = len(replicates), float(value)
         if draws < 2:
             return cls(value)
         se = float(np.sqrt((draws - 1) * replicates.var()))
-        t = float(stdtrit(draws - 1, (1 + LEVEL) / 2))
+        t = float(stdtrit(draws - 1, (1 + CONFIDENCE) / 2))
         # A draw that raises the statistic lowers it when left out, hence the sign.
         shift = _skewness(-replicates) * (2 * t**2 + 1) / (6 * draws**0.5)
-        return cls(value, se, value - se * (t - min(shift, 0)), value + se * (t + max(shift, 0)))
+        bias = 2 * (draws - 1) * max(float(replicates.mean()) - value, 0.0) * inflated
+        low = value - bias - se * (t - min(shift, 0))
+        return cls(value, se, low, value + se * (t + max(shift, 0)))
 
     @property
     def excludes_zero(self) -> bool:
@@ -47,7 +54,7 @@ class Estimate:
 
 
 def jackknife(
-    statistics: Callable[..., Mapping[Key, Floats]], *sums: ArrayLike
+    statistics: Callable[..., Mapping[Key, Floats]], *sums: ArrayLike, inflated: bool = False
 ) -> dict[Key, Estimate]:
     """Estimate statistics of sums over draws, in time linear in the draws.
 
@@ -64,7 +71,7 @@ def jackknife(
         total = by_draw.sum(axis=0, keepdims=True)
         stacks.append(np.concatenate([total, total - by_draw]) if len(by_draw) > 1 else total)
     return {
-        name: Estimate.from_jackknife(values[0], values[1:])
+        name: Estimate.from_jackknife(values[0], values[1:], inflated=inflated)
         for name, values in statistics(*stacks).items()
     }
 
@@ -103,7 +110,7 @@ def draws_needed(estimate: Estimate, draws: int, *, most: int = 5000) -> int | N
     if not estimate.value or estimate.se is None:
         return None
     counts = np.arange(draws + 1, most + 1)
-    quantiles = stdtrit(counts - 1, (1 + LEVEL) / 2) + stdtrit(counts - 1, 0.8)
+    quantiles = stdtrit(counts - 1, (1 + CONFIDENCE) / 2) + stdtrit(counts - 1, 0.8)
     enough = counts[quantiles * estimate.se * np.sqrt(draws / counts) <= abs(estimate.value)]
     return int(enough[0]) if len(enough) else None
 

@@ -27,7 +27,7 @@ def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: Ra
     """
     low, high = loss_range or (0.0, 1.0)
     train, val, unseen = unit = (selected - low) / (high - low)
-    alphabet = symbols.alphabet(unit)
+    alphabet = symbols.alphabet(unit, even=True)  # which keeps the differences few
     _, group = np.unique(draw, return_inverse=True)
     by_draw = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
     u = np.where(V[:, :, None], U[:, :, 1], U[:, :, 0])
@@ -51,9 +51,8 @@ def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: Ra
         if loss_range:
             risk = trained / runs
             found["bound", "sqrt"] = (part_sqrt + out_sqrt) * (high - low)
-            found["bound", "fast"] = (fast(fast(risk, out_single), part_single) - risk) * (
-                high - low
-            )
+            unseen_at_most = fast(fast(risk, out_single), part_single)
+            found["bound", "fast"] = (unseen_at_most - risk) * (high - low)
         return found
 
     def estimate(client_bits: Bits, record_bits: Bits) -> dict[tuple[str, str], Estimate]:

@@ -1,17 +1,19 @@
 """The default estimator: one empirical law for each level, over all runs, clients and records."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from fedcmi_flwr.analysis import symbols
 from fedcmi_flwr.analysis.bounds import BOUNDS, gap_bounds, moment_bounds
-from fedcmi_flwr.analysis.information import Floats, terms
+from fedcmi_flwr.analysis.information import Floats, Terms, differences, terms_of_laws
 from fedcmi_flwr.analysis.intervals import Estimate, jackknife, sum_by_draw
 
 LEVELS = ("participation", "out_of_sample")
 Range = tuple[float, float]
+Found = dict[tuple[str, str], Floats]
 
 
 @dataclass(frozen=True)
@@ -37,21 +39,18 @@ def pooled(selected: Floats, draw: ArrayLike, loss_range: Range | None) -> Cmi:
     """Plug each level's empirical law into its terms. `selected` comes from `gaps.select`.
 
     The losses must lie within `loss_range`. With None, only `chi2` and `moment` are given.
+
+    >>> memoriser = np.array([0.0, 1.0, 1.0]).reshape(3, 1, 1, 1)
+    >>> round(pooled(memoriser, [0], (0, 1)).terms["out_of_sample"]["mi_single"].value, 4)
+    0.6931
     """
     low, high = loss_range or (0.0, 1.0)
-    train, val, unseen = unit = (selected - low) / (high - low)
-    alphabet = symbols.alphabet(unit)
-    labels, group = np.unique(draw, return_inverse=True)
-    size = len(alphabet)
+    train, val, unseen = (selected - low) / (high - low)
+    _, group = np.unique(draw, return_inverse=True)
+    part, out = _Counts.of(val, unseen, group), _Counts.of(train, val, group)
 
-    def law_by_draw(x: Floats, y: Floats) -> Floats:
-        shares = symbols.pairs(x, y, alphabet)
-        counts = symbols.count(shares, group[:, None, None], len(labels), size**2)
-        return counts.reshape(-1, size, size)
-
-    def statistics(part: Floats, out: Floats, trained: Floats) -> dict[tuple[str, str], Floats]:
-        records = out.sum(axis=(1, 2))
-        levels = [terms(counts / records[:, None, None], alphabet) for counts in (part, out)]
+    def statistics(part_sums: Floats, out_sums: Floats, trained: Floats, records: Floats) -> Found:
+        levels = part.terms(part_sums / records[:, None]), out.terms(out_sums / records[:, None])
         bounds = gap_bounds(trained / records, *levels) if loss_range else moment_bounds(*levels)
         found = {("bound", name): bound * (high - low) for name, bound in bounds.items()}
         for name, level in zip(LEVELS, levels, strict=True):
@@ -59,7 +58,43 @@ def pooled(selected: Floats, draw: ArrayLike, loss_range: Range | None) -> Cmi:
             found[name, "diff_sq"] = level.diff_sq * (high - low) ** 2
         return found
 
-    trained = sum_by_draw(train.sum(axis=(1, 2)), draw)
-    return Cmi.from_estimates(
-        jackknife(statistics, law_by_draw(val, unseen), law_by_draw(train, val), trained)
-    )
+    trained, records = sum_by_draw(train.sum(axis=(1, 2)), draw), np.bincount(group) * train[0].size
+    sums = part.by_draw, out.by_draw, trained, records
+    return Cmi.from_estimates(jackknife(statistics, *sums, inflated=is_graded(selected)))
+
+
+def is_graded(losses: Floats) -> bool:
+    """Whether they have more than two values. Each further one is a chance to find a pattern."""
+    return bool(((losses != losses.min()) & (losses != losses.max())).any())
+
+
+@dataclass(frozen=True)
+class _Counts:
+    """One level's losses (x, y) counted in each draw: the pairs, and then the differences."""
+
+    by_draw: Floats  # [draw, symbols^2 + differences]
+    symbols: int
+    differences: Floats
+
+    @classmethod
+    def of(cls, x: Floats, y: Floats, group: NDArray[np.intp]) -> Self:
+        alphabet = symbols.alphabet(np.stack([x, y]))
+        pairs = symbols.pairs(x, y, alphabet)
+        if len(pairs) == 1:  # every loss is a symbol
+            values, index = differences(alphabet)
+            gaps = [replace(pairs[0], index=index[pairs[0].index])]
+        else:  # a difference of rounded losses would lose the small ones
+            sizes = symbols.alphabet(np.abs(y - x))
+            values = np.unique([-sizes, sizes])
+            gaps = symbols.split(y - x, values)
+        by_draw = [
+            symbols.count(shares, group[:, None, None], group.max() + 1, size)
+            for shares, size in ((pairs, len(alphabet) ** 2), (gaps, len(values)))
+        ]
+        return cls(np.hstack(by_draw), len(alphabet), values)
+
+    def terms(self, laws: Floats) -> Terms:
+        joint, forward = np.split(laws, [self.symbols**2], axis=1)
+        return terms_of_laws(
+            joint.reshape(-1, self.symbols, self.symbols), forward, self.differences
+        )

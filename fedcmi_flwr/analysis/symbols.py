@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from fedcmi_flwr.analysis.information import Floats
 
 MOST = 16
+# Closer together in the upper tail, where losses lie far apart.
+QUANTILES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.93, 0.97, 0.99, 0.997, 0.999, 1)
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,20 @@ class Share:
     weight: Floats
 
 
-def alphabet(losses: Floats) -> Floats:
-    """The distinct losses if there are at most 16, and otherwise an even grid over them."""
+def alphabet(losses: Floats, *, even: bool = False) -> Floats:
+    """The distinct losses if there are at most 16, and otherwise a grid from the least to the most.
+
+    Unless it is `even` the grid follows the quantiles, so one huge loss does not blur the rest.
+
+    >>> alphabet(np.array([0.5, 0.0, 0.5])).tolist()
+    [0.0, 0.5]
+    """
     distinct = np.unique(losses)
-    return distinct if len(distinct) <= MOST else np.linspace(distinct[0], distinct[-1], MOST)
+    if len(distinct) <= MOST:
+        return distinct
+    if even:
+        return np.linspace(distinct[0], distinct[-1], MOST)
+    return np.unique(np.quantile(losses, QUANTILES))
 
 
 def split(losses: Floats, symbols: Floats) -> list[Share]:

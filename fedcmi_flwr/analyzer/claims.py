@@ -16,12 +16,15 @@ from fedcmi_flwr.theory.privacy import Limits, limits
 
 FEW_DRAWS = 8
 SMALL_POOL = 30
-FAILURE = 0.05
 WHOLE_FILE = "the scaling was fitted on the whole file, held-out records included"
 
 RESTATED = Note(
     "On 0-1 loss the pooled bounds are functions of the measured losses. They restate the "
     "measured gap, and neither predict nor confirm it."
+)
+GRADED = Note(
+    "This loss has many values, so chance inflates the information and the bounds, the more so "
+    "the smaller the gap. The lower ends of their intervals allow for that."
 )
 NO_SUPERSAMPLE = Note(
     "Design `split` has no CMI terms or bounds: they need a supersample, which "
@@ -49,9 +52,10 @@ def caveats(selection: Selection) -> Iterator[Note]:
             if runs
             else "No run is left to measure."
         )
+        noisy = ", or a higher train.diverged_above if the noise did it" * bool(facts.privacy)
         yield Note(
             f"{_count(len(diverged), 'run')} diverged (run {diverged[0].index}: "
-            f"{diverged[0].diverged.rstrip('.')}). {rest} Try a lower train.lr.",
+            f"{diverged[0].diverged.rstrip('.')}). {rest} Try a lower train.lr{noisy}.",
             warning=True,
         )
     if selection.unfinished:
@@ -60,7 +64,7 @@ def caveats(selection: Selection) -> Iterator[Note]:
             "the `fedcmi run` command to resume it.",
             warning=True,
         )
-    draws = len(set(selection.draw))
+    draws = len(set(selection.unit))
     unit = "run" if selection.design in ("audit", "split") else "draw"
     if draws == 1:
         yield Note(f"There are no intervals: they need at least 2 {unit}s.", warning=True)
@@ -77,6 +81,12 @@ def caveats(selection: Selection) -> Iterator[Note]:
         small = len(facts.pool) < SMALL_POOL
         doubt = " A pool this small says little about new clients: their gaps may lie far outside."
         yield Note(scope + doubt * small, warning=small)
+    if facts.left_out:
+        yield Note(
+            f"{_count(len(facts.left_out), 'client')} had too few records to be drawn. No number "
+            "here, a certificate included, says anything about clients that small.",
+            warning=facts.sampling == "independent",
+        )
     if selection.design == "audit":
         yield Note(
             "An audit has one draw. Its intervals are over runs, and describe that draw only."
@@ -96,7 +106,7 @@ def unbounded(selection: Selection, losses: NDArray[Any]) -> str | None:
     return None
 
 
-def certificate(selection: Selection) -> tuple[Certificate | None, list[Note]]:
+def certificate(selection: Selection, failure: float) -> tuple[Certificate | None, list[Note]]:
     """The hold-out certificate. Its run and round are fixed, so that nobody chooses by looking."""
     if not selection.runs:
         return None, []
@@ -115,8 +125,17 @@ def certificate(selection: Selection) -> tuple[Certificate | None, list[Note]]:
     by_client = np.bincount(client, losses) / np.bincount(client)
     low, high = selection.loss_range
     risk, clients = float(by_client.mean()), len(by_client)
-    limit = low + (high - low) * float(holdout((risk - low) / (high - low), clients, FAILURE))
-    return Certificate(limit, 1 - FAILURE, risk, clients, int(run.rounds[-1])), []
+    limit = low + (high - low) * float(holdout((risk - low) / (high - low), clients, failure))
+    found = Certificate(limit, 1 - failure, risk, clients, int(run.rounds[-1]))
+    declared = []
+    if selection.facts.pool:
+        declared.append("the pool is a random sample of the clients that matter")
+    if selection.loss != "error":
+        declared.append(f"no client's loss ever leaves [{low:g}, {high:g}]")
+    note = Note(
+        f"The certificate is as true as what the study declares: {', and '.join(declared)}."
+    )
+    return found, [note] if declared else []
 
 
 def _dependence(selection: Selection) -> str | None:
@@ -125,6 +144,8 @@ def _dependence(selection: Selection) -> str | None:
         return "arrays do not say whether their clients are independent"
     if selection.facts.scaling == "whole-file":
         return WHOLE_FILE
+    if selection.facts.embedding:
+        return "semantic clients are clusters of one data set, so they depend on each other"
     if selection.facts.sampling == "independent":
         return None
     if selection.facts.sampling == "pool":
@@ -139,8 +160,10 @@ def privacy(selection: Selection) -> tuple[Limits | None, list[Note]]:
     """The limits that differential privacy puts on the gaps, in the loss's units."""
     if selection.facts.privacy is None:
         return None, []
-    if selection.facts.scaling == "whole-file":
-        return None, [Note(f"The privacy limits are withheld: {WHOLE_FILE}.", warning=True)]
+    if selection.facts.scaling == "whole-file" or selection.diverged:
+        chosen = "runs that diverged are left out, and which those are depends on the records"
+        why = chosen if selection.diverged else WHOLE_FILE
+        return None, [Note(f"The privacy limits are withheld: {why}.", warning=True)]
     seen = [selection.losses(run) for run in selection.runs]
     if seen and (reason := unbounded(selection, np.concatenate(seen))):
         return None, [Note(f"The privacy limits are left out: {reason}.")]

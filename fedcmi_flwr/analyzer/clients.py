@@ -41,7 +41,7 @@ def percentiles(means: pd.DataFrame, selection: Selection) -> dict[str, Estimate
     found = {}
     for role, name in enumerate(RISKS):
         by_run = means[means.role == role].groupby("run").loss
-        found[name] = {str(p): mean(by_run.quantile(p / 100), selection.draw) for p in PERCENTILES}
+        found[name] = {str(p): mean(by_run.quantile(p / 100), selection.unit) for p in PERCENTILES}
     return found
 
 

@@ -8,22 +8,22 @@ from fedcmi_flwr.analysis.bounds import fast, fast_constants
 from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.paper import has_repeats, paper
-from fedcmi_flwr.analysis.pooled import LEVELS, Cmi, pooled
+from fedcmi_flwr.analysis.pooled import LEVELS, Cmi, is_graded, pooled
 from fedcmi_flwr.analyzer import claims, clients
 from fedcmi_flwr.analyzer.results import Estimates, Note, PointResult
 from fedcmi_flwr.analyzer.selection import Selection
 from fedcmi_flwr.ledger import Role, Run
 
 
-def measure(selection: Selection, estimator: str) -> PointResult:
-    runs, draw, split = selection.runs, selection.draw, selection.design == "split"
+def measure(selection: Selection, estimator: str, failure: float) -> PointResult:
+    runs, draw, split = selection.runs, selection.unit, selection.design == "split"
     by_round = _risks_by_round(selection)
     by_run = by_round.get(selection.round, np.empty((0, 3)))
     risk = gaps.risks(by_run, draw)
     means = clients.client_means(selection)
     cmi, cmi_notes = _cmi(selection, estimator)
     information = {level: cmi.terms[level].get("mi_single", Estimate()) for level in LEVELS}
-    certificate, certificate_notes = claims.certificate(selection)
+    certificate, certificate_notes = claims.certificate(selection, failure)
     privacy, privacy_notes = claims.privacy(selection)
     unweighted = None
     if split:
@@ -95,7 +95,9 @@ def _cmi(selection: Selection, estimator: str) -> tuple[Cmi, list[Note]]:
     if estimator == "pooled":
         if ((selected == 0) | (selected == 1)).all():
             notes.append(claims.RESTATED)
-        return pooled(selected, selection.draw, loss_range), notes
+        elif is_graded(selected):
+            notes.append(claims.GRADED)
+        return pooled(selected, selection.unit, loss_range), notes
 
     notes.append(claims.BIASED if has_repeats(sample.V, sample.draw) else claims.NO_REPEATS)
     return paper(selected, sample.V, sample.U, sample.draw, loss_range), notes

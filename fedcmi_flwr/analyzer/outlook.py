@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedcmi_flwr.analysis import forecast as curves
-from fedcmi_flwr.analyzer.results import SHORT_NAMES, Note, plain
+from fedcmi_flwr.analyzer.results import SHORT_NAMES, Note
 from fedcmi_flwr.analyzer.verbs import File, analyze
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.nesting import plain
 
 EXPERIMENTAL = Note(
     "The forecast is experimental. Its curve is empirical, and the intervals hold the noise of "

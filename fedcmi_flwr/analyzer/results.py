@@ -1,9 +1,8 @@
 """What an analysis returns, and its JSON and tidy forms."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import pandas as pd
 
 from fedcmi_flwr.analysis.attack import Attack
 from fedcmi_flwr.analysis.intervals import Estimate
+from fedcmi_flwr.nesting import plain
 from fedcmi_flwr.theory.privacy import Limits
 
 Estimates = dict[str, Estimate]
@@ -185,16 +185,3 @@ def _heading(point: PointResult) -> dict[str, Any]:
         "point": point.point,
         **{key: spell(v) if isinstance(v, list | dict) else v for key, v in settings},
     }
-
-
-def plain(value: Any) -> Any:
-    """A result as strict JSON values, without its private fields."""
-    if isinstance(value, pd.DataFrame):
-        return plain(value.to_dict("records"))
-    if is_dataclass(value):
-        return {name: plain(item) for name, item in vars(value).items() if name[0] != "_"}
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

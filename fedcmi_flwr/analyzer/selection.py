@@ -27,7 +27,7 @@ class Selection:
     unfinished: int
 
     @property
-    def draw(self) -> NDArray[np.int64]:
+    def unit(self) -> NDArray[np.int64]:
         """For each run, the unit that is independent of the others."""
         alone = self.design in ("split", "audit")  # an audit's runs are, given its one draw
         return np.array([run.index if alone else run.draw for run in self.runs], dtype=np.int64)
@@ -38,7 +38,7 @@ class Selection:
         return None if low is None or high is None else (low, high)
 
     def losses(self, run: Run) -> NDArray[Any]:
-        return run.losses[self.loss][run.rounds.tolist().index(self.round)]
+        return run.at(self.loss, self.round)
 
     def supersample(self) -> Supersample:
         return supersample(self.runs, self.population["clients"], self.loss, self.round)

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedcmi_flwr.analyzer.arrays import from_arrays, read_npz
+from fedcmi_flwr.analysis.layout import NAMES
+from fedcmi_flwr.analyzer.arrays import from_arrays
 from fedcmi_flwr.analyzer.comparisons import compare
 from fedcmi_flwr.analyzer.exposure import with_audit
 from fedcmi_flwr.analyzer.measure import measure
@@ -15,6 +16,7 @@ from fedcmi_flwr.analyzer.results import Analysis, describe
 from fedcmi_flwr.analyzer.selection import select
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.npz import read_npz
 
 File = str | os.PathLike[str]
 
@@ -25,12 +27,14 @@ def analyze(
     estimator: str = "pooled",
     loss: str | None = None,
     round: int | None = None,
+    failure: float = 0.05,
 ) -> Analysis:
     """Risks, gaps, information and bounds, with 95% intervals.
 
     `source` is a ledger, an .npz file, or a mapping of its arrays: loss[R, K, 2, n, 2], V[R, K],
     U[R, K, 2, n] and, if runs share draws, draw[R]. `estimator` is "pooled" or "paper". `loss`
     and `round` choose among what a ledger stores: by default its first loss, at the last round.
+    `failure` is the chance that a certificate may be wrong.
 
     >>> loss = np.zeros((1, 1, 2, 1, 2))
     >>> loss[0, 0, 1] = 1  # the model fails on the client that V leaves out
@@ -39,29 +43,32 @@ def analyze(
     """
     if estimator not in ("pooled", "paper"):
         raise InputError(f'the estimator is "pooled" or "paper", not {estimator!r}')
+    if not 0 < failure < 1:
+        raise InputError(f"failure must lie between 0 and 1, not {failure}")
     if isinstance(source, Mapping):
         arrays, origin = source, "the arrays"
     elif Path(source).is_dir():
-        return _analyze_ledger(Ledger(source), estimator, loss, round)
+        return _analyze_ledger(Ledger(source), estimator, loss, round, failure)
+    elif Path(source).exists():
+        (arrays, _), origin = read_npz(Path(source), NAMES), str(source)
     else:
-        arrays, origin = read_npz(Path(source)), str(source)
+        raise InputError(f"{source} does not exist. Give a ledger's folder or an .npz file.")
     if loss is not None or round is not None:
         raise InputError(f"{origin}: there is one loss at one round, so neither can be chosen")
-    return Analysis(estimator, [measure(from_arrays(arrays, origin), estimator)])
+    return Analysis(estimator, [measure(from_arrays(arrays, origin), estimator, failure)])
 
 
 def _analyze_ledger(
-    ledger: Ledger, estimator: str, loss: str | None, round_: int | None
+    ledger: Ledger, estimator: str, loss: str | None, round_: int | None, failure: float
 ) -> Analysis:
     entries = ledger.manifest.points
     points = []
     for at, entry in enumerate(entries):
-        result = measure(select(ledger, at, loss, round_), estimator)
+        result = measure(select(ledger, at, loss, round_), estimator, failure)
         if result.design == "audit":
             # The training loss is graded, so it exposes far more than 0-1 loss does.
-            result = with_audit(
-                result, select(ledger, at, loss or [*entry.facts.losses][-1], round_)
-            )
+            graded = select(ledger, at, loss or entry.facts.training_loss, round_)
+            result = with_audit(result, graded)
         points.append(result)
     return Analysis(estimator, points, compare(entries, points), ledger.path)
 

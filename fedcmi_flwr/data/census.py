@@ -29,6 +29,10 @@ class Schema:
             return {"squared": [0.0, None]}
         return {"error": [0.0, 1.0], "cross_entropy": [0.0, None]}
 
+    @property
+    def training_loss(self) -> str:
+        return [*self.losses][-1]
+
     def difference(self, other: "Schema") -> str | None:
         hints = {
             "features": " Declare data.features and data.categories.",

@@ -6,6 +6,7 @@ on it without sending it.
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,23 +26,26 @@ class Roster:
     trained: NDArray[np.int64]  # how many of them it would train on
     takes_part: NDArray[np.bool_]
 
+    @classmethod
+    def of(cls, study: Study, census: Census, run: int) -> Self:
+        draw = draw_of(study.design, run)
+        if census.names:
+            clients = seat_clients(study, len(census.names), draw)
+        else:
+            clients = np.arange(2 * study.population.clients)
+        if study.design.kind == "split":
+            sizes = np.full(len(clients), 2 * study.population.samples)
+            sizes = np.array(census.sizes)[clients] if census.names else sizes
+            trained = np.array([size - _share(study.design.holdout, size) for size in sizes])
+            order = generator(study.seed, Purpose.V, draw).permutation(len(clients))
+            return cls(
+                draw, clients, sizes, trained, order >= _share(study.design.unseen, len(order))
+            )
+        trained = np.full(len(clients), study.population.samples)
+        return cls(draw, clients, 2 * trained, trained, _one_of_each_pair(_bits_v(study, run)))
 
-def roster(study: Study, census: Census, run: int) -> Roster:
-    draw = draw_of(study.design, run)
-    if census.names:
-        clients = seat_clients(study, len(census.names), draw)
-    else:
-        clients = np.arange(2 * study.population.clients)
-    if study.design.kind == "split":
-        sizes = np.full(len(clients), 2 * study.population.samples)
-        sizes = np.array(census.sizes)[clients] if census.names else sizes
-        trained = np.array([size - _share(study.design.holdout, size) for size in sizes])
-        order = generator(study.seed, Purpose.V, draw).permutation(len(clients))
-        return Roster(
-            draw, clients, sizes, trained, order >= _share(study.design.unseen, len(order))
-        )
-    trained = np.full(len(clients), study.population.samples)
-    return Roster(draw, clients, 2 * trained, trained, _one_of_each_pair(_bits_v(study, run)))
+    def __len__(self) -> int:
+        return len(self.clients)
 
 
 def draw_of(design: Design, run: int) -> int:
@@ -75,9 +79,9 @@ def selected(study: Study, run: int, seat: int, size: int) -> NDArray[np.bool_]:
     return _one_of_each_pair(rng.integers(2, size=size // 2))
 
 
-def training_seats(study: Study, seats: Roster, run: int, round_: int) -> NDArray[np.int64]:
+def training_seats(study: Study, roster: Roster, run: int, round_: int) -> NDArray[np.int64]:
     """The seats that train in a round: all that take part, or `train.fraction` of them."""
-    taking_part = np.flatnonzero(seats.takes_part)
+    taking_part = np.flatnonzero(roster.takes_part)
     if study.train.fraction == 1:
         return taking_part
     count = max(1, round(study.train.fraction * len(taking_part)))

@@ -1,6 +1,5 @@
 """Each record as a short vector, near those of records that resemble it."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,9 @@ from numpy.typing import NDArray
 from fedcmi_flwr.data.cache import cached_array
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.scaling import standardize
+from fedcmi_flwr.digests import file_digest
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study import Data
+from fedcmi_flwr.study import Data, is_embedding_file
 
 NETWORK = "timm:"
 BLOCK_CELLS = 2**24  # the most numbers that PCA is fitted on, or that are converted at once
@@ -23,13 +23,12 @@ def fingerprint(embedding: str) -> str:
     """What identifies an embedding: its name, or for a file its content."""
     if embedding == "pca" or embedding.startswith(NETWORK):
         return embedding
-    if not embedding.lower().endswith(".npy"):
+    if not is_embedding_file(embedding):
         raise InputError(
             f'population.embedding is "pca", "timm:NAME" or a .npy file, not {embedding!r}.'
         )
     try:
-        with Path(embedding).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(embedding)
     except OSError as error:
         raise InputError(f"Cannot read population.embedding: {error}") from error
 

@@ -1,6 +1,7 @@
 """The clients' side of a population: it turns (draw, seat) into records."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -110,7 +111,7 @@ class Pool(Population):
     @cached_property
     def census(self) -> Census:
         population, eligible = self.study.population, self._eligible
-        needed = 2 if self.study.design.kind == "split" else 2 * population.clients
+        needed = least_clients(self.study)
         if len(eligible) < needed:
             sizes = np.array([len(rows) for rows in self.clients.values()])
             advice = what_fits(
@@ -148,6 +149,11 @@ class OwnFile(Population):
         return replace(own, names=(self.name,), sizes=(len(self.dataset.y),), warnings=())
 
 
+def least_clients(study: Study) -> int:
+    """How many clients a pool needs."""
+    return 2 if study.design.kind == "split" else 2 * study.population.clients
+
+
 def least_records(study: Study) -> int:
     """How many records a pool's client needs to be drawn."""
     needed = 2 if study.design.kind == "split" else 2 * study.population.samples
@@ -158,11 +164,7 @@ def what_fits(clients: int, samples: int, fits: Callable[[int, int], bool]) -> s
     """Advice on the nearest sizes that fit: fewer clients, fewer samples, or else fewer of both."""
 
     def largest(limit: int, works: Callable[[int], bool]) -> int:
-        low, high = 0, limit + 1
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if works(middle) else (low, middle)
-        return low
+        return bisect_left(range(1, limit + 1), True, key=lambda size: not works(size))
 
     options = [
         (largest(clients, lambda k: fits(k, samples)), samples),

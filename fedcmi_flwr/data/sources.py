@@ -1,6 +1,5 @@
 """Where records come from: built-in data sets, files, and folders with a file for each client."""
 
-import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,10 @@ from fedcmi_flwr.data.census import Schema
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.labels import encode_labels
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.npz import read_npz
 from fedcmi_flwr.study import BUILT_IN_SOURCES, Data
 
 TABLES = (".csv", ".tsv", ".txt", ".parquet")
-MAX_ARRAY_BYTES = 8 * 2**30
 
 
 def load_dataset(data: Data) -> Dataset:
@@ -62,12 +61,18 @@ def _read_folder(folder: Path, data: Data) -> Dataset:
         y=np.concatenate([part.y for part in parts]),
         client=np.repeat([file.stem for file in files], [len(part.y) for part in parts]),
         unscaled={c: np.concatenate([p.unscaled[c] for p in parts]) for c in parts[0].unscaled},
+        warnings=tuple(dict.fromkeys(warning for part in parts for warning in part.warnings)),
     )
 
 
 def _read_arrays(path: Path, data: Data) -> Dataset:
     label, client = data.label or "y", data.client or "client"
-    arrays = _open_npz(path, required=["x", label, *filter(None, [data.client])], optional=client)
+    arrays, stored = read_npz(path, ["x", label, client])
+    if missing := [name for name in ("x", label, data.client) if name and name not in arrays]:
+        raise InputError(
+            f"{path} has no array {missing[0]}, only {', '.join(stored)}. The inputs are x; "
+            "data.label and data.client name the others."
+        )
     x = arrays["x"]
     if x.ndim < 2 or x.size == 0 or x.dtype.kind not in "biuf":
         raise InputError(
@@ -86,26 +91,6 @@ def _read_arrays(path: Path, data: Data) -> Dataset:
     y, classes = encode_labels(arrays[label], data, f"{path}: {label}")
     names = _client_names(arrays[client], f"{path}: {client}") if client in arrays else None
     return Dataset(x, y, classes, client=names, label=label, image_shape=image_shape)
-
-
-def _open_npz(path: Path, *, required: list[str], optional: str) -> dict[str, NDArray[Any]]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            sizes = {Path(member.filename).stem: member.file_size for member in archive.infolist()}
-        if missing := [name for name in required if name not in sizes]:
-            raise InputError(
-                f"{path} has no array {missing[0]}, only {', '.join(sizes)}. The inputs are x; "
-                "data.label and data.client name the others."
-            )
-        wanted = [name for name in sizes if name in (*required, optional)]
-        if sum(sizes[name] for name in wanted) > MAX_ARRAY_BYTES:
-            raise InputError(f"{path} holds more than {MAX_ARRAY_BYTES >> 30} GiB of arrays")
-        with np.load(path, allow_pickle=False) as file:
-            return {name: file[name] for name in wanted}
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, ValueError, OSError, EOFError) as error:
-        raise InputError(f"{path} is not an .npz of plain arrays: {error}") from None
 
 
 def _client_names(values: NDArray[Any], where: str) -> NDArray[np.str_]:

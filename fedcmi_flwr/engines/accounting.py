@@ -7,38 +7,67 @@ from typing import Any
 
 from torch import nn
 
+from fedcmi_flwr.data.census import Schema
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study import Study
+from fedcmi_flwr.models.check import mixes_records
+from fedcmi_flwr.study import Privacy, Study
+
+LARGEST_EPSILON = 300  # beyond it there is no guarantee to speak of, and delta would underflow
 
 
-def account(study: Study, model: nn.Module) -> dict[str, Any] | None:
+def account(study: Study, model: nn.Module, schema: Schema) -> dict[str, Any] | None:
     """The ledger's privacy facts. Rounds that a client sits out are counted too, to be safe."""
     privacy, train = study.privacy, study.train
     if privacy.level == "none":
         return None
-    facts: dict[str, Any] = {"level": privacy.level, "delta": privacy.delta}
     chance, steps = 1.0, 1
     if privacy.level == "record":
-        _check_opacus(model)
+        _check_per_record_gradients(model, schema)
         chance, steps = train.poisson_batches(study.population.samples)
-    if chance == 1:
-        # Replacing one contribution moves a clipped sum by at most twice the clipping norm, and
-        # Gaussian mechanisms compose exactly (Dong, Roth and Su 2022).
-        return {**facts, "mu": 2 * math.sqrt(steps * train.rounds) / privacy.noise}
+    # Replacing one contribution moves a clipped sum by at most twice the clipping norm, and
+    # Gaussian mechanisms compose exactly (Dong, Roth and Su 2022). Sampling can only help.
+    mu = 2 * math.sqrt(steps * train.rounds) / privacy.noise
+    facts = {"level": privacy.level, "delta": privacy.delta, "mu": mu}
+    if chance < 1 and (epsilon := _sampled(privacy, chance, steps * train.rounds)) is not None:
+        return {**facts, "replace_epsilon": epsilon}
+    return facts
 
+
+def _sampled(privacy: Privacy, chance: float, steps: int) -> float | None:
+    """The epsilon for replacing a record under Poisson batches, at the study's delta.
+
+    Opacus accounts for adding or removing one. Two such changes at (e, d) make a replacement at
+    (2e, d (1 + exp e)), so this finds the e at which that second term is the delta asked for.
+    """
     from opacus.accountants import RDPAccountant
+    from opacus.accountants.analysis.rdp import compute_rdp, get_privacy_spent
+    from scipy.optimize import brentq
 
-    accountant = RDPAccountant()
-    accountant.history = [(privacy.noise, chance, steps * train.rounds)]
+    orders = [*RDPAccountant.DEFAULT_ALPHAS, 128, 256, 512]
+    rdp = compute_rdp(q=chance, noise_multiplier=privacy.noise, steps=steps, orders=orders)
+
+    def excess(epsilon: float) -> float:
+        delta = privacy.delta / (1 + math.exp(epsilon))
+        return get_privacy_spent(orders=orders, rdp=rdp, delta=delta)[0] - epsilon
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Optimal order")  # the bound is then looser, not wrong
-        return {**facts, "epsilon": float(accountant.get_epsilon(privacy.delta))}
+        if excess(LARGEST_EPSILON) > 0:
+            return None
+        return 2 * brentq(excess, 0, LARGEST_EPSILON) if excess(0) > 0 else 0.0
 
 
-def _check_opacus(model: nn.Module) -> None:
+def _check_per_record_gradients(model: nn.Module, schema: Schema) -> None:
     if importlib.util.find_spec("opacus") is None:
         raise InputError('privacy.level = "record" needs Opacus: pip install ".[privacy]"')
     from opacus.validators import ModuleValidator
 
     if problems := ModuleValidator.validate(model.train()):
         raise InputError(f"privacy.level: Opacus cannot train this model: {problems[0]}")
+    # Opacus looks only at layers that have something to train.
+    if mixes_records(model, schema):
+        raise InputError(
+            "privacy.level: in training, this model's output for a record depends on the rest of "
+            "the batch, as under BatchNorm, so clipping would not limit one record's effect. Use "
+            "GroupNorm or LayerNorm, or keep that layer in eval mode."
+        )

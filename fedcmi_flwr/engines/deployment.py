@@ -13,8 +13,7 @@ from fedcmi_flwr.engines.superlink import QUIET, Link
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.job import Job
-from fedcmi_flwr.ledger.store import MANIFEST
-from fedcmi_flwr.user_code import file_digest
+from fedcmi_flwr.ledger import Ledger
 
 
 @dataclass(frozen=True)
@@ -82,6 +81,5 @@ def deploy(job: Job, listener: Listener) -> Path | Elsewhere:
 def run_on(submission: Submission, job: Job, listener: Listener) -> Path | Elsewhere:
     listener(Event("status", "Submitting the study"))
     far = Elsewhere(**json.loads(submission.run(job, [], listener).text))
-    manifest = Path(job.out, MANIFEST)
-    visible = manifest.is_file() and file_digest(manifest) == far.manifest_digest
-    return manifest.parent if visible else far
+    here = Ledger.find(job.out)
+    return here.path if here and here.digest == far.manifest_digest else far

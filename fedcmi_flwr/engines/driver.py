@@ -7,17 +7,15 @@ from pathlib import Path
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
 
-from fedcmi_flwr.data.designs import roster, training_seats
+from fedcmi_flwr.data.designs import Roster
 from fedcmi_flwr.engines.prepare import Plan
 from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.ledger import Ledger, LedgerWriter
 from fedcmi_flwr.messages import to_array
 from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.models.state import State
-from fedcmi_flwr.strategies.aggregators import Aggregator, Average, ClippedAverage
-from fedcmi_flwr.strategies.foreign import Foreign, make_strategy
 from fedcmi_flwr.strategies.hook import LossHook
-from fedcmi_flwr.strategies.member import Member
+from fedcmi_flwr.strategies.member import Member, make_aggregator
 from fedcmi_flwr.strategies.placement import Placement
 from fedcmi_flwr.strategies.rounds import Rounds
 from fedcmi_flwr.strategies.selected import SelectedFedAvg
@@ -41,8 +39,9 @@ def train(plan: Plan, grid: Grid, placement: Placement, listener: Listener) -> N
             progress = _progress(plan, sorted(set(waiting) - set(runs)), listener)
             members, arrays = start_stack(plan, runs)
             rounds = Rounds(grid, config, options.patience, options.checkpoint_every, progress)
-            rounds.play(SelectedFedAvg(members, placement, LossHook(ledger)), arrays)
-        ledger.clear_checkpoint()
+            rounds.play(SelectedFedAvg(members, placement, LossHook(ledger)), arrays, checkpoint)
+            ledger.clear_checkpoint()
+        ledger.clear_checkpoint()  # left by a kill just after its stack's last run was written
 
 
 def report_damage(ledger: LedgerWriter, listener: Listener) -> None:
@@ -82,16 +81,10 @@ def start_stack(plan: Plan, runs: Runs) -> tuple[list[Member], ArrayRecord]:
     members, arrays = [], ArrayRecord()
     for point, run in runs:
         study, census = plan.job.studies[point], plan.censuses[point]
-        seats = roster(study, census, run)
-        state = State(build_model(study, census.schema, plan.job.code, seats.draw))
-        aggregator: Aggregator = Average(seats)
-        if study.strategy.name != "fedavg":
-            clients = len(training_seats(study, seats, run, 1))
-            strategy = make_strategy(study, plan.job.code, clients)
-            aggregator = Foreign(study, strategy, seats, state.shapes)
-        elif study.privacy.level == "client":
-            aggregator = ClippedAverage(study, sum(p.numel() for p in state.trainable.values()))
-        members.append(Member(point, run, study, census, seats, aggregator))
+        roster = Roster.of(study, census, run)
+        state = State(build_model(study, census.schema, plan.job.code, roster.draw))
+        aggregator = make_aggregator(study, roster, state, plan.job.code)
+        members.append(Member(point, run, study, census, roster, aggregator))
         arrays[members[-1].key] = to_array(state.numpy())
     return members, arrays
 
@@ -100,7 +93,7 @@ def _progress(plan: Plan, later: Runs, listener: Listener) -> Callable[[list[Mem
     """Reports the share of the study that is done, counting a round by its records."""
     studies = plan.job.studies
     records = [
-        int(roster(s, c, 0).sizes.sum()) for s, c in zip(studies, plan.censuses, strict=True)
+        int(Roster.of(s, c, 0).sizes.sum()) for s, c in zip(studies, plan.censuses, strict=True)
     ]
     work = [count * study.train.rounds for count, study in zip(records, studies, strict=True)]
     total = sum(own * study.design.total_runs for own, study in zip(work, studies, strict=True))

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -16,14 +15,13 @@ from fedcmi_flwr.clients.host import Host
 from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.data.designs import training_seats
 from fedcmi_flwr.engines.driver import stacks, start_stack, unfinished
-from fedcmi_flwr.engines.launch import check
+from fedcmi_flwr.engines.preflight import check
 from fedcmi_flwr.engines.prepare import Plan
 from fedcmi_flwr.engines.simulation import resources
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.job import Job
 from fedcmi_flwr.ledger import Ledger
-from fedcmi_flwr.ledger.store import MANIFEST
 from fedcmi_flwr.messages import from_array
 from fedcmi_flwr.orders import Order
 
@@ -74,7 +72,9 @@ def estimate(job: Job, listener: Listener) -> Cost:
         raise InputError("--dry-run times the work on this machine, which has no node's data")
     catalog = Catalog()
     plan = check(job, catalog, listener)
-    waiting = unfinished(plan, _existing(plan))
+    if ledger := Ledger.find(plan.job.out):
+        ledger.check_study(plan.manifest)
+    waiting = unfinished(plan, ledger)
     on_flower = options.engine == "flower"
     process = psutil.Process()
     start = START_FACTOR[options.engine if waiting else "local"] * sum(process.cpu_times()[:2])
@@ -122,24 +122,16 @@ def estimate(job: Job, listener: Listener) -> Cost:
     )
 
 
-def _existing(plan: Plan) -> Ledger | None:
-    if not Path(plan.job.out, MANIFEST).is_file():
-        return None
-    ledger = Ledger(plan.job.out)
-    ledger.check_study(plan.manifest)
-    return ledger
-
-
 def _sample(plan: Plan, host: Host, point: int) -> _Sample:
     study = plan.job.studies[point]
     (member,), arrays = start_stack(plan, [(point, 0)])
-    seats = training_seats(study, member.seats, 0, 1).tolist()
+    seats = training_seats(study, member.roster, 0, 1).tolist()
     plain = Order(point, 0, 1, seats, from_array(arrays[member.key]))
-    order, *_ = member.aggregator.orders(plain)
-    everyone = replace(plain, seats=list(range(len(member.seats.sizes))))
+    order = next(iter(member.aggregator.orders(plain)), plain)  # a strategy may send nothing
+    everyone = replace(plain, seats=list(range(len(member.roster))))
     runs = min(study.design.total_runs, SAMPLE_RUNS)
     # A compressed run file: its headers, then for each record its table row and its losses.
-    disk = 2500 + int(member.seats.sizes.sum() * (3 + 3.9 * len(study.evaluated_rounds)))
+    disk = 2500 + int(member.roster.sizes.sum() * (3 + 3.9 * len(study.evaluated_rounds)))
     return _Sample(
         train=_seconds_per_task(host.train, order, runs) * len(seats),
         evaluate=_seconds_per_task(host.evaluate, everyone, 1) * len(everyone.seats),

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from fedcmi_flwr.data.catalog import Catalog
-from fedcmi_flwr.data.designs import roster
+from fedcmi_flwr.data.designs import Roster
 from fedcmi_flwr.data.sources import data_files
 from fedcmi_flwr.engines.credentials import make_certificate, make_node_key
 from fedcmi_flwr.engines.deployment import Elsewhere, check_deployable, run_on
 from fedcmi_flwr.engines.keeper import Keeper, Log
-from fedcmi_flwr.engines.launch import check
+from fedcmi_flwr.engines.preflight import check
 from fedcmi_flwr.engines.submit import Submission
 from fedcmi_flwr.engines.superlink import free_port, private_environment, start_link
 from fedcmi_flwr.errors import InputError, RunError
@@ -95,7 +95,7 @@ def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[P
             "data.source: real nodes scale a table themselves, so name a folder with a file for "
             "each node, and declare data.scaling"
         )
-    seats = len(roster(study, population.census, 0).sizes)
+    seats = len(Roster.of(study, population.census, 0))
     for seat, rows in enumerate(population.records(0, range(seats))):
         y = dataset.y[rows]
         files.append(folder / f"client-{seat:02d}.npz")

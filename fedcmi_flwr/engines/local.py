@@ -12,12 +12,11 @@ from fedcmi_flwr.clients.app import Site, make_app
 from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.engines.driver import train
 from fedcmi_flwr.engines.prepare import Plan
-from fedcmi_flwr.errors import RunError
+from fedcmi_flwr.errors import RunError, explain
 from fedcmi_flwr.events import Listener
 from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.strategies.grids import FIRST_NODE, StandInGrid
 from fedcmi_flwr.strategies.placement import Packed
-from fedcmi_flwr.user_code import explain
 
 
 class LocalGrid(StandInGrid):

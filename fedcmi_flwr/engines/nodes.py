@@ -1,21 +1,19 @@
 """The ServerApp's view of real nodes: who has joined, and what each of them holds."""
 
-import hashlib
 import json
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedcmi_flwr.data.census import Census, Schema
-from fedcmi_flwr.data.populations import least_records
+from fedcmi_flwr.data.populations import least_clients, least_records
+from fedcmi_flwr.digests import text_digest
 from fedcmi_flwr.errors import RunError
 from fedcmi_flwr.job import Job
 from fedcmi_flwr.ledger import Ledger
-from fedcmi_flwr.ledger.store import MANIFEST
 from fedcmi_flwr.strategies.exchange import exchange
 from fedcmi_flwr.strategies.placement import Pinned
 from fedcmi_flwr.study import Study
@@ -32,11 +30,11 @@ def wait_for_nodes(grid: Grid, count: int, timeout: float) -> list[int]:
 
 def take_census(job: Job, grid: Grid) -> tuple[list[Census], Pinned]:
     """Each point's pool, in order of the nodes' names, and the node behind each name."""
-    needed = max(2 if s.design.kind == "split" else 2 * s.population.clients for s in job.studies)
+    needed = max(map(least_clients, job.studies))
     timeout = job.options.patience or 0
     # A ledger goes on with the nodes that it started with, and with no others.
-    resumes = Path(job.out, MANIFEST).is_file()
-    known = (Ledger(job.out).manifest.points[0].facts.pool if resumes else None) or []
+    ledger = Ledger.find(job.out)
+    known = (ledger.manifest.points[0].facts.pool if ledger else None) or []
     try:
         nodes = wait_for_nodes(grid, max(needed, job.options.nodes or 0, len(known)), timeout)
     except RunError:
@@ -85,10 +83,9 @@ def _pool(study: Study, nodes: list[Census]) -> Census:
                 f"node {name} has too few records: {size}, and population.samples "
                 f"needs {least_records(study)}"
             )
-    hashes = json.dumps([(node.names, node.data_hash) for node in nodes])
     return replace(
         nodes[0],
-        data_hash=hashlib.sha256(hashes.encode()).hexdigest()[:16],
+        data_hash=text_digest(json.dumps([(node.names, node.data_hash) for node in nodes])),
         sampling="independent" if study.population.independent else "pool",
         names=tuple(node.names[0] for node in nodes),
         sizes=tuple(node.sizes[0] for node in nodes),

@@ -16,18 +16,17 @@ from rich.console import Console
 from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.engines.deployment import Elsewhere
 from fedcmi_flwr.engines.driver import train
-from fedcmi_flwr.engines.launch import default_ledger
 from fedcmi_flwr.engines.nodes import take_census, wait_for_nodes
+from fedcmi_flwr.engines.preflight import with_ledger
 from fedcmi_flwr.engines.prepare import Plan, plan_for, prepare
 from fedcmi_flwr.engines.simulation import resources
 from fedcmi_flwr.engines.superlink import START_SECONDS
-from fedcmi_flwr.errors import InputError, NodeLostError, RunError
+from fedcmi_flwr.errors import InputError, NodeLostError, RunError, explain
 from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.job import JOB_FILE, Job, make_job, make_options
-from fedcmi_flwr.ledger.store import MANIFEST
+from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.outline import read_outline
 from fedcmi_flwr.strategies.placement import Packed
-from fedcmi_flwr.user_code import explain, file_digest
 
 TABLE_WIDTH = 100  # a log has no terminal to ask
 
@@ -63,8 +62,7 @@ def serve_plainly(grid: Grid, config: Mapping[str, Any]) -> None:
         device=config["device"], ray_address=None if address == "local" else address
     )
     job = make_job(read_outline(config["study"], {}), config["out"], options, {})
-    plan = prepare(job, Catalog())
-    plan = plan if job.out else default_ledger(plan)
+    plan = with_ledger(prepare(job, Catalog()))
     tenths = set()
 
     def say(event: Event) -> None:
@@ -87,7 +85,7 @@ def _on_real_nodes(job: Job, grid: Grid) -> Elsewhere:
     train(plan_for(job, censuses), grid, placement, _emit)
     analysis, table = analyze(job.out), io.StringIO()
     show(analysis, Console(file=table, width=TABLE_WIDTH))
-    digest = file_digest(Path(job.out, MANIFEST))
+    digest = Ledger(job.out).digest
     return Elsewhere(table.getvalue(), socket.gethostname(), job.out, digest, divergence(analysis))
 
 

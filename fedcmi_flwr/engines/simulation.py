@@ -57,7 +57,7 @@ def resources(options: Options) -> Resources:
     if fraction and not gpus:
         raise InputError("--gpus-per-client: torch finds no GPU here. Leave it out to use the CPU.")
     if gpus:
-        nodes = min(gpus * int(1 / (fraction or 1)), MOST_NODES)
+        nodes = min(gpus * int(1 / (fraction or 1)), options.nodes or MOST_NODES)
         return Resources(nodes, 1, fraction or 1.0, gpus)
     nodes = options.nodes or cores // math.ceil(cores / MOST_NODES)
     return Resources(nodes, max(1, cores // nodes), 0.0, 0)

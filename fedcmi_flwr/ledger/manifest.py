@@ -27,10 +27,13 @@ class Facts:
     embedding: str | None = None
     # Some clients of the first draw, as {"client": name, "labels": counts, "records": a few ids}.
     preview: list[dict[str, Any]] = field(default_factory=list)
-    # Gaussian mechanisms over the whole training, as {"level", "delta"} and either "mu" (Gaussian
-    # DP, replace-one) or "epsilon" (add or remove one, from Poisson batches).
+    # The guarantees over the whole training, as `theory.privacy.limits` takes them.
     privacy: dict[str, Any] | None = None
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def training_loss(self) -> str:
+        return [*self.losses][-1]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,12 @@ class Role(IntEnum):
     UNSEEN = 2  # held out by a client that did not
     SPARE = 3  # would have been trained on, had its client taken part
 
+    @classmethod
+    def of(cls, takes_part: NDArray[np.bool_], chosen: NDArray[np.bool_]) -> NDArray[np.int8]:
+        """The roles of records, from whether V selects their client and U selects them."""
+        roles = np.array([[cls.UNSEEN, cls.SPARE], [cls.VAL, cls.TRAIN]], np.int8)
+        return roles[takes_part.view(np.int8), chosen.view(np.int8)]
+
 
 @dataclass(frozen=True)
 class Table:
@@ -35,6 +41,10 @@ class Run:
     rounds: NDArray[np.int64]
     losses: dict[str, NDArray[Any]]  # each [evaluated round, record]
     diverged: str = ""  # the reason; such a run has no rounds and no losses
+
+    def at(self, loss: str, round_: int) -> NDArray[Any]:
+        """Each record's loss at an evaluated round."""
+        return self.losses[loss][self.rounds.tolist().index(round_)]
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
         return {
@@ -78,7 +88,7 @@ def supersample(runs: Sequence[Run], clients: int, loss: str, round_: int) -> Su
 
     role = arrange([run.table.role for run in runs])
     return Supersample(
-        loss=arrange([run.losses[loss][run.rounds.tolist().index(round_)] for run in runs]),
+        loss=arrange([run.at(loss, round_) for run in runs]),
         V=np.isin(role[:, :, 1, 0, 0], (Role.TRAIN, Role.VAL)).astype(np.int8),
         U=np.isin(role[..., 1], (Role.TRAIN, Role.SPARE)).astype(np.int8),
         draw=np.array([run.draw for run in runs]),

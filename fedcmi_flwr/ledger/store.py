@@ -3,7 +3,6 @@
 import io
 import os
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,12 +13,13 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
+from fedcmi_flwr.digests import file_digest
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.ledger.manifest import Manifest
 from fedcmi_flwr.ledger.runs import Run
+from fedcmi_flwr.npz import DAMAGE
 
 MANIFEST, CHECKPOINT, LOCK, LOG = "manifest.json", "checkpoint.npz", ".lock", "flower.log"
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,15 @@ class Ledger:
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged: {error!r}") from None
 
+    @staticmethod
+    def find(path: str | os.PathLike[str]) -> "Ledger | None":
+        return Ledger(path) if Path(path, MANIFEST).is_file() else None
+
+    @property
+    def digest(self) -> str:
+        """Tells whether two hosts see the same ledger."""
+        return file_digest(self.path / MANIFEST)
+
     def check_study(self, manifest: Manifest) -> None:
         if difference := self.manifest.difference(manifest):
             raise InputError(
@@ -66,7 +75,7 @@ class Ledger:
         try:
             with np.load(content, allow_pickle=False) as arrays:
                 return Run.from_arrays(arrays, loss)
-        except _DAMAGE:
+        except DAMAGE:
             raise InputError(
                 f"{file} is damaged. Repeat the `fedcmi run` command to redo that run."
             ) from None
@@ -84,8 +93,8 @@ class LedgerWriter(Ledger):
     def open(cls, path: Path, manifest: Manifest) -> Iterator["LedgerWriter"]:
         """Create the ledger, or reopen it if it holds the same study."""
         with cls.locked(path):
-            if (path / MANIFEST).exists():
-                manifest = _merged(Ledger(path), manifest)
+            if existing := Ledger.find(path):
+                manifest = _merged(existing, manifest)
             with _atomic(path / MANIFEST) as file:
                 file.write(manifest.to_json().encode())
             yield cls(path)
@@ -118,7 +127,7 @@ class LedgerWriter(Ledger):
             try:
                 with zipfile.ZipFile(content) as archive:
                     intact = archive.testzip() is None
-            except _DAMAGE:
+            except DAMAGE:
                 intact = False
             if not intact:
                 file.unlink()

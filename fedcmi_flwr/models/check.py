@@ -4,9 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from fedcmi_flwr.data.census import Schema
-from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.errors import InputError, explain
 from fedcmi_flwr.models.loader import seeded
-from fedcmi_flwr.user_code import explain
 
 
 def check_fit(model: nn.Module, name: str, schema: Schema, smallest_batch: int) -> None:
@@ -33,3 +32,19 @@ def check_fit(model: nn.Module, name: str, schema: Schema, smallest_batch: int) 
             )
     if not outputs[0].requires_grad:
         raise InputError(f"model.name: the output of {name} depends on no trainable parameter")
+
+
+@torch.no_grad()
+def mixes_records(model: nn.Module, schema: Schema) -> bool:
+    """Whether, in training, one record of a batch can change what the model does for another."""
+    # Behind a layer that starts at zero, the trial below would not see these.
+    norms = (m for m in model.train().modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+    if any(norm.training or norm.running_mean is None for norm in norms):
+        return True
+    with seeded(0):
+        x = torch.rand(4, *schema.input_shape)
+    outputs = []
+    for batch in x[:3], x[[0, 1, 3]]:
+        with seeded(0):
+            outputs.append(model(batch.clone())[:2])
+    return not torch.allclose(outputs[0], outputs[1], atol=1e-6)

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from fedcmi_flwr.data.census import Schema
-from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.errors import InputError, explain
 from fedcmi_flwr.models import builtin
 from fedcmi_flwr.seeds import Purpose, integer
 from fedcmi_flwr.study import Study
-from fedcmi_flwr.user_code import Code, explain, factory, is_reference
+from fedcmi_flwr.user_code import Code, factory, is_reference
 
 
 @contextmanager

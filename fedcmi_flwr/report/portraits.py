@@ -45,9 +45,9 @@ def spread(analysis: Analysis) -> Iterator[Picture]:
 
 def both_ways(analysis: Analysis) -> Iterator[Picture]:
     """The clients that were seen both ways, taking part and not."""
-    found = []
-    for at, table in analysis.clients().groupby("point"):
-        point, rows = analysis.points[at], table[table.role.isin(SIDES)]
+    found, clients = [], analysis.clients()
+    for point in analysis.points:
+        rows = clients[(clients.point == point.point) & clients.role.isin(SIDES)]
         losses = rows.pivot_table("mean_loss", "client", "role").reindex(columns=[*SIDES]).dropna()
         if len(losses):
             found.append((point, losses))
@@ -69,15 +69,11 @@ def both_ways(analysis: Analysis) -> Iterator[Picture]:
 
 def label_mix(point: PointResult, facts: Facts, images: Images | None) -> Iterator[Picture]:
     """The previewed clients' labels, and with `images` a few of their records."""
-    preview = [client for client in facts.preview if sum(client.get("labels") or [])]
-    if not preview:
+    preview, classes = facts.preview, facts.classes
+    if not (preview and classes):
         return
-    counts = np.zeros((len(preview), max(len(client["labels"]) for client in preview)))
-    for row, client in zip(counts, preview, strict=True):
-        row[: len(client["labels"])] = client["labels"]
+    counts = np.array([client["labels"] for client in preview])
     shares = counts / counts.sum(axis=1, keepdims=True)
-    classes = facts.classes or [str(label) for label in range(shares.shape[1])]
-    images = images if all(client.get("records") for client in preview) else None
     columns = 2 if images else 1
     figure, (axes,) = canvas(1, columns, width=8.5 / columns, height=0.9 + 0.3 * len(preview))
     palette = colormaps["tab10" if len(classes) <= 10 else "tab20"]

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fedcmi_flwr.analysis.gaps import RISKS
 from fedcmi_flwr.analyzer.results import SHORT_NAMES, Analysis, Exposure, PointResult, spell
 from fedcmi_flwr.report.words import MISSING, Digits, loss_name
 
-Cell = Callable[[PointResult], str]
+Row = dict[str, str]  # a point's cells, by header
 ROOM_FOR_SETTINGS = 11  # what the numbers leave of 80 columns
 
 
@@ -45,108 +46,104 @@ class Tables:
         numbers = {"point": [str(point.point) for point in self.points]}
         self.labels = self.settings if width <= ROOM_FOR_SETTINGS else numbers
 
-    def _table(self, title: str, cells: Mapping[str, Cell], caption: str = "") -> Table:
-        columns = {name: [cell(point) for point in self.points] for name, cell in cells.items()}
+    def _table(self, title: str, row: Callable[[PointResult], Row], caption: str = "") -> Table:
+        rows = [row(point) for point in self.points]
+        headers = dict.fromkeys(header for cells in rows for header in cells)
+        columns = {header: [cells.get(header, MISSING) for cells in rows] for header in headers}
         return Table(title, self.labels | columns, len(self.labels), caption)
 
-    def _each(
-        self, names: Mapping[str, str], cell: Callable[[PointResult, str], str]
-    ) -> dict[str, Cell]:
-        def column(name: str) -> Cell:
-            return lambda point: cell(point, name)
-
-        return {header: column(name) for name, header in names.items()}
-
     def gaps(self) -> Iterator[Table]:
+        def row(found: Mapping[str, Any]) -> Row:
+            return {
+                **{name: self.digits.number(found["risk"][name].value) for name in RISKS},
+                "participation": self.digits.span(found["gap"]["participation"]),
+                "out-of-sample": self.digits.span(found["gap"]["out_of_sample"]),
+            }
+
         if self.labels is not self.settings:
             yield Table("Points", self.labels | self.settings, 1 + len(self.settings))
         split = any(point.unweighted for point in self.points)
-        yield self._gaps("Risks and gaps" + ", weighted by client size" * split, vars)
-        if split:
-            yield self._gaps("With each client counting once", lambda p: p.unweighted or vars(p))
-
-    def _gaps(self, title: str, of: Callable[[PointResult], Mapping[str, Any]]) -> Table:
-        risks = self._each(
-            {r: r for r in RISKS}, lambda p, r: self.digits.number(of(p)["risk"][r].value)
-        )
-        levels = {"participation": "participation", "out_of_sample": "out-of-sample"}
-        gaps = self._each(levels, lambda p, gap: self.digits.span(of(p)["gap"][gap]))
         caption = "participation = unseen - val; out-of-sample = val - train; 95% intervals"
-        return self._table(title, risks | gaps, caption)
+        title = "Risks and gaps" + ", weighted by client size" * split
+        yield self._table(title, lambda point: row(vars(point)), caption)
+        if split:
+            title = "With each client counting once"
+            yield self._table(title, lambda point: row(point.unweighted or vars(point)), caption)
 
     def bounds(self, *, every: bool) -> Iterator[Table]:
-        information = [estimate for p in self.points for estimate in p.information.values()]
-        if all(estimate.value is None for estimate in information):
+        if all(found.value is None for p in self.points for found in p.information.values()):
             return
-        nats = Digits(".5f")
-        levels = {"participation": "I(L;V)", "out_of_sample": "I(L;U|V)"}
-        cells = self._each(levels, lambda p, level: nats.number(p.information[level].value))
-        cells["total gap"] = lambda p: self.digits.interval(p.gap["total"])
-        given = bounds_given(self.points)
-        columns = self._each(
-            {b: b for b in given}, lambda p, b: self.digits.interval(p.gap_bound[b])
-        )
-        first, rest = (dict(list(columns.items())[part]) for part in (slice(2), slice(2, None)))
+        given, nats = bounds_given(self.points), Digits(".5f")
+        first, rest = given[:2], given[2:]
+
+        def bounds(point: PointResult, names: list[str]) -> Row:
+            return {name: self.digits.interval(point.gap_bound[name]) for name in names}
+
+        def row(point: PointResult) -> Row:
+            return {
+                "I(L;V)": nats.number(point.information["participation"].value),
+                "I(L;U|V)": nats.number(point.information["out_of_sample"].value),
+                "total gap": self.digits.interval(point.gap["total"]),
+                **bounds(point, first),
+            }
+
         title = f"Information in nats, and bounds on the total gap ({self.estimator} estimator)"
-        yield self._table(title, cells | first)
+        yield self._table(title, row)
         if every and rest:
-            yield self._table("Other bounds on the total gap", rest)
+            yield self._table("Other bounds on the total gap", lambda point: bounds(point, rest))
         if any(point.bias for point in self.points):
-            yield self._table(
-                "The paper estimator's bias",
-                self._each({b: f"{b} over pooled" for b in first}, self._over_pooled)
-                | self._each({b: f"{b} chance" for b in first}, self._by_chance),
-                "Chance is what it gives for bits that had no part in the training",
-            )
+            caption = "Chance is what it gives for bits that had no part in the training"
+            yield self._table("The paper estimator's bias", self._bias, caption)
 
-    def _over_pooled(self, point: PointResult, bound: str) -> str:
-        excess, whole = point.bias.get(bound, {}).get("over_pooled"), point.gap_bound[bound].value
-        return self.digits.number(excess) + (f" ({excess / whole:.0%})" if whole and excess else "")
-
-    def _by_chance(self, point: PointResult, bound: str) -> str:
-        return self.digits.number(point.bias.get(bound, {}).get("by_chance"))
+    def _bias(self, point: PointResult) -> Row:
+        over, chance = {}, {}
+        for name, gauges in point.bias.items():
+            excess, whole = gauges["over_pooled"], point.gap_bound[name].value
+            share = f" ({excess / whole:.0%})" if whole and excess else ""
+            over[f"{name} over pooled"] = self.digits.number(excess) + share
+            chance[f"{name} chance"] = self.digits.number(gauges["by_chance"])
+        return over | chance
 
     def guarantees(self) -> Iterator[Table]:
-        number, interval = self.digits.number, self.digits.interval
-        if any(point.certificate for point in self.points):
-            yield self._table(
-                "Certificates",
-                {
-                    "unseen clients": lambda p: str(c.clients) if (c := p.certificate) else MISSING,
-                    "their risk": lambda p: number(c.unseen if (c := p.certificate) else None),
-                    "at most": lambda p: number(c.limit if (c := p.certificate) else None),
-                },
-                "Each holds with probability 95%, for run 0's last model on new clients",
+        if certified := [point.certificate for point in self.points if point.certificate]:
+            caption = (
+                f"Each holds with probability {100 * certified[0].confidence:.8g}%, for run 0's "
+                "last model on new clients"
             )
+            yield self._table("Certificates", self._certificate, caption)
         if private := [point.privacy for point in self.points if point.privacy]:
-
-            def limit(point: PointResult, name: str) -> str:
-                return number(getattr(point.privacy, name, None))
-
             levels = " or ".join(dict.fromkeys(limits.level for limits in private))
-            yield self._table(
-                "Measured gaps, and the limits that privacy puts on them",
-                {
-                    "epsilon": lambda p: f"{p.privacy.epsilon:.3g}" if p.privacy else MISSING,
-                    "participation": lambda p: interval(p.gap["participation"]),
-                    "its limit": lambda p: limit(p, "participation"),
-                    "out-of-sample": lambda p: interval(p.gap["out_of_sample"]),
-                    "limit": lambda p: limit(p, "out_of_sample"),
-                },
-                f"Epsilon is for replacing one {levels}, over the whole training, at delta "
-                f"{max(limits.delta for limits in private):.2g} or less",
-            )
+            deltas = " or ".join(dict.fromkeys(f"{limits.delta:.2g}" for limits in private))
+            caption = f"Epsilon is for replacing one {levels}, over all rounds, at delta {deltas}"
+            title = "Measured gaps, and the limits that privacy puts on them"
+            yield self._table(title, self._privacy, caption)
+
+    def _certificate(self, point: PointResult) -> Row:
+        if not (found := point.certificate):
+            return {}
+        return {
+            "unseen clients": str(found.clients),
+            "their risk": self.digits.number(found.unseen),
+            "at most": self.digits.number(found.limit),
+        }
+
+    def _privacy(self, point: PointResult) -> Row:
+        limits = point.privacy
+        return {
+            "epsilon": f"{limits.epsilon:.3g}" if limits else MISSING,
+            "participation": self.digits.interval(point.gap["participation"]),
+            "its limit": self.digits.number(limits.participation if limits else None),
+            "out-of-sample": self.digits.interval(point.gap["out_of_sample"]),
+            "limit": self.digits.number(limits.out_of_sample if limits else None),
+        }
 
     def percentiles(self) -> Iterator[Table]:
+        def row(role: str, point: PointResult) -> Row:
+            ranks = point.percentiles[role].items()
+            return {f"{rank}%": self.digits.number(found.value) for rank, found in ranks}
+
         for role, whose in (("val", "participating"), ("unseen", "unseen")):
-
-            def cell(point: PointResult, rank: str, role: str = role) -> str:
-                return self.digits.number(point.percentiles[role][rank].value)
-
-            ranks = {rank: f"{rank}%" for rank in self.points[0].percentiles[role]}
-            yield self._table(
-                f"Percentiles of {whose} clients' held-out loss", self._each(ranks, cell)
-            )
+            yield self._table(f"Percentiles of {whose} clients' held-out loss", partial(row, role))
 
 
 def bounds_given(points: Sequence[PointResult]) -> list[str]:
@@ -193,7 +190,8 @@ def audit(found: Exposure, *, top: int) -> Iterator[Table]:
         f"Audit: how well the {loss_name(found.loss)} tells who was trained on",
         columns,
         1,
-        f"An AUC of 0.5 is chance. Expect up to {found.false_discovery:.0%} of flags to be false.",
+        f"An AUC of 0.5 is chance. Expect up to {found.false_discovery:.0%} of flags to be false. "
+        "More runs would place the thresholds better, and catch more.",
     )
     for level, frame in frames.items():
         head = frame.head(top)

@@ -47,7 +47,11 @@ def thm_4_1(*, client_info: ArrayLike, sample_info: ArrayLike) -> Bound:
 
 
 def cor_4_1(*, info_v: float, info_u: float, clients: int, samples: int) -> Bound:
-    """From I(W; V | Z, U) and I(W; U | Z, V). For exact ERM it bounds the excess risk too."""
+    """From I(W; V | Z, U) and I(W; U | Z, V). For exact ERM it bounds the excess risk too.
+
+    >>> round(cor_4_1(info_v=0.2, info_u=1, clients=10, samples=20).value, 6)
+    0.3
+    """
     _terms(info_v=info_v, info_u=info_u)
     _counts(clients=clients, samples=samples)
     value = _mean_root(info_v / clients) + _mean_root(info_u / (clients * samples))
@@ -55,7 +59,11 @@ def cor_4_1(*, info_v: float, info_u: float, clients: int, samples: int) -> Boun
 
 
 def cor_5_1(*, train: float, info_v: float, info_u: float, clients: int, samples: int) -> Bound:
-    """The fast-rate form of `cor_4_1` with its best constants, given the training risk."""
+    """The fast-rate form of `cor_4_1` with its best constants, given the training risk.
+
+    >>> round(cor_5_1(train=0.1, info_v=0, info_u=2, clients=10, samples=20).value, 6)
+    0.110172
+    """
     _terms(train=train, info_v=info_v, info_u=info_u)
     _counts(clients=clients, samples=samples)
     if train > 1:
@@ -85,6 +93,9 @@ def thm_4_3(
     """One exact ERM's excess risk: `thm_4_2`, and a fourth event for the best model's own loss.
 
     That event has K independent terms, not the Kn of the printed theorem.
+
+    >>> round(thm_4_3(kl_v=0, kl_u=0, clients=50, samples=100).value, 2)
+    1.0
     """
     value = _three_events(kl_v, kl_u, clients, samples, failure, events=4)
     value += hoeffding(clients, failure / 4)
@@ -92,14 +103,24 @@ def thm_4_3(
 
 
 def thm_c_1(*, info: float, clients: int, samples: int, sigma: float = 0.5) -> Bound:
-    """From I(W; S), the information in the model about all the training records."""
+    """From I(W; S), the information in the model about all the training records.
+
+    >>> round(thm_c_1(info=2, clients=5, samples=20).value, 6)
+    0.1
+    """
     _terms(info=info, sigma=sigma)
     _counts(clients=clients, samples=samples)
     return Bound(sigma * _mean_root(info / (clients * samples)), "out-of-sample gap", "Theorem C.1")
 
 
 def thm_c_2(*, client_kl: ArrayLike, record_info: ArrayLike, sigma: float = 0.5) -> Bound:
-    """From KL(population || client) and I(W; Z_ij). It is infinite if a client lacks a label."""
+    """From KL(population || client) and I(W; Z_ij). It is infinite if a client lacks a label.
+
+    >>> round(thm_c_2(client_kl=[0, 0.08], record_info=0.02).value, 6)
+    0.2
+    >>> thm_c_2(client_kl=[0, math.inf], record_info=0).value
+    inf
+    """
     _terms(client_kl=client_kl, record_info=record_info, sigma=sigma)
     value = sigma * (_mean_root(client_kl) + _mean_root(record_info))
     return Bound(value, "total gap", "Theorem C.2")
@@ -111,6 +132,9 @@ def thm_6_1(
     """One-shot averaging under a Bregman loss: `thm_4_1` for the local models, divided by K.
 
     `sigma` is the scale of a difference of two losses, which is 1 for losses in [0, 1].
+
+    >>> thm_6_1(client_info=0.5, sample_info=0.5, clients=10).value
+    0.2
     """
     _terms(sigma=sigma)
     _counts(clients=clients)
@@ -144,6 +168,10 @@ def thm_6_2(
     """Averaging of interpolating local models, from their I(W_i; U_j) and the average's `train`.
 
     It is unverified: for n >= 2 its assumptions leave only problems in which both sides are 0.
+
+    >>> found = thm_6_2(sample_info=math.log(2), train=0.25, smoothness=2, convexity=1, clients=4)
+    >>> round(found.value, 6), found.label
+    (0.75, 'unverified formula on declared constants')
     """
     _terms(sample_info=sample_info, train=train)
     _counts(clients=clients)

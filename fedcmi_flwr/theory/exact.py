@@ -1,7 +1,6 @@
 """The true gaps, information terms and bounds of problems small enough to enumerate."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +9,7 @@ from scipy.special import rel_entr
 
 from fedcmi_flwr.analysis.bounds import gap_bounds
 from fedcmi_flwr.analysis.information import Terms, mutual_information, terms
+from fedcmi_flwr.nesting import flatten, plain
 from fedcmi_flwr.theory import calculators
 from fedcmi_flwr.theory.enumeration import Enumeration, Level, Variable
 from fedcmi_flwr.theory.toys import Source, Toy, read_toys
@@ -27,7 +27,7 @@ class Exact:
         """The input with each "expected" filled in, as strict JSON: what is not finite is None."""
         return {
             "toys": [
-                {**toy.model_dump(exclude_unset=True), "expected": _finite(expected)}
+                {**toy.model_dump(exclude_unset=True), "expected": plain(expected)}
                 for toy, expected in zip(self.toys, self.expected, strict=True)
             ]
         }
@@ -36,7 +36,7 @@ class Exact:
         """One column for each toy, and one row for each dotted key of "expected"."""
         import pandas as pd
 
-        rows = [dict(_dotted(expected)) for expected in self.expected]
+        rows = [dict(flatten(expected)) for expected in self.expected]
         return pd.DataFrame(rows, index=[toy.name for toy in self.toys]).T.rename_axis("quantity")
 
 
@@ -147,17 +147,3 @@ def _input_output_bounds(
 
 def _mean_root(info: Variable) -> float:
     return Variable(np.sqrt(2 * info.values), info.probs).mean
-
-
-def _finite(tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _finite(value) for key, value in tree.items()}
-    return tree if math.isfinite(tree) else None
-
-
-def _dotted(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

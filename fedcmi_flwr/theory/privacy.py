@@ -136,32 +136,39 @@ class Limits:
 def limits(privacy: Mapping[str, Any], *, samples: int) -> Limits:
     """The limits that follow from a ledger's `Facts.privacy`, at n = `samples`.
 
-    `privacy` has a "level", a "delta", and either "mu" (Gaussian DP for replacing one) or "epsilon"
-    (for adding or removing one, so that a replacement is two changes).
+    `privacy` has a "level", a "delta", and one or more guarantees: "mu" (Gaussian DP) and
+    "replace_epsilon" are for replacing one, and "epsilon" is for adding or removing one, so that a
+    replacement is two changes. Each figure comes from the guarantee that is best for it.
 
     >>> found = limits({"level": "record", "delta": 1e-5, "mu": 0.2}, samples=10)
     >>> round(found.epsilon, 2), round(found.out_of_sample, 2), round(found.total, 2)
     (0.73, 0.08, 0.68)
     """
-    level = privacy.get("level")
-    one_kind = ("mu" in privacy) != ("epsilon" in privacy)
-    if level not in ("record", "client") or "delta" not in privacy or not one_kind:
+    level, delta = privacy.get("level"), privacy.get("delta")
+    given = privacy.keys() & {"mu", "replace_epsilon", "epsilon"}
+    if level not in ("record", "client") or delta is None or not given:
         raise InputError(
-            'a privacy guarantee has a level ("record" or "client"), a delta, and either mu or '
-            f"epsilon, not {dict(privacy)}"
+            'a privacy guarantee has a level ("record" or "client"), a delta, and mu, '
+            f"replace_epsilon or epsilon, not {dict(privacy)}"
         )
     if samples < 1:
         raise InputError(f"samples must be at least 1, not {samples}")
 
-    guarantee: GaussianDP | ApproximateDP
-    if "mu" in privacy:
-        guarantee = GaussianDP(privacy["mu"])
-        epsilon, delta = guarantee.epsilon(privacy["delta"]), privacy["delta"]
-    else:
-        guarantee = ApproximateDP(privacy["epsilon"], privacy["delta"]).group(2)
-        epsilon, delta = guarantee.epsilon, guarantee.delta
-    client = guarantee.group(samples if level == "record" else 1).total_variation
-    return Limits(level, epsilon, delta, guarantee.total_variation, client, client)
+    pairs: list[ApproximateDP] = []
+    gaussian = [GaussianDP(privacy["mu"])] if "mu" in given else []
+    if "replace_epsilon" in given:
+        pairs.append(ApproximateDP(privacy["replace_epsilon"], delta))
+    if "epsilon" in given:
+        pairs.append(ApproximateDP(max(privacy["epsilon"], 0.0), delta).group(2))
+
+    def limit(changes: int) -> float:
+        each: list[GaussianDP | ApproximateDP] = [*gaussian, *pairs]
+        return min(guarantee.group(changes).total_variation for guarantee in each)
+
+    stated = [*pairs, *(ApproximateDP(own.epsilon(delta), delta) for own in gaussian)]
+    best = min(stated, key=lambda pair: (pair.delta, pair.epsilon))
+    client = limit(samples if level == "record" else 1)
+    return Limits(level, best.epsilon, best.delta, limit(1), client, client)
 
 
 def _require_non_negative(name: str, value: float) -> None:

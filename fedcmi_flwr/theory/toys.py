@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.study import Section
 
 MAX_CELLS = 10**7
 MAX_LOSS_VALUES = 64
@@ -19,11 +20,7 @@ Row = Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1)]
 Table = Annotated[list[Row], Field(min_length=1)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
-
-
-class Learner(_Strict):
+class Learner(Section):
     type: Literal["erm", "gibbs", "vote"]
     ties: Literal["first", "uniform"] = "first"
     beta: Annotated[float, Field(ge=0)] | None = None
@@ -35,7 +32,7 @@ class Learner(_Strict):
         return self
 
 
-class Toy(_Strict):
+class Toy(Section):
     name: str
     K: Annotated[int, Field(ge=1)]
     n: Annotated[int, Field(ge=1)]

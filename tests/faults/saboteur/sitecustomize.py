@@ -25,7 +25,7 @@ def spoil_replies():
     honest = ClientApp.__call__
 
     def call(app, message, context):
-        from fedcmi_flwr.messages import pack_tables, unpack_tables
+        from fedcmi_flwr.messages import pack_arrays, unpack_arrays
 
         if message.metadata.message_type == "query":
             return honest(app, message, context)
@@ -34,10 +34,10 @@ def spoil_replies():
             time.sleep(0.2)
         reply = honest(app, message, context)
         name, spoil = SPOILERS.get(fault(), (None, None))
-        answers = unpack_tables(reply.content)
+        answers = unpack_arrays(reply.content)
         if name in answers[0]:
             answers[0][name] = spoil(answers[0][name])
-            reply.content = pack_tables(answers)
+            reply.content = pack_arrays(answers)
         return reply
 
     ClientApp.__call__ = call

@@ -1,6 +1,6 @@
 """Fetches a ledger's records as images, from the data that it was trained on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.report import Images
 from fedcmi_flwr.study import Study
 
 
-def pictures(ledger: Path) -> Callable[[int, Sequence[int]], NDArray[Any]]:
+def images_of(ledger: Path) -> Images:
     catalog, datasets = Catalog(), []
     for point in Ledger(ledger).manifest.points:
         study = Study.model_validate(point.study)

@@ -1,0 +1,82 @@
+"""What the manifest says of each point: its keys, what makes it this study, and its facts."""
+
+from typing import Any
+
+import numpy as np
+
+from fedcmi_flwr.data.census import Census
+from fedcmi_flwr.data.designs import Roster
+from fedcmi_flwr.data.populations import Population
+from fedcmi_flwr.digests import file_digest
+from fedcmi_flwr.job import Job
+from fedcmi_flwr.ledger import Facts, PointEntry
+from fedcmi_flwr.nesting import flatten
+from fedcmi_flwr.study import Point, Study, is_embedding_file
+
+PREVIEW_CLIENTS, PREVIEW_RECORDS = 16, 8
+# These change no loss: how a file is read shows in the data's hash.
+NOT_IDENTITY = (
+    *(
+        f"data.{key}"
+        for key in ("source", "root", "separator", "decimal", "header_row", "encoding")
+    ),
+    *("design.runs", "design.draws", "evaluate.loss_range", "population.independent"),
+)
+
+
+def entry(job: Job, point: Point, census: Census, privacy: dict[str, Any] | None) -> PointEntry:
+    study, keys = point.study, point.study.model_dump()
+    if job.options.superlink:
+        keys["data"]["source"] = "the nodes' own files"
+    identity, facts = _identity(job, study, census), _facts(study, census, privacy)
+    return PointEntry(point.settings, keys, identity, study.design.total_runs, facts)
+
+
+def preview(population: Population) -> list[dict[str, Any]]:
+    """What the report needs to picture some clients, which is ids and counts but no record."""
+    census, y = population.census, population.dataset.y
+    if census.schema.classes is None:
+        return []
+    clients = Roster.of(population.study, census, 0).clients[:PREVIEW_CLIENTS]
+    return [
+        {
+            "client": census.names[client] if census.names else str(client),
+            "labels": np.bincount(y[rows], minlength=census.schema.outputs).tolist(),
+            "records": rows[:PREVIEW_RECORDS].tolist(),
+        }
+        for client, rows in zip(clients, population.records(0, range(len(clients))), strict=True)
+    ]
+
+
+def _facts(study: Study, census: Census, privacy: dict[str, Any] | None) -> Facts:
+    schema, losses = census.schema, census.schema.losses
+    if study.evaluate.loss_range:
+        losses[schema.training_loss] = [*study.evaluate.loss_range]
+    return Facts(
+        data_hash=census.data_hash,
+        losses=losses,
+        sampling=census.sampling,
+        pool=list(census.names) or None,
+        left_out=list(census.left_out),
+        scaling=census.scaling,
+        features=list(schema.features),
+        classes=None if schema.classes is None else list(schema.classes),
+        embedding=study.population.embedding if study.population.partition == "semantic" else None,
+        privacy=privacy,
+        warnings=list(census.warnings),
+    )
+
+
+def _identity(job: Job, study: Study, census: Census) -> dict[str, Any]:
+    """What makes it this study: no run count, and hashes in place of paths.
+
+    Keys at their defaults are left out, so that a key added later does not disown old ledgers.
+    """
+    given = flatten(study.model_dump(exclude_defaults=True))
+    keys = {key: value for key, value in given if key not in NOT_IDENTITY}
+    for key in ("model.name", "strategy.name"):
+        if keys.get(key) in job.code:
+            keys[key] = f"{keys[key].rpartition(':')[2]} in code {job.code[keys[key]].digest}"
+    if study.population.partition == "semantic" and is_embedding_file(study.population.embedding):
+        keys["population.embedding"] = file_digest(study.population.embedding)
+    return {**keys, "data hash": census.data_hash}

@@ -1,0 +1,56 @@
+"""What the launcher does before it starts anything: check, tell, and choose the ledger."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from fedcmi_flwr.clients.host import choose_device
+from fedcmi_flwr.data.catalog import Catalog
+from fedcmi_flwr.data.census import Census
+from fedcmi_flwr.engines.prepare import Plan, prepare
+from fedcmi_flwr.engines.simulation import check_cluster, resources
+from fedcmi_flwr.events import Event, Listener
+from fedcmi_flwr.job import Job
+from fedcmi_flwr.ledger import Ledger
+
+LISTED = 12
+
+
+def check(job: Job, catalog: Catalog, listener: Listener) -> Plan:
+    """Refuse bad input, and say what will be trained on. Nothing is started or written."""
+    options = job.options
+    if options.ray_address:
+        check_cluster(options.ray_address)
+    else:
+        choose_device(options)
+    resources(options)
+    listener(Event("status", "Building the draws"))
+    plan = prepare(job, catalog)
+    for note in dict.fromkeys(note for census in plan.censuses for note in _notes(census)):
+        listener(Event("note", note))
+    return with_ledger(plan)
+
+
+def with_ledger(plan: Plan) -> Plan:
+    """Without --out, use ledgers/NAME, NAME-2 and so on: the first that is free or this study's."""
+    if plan.job.out:
+        return plan
+
+    def fits(path: Path) -> bool:
+        ledger = Ledger.find(path)
+        return ledger is None or ledger.manifest.difference(plan.manifest) is None
+
+    name = plan.manifest.name
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    out = next(filter(fits, (Path("ledgers", name).absolute() for name in names)))
+    return replace(plan, job=plan.job.model_copy(update={"out": str(out)}))
+
+
+def _notes(census: Census) -> Iterator[str]:
+    lists = {"Features": census.schema.features, "Clients left out as too small": census.left_out}
+    for title, names in lists.items():
+        if names:
+            more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
+            yield f"{title} ({len(names)}): {', '.join(names[:LISTED])}{more}"
+    yield from (f"Warning: {warning}" for warning in census.warnings)

@@ -1,0 +1,28 @@
+"""Nested values in two other forms: dotted keys, and strict JSON."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
+from typing import Any
+
+
+def flatten(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested tables as (dotted key, value) pairs."""
+    for key, value in keys.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def plain(value: Any) -> Any:
+    """A result as strict JSON values, without its private fields. What is not finite is None."""
+    if is_dataclass(value):
+        return {name: plain(item) for name, item in vars(value).items() if name[0] != "_"}
+    if hasattr(value, "columns"):  # a DataFrame; importing pandas would slow every client's start
+        return plain(value.to_dict("records"))
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
