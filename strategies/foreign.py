@@ -4,6 +4,7 @@ The strategy sees a grid of its run's clients and writes its usual messages. Tho
 the stack's exchange, and the answers come back to it as the replies of a quickstart client.
 """
 
+import gc
 import math
 import random
 from collections import defaultdict
@@ -19,6 +20,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedcmi_flwr.data.designs import Roster
 from fedcmi_flwr.errors import InputError, RunError, explain
+from fedcmi_flwr.models.loader import seeded
 from fedcmi_flwr.orders import Order, Reduce, Vector
 from fedcmi_flwr.seeds import Purpose, integer
 from fedcmi_flwr.strategies.aggregators import Answered, Average
@@ -161,21 +163,37 @@ class Foreign:
 
     @contextmanager
     def _calling(self, method: str, phase: int) -> Iterator[None]:
-        """Seed the global generators, which Flower's strategies draw from, and name a failure."""
-        import torch
-
+        """Set the stage for one of the strategy's methods, and name its failure."""
         plain = self._plain
         seed = integer(self._study.seed, Purpose.STRATEGY, plain.run, plain.round, phase)
-        states = random.getstate(), np.random.get_state()  # noqa: NPY002
         try:
-            with torch.random.fork_rng([]):
-                random.seed(seed)
-                np.random.seed(seed)  # noqa: NPY002
-                torch.default_generator.manual_seed(seed)
+            with _all_seeded(seed), _cheap_collections():
                 yield
         except Exception as error:
             name = self._study.strategy.name
             raise RunError(f"strategy {name} failed in {method}: {explain(error)}") from error
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])  # noqa: NPY002
+
+
+@contextmanager
+def _all_seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators, which Flower's strategies draw from, and put them back."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    try:
+        with seeded(seed):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+
+
+@contextmanager
+def _cheap_collections() -> Iterator[None]:
+    """QFedAvg collects garbage for every reply, which takes 0.1 s if it has to look at torch."""
+    gc.collect(1)  # freezing would keep young garbage for ever
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
