@@ -35,9 +35,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Trained:
-    update: (
-        Tensor  # the change in weights: [R, B, weights] if `each`, else summed to [R, 1, weights]
-    )
+    update: Tensor  # the change: [R, B, weights] if `each`, else summed to [R, 1, weights]
     loss: Tensor  # [R, B]: of the received weights, on the first batch
 
 

@@ -112,9 +112,8 @@ class Train(Section):
 
     def rate(self, round_: int, lr: float | None = None) -> float:
         """The learning rate in a round, counted from 1, when it starts at `lr` or else our own."""
-        return (self.lr if lr is None else lr) * self.lr_decay ** (
-            (round_ - 1) // self.lr_decay_every
-        )
+        decays = (round_ - 1) // self.lr_decay_every
+        return (self.lr if lr is None else lr) * self.lr_decay**decays
 
     def poisson_batches(self, size: int) -> tuple[float, int]:
         """Under record-level privacy: a record's chance to be in a batch, and a round's steps."""

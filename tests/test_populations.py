@@ -1,4 +1,5 @@
 import gzip
+import pickle
 import re
 import struct
 from pathlib import Path
@@ -162,6 +163,18 @@ def test_digits_are_scikit_learns():
     digits = load_dataset(Data())
     assert np.array_equal(digits.x, x / 16)
     assert np.array_equal(digits.y, y)
+
+
+def test_cifar10_comes_channels_first_with_both_parts(monkeypatch):
+    monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)
+    folder, image = Path("cifar-10-batches-py"), np.arange(3072).astype(np.uint8)
+    folder.mkdir()
+    for label, name in enumerate([*(f"data_batch_{k}" for k in range(1, 6)), "test_batch"]):
+        (folder / name).write_bytes(pickle.dumps({"data": image[None], "labels": [label]}))
+    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": [*"abcdefghij"]}))
+    found = load_dataset(Data(source="cifar10", root="."))
+    assert (found.y.tolist(), found.classes[9]) == ([0, 1, 2, 3, 4, 5], "j")
+    assert np.array_equal(found.x[5], image.reshape(3, 32, 32))
 
 
 def test_torchvision_sources_are_read_from_data_root():

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedcmi_flwr.analysis.attack import Attack
 from fedcmi_flwr.analysis.intervals import Estimate
-from fedcmi_flwr.nesting import plain
+from fedcmi_flwr.nesting import flatten, plain
 from fedcmi_flwr.theory.privacy import Limits
 
 Estimates = dict[str, Estimate]
@@ -18,7 +18,16 @@ SHORT_NAMES = {"population.clients": "K", "population.samples": "n"}
 
 
 def spell(value: Any) -> str:
-    """A setting's value, much as the study file has it."""
+    """A setting's value, much as the study file has it.
+
+    >>> spell({"name": "FedProx", "options": {"proximal_mu": 0.5}})
+    'FedProx (proximal_mu = 0.5)'
+    """
+    if isinstance(value, dict):
+        pairs = (pair for pair in flatten(value) if pair[0] != "name")
+        rest = ", ".join(f"{key.removeprefix('options.')} = {spell(own)}" for key, own in pairs)
+        name = value.get("name")
+        return f"{name} ({rest})" if name and rest else name or f"({rest or 'the defaults'})"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -180,8 +189,8 @@ class Analysis:
 
 def _heading(point: PointResult) -> dict[str, Any]:
     """The columns that say which point a row belongs to."""
-    settings = point.settings.items()
-    return {
-        "point": point.point,
-        **{key: spell(v) if isinstance(v, list | dict) else v for key, v in settings},
+    cells = {
+        key: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+        for key, value in point.settings.items()
     }
+    return {"point": point.point, **cells}

@@ -55,9 +55,8 @@ def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -
         members, x, joined = _x_axis(axes, key, members, analyses[0].points)
         row = [analyses[0].points[at] for at in members]
         if with_risks:
-            _lines(axes[0], x, {name: [p.risk[name] for p in row] for name in RISKS}, joined)
-        gaps = {name: [p.gap[name] for p in row] for name in LEVELS}
-        _lines(axes[int(with_risks)], x, gaps, joined)
+            _risks(axes[0], x, row, joined)
+        _gaps(axes[int(with_risks)], x, row, joined)
         for each, analysis in zip(axes[with_risks + 1 :], bounded, strict=True):
             _bounds(each, x, [analysis.points[at] for at in members], joined)
         axes[0].set_ylabel(f"{shorten(title, 40)}\n{loss_name(row[0].loss)}".strip())
@@ -88,7 +87,7 @@ def _x_axis(
     numeric = all(type(each) in (int, float) for each in value.values())
     members = sorted(members, key=value.__getitem__) if numeric else members
     x = np.array([value[at] for at in members]) if numeric else np.arange(len(members))
-    labels = [shorten(spell(value[at]), 18) for at in members]
+    labels = [shorten(spell(value[at]), 30) for at in members]
     tight = len("  ".join(labels)) > 40
     for axes in row:
         if numeric and x[0] > 0 and x[-1] >= 8 * x[0]:
@@ -105,6 +104,14 @@ def _lines(axes: Axes, x: NDArray[Any], series: Mapping[str, list[Estimate]], jo
         aside = 0 if joined else 0.14 * (position - (len(series) - 1) / 2)
         draw(axes, x + aside, estimates, name, linestyle="-" if joined else "none")
     zero_line(axes)
+
+
+def _risks(axes: Axes, x: NDArray[Any], row: Sequence[PointResult], joined: bool) -> None:
+    _lines(axes, x, {name: [point.risk[name] for point in row] for name in RISKS}, joined)
+
+
+def _gaps(axes: Axes, x: NDArray[Any], row: Sequence[PointResult], joined: bool) -> None:
+    _lines(axes, x, {name: [point.gap[name] for point in row] for name in LEVELS}, joined)
 
 
 def _bounds(axes: Axes, x: NDArray[Any], row: Sequence[PointResult], joined: bool) -> None:
@@ -136,20 +143,13 @@ def _privacy(number: int, groups: Mapping[str, list[PointResult]]) -> Picture:
             ((p.privacy, p) for p in members if p.privacy), key=lambda pair: pair[0].epsilon
         )
         row, x = [point for _, point in pairs], np.array([limits.epsilon for limits, _ in pairs])
-        _lines(axes[0], x, {name: [p.risk[name] for p in row] for name in RISKS}, True)
-        _lines(axes[1], x, {name: [p.gap[name] for p in row] for name in LEVELS}, True)
+        _risks(axes[0], x, row, True)
+        _gaps(axes[1], x, row, True)
         for name in LEVELS:
             label, color, marker = LOOKS[name]
             limit = [getattr(limits, name) for limits, _ in pairs]
-            axes[2].plot(
-                x,
-                limit,
-                "--",
-                color=color,
-                marker=marker,
-                mfc="white",
-                label=f"limit on the {label}",
-            )
+            look = {"color": color, "marker": marker, "mfc": "white"}
+            axes[2].plot(x, limit, "--", label=f"limit on the {label}", **look)
             draw(axes[2], x, [point.gap[name] for point in row], name, label=None)
         for each in axes:
             each.set_xscale("log" if x[0] > 0 else "linear")

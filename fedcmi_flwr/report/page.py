@@ -14,7 +14,6 @@ import matplotlib.style
 import pandas as pd
 
 from fedcmi_flwr.analyzer import Analysis, PointResult, analyze
-from fedcmi_flwr.analyzer.results import spell
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Facts, Ledger, Manifest
 from fedcmi_flwr.report import Images, curves, portraits, style, tables, words
@@ -106,7 +105,7 @@ def _previews(
     kinds: dict[str, tuple[PointResult, Facts]] = {}
     for point, entry in zip(analysis.points, manifest.points, strict=True):
         population = entry.study["population"] | {"clients": 0, "samples": 0}
-        kinds.setdefault(spell([entry.facts.data_hash, population]), (point, entry.facts))
+        kinds.setdefault(repr((entry.facts.data_hash, population)), (point, entry.facts))
     for point, facts in list(kinds.values())[:MOST_PREVIEWS]:
         yield from portraits.label_mix(point, facts, images)
 
