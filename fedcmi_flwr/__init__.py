@@ -23,6 +23,8 @@ if (_root / "pyproject.toml").is_file() and (_root / "strategies").is_dir():
 
 def __getattr__(name: str) -> Any:
     """Import a verb on first use, so that analysis never waits for torch or Flower."""
+    if name in ("report", "theory"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = {"run": "api", "exact": "theory"}.get(name, "analyzer")

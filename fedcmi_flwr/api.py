@@ -81,10 +81,8 @@ def run(
         name = f"python:{section}"
         overrides[f"{section}.name"], code[name] = name, pack_code(factory)
 
-    with (
-        tempfile.TemporaryDirectory(prefix="fedcmi-") as folder,
-        progress_bar(Console(stderr=True, quiet=quiet)) as listener,
-    ):
+    console = Console(stderr=True, quiet=quiet)
+    with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder, progress_bar(console) as listener:
         if data is not None:  # as a file, it reaches Flower's processes like any other source
             named = read_outline(study, overrides).points[0].study.data
             file = in_memory.save(data, Path(folder), label=named.label, client=named.client)
@@ -96,7 +94,7 @@ def run(
     if report:
         from fedcmi_flwr.report.page import write_report
 
-        write_report(analysis)
+        console.out(f"Report: {write_report(analysis)}", highlight=False)
     if problem := divergence(analysis):
         raise RunError(problem)
     return analysis

@@ -45,8 +45,11 @@ def _parser() -> argparse.ArgumentParser:
         add("--out", metavar="DIR", help="the ledger's folder (ledgers/STUDY)")
         add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a study key")
 
-    def loss_arguments(command: argparse.ArgumentParser) -> None:
+    def loss_argument(command: argparse.ArgumentParser) -> None:
         command.add_argument("--loss", metavar="NAME", help="error, cross_entropy or squared")
+
+    def loss_arguments(command: argparse.ArgumentParser) -> None:
+        loss_argument(command)
         command.add_argument("--round", type=int, metavar="N", help="an evaluated round (the last)")
 
     run = verb("run", "train a study, or resume it, and report")
@@ -69,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     report = verb("report", "write a ledger's figures, tables and HTML page")
     report.add_argument("ledger")
     report.add_argument("--data", action="store_true", help="read the data again and show images")
+    loss_argument(report)
 
     forecast = verb("forecast", "predict whether more clients or more data help (experimental)")
     forecast.add_argument("ledger")

@@ -46,7 +46,7 @@ def analyze(source: str, all_bounds: bool, json: bool, **choices: Any) -> None:
         show(analysis, Console(), all_bounds=all_bounds)
 
 
-def report(ledger: str, data: bool) -> None:
+def report(ledger: str, data: bool, loss: str | None) -> None:
     from fedcmi_flwr.report import write
 
     images = None
@@ -54,7 +54,7 @@ def report(ledger: str, data: bool) -> None:
         from fedcmi_flwr.images import images_of
 
         images = images_of(Path(ledger))
-    print(f"Report: {write(ledger, images=images)}")
+    print(f"Report: {write(ledger, images=images, loss=loss)}")
 
 
 def forecast(ledger: str, json: bool) -> None:

@@ -116,6 +116,17 @@ def test_bad_arrays_are_named(tmp_path, change, message):
         analyze(tmp_path / "bad.npz")
 
 
+def test_bits_that_are_plainly_not_fair_get_a_warning():
+    rng = np.random.default_rng(0)
+    arrays = {"loss": np.zeros((16, 4, 2, 5, 2)), "U": rng.integers(2, size=(16, 4, 2, 5))}
+    fair, fixed = (
+        analyze({**arrays, "V": V}).points[0]
+        for V in (rng.integers(2, size=(16, 4)), np.zeros((16, 4)))
+    )
+    assert not said(fair, "fair coins", warning=True)
+    assert said(fixed, "`V` is 1 in 0% of its places", warning=True)
+
+
 def test_files_that_are_not_losses(tmp_path):
     (tmp_path / "text.npz").write_text("hello")
     for name, message in [

@@ -13,6 +13,7 @@ import fedcmi_flwr
 from fedcmi_flwr.cli import main
 from fedcmi_flwr.engines.simulation import Resources, resources
 from fedcmi_flwr.job import Options
+from fedcmi_flwr.theory.privacy import GaussianDP
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 
@@ -71,6 +72,12 @@ def test_a_dry_run_takes_a_strategy_that_sends_nothing(small, capsys):
     idle = ["--set", "strategy.name=FedAvg", "--set", "strategy.options.fraction_train=0.0"]
     assert main(["run", small, "--dry-run", *idle]) == 0
     assert "2 to train" in capsys.readouterr().out
+
+
+def test_a_dry_run_tells_the_epsilon(small, capsys):
+    assert main(["run", small, "--dry-run", "--set", "privacy={level='client', noise=20}"]) == 0
+    epsilon = GaussianDP(2 * 3**0.5 / 20).epsilon(1e-5)
+    assert f"Noise 20 gives epsilon {epsilon:.3g} at delta 1e-05" in capsys.readouterr().err
 
 
 def test_exact_and_studies(capsys):

@@ -3,6 +3,8 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,6 +36,19 @@ def test_the_tutorial_runs(monkeypatch, capsys):
     monkeypatch.syspath_prepend(".")
     result = runpy.run_path("notebook.py")["result"]
     assert result.points[0].gap["participation"].value == pytest.approx(gap.value, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["forecast", "results", "theory"])
+def test_a_snippet_gives_the_figure_in_its_comment(name):
+    (code,) = re.findall(r"```python\n((?:(?!```).)*  # \d.*?)```", page(name), re.DOTALL)
+    exec(code, space := {})
+    for expression, figure in re.findall(r"(.+)  # (\d[\d.]*)$", code, re.MULTILINE):
+        assert eval(expression, space) == pytest.approx(float(figure), abs=5e-4)
+
+
+def test_the_modules_that_the_manual_names_need_no_import_of_their_own():
+    code = "import fedcmi_flwr; fedcmi_flwr.theory.exact; fedcmi_flwr.report.write"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_every_study_key_is_documented():

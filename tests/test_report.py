@@ -114,6 +114,7 @@ def test_the_paper_design_shows_both_estimators_and_privacy_its_limits(tmp_path)
         for mu in (0.5, 1.0)
     ]
     html = page(write(tmp_path, *points))
+    assert "privacy limits the out-of-sample gap to 0.383" in html
     for words in ("(pooled estimator)", "(paper estimator)", "sqrt over pooled", "0.383"):
         assert words in html
     assert "privacy-0" in figures(tmp_path)
@@ -142,9 +143,19 @@ def test_an_audit_names_who_leaks_and_shows_their_records(tmp_path):
         asked.append(records[0])
         return np.zeros((len(records), 3, 4, 4), np.uint8)
 
-    assert "does not prove privacy" in page(tmp_path, images=images)
+    html = page(tmp_path, images=images)
+    assert "<h1>The losses give away 1 of 240 records, and " in html
+    assert "does not prove privacy" in html
     assert 17 in asked
     assert {"records-0", "records-exposed-0"} <= figures(tmp_path)
+
+
+@pytest.mark.usefixtures("drafts")
+def test_a_report_may_be_of_another_loss(tmp_path):
+    html = page(write(tmp_path, point(warnings=["`<b>`"])), loss="cross_entropy")
+    assert set(pd.read_csv(tmp_path / "results.csv").loss) == {"cross_entropy"}
+    assert "rounds = 10, epochs = 5, batch_size = full, lr = 0.1<" in html
+    assert "<code>&lt;b&gt;</code>" in html
 
 
 @pytest.mark.usefixtures("drafts")

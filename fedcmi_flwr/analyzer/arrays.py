@@ -1,13 +1,17 @@
 """Losses from anyone's training code, turned into runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import bdtr
 
 from fedcmi_flwr.analysis.layout import checked
 from fedcmi_flwr.analyzer.selection import Selection
 from fedcmi_flwr.ledger import Facts, Role, Run, Table
+
+UNFAIR_BELOW = 1e-6  # a two-sided p-value
 
 
 def from_arrays(arrays: Mapping[str, ArrayLike], origin: str) -> Selection:
@@ -30,15 +34,28 @@ def from_arrays(arrays: Mapping[str, ArrayLike], origin: str) -> Selection:
         )
         for index, role in enumerate(roles)
     ]
+    _, firsts = np.unique(draw, return_index=True)  # a draw's later runs may repeat its bits
+    warnings = [*_unfair("V", V[firsts]), *_unfair("U", U[firsts])]
     return Selection(
         index=0,
         settings={},
         design=None,
         population={"clients": clients, "samples": samples},
-        facts=Facts(data_hash="", losses={"loss": [0.0, 1.0]}, sampling="dependent"),
+        facts=Facts(
+            data_hash="", losses={"loss": [0.0, 1.0]}, sampling="dependent", warnings=warnings
+        ),
         loss="loss",
         round=0,
         runs=runs,
         diverged=[],
         unfinished=0,
     )
+
+
+def _unfair(name: str, bits: NDArray[Any]) -> Iterator[str]:
+    ones = int(np.count_nonzero(bits))
+    if 2 * bdtr(min(ones, bits.size - ones), bits.size, 0.5) < UNFAIR_BELOW:
+        yield (
+            f"`{name}` is 1 in {ones / bits.size:.0%} of its places, which fair coins do not give. "
+            "The results hold only if it was drawn at random, or the pairs' order was."
+        )

@@ -141,7 +141,10 @@ def certificate(selection: Selection, failure: float) -> tuple[Certificate | Non
 def _dependence(selection: Selection) -> str | None:
     """Why the unseen clients may not be an independent test of the model."""
     if selection.design is None:
-        return "arrays do not say whether their clients are independent"
+        return (
+            "arrays do not say whether their clients are independent. If they are, "
+            "fedcmi_flwr.analysis.bounds.holdout gives one"
+        )
     if selection.facts.scaling == "whole-file":
         return WHOLE_FILE
     if selection.facts.embedding:
@@ -173,8 +176,9 @@ def privacy(selection: Selection) -> tuple[Limits | None, list[Note]]:
     unit = limits(selection.facts.privacy, samples=selection.population["samples"])
     scaled = {gap: getattr(unit, gap) * (high - low) for gap in GAPS}
     note = Note(
-        "The privacy limits are formulas on the declared noise, known before training. With seeded "
-        "noise and stored losses this measures a private algorithm: it is not a private release."
+        "The privacy limits are formulas on the declared noise, known before training, and a limit "
+        f"of {high - low:g} says nothing. With seeded noise and stored losses this measures a "
+        "private algorithm: it is not a private release."
     )
     return replace(unit, **scaled), [note]
 

@@ -1,11 +1,13 @@
 """`--dry-run`: what a study will cost, from a short sample of its real work."""
 
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,6 +17,7 @@ from fedcmi_flwr.clients.host import Host
 from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.data.designs import training_seats
 from fedcmi_flwr.engines.driver import stacks, start_stack, unfinished
+from fedcmi_flwr.engines.local import flower_logging_to
 from fedcmi_flwr.engines.preflight import check
 from fedcmi_flwr.engines.prepare import Plan
 from fedcmi_flwr.engines.simulation import resources
@@ -86,7 +89,8 @@ def estimate(job: Job, listener: Listener) -> Cost:
         torch.set_num_threads(shares.cpus_each)
     listener(Event("status", "Timing a sample"))
     host = Host(job, catalog, workers)
-    samples = [_sample(plan, host, point) for point in range(len(job.studies))]
+    with flower_logging_to(Path(os.devnull)):
+        samples = [_sample(plan, host, point) for point in range(len(job.studies))]
     # Actors that share a GPU share its speed too.
     parallel = shares.gpus if on_flower and shares.gpus else workers
 

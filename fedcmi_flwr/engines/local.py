@@ -42,12 +42,12 @@ class LocalGrid(StandInGrid):
 
 def run_locally(plan: Plan, catalog: Catalog, listener: Listener) -> None:
     grid = LocalGrid(Site(plan.job, catalog), plan.job.options.nodes or 1)
-    with _flower_logging_to(Path(plan.job.out, LOG)):
+    with flower_logging_to(Path(plan.job.out, LOG)):
         train(plan, grid, Packed(list(grid.get_node_ids())), listener)
 
 
 @contextmanager
-def _flower_logging_to(file: Path) -> Iterator[None]:
+def flower_logging_to(file: Path) -> Iterator[None]:
     """Flower's strategies log two lines for every run in every round."""
     logger, handler = logging.getLogger("flwr"), logging.FileHandler(file, "a", "utf-8", delay=True)
     before = logger.handlers, logger.propagate

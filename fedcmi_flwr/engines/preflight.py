@@ -7,12 +7,12 @@ from pathlib import Path
 
 from fedcmi_flwr.clients.host import choose_device
 from fedcmi_flwr.data.catalog import Catalog
-from fedcmi_flwr.data.census import Census
 from fedcmi_flwr.engines.prepare import Plan, prepare
 from fedcmi_flwr.engines.simulation import check_cluster, resources
 from fedcmi_flwr.events import Event, Listener
 from fedcmi_flwr.job import Job
-from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.ledger import Ledger, PointEntry
+from fedcmi_flwr.theory.privacy import limits
 
 LISTED = 12
 
@@ -27,7 +27,7 @@ def check(job: Job, catalog: Catalog, listener: Listener) -> Plan:
     resources(options)
     listener(Event("status", "Building the draws"))
     plan = prepare(job, catalog)
-    for note in dict.fromkeys(note for census in plan.censuses for note in _notes(census)):
+    for note in dict.fromkeys(note for point in plan.manifest.points for note in _notes(point)):
         listener(Event("note", note))
     return with_ledger(plan)
 
@@ -47,10 +47,17 @@ def with_ledger(plan: Plan) -> Plan:
     return replace(plan, job=plan.job.model_copy(update={"out": str(out)}))
 
 
-def _notes(census: Census) -> Iterator[str]:
-    lists = {"Features": census.schema.features, "Clients left out as too small": census.left_out}
+def _notes(point: PointEntry) -> Iterator[str]:
+    facts = point.facts
+    lists = {"Features": facts.features, "Clients left out as too small": facts.left_out}
     for title, names in lists.items():
         if names:
             more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
             yield f"{title} ({len(names)}): {', '.join(names[:LISTED])}{more}"
-    yield from (f"Warning: {warning}" for warning in census.warnings)
+    if facts.privacy and facts.scaling != "whole-file":
+        found = limits(facts.privacy, samples=point.study["population"]["samples"])
+        yield (
+            f"Noise {point.study['privacy']['noise']:g} gives epsilon {found.epsilon:.3g} at delta "
+            f"{found.delta:g}, for replacing one {found.level}"
+        )
+    yield from (f"Warning: {warning}" for warning in facts.warnings)

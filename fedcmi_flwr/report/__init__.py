@@ -14,11 +14,14 @@ from fedcmi_flwr.ledger import Ledger
 Images = Callable[[int, Sequence[int]], NDArray[Any]]
 
 
-def write(ledger: str | os.PathLike[str], *, images: Images | None = None) -> Path:
+def write(
+    ledger: str | os.PathLike[str], *, images: Images | None = None, loss: str | None = None
+) -> Path:
     """Write report.html, the CSV tables and figures/ inside a ledger, and return the page's path.
 
-    With `images` the report also shows raw records, which a ledger otherwise never holds.
+    With `images` the report also shows raw records, which a ledger otherwise never holds. `loss`
+    chooses among the stored losses.
     """
     from fedcmi_flwr.report.page import write_report  # matplotlib is slow to import
 
-    return write_report(analyze(Ledger(ledger).path), images)
+    return write_report(analyze(Ledger(ledger).path, loss=loss), images)

@@ -3,6 +3,7 @@
 import base64
 import csv
 import io
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
@@ -12,22 +13,27 @@ from typing import Any
 import jinja2
 import matplotlib.style
 import pandas as pd
+from markupsafe import Markup, escape
 
 from fedcmi_flwr.analyzer import Analysis, PointResult, analyze
+from fedcmi_flwr.analyzer.results import describe
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Facts, Ledger, Manifest
 from fedcmi_flwr.report import Images, curves, portraits, style, tables, words
+from fedcmi_flwr.study import Train
 
 MOST_PREVIEWS = 5
 
 
 def write_report(analysis: Analysis, images: Images | None = None) -> Path:
-    """Write the report of a ledger's default analysis into that ledger."""
+    """Write the report of a ledger's pooled analysis into that ledger."""
     assert analysis.ledger
     path, analyses = analysis.ledger, [analysis]
     manifest = Ledger(path).manifest
     if any(point.design == "paper" for point in analysis.points):
-        analyses.append(analyze(path, estimator="paper"))
+        # Points that sweep the data may differ in their default loss, and then none was chosen.
+        one_loss = all(point.loss == analysis.loss for point in analysis.points)
+        analyses.append(analyze(path, estimator="paper", loss=analysis.loss if one_loss else None))
     try:
         _write_tables(path, analyses)
         figures = _write_figures(path / "figures", manifest, analyses, images)
@@ -140,6 +146,8 @@ def _setup(manifest: Manifest) -> dict[str, list[str]]:
             "Design": study["design"]["kind"],
             "Model": Path(study["model"]["name"]).name,
             "Strategy": Path(study["strategy"]["name"]).name,
+            "Training": _training(study["train"]),
+            "Privacy": study["privacy"]["level"] != "none" and describe(study["privacy"]),
             "Seed": str(study["seed"]),
         }
         for name, value in rows.items():
@@ -147,6 +155,16 @@ def _setup(manifest: Manifest) -> dict[str, list[str]]:
                 found.setdefault(name, {})[value] = None
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     return {name: list(values) for name, values in found.items()} | {"Versions": [versions]}
+
+
+def _training(train: dict[str, Any]) -> str:
+    usual, always = Train().model_dump(), ("rounds", "epochs", "batch_size", "lr")
+    return describe({k: v for k, v in train.items() if k in always or v != usual.get(k)})
+
+
+def _code(text: str) -> Markup:
+    """Escaped text, with what stands between backticks as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _page(
@@ -158,6 +176,7 @@ def _page(
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    environment.filters["code"] = _code
     # The template is HTML. It ends in .md because Flower bundles only a few kinds of file.
     template = resources.files(__package__).joinpath("page.jinja.md").read_text(encoding="utf-8")
     return environment.from_string(template).render(
@@ -165,7 +184,12 @@ def _page(
         subject=tables.subject(analysis),
         headline=words.headline(analysis),
         answers=[
-            (p.label, words.verdict(p), words.answer(p, rows.digits)) for p in analysis.points
+            (
+                p.label,
+                words.verdict(p),
+                words.protection(p, rows.digits) + words.answer(p, rows.digits),
+            )
+            for p in analysis.points
         ],
         comparisons=list(words.comparisons(analysis)),
         warnings=[note.text for note in notes if note.warning],
@@ -174,6 +198,10 @@ def _page(
         gap_tables=[*rows.gaps(), *rows.guarantees()],
         bound_tables=[t for each in analyses for t in tables.Tables(each).bounds(every=True)],
         client_tables=list(rows.percentiles()),
-        audits=[(p.label, list(tables.audit(p.audit, top=10))) for p in analysis.points if p.audit],
+        audits=[
+            (p.label, words.leaks(p.audit), list(tables.audit(p.audit, top=10)))
+            for p in analysis.points
+            if p.audit
+        ],
         setup=_setup(manifest),
     )

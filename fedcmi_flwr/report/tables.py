@@ -1,5 +1,6 @@
 """The tables, as text, for both the terminal and the page."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from fedcmi_flwr.analyzer.results import SHORT_NAMES, Analysis, Exposure, PointR
 from fedcmi_flwr.report.words import MISSING, Digits, loss_name
 
 Row = dict[str, str]  # a point's cells, by header
+RANKING = "Shift is how far training on it lowers its loss. Information is in nats."
 ROOM_FOR_SETTINGS = 11  # what the numbers leave of 80 columns
 
 
@@ -128,13 +130,13 @@ class Tables:
         }
 
     def _privacy(self, point: PointResult) -> Row:
-        limits = point.privacy
+        limits = point.privacy  # headers are keys, so the second of two alike ends in a space
         return {
             "epsilon": f"{limits.epsilon:.3g}" if limits else MISSING,
             "participation": self.digits.interval(point.gap["participation"]),
             "its limit": self.digits.number(limits.participation if limits else None),
             "out-of-sample": self.digits.interval(point.gap["out_of_sample"]),
-            "limit": self.digits.number(limits.out_of_sample if limits else None),
+            "its limit ": self.digits.number(limits.out_of_sample if limits else None),
         }
 
     def percentiles(self) -> Iterator[Table]:
@@ -154,7 +156,7 @@ def bounds_given(points: Sequence[PointResult]) -> list[str]:
 def _settings(points: Sequence[PointResult]) -> dict[str, list[str]]:
     """A column for whatever tells the points apart."""
     columns = {
-        SHORT_NAMES.get(key, key.removeprefix("train.").removesuffix(".name")): [
+        SHORT_NAMES.get(key, re.sub(r"^(train|privacy)\.|\.name$", "", key)): [
             point.settings.get(key) for point in points
         ]
         for key in dict.fromkeys(key for point in points for key in point.settings)
@@ -199,7 +201,7 @@ def audit(found: Exposure, *, top: int) -> Iterator[Table]:
         findings = {
             "flagged": ["yes" if flagged else "no" for flagged in head.flagged],
             "AUC": list(map(digits.number, head.auc)),
-            "loss shift": list(map(digits.number, head["shift"])),
-            "nats": list(map(digits.number, head.information)),
+            "shift": list(map(digits.number, head["shift"])),
+            "information": list(map(digits.number, head.information)),
         }
-        yield Table(f"The most exposed {level}", names | findings, len(names))
+        yield Table(f"The most exposed {level}", names | findings, len(names), RANKING)

@@ -14,7 +14,7 @@ from fedcmi_flwr.report import tables, words
 
 def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> None:
     """Print the tables, the answer and the notes."""
-    console.print(_text(f"Loss: {tables.subject(analysis)}", "dim"))
+    console.print(_text(f"Results for {tables.subject(analysis)}", "dim"))
     rows = tables.Tables(analysis)
     for table in (*rows.gaps(), *rows.bounds(every=all_bounds), *rows.guarantees()):
         _show_table(table, console)
@@ -25,6 +25,8 @@ def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> N
             for table in tables.audit(point.audit, top=5):
                 _show_table(table, console)
     console.print()
+    if len(analysis.points) == 1 and (audit := analysis.points[0].audit):
+        console.print(_text(words.leaks(audit), "bold"))
     console.print(_text(words.headline(analysis), "bold"))
     answer = words.answer(analysis.points[0], rows.digits) if len(analysis.points) == 1 else []
     for line in (*answer, *words.comparisons(analysis)):
@@ -43,7 +45,8 @@ def show_forecast(result: Outlook, console: Console) -> None:
     }
     title = f"Forecast (experimental) of the {words.loss_name(result.loss)} on unseen clients"
     _show_table(
-        tables.Table(title, columns, 2, "The first row is the largest point measured"), console
+        tables.Table(title, columns, 2, "The first row is the fit at the study's largest point"),
+        console,
     )
     verdict = {
         "more clients": "Doubling the clients helps more than doubling each one's data.",
@@ -52,9 +55,7 @@ def show_forecast(result: Outlook, console: Console) -> None:
     }[result.verdict]
     console.print()
     console.print(_text(verdict, "bold"))
-    console.print(
-        _text(f"Risk with n doubled, less with K doubled: {digits.span(result.advantage)}.")
-    )
+    console.print(_text(f"Doubling K beats doubling n by {digits.span(result.advantage)}."))
     _show_notes(result.notes, console)
 
 

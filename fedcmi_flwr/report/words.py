@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fedcmi_flwr.analysis.intervals import Estimate, draws_needed
 from fedcmi_flwr.analysis.pooled import LEVELS
-from fedcmi_flwr.analyzer.results import Analysis, Note, PointResult, describe
+from fedcmi_flwr.analyzer.results import Analysis, Exposure, Note, PointResult, describe
 
 GAP_NAMES = {
     "participation": "participation gap",
@@ -83,6 +83,24 @@ def headline(analysis: Analysis) -> str:
     unclear = len(points) - sum(times for _, times in tally)
     doubt = f" At the other {unclear}, these runs cannot tell." * (unclear > 0)
     return f"The {GAP_NAMES[first]} is larger at {where} {len(points)} points{rest}.{doubt}"
+
+
+def leaks(audit: Exposure) -> str:
+    records, clients = (
+        f"{frame.flagged.sum():,} of {len(frame):,}" for frame in (audit.records, audit.clients)
+    )
+    return f"The losses give away {records} records, and {clients} clients."
+
+
+def protection(point: PointResult, digits: Digits) -> list[str]:
+    """What privacy promises at one point."""
+    if not (limits := point.privacy):
+        return []
+    out, part = digits.number(limits.out_of_sample), digits.number(limits.participation)
+    return [
+        f"At epsilon {limits.epsilon:.3g}, privacy limits the out-of-sample gap to {out} and the "
+        f"participation gap to {part}."
+    ]
 
 
 def _larger(point: PointResult) -> str | None:
