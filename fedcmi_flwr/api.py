@@ -92,7 +92,7 @@ def run(
         raise RunError(f"the study has finished out of reach.\n{ledger.table}\n{ledger.advice}")
     analysis = analyze(ledger)
     if report:
-        from fedcmi_flwr.report.page import write_report
+        from fedcmi_flwr.report.files import write_report
 
         console.out(f"Report: {write_report(analysis)}", highlight=False)
     if problem := divergence(analysis):

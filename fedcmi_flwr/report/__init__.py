@@ -22,6 +22,6 @@ def write(
     With `images` the report also shows raw records, which a ledger otherwise never holds. `loss`
     chooses among the stored losses.
     """
-    from fedcmi_flwr.report.page import write_report  # matplotlib is slow to import
+    from fedcmi_flwr.report.files import write_report  # matplotlib is slow to import
 
     return write_report(analyze(Ledger(ledger).path, loss=loss), images)

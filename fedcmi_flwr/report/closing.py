@@ -6,7 +6,7 @@ from rich.console import Console
 
 from fedcmi_flwr.analyzer.verbs import analyze, divergence
 from fedcmi_flwr.errors import RunError
-from fedcmi_flwr.report.page import write_report
+from fedcmi_flwr.report.files import write_report
 from fedcmi_flwr.report.terminal import show
 
 

@@ -44,6 +44,9 @@ def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -
     points = [analyses[0].points[at] for at in panel["points"]]
     if not any(point.runs for point in points):
         return
+    if any(point.privacy for point in points):
+        results = analyses[0].points
+        yield _privacy(number, {name: [results[at] for at in row] for name, row in groups.items()})
     fixed = {
         k: v for k, v in points[0].settings.items() if k not in panel["keys"] and v is not None
     }
@@ -72,12 +75,6 @@ def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -
         f"sweep-{number}", f"Against {key}{where}. {BARS}{CHANCE * (len(bounded) > 1)}{cut}", figure
     )
 
-    if any(point.privacy for point in points):
-        results = analyses[0].points
-        yield _privacy(
-            number, {title: [results[at] for at in row] for title, row in groups.items()}
-        )
-
 
 def _x_axis(
     row: Sequence[Axes], key: str, members: list[int], points: Sequence[PointResult]
@@ -87,7 +84,9 @@ def _x_axis(
     numeric = all(type(each) in (int, float) for each in value.values())
     members = sorted(members, key=value.__getitem__) if numeric else members
     x = np.array([value[at] for at in members]) if numeric else np.arange(len(members))
-    labels = [shorten(spell(value[at]), 30) for at in members]
+    labels = [spell(value[at]) for at in members]
+    names = [label.partition(" (")[0] for label in labels]  # a strategy's, without its options
+    labels = [shorten(label, 18) for label in (names if len(set(names)) == len(x) else labels)]
     tight = len("  ".join(labels)) > 40
     for axes in row:
         if numeric and x[0] > 0 and x[-1] >= 8 * x[0]:

@@ -40,13 +40,13 @@ def subject(analysis: Analysis) -> str:
 class Tables:
     """An analysis's tables of one row a point. They share their precision and their row labels."""
 
-    def __init__(self, analysis: Analysis) -> None:
+    def __init__(self, analysis: Analysis, room: int = ROOM_FOR_SETTINGS) -> None:
         self.estimator, self.points = analysis.estimator, analysis.points
         self.digits = Digits.of_risks(self.points)
         self.settings = _settings(self.points)
         width = sum(max(map(len, [name, *cells])) + 2 for name, cells in self.settings.items())
         numbers = {"point": [str(point.point) for point in self.points]}
-        self.labels = self.settings if width <= ROOM_FOR_SETTINGS else numbers
+        self.labels = self.settings if width <= room else numbers
 
     def _table(self, title: str, row: Callable[[PointResult], Row], caption: str = "") -> Table:
         rows = [row(point) for point in self.points]
