@@ -1,6 +1,7 @@
 """Short hashes of text, files and Python callables, by which a ledger recognizes its study."""
 
 import argparse
+import dis
 import functools
 import hashlib
 import inspect
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 _VALUES = str | bytes | int | float | range | Path | np.generic | None
+LONGEST = 2**20  # each level doubles the backslashes of the one below, so this cuts that short
 
 
 def text_digest(text: str) -> str:
@@ -34,7 +36,8 @@ def code_digest(thing: Any) -> str:
 def _describe(thing: Any, within: tuple[int, ...]) -> str:
     # Ledgers store these digests. Describe anything new only where it is present.
     def inner(*parts: Any) -> str:
-        return repr([_describe(part, (*within, id(thing))) for part in parts])
+        text = repr([_describe(part, (*within, id(thing))) for part in parts])
+        return text_digest(text) if len(text) > LONGEST else text
 
     if isinstance(thing, _VALUES):
         return repr(thing)
@@ -62,14 +65,9 @@ def _describe(thing: Any, within: tuple[int, ...]) -> str:
     if inspect.ismodule(thing):
         return inspect.getsource(thing)
     if inspect.isfunction(thing):
-        used = inspect.getclosurevars(thing)
-        deeper = {
-            name: value
-            for name in _nested_names(thing.__code__)
-            if name not in used.globals and _is_own(value := thing.__globals__.get(name))
-        }
-        extras = filter(None, (thing.__kwdefaults__, deeper))
-        return inner(thing.__code__, thing.__defaults__, used.nonlocals, used.globals, *extras)
+        extras = filter(None, [thing.__kwdefaults__])
+        nonlocals = inspect.getclosurevars(thing).nonlocals
+        return inner(thing.__code__, thing.__defaults__, nonlocals, _globals(thing), *extras)
     if inspect.isclass(thing):
         methods = [value for value in vars(thing).values() if inspect.isfunction(value)]
         others = {
@@ -78,22 +76,33 @@ def _describe(thing: Any, within: tuple[int, ...]) -> str:
             if not name.startswith(("__", "_abc_")) and not inspect.isfunction(value)
         }
         return inner(thing.__bases__, methods, *filter(None, [others]))
-    return inner(type(thing), getattr(thing, "__dict__", None))
+    whole = inner(type(thing), getattr(thing, "__dict__", None))
+    return text_digest(whole) if _holds_settings(thing) else whole  # models nest deeply
 
 
-def _nested_names(code: types.CodeType) -> Iterator[str]:
-    """The names that the functions, classes and comprehensions inside some code refer to."""
+def _globals(function: types.FunctionType) -> dict[str, Any]:
+    """The globals that it uses. A notebook's `data` is not used by writing `self.data`."""
+    space, code = function.__globals__, function.__code__
+    loaded = [*_loads(code)]
+    return {
+        name: space[name]
+        for name in (*code.co_names, *loaded)
+        if name in space and name in (code.co_names if _is_library(space[name]) else loaded)
+    }
+
+
+def _loads(code: types.CodeType) -> Iterator[str]:
+    """The global names that some code reads, with the functions and classes inside it."""
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not step.argval.startswith("__"):
+            yield step.argval
     for nested in filter(inspect.iscode, code.co_consts):
-        yield from nested.co_names
-        yield from _nested_names(nested)
+        yield from _loads(nested)
 
 
-def _is_own(value: Any) -> bool:
-    """Whether a global is more than a library's name."""
-    if value is None:
-        return False
+def _is_library(value: Any) -> bool:
     named = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
-    return not (named and _is_installed(value))
+    return named and _is_installed(value)
 
 
 def _is_tensor(thing: Any) -> bool:

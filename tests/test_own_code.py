@@ -207,6 +207,26 @@ def test_a_factory_changes_with_whatever_it_uses(source):
     assert digest(8) == digest(8) != digest(9)
 
 
+def test_a_factory_ignores_a_global_that_only_shares_an_attributes_name():
+    def digest(data):
+        space = {"__name__": "__main__", "data": data}
+        exec("def build(s, o): return s.data", space)
+        return pack_code(space["build"]).digest
+
+    assert digest(1) == digest(2)
+
+
+def test_a_factory_may_close_over_a_deep_model():
+    def digest(bias):
+        model = torch.nn.Linear(1, 1)
+        torch.nn.init.zeros_(model.weight), torch.nn.init.constant_(model.bias, bias)
+        for _ in range(12):
+            model = torch.nn.Sequential(model)
+        return pack_code(lambda input_shape, outputs: model).digest
+
+    assert digest(1) == digest(1) != digest(2)
+
+
 def test_a_module_class_serves_as_its_own_factory():
     fedcmi_flwr.run(SMALL, model=own_models.Noisy, engine="local", out="a", report=False)
     assert np.array_equal(losses("a"), losses(train({"model.name": f"{MODELS}:Noisy"}, "b")))
