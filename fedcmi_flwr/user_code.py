@@ -6,13 +6,13 @@ import importlib
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from fedcmi_flwr.digests import code_digest, text_digest
+from fedcmi_flwr.digests import callable_digest, is_installed, text_digest
 from fedcmi_flwr.errors import InputError, explain
 from fedcmi_flwr.study import Section
 
@@ -20,7 +20,8 @@ from fedcmi_flwr.study import Section
 class Code(Section):
     """What a process needs to call a factory without the user's files."""
 
-    digest: str  # changes when the factory does
+    digest: str  # changes when the factory's code does
+    fine_digest: str | None = None  # of a callable: also when the values that it uses do
     source: str | None = None  # of `file.py:build`
     packed: str | None = None  # a callable, packed by this program and never read from a file
 
@@ -33,7 +34,8 @@ def read_code(reference: str, key: str) -> Code:
     """The code behind `file.py:build` or `module:build`. `key` names the study key in errors."""
     place = reference.rpartition(":")[0]
     if not place.endswith(".py"):
-        return Code(digest=code_digest(inspect.getmodule(factory(reference, None, key))))
+        module = inspect.getmodule(factory(reference, None, key))
+        return Code(digest=text_digest(_describe(module)))
     try:
         source = Path(place).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -43,7 +45,8 @@ def read_code(reference: str, key: str) -> Code:
 
 def pack_code(function: Callable[..., Any]) -> Code:
     packed = base64.b64encode(cloudpickle.dumps(function)).decode()
-    return Code(digest=code_digest(function), packed=packed)
+    coarse = text_digest(_describe(function))
+    return Code(digest=coarse, fine_digest=callable_digest(function), packed=packed)
 
 
 def factory(reference: str, code: Code | None, key: str) -> Callable[..., Any]:
@@ -69,3 +72,34 @@ def _execute(file: str, source: str) -> types.ModuleType:
         sys.path.append(str(Path(file).parent))
     exec(compile(source, file, "exec"), vars(module))
     return module
+
+
+def _describe(thing: Any, within: tuple[int, ...] = ()) -> str:
+    """A factory's code as text. Ledgers hold its digest, so what it gives must not change."""
+
+    def inner(*parts: Any) -> str:
+        text = repr([_describe(part, (*within, id(thing))) for part in parts])
+        return text_digest(text) if len(text) > 2**20 else text  # each level doubles backslashes
+
+    if isinstance(thing, str | int | float | Path | None):
+        return repr(thing)
+    if id(thing) in within:
+        return "itself"
+    if isinstance(thing, functools.partial):
+        return inner(thing.func, thing.args, thing.keywords)
+    if isinstance(thing, Mapping):
+        return inner(*thing.items())
+    if isinstance(thing, list | tuple):
+        return inner(*thing)
+    if inspect.iscode(thing):  # there may be no source, as for a function typed at a prompt
+        return thing.co_code.hex() + inner(thing.co_consts, thing.co_names)
+    if is_installed(thing):
+        return getattr(thing, "__name__", type(thing).__name__)
+    if inspect.ismodule(thing):
+        return inspect.getsource(thing)
+    if inspect.isfunction(thing):
+        used = inspect.getclosurevars(thing)
+        return inner(thing.__code__, thing.__defaults__, used.nonlocals, used.globals)
+    if inspect.isclass(thing):
+        return inner(thing.__bases__, [v for v in vars(thing).values() if inspect.isfunction(v)])
+    return inner(type(thing), getattr(thing, "__dict__", None))

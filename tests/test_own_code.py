@@ -1,7 +1,9 @@
 """A user's model and a user's, or Flower's, strategy."""
 
 import argparse
+import copy
 import functools
+import json
 import random
 import shutil
 from dataclasses import replace
@@ -151,9 +153,9 @@ def test_lazy_layers_work():
 
 def test_a_moved_model_is_the_same_study_and_an_edited_one_is_not():
     train({"model.name": f"{MODELS}:plain"})
-    copy = Path(shutil.copy(MODELS, "moved.py"))
+    moved = Path(shutil.copy(MODELS, "moved.py"))
     train({"model.name": "moved.py:plain"})
-    copy.write_text(copy.read_text().replace("width=8", "width=9"))
+    moved.write_text(moved.read_text().replace("width=8", "width=9"))
     with pytest.raises(InputError, match=r"different study: its model\.name"):
         train({"model.name": "moved.py:plain"})
 
@@ -192,6 +194,10 @@ def test_points_that_differ_in_strategy_are_compared_on_the_same_draws():
         "class Net:\n @staticmethod\n def width(): return {}\ndef build(s, o): return Net()",
         "W = {}\ndef build(s, o):\n class Net:\n  def f(self): return W\n return Net()",
         "W = {}\ndef build(s, o): return [W for _ in s]",
+        "class A:\n def f(self, s, o): return self.w\na = A()\na.w = {}\nbuild = a.f",
+        "class A:\n __slots__ = ['w']\na = A()\na.w = {}\ndef build(s, o): return a",
+        "links = torch.eye({}).to_sparse()\ndef build(s, o): return links",
+        "net = torch.nn.ParameterList([torch.nn.UninitializedParameter()] * {})\nbuild = net",
         "start = np.full(2000, {})\ndef build(s, o): return start",
         "width = np.int64({})\ndef build(s, o): return width",
         "start = torch.full([3], {}, dtype=torch.bfloat16)\ndef build(s, o): return start",
@@ -202,7 +208,7 @@ def test_a_factory_changes_with_whatever_it_uses(source):
     def digest(value):
         space = {"__name__": "__main__", "argparse": argparse, "np": np, "torch": torch}
         exec(source.format(value), space)
-        return pack_code(space["build"]).digest
+        return pack_code(space["build"]).fine_digest
 
     assert digest(8) == digest(8) != digest(9)
 
@@ -211,7 +217,7 @@ def test_a_factory_ignores_a_global_that_only_shares_an_attributes_name():
     def digest(data):
         space = {"__name__": "__main__", "data": data}
         exec("def build(s, o): return s.data", space)
-        return pack_code(space["build"]).digest
+        return pack_code(space["build"]).fine_digest
 
     assert digest(1) == digest(2)
 
@@ -222,9 +228,25 @@ def test_a_factory_may_close_over_a_deep_model():
         torch.nn.init.zeros_(model.weight), torch.nn.init.constant_(model.bias, bias)
         for _ in range(12):
             model = torch.nn.Sequential(model)
-        return pack_code(lambda input_shape, outputs: model).digest
+        return pack_code(lambda input_shape, outputs: model).fine_digest
 
     assert digest(1) == digest(1) != digest(2)
+
+
+def test_a_ledger_knows_a_callable_by_its_values_too_unless_it_has_no_such_digest():
+    def run(bias):
+        start = torch.nn.Linear(64, 10)
+        start.weight.data[:], start.bias.data[:] = 0, bias
+        keys = {"engine": "local", "out": "ledger", "report": False}
+        return fedcmi_flwr.run(SMALL, model=lambda shape, outputs: copy.deepcopy(start), **keys)
+
+    run(0)
+    with pytest.raises(InputError, match=r"its model\.digest is"):
+        run(1)
+    manifest = json.loads(Path("ledger/manifest.json").read_text())
+    del manifest["points"][0]["identity"]["model.digest"]
+    Path("ledger/manifest.json").write_text(json.dumps(manifest))
+    assert run(0).points[0].runs == 2
 
 
 def test_a_module_class_serves_as_its_own_factory():

@@ -74,9 +74,12 @@ def _identity(job: Job, study: Study, census: Census) -> dict[str, Any]:
     """
     given = flatten(study.model_dump(exclude_defaults=True))
     keys = {key: value for key, value in given if key not in NOT_IDENTITY}
-    for key in ("model.name", "strategy.name"):
-        if keys.get(key) in job.code:
-            keys[key] = f"{keys[key].rpartition(':')[2]} in code {job.code[keys[key]].digest}"
+    for section in ("model", "strategy"):
+        name = keys.get(f"{section}.name", "")
+        if code := job.code.get(name):
+            keys[f"{section}.name"] = f"{name.rpartition(':')[2]} in code {code.digest}"
+            if code.fine_digest:
+                keys[f"{section}.digest"] = code.fine_digest
     if study.population.partition == "semantic" and is_embedding_file(study.population.embedding):
         keys["population.embedding"] = file_digest(study.population.embedding)
     return {**keys, "data hash": census.data_hash}

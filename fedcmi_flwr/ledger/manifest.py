@@ -72,7 +72,12 @@ class Manifest:
         if len(self.points) != len(other.points):
             return f"it has {len(self.points)} points, not {len(other.points)}"
         for mine, theirs in zip(self.points, other.points, strict=True):
-            for key in sorted(mine.identity.keys() | theirs.identity.keys()):
+            keys = mine.identity.keys() | theirs.identity.keys()
+            # A callable's own digest is better than the one in its name, but a ledger may lack it.
+            for section in ("model", "strategy"):
+                both = all(f"{section}.digest" in point.identity for point in (mine, theirs))
+                keys.discard(f"{section}.name" if both else f"{section}.digest")
+            for key in sorted(keys):
                 old, new = (p.identity.get(key, "the default") for p in (mine, theirs))
                 if old != new:
                     return f"its {key} is {old}, not {new}"
