@@ -145,6 +145,13 @@ def test_a_gap_narrower_than_the_grid_is_still_bounded():
     assert point.gap_bound["chi2"].value >= point.gap["total"].value > 0.039
 
 
+def test_losses_that_differ_by_next_to_nothing_are_analyzed():
+    rng = np.random.default_rng(0)
+    selected = np.logaddexp(0, -rng.normal(720, 20, (3, 8, 10, 10)))
+    selected[2, :, 0, 0] = 1
+    assert analyze(tensor(selected, rng)).points[0].gap_bound["chi2"].value >= 0.01
+
+
 def test_one_huge_loss_does_not_hide_a_memoriser():
     rng = np.random.default_rng(0)
     selected = rng.uniform(0.4, 0.6, (3, 16, 20, 20))

@@ -93,6 +93,7 @@ class AlwaysEval(nn.BatchNorm1d):
         (Centres(), True),
         (AlwaysEval(5, affine=False), False),
         (nn.Dropout(), False),
+        (nn.Sequential(nn.Linear(5, 50), nn.RReLU(), nn.Linear(50, 5), nn.RReLU()), False),
         (nn.LayerNorm(5), False),
     ],
 )
@@ -108,3 +109,8 @@ def test_a_strategy_does_not_see_the_unnoised_loss():
     strategy.members[0].aggregator._strategy.train_metrics_aggr_fn = lambda got, _: seen.extend(got)
     play(strategy, arrays, grid)
     assert {reply["metrics"]["train_loss"] for reply in seen} == {1.0}
+
+
+def test_a_layer_that_opacus_cannot_wrap_is_refused_before_training():
+    with pytest.raises(InputError, match="Opacus cannot train this model"):
+        guarantee(private("record", 1.0, 1.0), nn.utils.spectral_norm(nn.Linear(5, 2)))

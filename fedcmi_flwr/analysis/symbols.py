@@ -46,12 +46,13 @@ def split(losses: Floats, symbols: Floats) -> list[Share]:
     >>> [(int(s.index), float(s.weight)) for s in split(np.array(0.25), np.array([0.0, 1.0]))]
     [(0, 0.75), (1, 0.25)]
     """
-    position = np.interp(losses, symbols, np.arange(len(symbols)))
-    below = position.astype(np.intp)
-    excess = position - below
-    if not excess.any():
-        return [Share(below, np.ones_like(excess))]
-    return [Share(below, 1 - excess), Share(np.minimum(below + 1, len(symbols) - 1), excess)]
+    below = np.searchsorted(symbols, losses, side="right") - 1
+    above = np.minimum(below + 1, len(symbols) - 1)
+    if not (beyond := losses - symbols[below]).any():
+        return [Share(below, np.ones_like(beyond))]
+    # Not np.interp, whose slope overflows between the tiny losses of a very confident model.
+    excess = beyond / np.where(above > below, symbols[above] - symbols[below], 1)
+    return [Share(below, 1 - excess), Share(above, excess)]
 
 
 def pairs(x: Floats, y: Floats, symbols: Floats) -> list[Share]:

@@ -60,14 +60,15 @@ def _sampled(privacy: Privacy, chance: float, steps: int) -> float | None:
 def _check_per_record_gradients(model: nn.Module, schema: Schema) -> None:
     if importlib.util.find_spec("opacus") is None:
         raise InputError('privacy.level = "record" needs Opacus: pip install ".[privacy]"')
+    from opacus import GradSampleModule
     from opacus.validators import ModuleValidator
 
-    if problems := ModuleValidator.validate(model.train()):
+    if problems := ModuleValidator.validate(model.train()) or GradSampleModule.validate(model):
         raise InputError(f"privacy.level: Opacus cannot train this model: {problems[0]}")
     # Opacus looks only at layers that have something to train.
     if mixes_records(model, schema):
         raise InputError(
             "privacy.level: in training, this model's output for a record depends on the rest of "
             "the batch, as under BatchNorm, so clipping would not limit one record's effect. Use "
-            "GroupNorm or LayerNorm, or keep that layer in eval mode."
+            "GroupNorm or LayerNorm, or override the layer's train() to keep it in eval mode."
         )

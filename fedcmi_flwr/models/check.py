@@ -1,5 +1,7 @@
 """Finding out before training that a model does not fit the data."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
@@ -43,8 +45,12 @@ def mixes_records(model: nn.Module, schema: Schema) -> bool:
         return True
     with seeded(0):
         x = torch.rand(4, *schema.input_shape)
-    outputs = []
+    for layer in model.modules():
+        if isinstance(layer, nn.RReLU):  # how many numbers it draws depends on the batch
+            layer.eval()
+    start, outputs = copy.deepcopy(model.state_dict()), []
     for batch in x[:3], x[[0, 1, 3]]:
+        model.load_state_dict(start)  # a pass may move buffers
         with seeded(0):
             outputs.append(model(batch.clone())[:2])
     return not torch.allclose(outputs[0], outputs[1], atol=1e-6)
