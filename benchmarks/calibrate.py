@@ -53,9 +53,8 @@ class Pool:
         units = rng.integers(len(self.risks) // self.unit, size=runs // self.unit)
         return (self.unit * units[:, None] + np.arange(self.unit)).ravel()
 
-    def estimate(self, estimator: str, runs: NDArray) -> dict[str, Estimate]:
+    def estimate(self, estimator: str, runs: NDArray, draw: NDArray) -> dict[str, Estimate]:
         """The gaps, which no estimator changes, or the bounds of "pooled" or "paper"."""
-        draw = np.arange(len(runs)) // self.unit
         if estimator == "gaps":
             return gaps.gaps(self.risks[runs], draw)
         V, U = self.sample.V[runs], self.sample.U[runs]
@@ -69,9 +68,10 @@ class Pool:
     def truth(self) -> dict[str, float]:
         """What an endless study of this pool finds."""
         everything = np.arange(len(self.risks))
-        found = self.estimate("gaps", everything)
+        one_draw = np.zeros_like(everything)  # which spares the jackknife
+        found = self.estimate("gaps", everything, one_draw)
         if self.sample:
-            found |= self.estimate("pooled", everything)
+            found |= self.estimate("pooled", everything, one_draw)
         return {name: estimate.value for name, estimate in found.items()}
 
 
@@ -80,7 +80,8 @@ def score(
 ) -> pd.DataFrame:
     """One row for each quantity. `student` is the coverage of the plain t interval."""
     rng = np.random.default_rng(seed)
-    found = [pool.estimate(estimator, pool.resample(runs, rng)) for _ in range(trials)]
+    draw = np.arange(runs) // pool.unit
+    found = [pool.estimate(estimator, pool.resample(runs, rng), draw) for _ in range(trials)]
     quantile = stats.t.ppf((1 + CONFIDENCE) / 2, runs // pool.unit - 1)
     rows = {}
     for name in found[0]:
