@@ -213,6 +213,16 @@ def test_a_factory_changes_with_whatever_it_uses(source):
     assert digest(8) == digest(8) != digest(9)
 
 
+def test_the_digest_in_a_factorys_name_changes_with_its_helpers_and_settings():
+    def digest(width, settings):
+        space = {"__name__": "__main__", "settings": settings}
+        exec(f"def make(s, o): return {width}, settings\nbuild = lambda s, o: make(s, o)", space)
+        return pack_code(space["build"]).digest
+
+    assert digest(8, {"depth": 1}) == digest(8, {"depth": 1})
+    assert len({digest(8, {"depth": 1}), digest(9, {"depth": 1}), digest(8, {"depth": 2})}) == 3
+
+
 def test_a_factory_ignores_a_global_that_only_shares_an_attributes_name():
     def digest(data):
         space = {"__name__": "__main__", "data": data}
