@@ -105,7 +105,7 @@ def test_a_newer_format_is_refused():
 
 
 def test_a_ledger_of_format_1_opens_whole_and_takes_more_runs():
-    shutil.copytree(Path(__file__).with_name("formats") / "1", "ledger")
+    shutil.copytree(Path(__file__).with_name("formats") / "1" / "sweep", "ledger")
     first = fedcmi_flwr.analyze("ledger").points[0]
     assert first.gap["total"].value == pytest.approx(0.2708333333333333, abs=1e-12)
     # Its second point was stopped half way, so its checkpoint is read too.
