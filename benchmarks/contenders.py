@@ -10,18 +10,18 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-from fedcmi_flwr.engines.keeper import Keeper, Log
+from fedcmi_flwr.engines.processes import Log, ProcessGroup
 from fedcmi_flwr.engines.superlink import private_environment, start_link
-from fedcmi_flwr.events import Event
 from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.wire.events import Event
 
 
 def fedcmi(name: str, folder: Path) -> None:
     from fedcmi_flwr.engines.launch import launch
-    from fedcmi_flwr.job import make_job, make_options
-    from fedcmi_flwr.outline import read_outline
+    from fedcmi_flwr.study.file import read_study
+    from fedcmi_flwr.study.job import make_job, make_options
 
-    outline = read_outline(
+    study_file = read_study(
         folder / "study.toml", {"train.precision": "bfloat16"} if name == "bfloat16" else {}
     )
     memory = json.loads((folder / "task.json").read_text()).get("memory")
@@ -29,7 +29,7 @@ def fedcmi(name: str, folder: Path) -> None:
         engine="local" if name == "local" else "flower", device="cpu", memory=memory
     )
     events: list[Event] = []
-    launch(make_job(outline, folder / name, options, {}), events.append)
+    launch(make_job(study_file, folder / name, options, {}), events.append)
     stamps = [event.at for event in events if event.kind == "progress"]
     losses = Ledger(folder / name).run(0, 0).losses["cross_entropy"][-1]
     np.savez(folder / f"{name}.npz", stamps=stamps, losses=losses)
@@ -38,8 +38,8 @@ def fedcmi(name: str, folder: Path) -> None:
 def stock_flower(folder: Path) -> None:
     clients = json.loads((folder / "task.json").read_text())["clients"]
     log = Log(folder / "stock.log")
-    with Keeper() as keeper:
-        app = keeper.scratch / "stock"
+    with ProcessGroup() as group:
+        app = group.scratch / "stock"
         shutil.copytree(Path(__file__).with_name("rivals"), app / "benchmarks" / "rivals")
         (app / "benchmarks" / "__init__.py").touch()
         module = "benchmarks.rivals.stock_flower"
@@ -53,8 +53,8 @@ def stock_flower(folder: Path) -> None:
             "tool": {"flwr": {"app": keys}},
         }
         (app / "pyproject.toml").write_text(tomli_w.dumps(project))
-        env = private_environment(keeper.scratch)
-        link, _ = start_link(keeper, env, log, ["--insecure", "--simulation"])
+        env = private_environment(group.scratch)
+        link, _ = start_link(group, env, log, ["--insecure", "--simulation"])
         cores = len(os.sched_getaffinity(0))
         sizes = f"num-supernodes={clients} client-resources-num-cpus=1 init-args-num-cpus={cores}"
         command = [
@@ -66,7 +66,7 @@ def stock_flower(folder: Path) -> None:
             "--federation-config",
             sizes,
         ]
-        run = keeper.start(command, env, log)
+        run = group.start(command, env, log)
         while run.poll() is None and not (folder / "stock.npz").exists():
             time.sleep(0.5)
         time.sleep(0.5)  # for the file to be whole

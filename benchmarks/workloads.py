@@ -10,18 +10,18 @@ from flwr.app import ConfigRecord
 from numpy.typing import NDArray
 
 from fedcmi_flwr.clients.app import Site
-from fedcmi_flwr.clients.group import batches
-from fedcmi_flwr.data.catalog import Catalog
-from fedcmi_flwr.data.designs import selected
+from fedcmi_flwr.clients.trainers.group import batches
 from fedcmi_flwr.engines.driver import start_stack
 from fedcmi_flwr.engines.local import LocalGrid
-from fedcmi_flwr.engines.prepare import prepare
-from fedcmi_flwr.job import make_job, make_options
-from fedcmi_flwr.messages import from_array
-from fedcmi_flwr.outline import read_outline
-from fedcmi_flwr.seeds import Purpose, generator
-from fedcmi_flwr.strategies.placement import Packed
+from fedcmi_flwr.engines.plan import prepare
+from fedcmi_flwr.sampling.catalog import Catalog
+from fedcmi_flwr.sampling.designs import selected
+from fedcmi_flwr.strategies.placement import SimulatedNodes
 from fedcmi_flwr.strategies.selected import SelectedFedAvg
+from fedcmi_flwr.study.file import read_study
+from fedcmi_flwr.study.job import make_job, make_options
+from fedcmi_flwr.study.seeds import Purpose, generator
+from fedcmi_flwr.wire.messages import from_array
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def write_study(workload: Workload, folder: Path) -> None:
 
 def write_task(folder: Path) -> NDArray[np.float32]:
     """Write run 0 for the rivals, and return the weights at which fedcmi ends it."""
-    job = make_job(read_outline(folder / "study.toml", {}), None, make_options(device="cpu"), {})
+    job = make_job(read_study(folder / "study.toml", {}), None, make_options(device="cpu"), {})
     site, (study,) = Site(job, Catalog()), job.studies
     (member,), arrays = start_stack(prepare(job, site.catalog), [(0, 0)])
     population, size = site.catalog.population(study), study.population.samples
@@ -104,7 +104,7 @@ def write_task(folder: Path) -> NDArray[np.float32]:
         weights=from_array(arrays[member.key]),
     )
     grid = LocalGrid(site)
-    strategy = SelectedFedAvg([member], Packed(list(grid.get_node_ids())), hook=None)
+    strategy = SelectedFedAvg([member], SimulatedNodes(list(grid.get_node_ids())), hook=None)
     for round_ in rounds:
         sent = strategy.configure_train(round_, arrays, ConfigRecord(), grid)
         arrays = strategy.aggregate_train(round_, grid.send_and_receive(sent))[0] or arrays

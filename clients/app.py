@@ -12,13 +12,16 @@ from typing import TYPE_CHECKING
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedcmi_flwr.data.catalog import Catalog, NodeCatalog
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.job import JOB_FILE, Job
-from fedcmi_flwr.messages import pack_arrays, unpack_orders
+from fedcmi_flwr.sampling.catalog import Catalog, NodeCatalog
+from fedcmi_flwr.study.job import JOB_FILE, Job
+from fedcmi_flwr.wire.messages import pack_arrays, unpack_orders
 
 if TYPE_CHECKING:
-    from fedcmi_flwr.clients.host import Host
+    from fedcmi_flwr.clients.node import Node
+
+if TYPE_CHECKING:
+    pass
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,11 @@ class Site:
     processes: int = 1  # that share this machine's memory budget
 
     @functools.cached_property
-    def host(self) -> "Host":
+    def host(self) -> "Node":
         # Importing torch takes seconds, which Ray's start and a node's census need not wait for.
-        from fedcmi_flwr.clients.host import Host
+        from fedcmi_flwr.clients.node import Node
 
-        return Host(self.job, self.catalog, self.processes)
+        return Node(self.job, self.catalog, self.processes)
 
 
 def make_app(find_site: Callable[[Message, Context], Site]) -> ClientApp:
@@ -52,9 +55,9 @@ def make_app(find_site: Callable[[Message, Context], Site]) -> ClientApp:
         return Message(pack_arrays(answers), reply_to=message)
 
     @app.query()
-    def census(message: Message, context: Context) -> Message:
+    def pool_info(message: Message, context: Context) -> Message:
         site = find_site(message, context)
-        counts = [asdict(site.catalog.population(study).census) for study in site.job.studies]
+        counts = [asdict(site.catalog.population(study).pool_info) for study in site.job.studies]
         content = RecordDict({"census": ConfigRecord({"points": json.dumps(counts)})})
         return Message(content, reply_to=message)
 

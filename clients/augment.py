@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from fedcmi_flwr.models.builtin import CROP
-from fedcmi_flwr.study import Study
+from fedcmi_flwr.study.keys import Study
 
 BRIGHTNESS = 0.25
 CONTRAST = (0.2, 1.8)

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from opacus import GradSampleModule
 from torch import Tensor, nn
 
-from fedcmi_flwr.clients.group import Group, Trained
 from fedcmi_flwr.clients.records import Records, training_loss
-from fedcmi_flwr.clients.reference import ReferenceTrainer
-from fedcmi_flwr.study import Study
+from fedcmi_flwr.clients.trainers.group import Group, Trained
+from fedcmi_flwr.clients.trainers.sequential import SequentialTrainer
+from fedcmi_flwr.study.keys import Study
 
 
-class PrivateTrainer(ReferenceTrainer):
+class PrivateTrainer(SequentialTrainer):
     def __init__(self, study: Study, model: nn.Module, records: Records) -> None:
         super().__init__(study, model, records)
         self._sampled = GradSampleModule(model.train(), loss_reduction="sum")

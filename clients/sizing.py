@@ -24,7 +24,7 @@ class _Sized(Protocol):
 Value = TypeVar("Value", bound=_Sized)
 
 
-class Memo:
+class Cache:
     """Keeps values until it is full. Rounds come back to everything in turn, so evicting the
     oldest would evict each value just before its next use."""
 
@@ -47,7 +47,7 @@ class Memo:
 
 
 @dataclass
-class Footprint:
+class MemoryEstimate:
     record: int  # bytes that training takes for each record
     task: int  # and for each client's weights and their change
     budget: int

@@ -11,19 +11,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedcmi_flwr.clients.batched import BatchedTrainer
-from fedcmi_flwr.clients.group import Group, Trainer
 from fedcmi_flwr.clients.records import Records
-from fedcmi_flwr.clients.reference import ReferenceTrainer
-from fedcmi_flwr.clients.sizing import Footprint, Memo
-from fedcmi_flwr.data.designs import draw_of, selected
-from fedcmi_flwr.data.populations import Population
+from fedcmi_flwr.clients.sizing import Cache, MemoryEstimate
+from fedcmi_flwr.clients.trainers.batched import BatchedTrainer
+from fedcmi_flwr.clients.trainers.group import Group, Trainer
+from fedcmi_flwr.clients.trainers.sequential import SequentialTrainer
 from fedcmi_flwr.models.builtin import Network
+from fedcmi_flwr.models.layout import State
 from fedcmi_flwr.models.loader import seeded
-from fedcmi_flwr.models.state import State
-from fedcmi_flwr.orders import Answer, Order
-from fedcmi_flwr.seeds import Purpose, integer
-from fedcmi_flwr.study import Study
+from fedcmi_flwr.sampling.designs import draw_of, selected
+from fedcmi_flwr.sampling.populations import Population
+from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.seeds import Purpose, integer
+from fedcmi_flwr.wire.requests import Reply, Request
 
 Rows = NDArray[np.int64]
 Result = TypeVar("Result")
@@ -44,36 +44,38 @@ class _Part:
     rows: Rows  # [seat, record]
 
 
-def choose_trainer(study: Study, model: nn.Module, records: Records, memo: Memo) -> Trainer:
+def choose_trainer(study: Study, model: nn.Module, records: Records, cache: Cache) -> Trainer:
     if study.privacy.level == "record":
         from fedcmi_flwr.clients.private import PrivateTrainer
 
         return PrivateTrainer(study, model, records)
     if type(model) is Network:
         # With a fraction of the clients, each round's groups are new.
-        return BatchedTrainer(study, model, records, memo if study.train.fraction == 1 else Memo(0))
-    return ReferenceTrainer(study, model, records)
+        return BatchedTrainer(
+            study, model, records, cache if study.train.fraction == 1 else Cache(0)
+        )
+    return SequentialTrainer(study, model, records)
 
 
 class Worker:
     def __init__(
-        self, study: Study, population: Population, model: nn.Module, records: Records, memo: Memo
+        self, study: Study, population: Population, model: nn.Module, records: Records, cache: Cache
     ) -> None:
         self.study, self.population, self.records = study, population, records
         self.model = model.to(records.device)
         self.state = State(self.model)
-        self.trainer = choose_trainer(study, self.model, records, memo)
-        self.footprint = Footprint.of(self.model, records, memo.budget)
-        self._memo = memo
+        self.trainer = choose_trainer(study, self.model, records, cache)
+        self.footprint = MemoryEstimate.of(self.model, records, cache.budget)
+        self._memo = cache
         self._seats: dict[tuple[int, int], _Seat] = {}  # by run and seat
 
     def forget_runs(self) -> None:
         self._seats.clear()
 
-    def train(self, orders: list[Order]) -> list[Answer]:
+    def train(self, orders: list[Request]) -> list[Reply]:
         return self._within_memory(lambda: self._train(orders))
 
-    def evaluate(self, order: Order) -> Answer:
+    def evaluate(self, order: Request) -> Reply:
         """The losses of the order's weights on all the records of its seats."""
         return self._within_memory(lambda: self._evaluate(order))
 
@@ -88,7 +90,7 @@ class Worker:
                     raise
 
     @torch.no_grad()
-    def _evaluate(self, order: Order) -> Answer:
+    def _evaluate(self, order: Request) -> Reply:
         records = [seat.records for seat in self._seats_of(order)]
         self.state.write(self._tensor([order])[0])
         self.model.eval()
@@ -108,7 +110,7 @@ class Worker:
         batches = (self.records.take(rows[at : at + size]) for at in range(0, len(rows), size))
         return [self.records.losses(self.model(x), y) for x, y in batches]
 
-    def _train(self, orders: list[Order]) -> list[Answer]:
+    def _train(self, orders: list[Request]) -> list[Reply]:
         updates: list[list[tuple[Rows, Tensor]]] = [[] for _ in orders]
         losses = [torch.zeros(len(order.seats), device=self.records.device) for order in orders]
         for parts in self._groups(orders):
@@ -135,7 +137,7 @@ class Worker:
                     pieces.append((part.places[:1], update.double().mul_(part.rows.shape[1])))
         return [self._finish(*own) for own in zip(orders, updates, losses, strict=True)]
 
-    def _finish(self, order: Order, pieces: list[tuple[Rows, Tensor]], loss: Tensor) -> Answer:
+    def _finish(self, order: Request, pieces: list[tuple[Rows, Tensor]], loss: Tensor) -> Reply:
         update = pieces[0][1]
         if len(pieces) > 1:
             places, parts = zip(*pieces, strict=True)
@@ -145,7 +147,7 @@ class Worker:
         loss = loss * self.records.label_scale**2
         return _answer({"update": update if order.partial else update.float(), "loss": loss})
 
-    def _groups(self, orders: list[Order]) -> Iterator[list[_Part]]:
+    def _groups(self, orders: list[Request]) -> Iterator[list[_Part]]:
         """Parts of the same shape and settings, as many at a time as the footprint allows."""
         alike = defaultdict(list)
         for index, order in enumerate(orders):
@@ -162,12 +164,12 @@ class Worker:
             for start in range(0, len(parts), together):
                 yield parts[start : start + together]
 
-    def _rows(self, order: Order) -> list[Rows]:
+    def _rows(self, order: Request) -> list[Rows]:
         """The records that each task trains on. Nothing else of a client reaches a trainer."""
         tasks = [seat.trained for seat in self._seats_of(order)]
         return [np.concatenate(tasks)] if self.study.train.centralized else tasks
 
-    def _seats_of(self, order: Order) -> list[_Seat]:
+    def _seats_of(self, order: Request) -> list[_Seat]:
         run = order.run
         if new := [seat for seat in order.seats if (run, seat) not in self._seats]:
             records = self.population.records(draw_of(self.study.design, run), new)
@@ -176,11 +178,11 @@ class Worker:
                 self._seats[run, seat] = _Seat(rows, trained)
         return [self._seats[run, seat] for seat in order.seats]
 
-    def _tensor(self, orders: list[Order]) -> Tensor:
+    def _tensor(self, orders: list[Request]) -> Tensor:
         return torch.from_numpy(np.stack([o.weights for o in orders])).to(self.records.device)
 
 
-def _answer(values: dict[str, Tensor]) -> Answer:
+def _answer(values: dict[str, Tensor]) -> Reply:
     """Divergence is said outright, so that the server can take any NaN for a faulty node."""
     arrays = {name: tensor.cpu().numpy() for name, tensor in values.items()}
     finite = all(np.isfinite(array).all() for array in arrays.values())

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from fedcmi_flwr.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from fedcmi_flwr.analyzer import Analysis, analyze, export, forecast
     from fedcmi_flwr.api import run
+    from fedcmi_flwr.results import Analysis, analyze, export, forecast
     from fedcmi_flwr.theory import exact
 
 __version__ = "0.1.0"
@@ -27,5 +27,5 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"run": "api", "exact": "theory"}.get(name, "analyzer")
+    module = {"run": "api", "exact": "theory"}.get(name, "results")
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

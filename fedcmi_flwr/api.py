@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 from rich.console import Console
 
-from fedcmi_flwr.analyzer import Analysis, analyze
-from fedcmi_flwr.analyzer.verbs import divergence
 from fedcmi_flwr.data import memory as in_memory
-from fedcmi_flwr.engines.deployment import Elsewhere
+from fedcmi_flwr.engines.deployment import Outcome
 from fedcmi_flwr.engines.launch import launch
 from fedcmi_flwr.errors import InputError, RunError
-from fedcmi_flwr.job import make_job, make_options
-from fedcmi_flwr.outline import read_outline
 from fedcmi_flwr.report.progress import progress_bar
-from fedcmi_flwr.user_code import pack_code
+from fedcmi_flwr.results import Analysis, analyze
+from fedcmi_flwr.results.verbs import divergence
+from fedcmi_flwr.study.code import pack_code
+from fedcmi_flwr.study.file import read_study
+from fedcmi_flwr.study.job import make_job, make_options
 
 
 def run(
@@ -84,11 +84,11 @@ def run(
     console = Console(stderr=True, quiet=quiet)
     with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder, progress_bar(console) as listener:
         if data is not None:  # as a file, it reaches Flower's processes like any other source
-            named = read_outline(study, overrides).points[0].study.data
+            named = read_study(study, overrides).points[0].study.data
             file = in_memory.save(data, Path(folder), label=named.label, client=named.client)
             overrides["data.source"] = str(file)
-        ledger = launch(make_job(read_outline(study, overrides), out, options, code), listener)
-    if isinstance(ledger, Elsewhere):
+        ledger = launch(make_job(read_study(study, overrides), out, options, code), listener)
+    if isinstance(ledger, Outcome):
         raise RunError(f"the study has finished out of reach.\n{ledger.table}\n{ledger.advice}")
     analysis = analyze(ledger)
     if report:

@@ -10,15 +10,15 @@ from rich.console import Console
 import fedcmi_flwr
 
 if TYPE_CHECKING:
-    from fedcmi_flwr.engines.deployment import Elsewhere
-    from fedcmi_flwr.events import Listener
-    from fedcmi_flwr.job import Job
+    from fedcmi_flwr.engines.deployment import Outcome
+    from fedcmi_flwr.study.job import Job
+    from fedcmi_flwr.wire.events import Listener
 
 
 def run(study: str, out: str | None, set: list[str], dry_run: bool, **options: Any) -> None:
     job = _job(study, out, set, options)
     if dry_run:
-        from fedcmi_flwr.engines.estimate import estimate
+        from fedcmi_flwr.engines.dry_run import estimate
         from fedcmi_flwr.report.progress import progress_bar
 
         with progress_bar(Console(stderr=True)) as listener:
@@ -81,7 +81,7 @@ def exact(file: str, json: bool) -> None:
 
 
 def studies() -> None:
-    from fedcmi_flwr.outline import ready_studies
+    from fedcmi_flwr.study.file import ready_studies
 
     for name, file in ready_studies().items():
         summary = file.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
@@ -89,14 +89,14 @@ def studies() -> None:
 
 
 def _job(study: str, out: str | None, overrides: list[str], options: dict[str, Any]) -> "Job":
-    from fedcmi_flwr.job import make_job, make_options
-    from fedcmi_flwr.outline import parse_override, read_outline
+    from fedcmi_flwr.study.file import parse_override, read_study
+    from fedcmi_flwr.study.job import make_job, make_options
 
-    outline = read_outline(study, dict(map(parse_override, overrides)))
-    return make_job(outline, out, make_options(**options), {})
+    study_file = read_study(study, dict(map(parse_override, overrides)))
+    return make_job(study_file, out, make_options(**options), {})
 
 
-def _train_and_report(job: "Job", train: "Callable[[Job, Listener], Path | Elsewhere]") -> None:
+def _train_and_report(job: "Job", train: "Callable[[Job, Listener], Path | Outcome]") -> None:
     from fedcmi_flwr.report.closing import close
     from fedcmi_flwr.report.progress import progress_bar
 

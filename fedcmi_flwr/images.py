@@ -6,11 +6,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.report import Images
-from fedcmi_flwr.study import Study
+from fedcmi_flwr.sampling.catalog import Catalog
+from fedcmi_flwr.study.keys import Study
 
 
 def images_of(ledger: Path) -> Images:

@@ -4,7 +4,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedcmi_flwr.engines.server import serve_launcher, serve_plainly
-from fedcmi_flwr.job import JOB_FILE
+from fedcmi_flwr.study.job import JOB_FILE
 
 app = ServerApp()
 

@@ -5,19 +5,19 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from fedcmi_flwr.data.designs import Roster
-from fedcmi_flwr.orders import Answer, Order, Reduce, Vector
-from fedcmi_flwr.seeds import Purpose, generator
-from fedcmi_flwr.study import Study
+from fedcmi_flwr.sampling.designs import Seats
+from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.seeds import Purpose, generator
+from fedcmi_flwr.wire.requests import Reduce, Reply, Request, Vector
 
-Answered = list[tuple[Order, Answer]]
+Answered = list[tuple[Request, Reply]]
 
 
 class Aggregator(Protocol):
     reduce: ClassVar[Reduce]
     resumable: ClassVar[bool]  # whether the weights are all the state that it has
 
-    def orders(self, plain: Order) -> list[Order]:
+    def orders(self, plain: Request) -> list[Request]:
         """This round's orders, given the one that plain FedAvg would send."""
 
     def combine(self, weights: Vector, answered: Answered) -> Vector:
@@ -28,11 +28,11 @@ class Aggregator(Protocol):
 class Average:
     """FedAvg: the clients' weights, averaged by their numbers of training records."""
 
-    roster: Roster
+    roster: Seats
     reduce: ClassVar[Reduce] = "sum"
     resumable: ClassVar[bool] = True
 
-    def orders(self, plain: Order) -> list[Order]:
+    def orders(self, plain: Request) -> list[Request]:
         return [plain]
 
     def combine(self, weights: Vector, answered: Answered) -> Vector:
@@ -51,7 +51,7 @@ class ClippedAverage:
     reduce: ClassVar[Reduce] = "each"
     resumable: ClassVar[bool] = True
 
-    def orders(self, plain: Order) -> list[Order]:
+    def orders(self, plain: Request) -> list[Request]:
         return [replace(plain, reduce=self.reduce)]
 
     def combine(self, weights: Vector, answered: Answered) -> Vector:

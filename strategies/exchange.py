@@ -8,8 +8,8 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedcmi_flwr.errors import NodeLostError, RunError
-from fedcmi_flwr.orders import Answer, Order
-from fedcmi_flwr.strategies.member import Member
+from fedcmi_flwr.strategies.state import RunState
+from fedcmi_flwr.wire.requests import Reply, Request
 
 ATTEMPTS = 3
 
@@ -47,9 +47,9 @@ def exchange(
     return replies
 
 
-def check_answer(member: Member, order: Order, answer: Answer, *, training: bool) -> None:
+def check_answer(member: RunState, order: Request, answer: Reply, *, training: bool) -> None:
     """Raise ValueError unless this is an answer that an honest client could give."""
-    ranges = member.census.schema.losses
+    ranges = member.pool_info.schema.losses
     if training:
         rows = len(order.seats) if order.reduce == "each" else 1
         shapes = {"update": (rows, order.weights.size), "loss": (len(order.seats),)}

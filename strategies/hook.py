@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedcmi_flwr.data.designs import selected
 from fedcmi_flwr.ledger import LedgerWriter, Role, Run, Table
-from fedcmi_flwr.orders import Answer
-from fedcmi_flwr.strategies.member import Member
+from fedcmi_flwr.sampling.designs import selected
+from fedcmi_flwr.strategies.state import RunState
+from fedcmi_flwr.wire.requests import Reply
 
 
 @dataclass(frozen=True)
 class LossHook:
     ledger: LedgerWriter
 
-    def collect(self, member: Member, round_: int, answers: list[Answer]) -> None:
+    def collect(self, member: RunState, round_: int, answers: list[Reply]) -> None:
         """Take one evaluation, whose answers cover the run's seats in order."""
         member.records = np.concatenate([answer["record"] for answer in answers])
-        for name in member.census.schema.losses:
+        for name in member.pool_info.schema.losses:
             member.losses.setdefault(name, []).append(np.concatenate([a[name] for a in answers]))
         if round_ < member.study.train.rounds:
             return
@@ -30,17 +30,17 @@ class LossHook:
         losses = {name: np.stack(rows) for name, rows in member.losses.items()}
         self._finish(member, Run(member.run, member.roster.draw, table, rounds, losses))
 
-    def diverged(self, member: Member, reason: str) -> None:
+    def diverged(self, member: RunState, reason: str) -> None:
         table = Table(**{name: column[:0] for name, column in vars(_table(member)).items()})
         nothing = np.empty(0, np.int64)
         self._finish(member, Run(member.run, member.roster.draw, table, nothing, {}, reason))
 
-    def _finish(self, member: Member, run: Run) -> None:
+    def _finish(self, member: RunState, run: Run) -> None:
         self.ledger.save_run(member.point, run)
         member.losses, member.done = {}, True
 
 
-def _table(member: Member) -> Table:
+def _table(member: RunState) -> Table:
     roster, study = member.roster, member.study
     chosen = np.concatenate(
         [selected(study, member.run, seat, size) for seat, size in enumerate(roster.sizes.tolist())]
@@ -58,9 +58,9 @@ def _table(member: Member) -> Table:
     )
 
 
-def _blown_up(member: Member, table: Table) -> str | None:
+def _blown_up(member: RunState, table: Table) -> str | None:
     """A loss can explode without overflowing, and would then pass for an enormous gap."""
-    schema = member.census.schema
+    schema = member.pool_info.schema
     last = member.losses[schema.training_loss][-1]
     final = float(last[table.role == Role.TRAIN].mean(dtype=np.float64))
     guessing = 0.0 if schema.classes is None else math.log(schema.outputs)

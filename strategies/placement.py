@@ -6,23 +6,23 @@ from typing import Protocol
 
 import numpy as np
 
-from fedcmi_flwr.orders import Order
-from fedcmi_flwr.strategies.member import Member
+from fedcmi_flwr.strategies.state import RunState
+from fedcmi_flwr.wire.requests import Request
 
-Tiles = dict[int, list[Order]]  # by node
+Tiles = dict[int, list[Request]]  # by node
 
 # A run with fewer records x weights takes less time than an exchange, so it is never split.
 SPLIT_ABOVE = 2 * 10**7
 
 
 class Placement(Protocol):
-    def tile(self, orders: list[tuple[Member, Order]]) -> Tiles: ...
+    def tile(self, orders: list[tuple[RunState, Request]]) -> Tiles: ...
 
     def name(self, node: int) -> str: ...
 
 
 @dataclass(frozen=True)
-class Packed:
+class SimulatedNodes:
     """Simulated nodes, any of which can host any client.
 
     The tasks are laid in a row, run by run, and cut into equal shares of work. So a node gets few
@@ -32,7 +32,7 @@ class Packed:
     nodes: list[int]
     split_above: int = SPLIT_ABOVE
 
-    def tile(self, orders: list[tuple[Member, Order]]) -> Tiles:
+    def tile(self, orders: list[tuple[RunState, Request]]) -> Tiles:
         costs = [member.roster.sizes[o.seats] * float(o.weights.size) for member, o in orders]
         share = sum(cost.sum() for cost in costs) / len(self.nodes)
         tiles: Tiles = defaultdict(list)
@@ -55,16 +55,16 @@ class Packed:
 
 
 @dataclass(frozen=True)
-class Pinned:
+class RealNodes:
     """Real nodes, each of which is one client."""
 
     nodes: dict[str, int]  # by client name
 
-    def tile(self, orders: list[tuple[Member, Order]]) -> Tiles:
+    def tile(self, orders: list[tuple[RunState, Request]]) -> Tiles:
         tiles: Tiles = defaultdict(list)
         for member, order in orders:
             for seat in order.seats:
-                client = member.census.names[member.roster.clients[seat]]
+                client = member.pool_info.names[member.roster.clients[seat]]
                 tiles[self.nodes[client]].append(replace(order, seats=[seat], partial=True))
         return tiles
 

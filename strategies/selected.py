@@ -10,15 +10,15 @@ from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedcmi_flwr.data.designs import training_seats
 from fedcmi_flwr.errors import RunError
-from fedcmi_flwr.messages import from_array, pack_orders, to_array, unpack_arrays
-from fedcmi_flwr.orders import Order
+from fedcmi_flwr.sampling.designs import training_seats
 from fedcmi_flwr.strategies.aggregators import Answered
 from fedcmi_flwr.strategies.exchange import check_answer
 from fedcmi_flwr.strategies.hook import LossHook
-from fedcmi_flwr.strategies.member import Member
 from fedcmi_flwr.strategies.placement import Placement, Tiles
+from fedcmi_flwr.strategies.state import RunState
+from fedcmi_flwr.wire.messages import from_array, pack_orders, to_array, unpack_arrays
+from fedcmi_flwr.wire.requests import Request
 
 
 class SelectedFedAvg(Strategy):
@@ -27,7 +27,7 @@ class SelectedFedAvg(Strategy):
     Clients that V leaves out get no training order, only those that ask for their losses.
     """
 
-    def __init__(self, members: list[Member], placement: Placement, hook: LossHook) -> None:
+    def __init__(self, members: list[RunState], placement: Placement, hook: LossHook) -> None:
         self.members, self.placement, self.hook = members, placement, hook
         self._by_run = {(member.point, member.run): member for member in members}
         self._tiles: Tiles = {}
@@ -82,23 +82,25 @@ class SelectedFedAvg(Strategy):
             else:
                 self.hook.diverged(member, f"its losses overflowed in round {server_round}")
 
-    def _active(self) -> list[Member]:
+    def _active(self) -> list[RunState]:
         return [member for member in self.members if not member.done]
 
-    def _order(self, member: Member, round_: int, seats: list[int], arrays: ArrayRecord) -> Order:
-        return Order(member.point, member.run, round_, seats, from_array(arrays[member.key]))
+    def _order(
+        self, member: RunState, round_: int, seats: list[int], arrays: ArrayRecord
+    ) -> Request:
+        return Request(member.point, member.run, round_, seats, from_array(arrays[member.key]))
 
     def _messages(
-        self, orders: list[tuple[Member, Order]], config: ConfigRecord, kind: str
+        self, orders: list[tuple[RunState, Request]], config: ConfigRecord, kind: str
     ) -> list[Message]:
         self._tiles = self.placement.tile(orders)
         header = {key: str(value) for key, value in config.items()} | {"stack": self.members[0].key}
         return [Message(pack_orders(own, header), node, kind) for node, own in self._tiles.items()]
 
-    def _answers(self, replies: Iterable[Message], *, training: bool) -> dict[Member, Answered]:
+    def _answers(self, replies: Iterable[Message], *, training: bool) -> dict[RunState, Answered]:
         """Each run's answers in the order of its seats, whatever order the replies came in."""
         by_node = {reply.metadata.src_node_id: reply for reply in replies if not reply.has_error()}
-        answers: dict[Member, Answered] = defaultdict(list)
+        answers: dict[RunState, Answered] = defaultdict(list)
         for node, orders in self._tiles.items():
             if node not in by_node:
                 raise RunError(f"{self.placement.name(node)} gave no answer")

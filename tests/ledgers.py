@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedcmi_flwr.ledger import Facts, LedgerWriter, Manifest, PointEntry, Role, Run, Table
-from fedcmi_flwr.study import Study
+from fedcmi_flwr.study.keys import Study
 
 ROUNDS = np.array([5, 10])
 LOSSES = {"error": [0.0, 1.0], "cross_entropy": [0.0, None]}

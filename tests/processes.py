@@ -15,7 +15,7 @@ import psutil
 import tomli_w
 from studies import job
 
-from fedcmi_flwr.engines.keeper import Keeper, Log
+from fedcmi_flwr.engines.processes import Log, ProcessGroup
 from fedcmi_flwr.engines.superlink import is_listening, private_environment
 
 BIN = Path(sysconfig.get_path("scripts"))
@@ -118,7 +118,7 @@ class Cluster:
 
     def __enter__(self):
         assert OFFLINE, "this changes the network, so it runs only inside a namespace"
-        self.keeper = Keeper().__enter__()
+        self.group = ProcessGroup().__enter__()
         self.log = Log(Path("cluster.log").absolute())
         self.log.path.touch()
         try:
@@ -129,7 +129,7 @@ class Cluster:
         return self
 
     def _start(self):
-        env = private_environment(self.keeper.scratch) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+        env = private_environment(self.group.scratch) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
         del env["RAY_ADDRESS"]
         ray = "ray start --num-cpus=1 --object-store-memory=200000000 --disable-usage-stats --block"
         script = f"""
@@ -142,7 +142,7 @@ class Cluster:
             exec {ray} --address={self.address} --node-ip-address=10.77.0.2
         """
         isolated = ["unshare", "--net", "--mount", "--uts", "bash", "-c", script]
-        self.worker = self.keeper.start(isolated, env, self.log)
+        self.worker = self.group.start(isolated, env, self.log)
         mine = os.readlink("/proc/self/ns/net")  # noqa: PTH115
         wait_until(lambda: os.readlink(f"/proc/{self.worker.pid}/ns/net") != mine)  # noqa: PTH115
         ip(f"link add head type veth peer name worker netns {self.worker.pid}")
@@ -150,7 +150,7 @@ class Cluster:
         ip("addr replace 10.77.0.1/32 dev lo")  # the head keeps its address when the link is gone
         ip("link set head up")
         head = f"{ray} --head --port=6379 --node-ip-address=10.77.0.1 --include-dashboard=false"
-        self.head = self.keeper.start(head.split(), env, self.log)
+        self.head = self.group.start(head.split(), env, self.log)
         wait_until(lambda: is_listening("10.77.0.1", 6379))
         wait_until(lambda: self.log.path.read_text().count("Ray runtime started") == 2)
 
@@ -159,7 +159,7 @@ class Cluster:
 
     def __exit__(self, *_):
         subprocess.run(["ip", "link", "del", "head"], check=False, capture_output=True)
-        self.keeper.__exit__()
+        self.group.__exit__()
 
 
 def ip(arguments):

@@ -7,17 +7,17 @@ import numpy as np
 from flwr.app import ConfigRecord
 
 from fedcmi_flwr.clients.app import Site
-from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.engines.driver import start_stack, unfinished
 from fedcmi_flwr.engines.launch import launch
 from fedcmi_flwr.engines.local import LocalGrid
-from fedcmi_flwr.engines.prepare import prepare
-from fedcmi_flwr.job import make_job, make_options
+from fedcmi_flwr.engines.plan import prepare
 from fedcmi_flwr.ledger import Ledger
-from fedcmi_flwr.messages import from_array
-from fedcmi_flwr.outline import read_outline
-from fedcmi_flwr.strategies.placement import Packed
+from fedcmi_flwr.sampling.catalog import Catalog
+from fedcmi_flwr.strategies.placement import SimulatedNodes
 from fedcmi_flwr.strategies.selected import SelectedFedAvg
+from fedcmi_flwr.study.file import read_study
+from fedcmi_flwr.study.job import make_job, make_options
+from fedcmi_flwr.wire.messages import from_array
 
 SMALL = {
     "population": {"partition": "shards", "clients": 4, "samples": 6},
@@ -30,8 +30,8 @@ MODELS = str(Path(__file__).with_name("own_models.py"))
 
 
 def job(keys=None, out=None, **options):
-    outline = read_outline(copy.deepcopy(SMALL), keys or {})
-    return make_job(outline, out, make_options(**{"engine": "local", **options}), {})
+    study_file = read_study(copy.deepcopy(SMALL), keys or {})
+    return make_job(study_file, out, make_options(**{"engine": "local", **options}), {})
 
 
 def train(keys=None, out="ledger", listener=lambda event: None, **options):
@@ -51,7 +51,7 @@ def stack(keys=None, *, nodes=1, **options):
     plan = prepare(site.job, site.catalog)
     members, arrays = start_stack(plan, unfinished(plan, None))
     grid = LocalGrid(site, nodes)
-    placement = Packed(list(grid.get_node_ids()), split_above=0)
+    placement = SimulatedNodes(list(grid.get_node_ids()), split_above=0)
     return SelectedFedAvg(members, placement, hook=None), arrays, grid, site
 
 

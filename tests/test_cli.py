@@ -12,7 +12,7 @@ from studies import SMALL, train, write_clients
 import fedcmi_flwr
 from fedcmi_flwr.cli import main
 from fedcmi_flwr.engines.simulation import Resources, resources
-from fedcmi_flwr.job import Options
+from fedcmi_flwr.study.job import Options
 from fedcmi_flwr.theory.privacy import GaussianDP
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -109,7 +109,7 @@ def test_exact_and_studies(capsys):
     ],
 )
 def test_bad_input_exits_with_2_before_anything_starts(arguments, message, capsys, monkeypatch):
-    monkeypatch.setattr("fedcmi_flwr.engines.keeper.Keeper.__enter__", pytest.fail)
+    monkeypatch.setattr("fedcmi_flwr.engines.processes.ProcessGroup.__enter__", pytest.fail)
     assert main(["run", *arguments]) == 2
     assert message in capsys.readouterr().err
     assert not Path("ledgers").exists()

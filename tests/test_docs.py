@@ -13,8 +13,8 @@ from pydantic import BaseModel
 
 import fedcmi_flwr
 from fedcmi_flwr.cli import _parser, main
-from fedcmi_flwr.outline import ready_studies
-from fedcmi_flwr.study import Study
+from fedcmi_flwr.study.file import ready_studies
+from fedcmi_flwr.study.keys import Study
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -1,1 +1,1 @@
-"""Sources of records, the populations made from them, and each run's draw and bits."""
+"""Reading files and objects into a dataset."""

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from fedcmi_flwr.data.cache import cache_folder
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.seeds import Purpose, generator
-from fedcmi_flwr.study import Data
+from fedcmi_flwr.study.keys import DataKeys
+from fedcmi_flwr.study.seeds import Purpose, generator
 
 _IDX = "train-images-idx3-ubyte, train-labels-idx1-ubyte and the two t10k files, unzipped,"
 # For each source: torchvision's class, and what to put where when it cannot be downloaded.
@@ -26,7 +26,7 @@ _DOWNLOADS = {
 GAUSSIAN_SHAPE = (4000, 64, 8)  # clients, records each, dimensions
 
 
-def load(data: Data) -> Dataset:
+def load(data: DataKeys) -> Dataset:
     if data.source == "digits":
         return _digits()
     if data.source == "gaussian":

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,3 +38,39 @@ class Dataset:
         if self.client is not None:
             digest.update("\0".join(self.client.tolist()).encode())
         return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Schema:
+    input_shape: tuple[int, ...]
+    outputs: int
+    classes: tuple[str, ...] | None  # None for regression
+    features: tuple[str, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self:
+        x = dataset.x
+        return cls(x.shape[1:], dataset.outputs, dataset.classes, dataset.features, x.dtype.name)
+
+    @property
+    def losses(self) -> dict[str, list[float | None]]:
+        """The stored losses with their ranges. The last is the one that training lowers."""
+        if self.classes is None:
+            return {"squared": [0.0, None]}
+        return {"error": [0.0, 1.0], "cross_entropy": [0.0, None]}
+
+    @property
+    def training_loss(self) -> str:
+        return [*self.losses][-1]
+
+    def difference(self, other: "Schema") -> str | None:
+        hints = {
+            "features": " Declare data.features and data.categories.",
+            "classes": " Declare data.classes or data.task.",
+        }
+        for name in ("features", "classes", "input_shape", "outputs", "dtype"):
+            mine, theirs = getattr(self, name), getattr(other, name)
+            if mine != theirs:
+                return f"its schema has {name} {theirs}, not {mine}.{hints.get(name, '')}"
+        return None

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study import Data
+from fedcmi_flwr.study.keys import DataKeys
 
 FEW_CLASSES = 20  # this many distinct values are taken for classes without question
 MOST_CLASSES = 1000  # more than this need data.task
@@ -15,7 +15,7 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def encode_labels(
-    values: NDArray[Any], data: Data, where: str
+    values: NDArray[Any], data: DataKeys, where: str
 ) -> tuple[NDArray[Any], tuple[str, ...] | None]:
     """A `Dataset`'s `y` and `classes`. `where` names the values in messages."""
     values = _checked(np.asarray(values), where)
@@ -92,7 +92,7 @@ def _checked(values: NDArray[Any], where: str) -> NDArray[Any]:
     return values[:, 0] if values.shape[1:] == (1,) else values
 
 
-def _is_regression(values: NDArray[Any], data: Data, where: str) -> bool:
+def _is_regression(values: NDArray[Any], data: DataKeys, where: str) -> bool:
     if data.task == "regression" and data.classes is not None:
         raise InputError(f'{where}: data.classes has no meaning with data.task = "regression".')
     if data.task is not None or data.classes is not None:
@@ -102,7 +102,7 @@ def _is_regression(values: NDArray[Any], data: Data, where: str) -> bool:
     return values.dtype.kind == "f" and bool((values % 1).any())
 
 
-def _targets(values: NDArray[Any], data: Data, where: str) -> NDArray[np.float32]:
+def _targets(values: NDArray[Any], data: DataKeys, where: str) -> NDArray[np.float32]:
     if values.dtype.kind not in "biuf":
         raise InputError(
             f"{where} holds text such as {str(values.flat[0])!r}, but "

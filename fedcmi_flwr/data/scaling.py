@@ -8,16 +8,16 @@ from numpy.typing import NDArray
 
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study import Data
+from fedcmi_flwr.study.keys import DataKeys
 
 
-def undeclared(dataset: Dataset, data: Data) -> list[str]:
+def undeclared(dataset: Dataset, data: DataKeys) -> list[str]:
     """The columns whose mean and sd `standardize` would have to fit."""
     declared = _declared(dataset, data)
     return [name for name in dataset.unscaled if name not in declared]
 
 
-def standardize(dataset: Dataset, data: Data, rows: NDArray[Any]) -> Dataset:
+def standardize(dataset: Dataset, data: DataKeys, rows: NDArray[Any]) -> Dataset:
     """Scale each numeric column as data.scaling declares, or else by its mean and sd in `rows`."""
     columns, warnings = dataset.unscaled, list(dataset.warnings)
     scaling = _declared(dataset, data)
@@ -46,7 +46,7 @@ def standardize(dataset: Dataset, data: Data, rows: NDArray[Any]) -> Dataset:
     return replace(dataset, y=scaled(dataset.label)[:, None], label_scale=scaling[dataset.label][1])
 
 
-def _declared(dataset: Dataset, data: Data) -> dict[str, tuple[float, float]]:
+def _declared(dataset: Dataset, data: DataKeys) -> dict[str, tuple[float, float]]:
     names = {name.casefold(): name for name in dataset.unscaled}
     declared = {}
     for key, (mean, sd) in data.scaling.items():

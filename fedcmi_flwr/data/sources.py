@@ -8,17 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data import builtin
-from fedcmi_flwr.data.census import Schema
-from fedcmi_flwr.data.dataset import Dataset
+from fedcmi_flwr.data.dataset import Dataset, Schema
 from fedcmi_flwr.data.labels import encode_labels
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.npz import read_npz
-from fedcmi_flwr.study import BUILT_IN_SOURCES, Data
+from fedcmi_flwr.helpers.npz import read_npz
+from fedcmi_flwr.study.keys import BUILT_IN_SOURCES, DataKeys
 
 TABLES = (".csv", ".tsv", ".txt", ".parquet")
 
 
-def load_dataset(data: Data) -> Dataset:
+def load_dataset(data: DataKeys) -> Dataset:
     """The records that `data.source` names. Tables come back unscaled."""
     if data.source in BUILT_IN_SOURCES:
         return builtin.load(data)
@@ -26,14 +25,14 @@ def load_dataset(data: Data) -> Dataset:
     return _read_folder(path, data) if path.is_dir() else read_file(path, data)
 
 
-def read_file(path: Path, data: Data) -> Dataset:
+def read_file(path: Path, data: DataKeys) -> Dataset:
     if not path.is_file():
         names = ", ".join(BUILT_IN_SOURCES)
         raise InputError(f"data.source: {path} does not exist. Built-in sources are {names}.")
     if path.suffix.lower() == ".npz":
         return _read_arrays(path, data)
     if path.suffix.lower() in TABLES:
-        from fedcmi_flwr.data.tables import read_table
+        from fedcmi_flwr.data.tables.reader import read_table
 
         return read_table(path, data)
     raise InputError(f"data.source: {path} is none of .npz, {', '.join(TABLES)}")
@@ -48,7 +47,7 @@ def data_files(folder: Path) -> list[Path]:
     return files
 
 
-def _read_folder(folder: Path, data: Data) -> Dataset:
+def _read_folder(folder: Path, data: DataKeys) -> Dataset:
     """One client for each file, named after it, as real nodes would hold them."""
     files = data_files(folder)
     parts = [read_file(file, data) for file in files]
@@ -65,7 +64,7 @@ def _read_folder(folder: Path, data: Data) -> Dataset:
     )
 
 
-def _read_arrays(path: Path, data: Data) -> Dataset:
+def _read_arrays(path: Path, data: DataKeys) -> Dataset:
     label, client = data.label or "y", data.client or "client"
     arrays, stored = read_npz(path, ["x", label, client])
     if missing := [name for name in ("x", label, data.client) if name and name not in arrays]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from fedcmi_flwr.data.census import Schema
+from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.models.check import mixes_records
-from fedcmi_flwr.study import Privacy, Study
+from fedcmi_flwr.study.keys import PrivacyKeys, Study
 
 LARGEST_EPSILON = 300  # beyond it there is no guarantee to speak of, and delta would underflow
 
@@ -33,7 +33,7 @@ def account(study: Study, model: nn.Module, schema: Schema) -> dict[str, Any] | 
     return facts
 
 
-def _sampled(privacy: Privacy, chance: float, steps: int) -> float | None:
+def _sampled(privacy: PrivacyKeys, chance: float, steps: int) -> float | None:
     """The epsilon for replacing a record under Poisson batches, at the study's delta.
 
     Opacus accounts for adding or removing one. Two such changes at (e, d) make a replacement at

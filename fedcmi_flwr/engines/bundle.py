@@ -6,7 +6,7 @@ from pathlib import Path
 import tomli_w
 
 import fedcmi_flwr
-from fedcmi_flwr.job import JOB_FILE, Job
+from fedcmi_flwr.study.job import JOB_FILE, Job
 
 
 def source_files() -> dict[str, Path]:
@@ -15,7 +15,7 @@ def source_files() -> dict[str, Path]:
     files = {file.relative_to(package).as_posix(): file for file in package.rglob("*.py")}
     for name in ("strategies", "clients", "experiments"):
         folder = next(Path(r, name) for r in fedcmi_flwr.__path__ if Path(r, name).is_dir())
-        files |= {f"{name}/{file.name}": file for file in folder.glob("*.py")}
+        files |= {f"{name}/{f.relative_to(folder).as_posix()}": f for f in folder.rglob("*.py")}
     return dict(sorted(files.items()))
 
 

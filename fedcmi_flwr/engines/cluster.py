@@ -8,7 +8,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedcmi_flwr import __version__
 from fedcmi_flwr.engines.bundle import code_hash
-from fedcmi_flwr.engines.prepare import Plan
+from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.engines.superlink import START_SECONDS
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError
 
@@ -42,9 +42,9 @@ def check_hosts(plan: Plan, hosts: list[dict[str, Any]]) -> None:
             return "code", f"cannot import fedcmi ({error})"
         if code_hash() != wanted_code:
             return "code", f"has other fedcmi code ({code_hash()}, not {wanted_code})"
-        from fedcmi_flwr.data.catalog import Catalog
         from fedcmi_flwr.errors import InputError
-        from fedcmi_flwr.job import Job
+        from fedcmi_flwr.sampling.catalog import Catalog
+        from fedcmi_flwr.study.job import Job
 
         catalog = Catalog()
         for study, wanted in zip(
@@ -58,7 +58,7 @@ def check_hosts(plan: Plan, hosts: list[dict[str, Any]]) -> None:
         return "", ""
 
     task: Any = ray.remote(inspect_host)
-    wanted = (plan.job.model_dump_json(), code_hash(), [c.data_hash for c in plan.censuses])
+    wanted = (plan.job.model_dump_json(), code_hash(), [c.data_hash for c in plan.pools])
     pinned = [NodeAffinitySchedulingStrategy(host["NodeID"], soft=False) for host in hosts]
     # The actors already hold every CPU, so the tasks ask for none.
     tasks = [task.options(num_cpus=0, scheduling_strategy=p).remote(*wanted) for p in pinned]

@@ -12,14 +12,14 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 
 
 @dataclass(frozen=True)
-class Certificate:
+class TlsFiles:
     """Signed by itself, so it is also what the nodes are told to trust."""
 
     public: Path
     private: Path
 
 
-def make_certificate(folder: Path) -> Certificate:
+def make_certificate(folder: Path) -> TlsFiles:
     key = ec.generate_private_key(ec.SECP384R1())
     name, now = x509.Name.from_rfc4514_string("CN=fedcmi local federation"), datetime.now(UTC)
     loopback = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
@@ -30,7 +30,7 @@ def make_certificate(folder: Path) -> Certificate:
         .add_extension(x509.SubjectAlternativeName([loopback]), critical=False)
         .sign(key, hashes.SHA256())
     )
-    files = Certificate(folder / "superlink.pem", folder / "superlink.key")
+    files = TlsFiles(folder / "superlink.pem", folder / "superlink.key")
     files.public.write_bytes(certificate.public_bytes(Encoding.PEM))
     _write_private(key, PrivateFormat.PKCS8, files.private)
     return files

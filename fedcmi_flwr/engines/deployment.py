@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedcmi_flwr.data.cache import cache_folder
-from fedcmi_flwr.engines.keeper import Keeper, Log
+from fedcmi_flwr.engines.processes import Log, ProcessGroup
 from fedcmi_flwr.engines.submit import Submission
 from fedcmi_flwr.engines.superlink import QUIET, Link
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.events import Event, Listener
-from fedcmi_flwr.job import Job
 from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.study.job import Job
+from fedcmi_flwr.wire.events import Event, Listener
 
 
 @dataclass(frozen=True)
-class Elsewhere:
+class Outcome:
     """A finished ledger on a host whose files the launcher cannot see."""
 
     table: str
@@ -64,7 +64,7 @@ def check_connection(name: str) -> None:
         raise InputError(f"--superlink: {error.message}") from None
 
 
-def deploy(job: Job, listener: Listener) -> Path | Elsewhere:
+def deploy(job: Job, listener: Listener) -> Path | Outcome:
     """Run on the connection that the user's own Flower config has under that name."""
     assert job.options.superlink
     check_connection(job.options.superlink)
@@ -74,12 +74,12 @@ def deploy(job: Job, listener: Listener) -> Path | Elsewhere:
         link.env["FLWR_HOME"] = str(Path(link.env["FLWR_HOME"]).absolute())
     log = Log(cache_folder() / "superlink.log")
     log.path.unlink(missing_ok=True)
-    with Keeper() as keeper:
-        return run_on(Submission(keeper, link, log), job, listener)
+    with ProcessGroup() as group:
+        return run_on(Submission(group, link, log), job, listener)
 
 
-def run_on(submission: Submission, job: Job, listener: Listener) -> Path | Elsewhere:
+def run_on(submission: Submission, job: Job, listener: Listener) -> Path | Outcome:
     listener(Event("status", "Submitting the study"))
-    far = Elsewhere(**json.loads(submission.run(job, [], listener).text))
+    far = Outcome(**json.loads(submission.run(job, [], listener).text))
     here = Ledger.find(job.out)
     return here.path if here and here.digest == far.manifest_digest else far

@@ -7,18 +7,18 @@ from pathlib import Path
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
 
-from fedcmi_flwr.data.designs import Roster
-from fedcmi_flwr.engines.prepare import Plan
-from fedcmi_flwr.events import Event, Listener
+from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.ledger import Ledger, LedgerWriter
-from fedcmi_flwr.messages import to_array
+from fedcmi_flwr.models.layout import State
 from fedcmi_flwr.models.loader import build_model
-from fedcmi_flwr.models.state import State
+from fedcmi_flwr.sampling.designs import Seats
 from fedcmi_flwr.strategies.hook import LossHook
-from fedcmi_flwr.strategies.member import Member, make_aggregator
+from fedcmi_flwr.strategies.loop import Rounds
 from fedcmi_flwr.strategies.placement import Placement
-from fedcmi_flwr.strategies.rounds import Rounds
 from fedcmi_flwr.strategies.selected import SelectedFedAvg
+from fedcmi_flwr.strategies.state import RunState, make_aggregator
+from fedcmi_flwr.wire.events import Event, Listener
+from fedcmi_flwr.wire.messages import to_array
 
 Runs = list[tuple[int, int]]  # (point, run)
 
@@ -76,30 +76,28 @@ def stacks(plan: Plan, runs: Runs) -> Iterator[Runs]:
         yield stack
 
 
-def start_stack(plan: Plan, runs: Runs) -> tuple[list[Member], ArrayRecord]:
+def start_stack(plan: Plan, runs: Runs) -> tuple[list[RunState], ArrayRecord]:
     """The runs before their first round, and their initial weights."""
     members, arrays = [], ArrayRecord()
     for point, run in runs:
-        study, census = plan.job.studies[point], plan.censuses[point]
-        roster = Roster.of(study, census, run)
-        state = State(build_model(study, census.schema, plan.job.code, roster.draw))
+        study, pool_info = plan.job.studies[point], plan.pools[point]
+        roster = Seats.of(study, pool_info, run)
+        state = State(build_model(study, pool_info.schema, plan.job.code, roster.draw))
         aggregator = make_aggregator(study, roster, state, plan.job.code)
-        members.append(Member(point, run, study, census, roster, aggregator))
+        members.append(RunState(point, run, study, pool_info, roster, aggregator))
         arrays[members[-1].key] = to_array(state.numpy())
     return members, arrays
 
 
-def _progress(plan: Plan, later: Runs, listener: Listener) -> Callable[[list[Member], int], None]:
+def _progress(plan: Plan, later: Runs, listener: Listener) -> Callable[[list[RunState], int], None]:
     """Reports the share of the study that is done, counting a round by its records."""
     studies = plan.job.studies
-    records = [
-        int(Roster.of(s, c, 0).sizes.sum()) for s, c in zip(studies, plan.censuses, strict=True)
-    ]
+    records = [int(Seats.of(s, c, 0).sizes.sum()) for s, c in zip(studies, plan.pools, strict=True)]
     work = [count * study.train.rounds for count, study in zip(records, studies, strict=True)]
     total = sum(own * study.design.total_runs for own, study in zip(work, studies, strict=True))
     after = sum(work[point] for point, _ in later)
 
-    def report(members: list[Member], round_: int) -> None:
+    def report(members: list[RunState], round_: int) -> None:
         left = sum(work[m.point] - round_ * records[m.point] for m in members if not m.done)
         listener(Event("progress", f"round {round_}", max(0.0, 1 - (after + left) / total)))
 

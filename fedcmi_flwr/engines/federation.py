@@ -7,34 +7,34 @@ from pathlib import Path
 
 import numpy as np
 
-from fedcmi_flwr.data.catalog import Catalog
-from fedcmi_flwr.data.designs import Roster
 from fedcmi_flwr.data.sources import data_files
 from fedcmi_flwr.engines.credentials import make_certificate, make_node_key
-from fedcmi_flwr.engines.deployment import Elsewhere, check_deployable, run_on
-from fedcmi_flwr.engines.keeper import Keeper, Log
+from fedcmi_flwr.engines.deployment import Outcome, check_deployable, run_on
 from fedcmi_flwr.engines.preflight import check
+from fedcmi_flwr.engines.processes import Log, ProcessGroup
 from fedcmi_flwr.engines.submit import Submission
 from fedcmi_flwr.engines.superlink import free_port, private_environment, start_link
 from fedcmi_flwr.errors import InputError, RunError
-from fedcmi_flwr.events import Event, Listener
-from fedcmi_flwr.job import Job
 from fedcmi_flwr.ledger import LedgerWriter
 from fedcmi_flwr.ledger.store import LOG
-from fedcmi_flwr.study import Data, Study
+from fedcmi_flwr.sampling.catalog import Catalog
+from fedcmi_flwr.sampling.designs import Seats
+from fedcmi_flwr.study.job import Job
+from fedcmi_flwr.study.keys import DataKeys, Study
+from fedcmi_flwr.wire.events import Event, Listener
 
 MOST_NODES = 16  # each is three processes
 
 
 class Federation:
-    def __init__(self, keeper: Keeper, log: Log) -> None:
-        self._keeper, self._log = keeper, log
-        self._certificate = make_certificate(keeper.scratch)
+    def __init__(self, group: ProcessGroup, log: Log) -> None:
+        self._keeper, self._log = group, log
+        self._certificate = make_certificate(group.scratch)
         public, private = str(self._certificate.public), str(self._certificate.private)
         flags = ["--ssl-ca-certfile", public, "--ssl-certfile", public, "--ssl-keyfile", private]
-        flags += ["--enable-supernode-auth", "--database", str(keeper.scratch / "state.db")]
-        env = private_environment(keeper.scratch)
-        self.link, self._address = start_link(keeper, env, log, flags, self._certificate.public)
+        flags += ["--enable-supernode-auth", "--database", str(group.scratch / "state.db")]
+        env = private_environment(group.scratch)
+        self.link, self._address = start_link(group, env, log, flags, self._certificate.public)
 
     def new_keys(self, count: int) -> list[Path]:
         """Private keys whose public halves the SuperLink knows."""
@@ -59,18 +59,18 @@ class Federation:
         return self._keeper.start(command, {**self.link.env, **own}, self._log)
 
 
-def run_federation(job: Job, listener: Listener) -> Path | Elsewhere:
-    out = job.out or str(Path("ledgers", f"{job.outline.name}-nodes").absolute())
+def run_federation(job: Job, listener: Listener) -> Path | Outcome:
+    out = job.out or str(Path("ledgers", f"{job.study_file.name}-nodes").absolute())
     catalog = Catalog()
     check(job, catalog, listener)
     if len({study.data.model_dump_json() for study in job.studies}) > 1:
         raise InputError("sweep: the nodes keep one data set, so [data] cannot be swept here")
-    with Keeper() as keeper:
+    with ProcessGroup() as group:
         source = Path(job.studies[0].data.source)
         if source.is_dir():
             files, data = data_files(source), job.studies[0].data
         else:
-            files, data = _split(job.studies, catalog, keeper.scratch)
+            files, data = _split(job.studies, catalog, group.scratch)
         if len(files) > MOST_NODES:
             raise InputError(f"a local federation has at most {MOST_NODES} nodes, not {len(files)}")
         job = _on_nodes(job, data, out, len(files))
@@ -79,13 +79,13 @@ def run_federation(job: Job, listener: Listener) -> Path | Elsewhere:
             pass  # a folder that cannot be a ledger is refused before Flower starts
         listener(Event("status", f"Starting a SuperLink and {len(files)} nodes"))
         log = Log(Path(out, LOG))
-        federation = Federation(keeper, log)
+        federation = Federation(group, log)
         for file, key in zip(files, federation.new_keys(len(files)), strict=True):
             federation.start_node(file, key)
-        return run_on(Submission(keeper, federation.link, log), job, listener)
+        return run_on(Submission(group, federation.link, log), job, listener)
 
 
-def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[Path], Data]:
+def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[Path], DataKeys]:
     """Give each client of the largest point's first draw a file of its own."""
     study = max(studies, key=lambda own: (own.population.clients, own.population.samples))
     population = catalog.population(study)
@@ -95,23 +95,23 @@ def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[P
             "data.source: real nodes scale a table themselves, so name a folder with a file for "
             "each node, and declare data.scaling"
         )
-    seats = len(Roster.of(study, population.census, 0))
+    seats = len(Seats.of(study, population.pool_info, 0))
     for seat, rows in enumerate(population.records(0, range(seats))):
         y = dataset.y[rows]
         files.append(folder / f"client-{seat:02d}.npz")
         labels = np.take(dataset.classes, y) if dataset.classes else y
         np.savez(files[-1], x=dataset.x[rows], y=labels)
     if dataset.classes:
-        return files, Data(classes=list(dataset.classes))
-    return files, Data(task="regression")
+        return files, DataKeys(classes=list(dataset.classes))
+    return files, DataKeys(task="regression")
 
 
-def _on_nodes(job: Job, data: Data, out: str, nodes: int) -> Job:
+def _on_nodes(job: Job, data: DataKeys, out: str, nodes: int) -> Job:
     def natural(study: Study) -> Study:
         population = study.population.model_copy(update={"partition": "natural"})
         return study.model_copy(update={"data": data, "population": population})
 
-    points = [p.model_copy(update={"study": natural(p.study)}) for p in job.outline.points]
-    outline = job.outline.model_copy(update={"points": points})
-    job = job.model_copy(update={"outline": outline, "out": out})
+    points = [p.model_copy(update={"study": natural(p.study)}) for p in job.study_file.points]
+    study_file = job.study_file.model_copy(update={"points": points})
+    job = job.model_copy(update={"study_file": study_file, "out": out})
     return job.with_options(superlink="fedcmi", nodes=nodes)

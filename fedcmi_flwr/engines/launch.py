@@ -2,19 +2,19 @@
 
 from pathlib import Path
 
-from fedcmi_flwr.data.catalog import Catalog
-from fedcmi_flwr.engines.deployment import Elsewhere, check_deployable, deploy
+from fedcmi_flwr.engines.deployment import Outcome, check_deployable, deploy
 from fedcmi_flwr.engines.driver import report_damage, unfinished
 from fedcmi_flwr.engines.local import run_locally
 from fedcmi_flwr.engines.preflight import check
 from fedcmi_flwr.engines.simulation import simulate
 from fedcmi_flwr.errors import RunError
-from fedcmi_flwr.events import Listener
-from fedcmi_flwr.job import Job
 from fedcmi_flwr.ledger import LedgerWriter
+from fedcmi_flwr.sampling.catalog import Catalog
+from fedcmi_flwr.study.job import Job
+from fedcmi_flwr.wire.events import Listener
 
 
-def launch(job: Job, listener: Listener) -> Path | Elsewhere:
+def launch(job: Job, listener: Listener) -> Path | Outcome:
     if job.options.superlink:
         check_deployable(job)
         return deploy(job, listener)

@@ -9,14 +9,14 @@ from uuid import uuid4
 from flwr.app import Context, Message, RecordDict
 
 from fedcmi_flwr.clients.app import Site, make_app
-from fedcmi_flwr.data.catalog import Catalog
 from fedcmi_flwr.engines.driver import train
-from fedcmi_flwr.engines.prepare import Plan
+from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.errors import RunError, explain
-from fedcmi_flwr.events import Listener
 from fedcmi_flwr.ledger.store import LOG
+from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.grids import FIRST_NODE, StandInGrid
-from fedcmi_flwr.strategies.placement import Packed
+from fedcmi_flwr.strategies.placement import SimulatedNodes
+from fedcmi_flwr.wire.events import Listener
 
 
 class LocalGrid(StandInGrid):
@@ -43,7 +43,7 @@ class LocalGrid(StandInGrid):
 def run_locally(plan: Plan, catalog: Catalog, listener: Listener) -> None:
     grid = LocalGrid(Site(plan.job, catalog), plan.job.options.nodes or 1)
     with flower_logging_to(Path(plan.job.out, LOG)):
-        train(plan, grid, Packed(list(grid.get_node_ids())), listener)
+        train(plan, grid, SimulatedNodes(list(grid.get_node_ids())), listener)
 
 
 @contextmanager

@@ -8,15 +8,16 @@ from typing import Any
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from fedcmi_flwr.data.census import Census, Schema
-from fedcmi_flwr.data.populations import least_clients, least_records
-from fedcmi_flwr.digests import text_digest
+from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import RunError
-from fedcmi_flwr.job import Job
+from fedcmi_flwr.helpers.digests import text_digest
 from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.sampling.pool_info import PoolInfo
+from fedcmi_flwr.sampling.populations import least_clients, least_records
 from fedcmi_flwr.strategies.exchange import exchange
-from fedcmi_flwr.strategies.placement import Pinned
-from fedcmi_flwr.study import Study
+from fedcmi_flwr.strategies.placement import RealNodes
+from fedcmi_flwr.study.job import Job
+from fedcmi_flwr.study.keys import Study
 
 
 def wait_for_nodes(grid: Grid, count: int, timeout: float) -> list[int]:
@@ -28,7 +29,7 @@ def wait_for_nodes(grid: Grid, count: int, timeout: float) -> list[int]:
     return nodes
 
 
-def take_census(job: Job, grid: Grid) -> tuple[list[Census], Pinned]:
+def take_census(job: Job, grid: Grid) -> tuple[list[PoolInfo], RealNodes]:
     """Each point's pool, in order of the nodes' names, and the node behind each name."""
     needed = max(map(least_clients, job.studies))
     timeout = job.options.patience or 0
@@ -42,17 +43,17 @@ def take_census(job: Job, grid: Grid) -> tuple[list[Census], Pinned]:
             raise
         nodes = sorted(grid.get_node_ids())  # asking those who are here tells who is not
     queries = [Message(RecordDict(), node, MessageType.QUERY) for node in nodes]
-    own: dict[str, list[Census]] = {}
+    own: dict[str, list[PoolInfo]] = {}
     ids: dict[str, int] = {}
     for reply in exchange(grid, queries, "node {}".format, timeout):
         points = json.loads(str(reply.content.config_records["census"]["points"]))
-        censuses = [_census(keys) for keys in points]
-        (name,) = censuses[0].names
+        pools = [_census(keys) for keys in points]
+        (name,) = pools[0].names
         if name in own:
             raise RunError(
                 f"""two nodes are called {name}: add name="..." to their --node-config"""
             )
-        own[name], ids[name] = censuses, reply.metadata.src_node_id
+        own[name], ids[name] = pools, reply.metadata.src_node_id
     if absent := [name for name in known if name not in own]:
         raise RunError(
             f"the ledger was started with nodes that have not joined: {', '.join(absent)}"
@@ -61,17 +62,17 @@ def take_census(job: Job, grid: Grid) -> tuple[list[Census], Pinned]:
         _pool(study, [own[name][point] for name in known or sorted(own)])
         for point, study in enumerate(job.studies)
     ]
-    return pools, Pinned(ids)
+    return pools, RealNodes(ids)
 
 
-def _census(keys: dict[str, Any]) -> Census:
+def _census(keys: dict[str, Any]) -> PoolInfo:
     def frozen(table: dict[str, Any]) -> dict[str, Any]:
         return {key: tuple(v) if isinstance(v, list) else v for key, v in table.items()}
 
-    return Census(**{**frozen(keys), "schema": Schema(**frozen(keys["schema"]))})
+    return PoolInfo(**{**frozen(keys), "schema": Schema(**frozen(keys["schema"]))})
 
 
-def _pool(study: Study, nodes: list[Census]) -> Census:
+def _pool(study: Study, nodes: list[PoolInfo]) -> PoolInfo:
     schemas = [node.schema for node in nodes]
     usual = max(schemas, key=schemas.count)
     for node in nodes:

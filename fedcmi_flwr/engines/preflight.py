@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from fedcmi_flwr.clients.host import choose_device
-from fedcmi_flwr.data.catalog import Catalog
-from fedcmi_flwr.engines.prepare import Plan, prepare
+from fedcmi_flwr.clients.node import choose_device
+from fedcmi_flwr.engines.plan import Plan, prepare
 from fedcmi_flwr.engines.simulation import check_cluster, resources
-from fedcmi_flwr.events import Event, Listener
-from fedcmi_flwr.job import Job
 from fedcmi_flwr.ledger import Ledger, PointEntry
+from fedcmi_flwr.sampling.catalog import Catalog
+from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.theory.privacy import limits
+from fedcmi_flwr.wire.events import Event, Listener
 
 LISTED = 12
 

@@ -13,20 +13,20 @@ from typing import Any
 from flwr.serverapp import Grid
 from rich.console import Console
 
-from fedcmi_flwr.data.catalog import Catalog
-from fedcmi_flwr.engines.deployment import Elsewhere
+from fedcmi_flwr.engines.deployment import Outcome
 from fedcmi_flwr.engines.driver import train
 from fedcmi_flwr.engines.nodes import take_census, wait_for_nodes
+from fedcmi_flwr.engines.plan import Plan, plan_for, prepare
 from fedcmi_flwr.engines.preflight import with_ledger
-from fedcmi_flwr.engines.prepare import Plan, plan_for, prepare
 from fedcmi_flwr.engines.simulation import resources
 from fedcmi_flwr.engines.superlink import START_SECONDS
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError, explain
-from fedcmi_flwr.events import Event, Listener
-from fedcmi_flwr.job import JOB_FILE, Job, make_job, make_options
 from fedcmi_flwr.ledger import Ledger
-from fedcmi_flwr.outline import read_outline
-from fedcmi_flwr.strategies.placement import Packed
+from fedcmi_flwr.sampling.catalog import Catalog
+from fedcmi_flwr.strategies.placement import SimulatedNodes
+from fedcmi_flwr.study.file import read_study
+from fedcmi_flwr.study.job import JOB_FILE, Job, make_job, make_options
+from fedcmi_flwr.wire.events import Event, Listener
 
 TABLE_WIDTH = 100  # a log has no terminal to ask
 
@@ -61,7 +61,7 @@ def serve_plainly(grid: Grid, config: Mapping[str, Any]) -> None:
     options = make_options(
         device=config["device"], ray_address=None if address == "local" else address
     )
-    job = make_job(read_outline(config["study"], {}), config["out"], options, {})
+    job = make_job(read_study(config["study"], {}), config["out"], options, {})
     plan = with_ledger(prepare(job, Catalog()))
     tenths = set()
 
@@ -70,23 +70,23 @@ def serve_plainly(grid: Grid, config: Mapping[str, Any]) -> None:
             print(event.text)
         elif (tenth := int(10 * event.value)) not in tenths:
             tenths.add(tenth)
-            print(f"{event.value:4.0%} of {job.outline.name}, {event.text}")
+            print(f"{event.value:4.0%} of {job.study_file.name}, {event.text}")
 
     _simulate(plan, grid, say)
     close(Path(plan.job.out), Console(width=TABLE_WIDTH, color_system=None))
 
 
-def _on_real_nodes(job: Job, grid: Grid) -> Elsewhere:
-    from fedcmi_flwr.analyzer.verbs import analyze, divergence
+def _on_real_nodes(job: Job, grid: Grid) -> Outcome:
     from fedcmi_flwr.report.terminal import show
+    from fedcmi_flwr.results.verbs import analyze, divergence
 
     _emit(Event("status", "Asking the nodes what they hold"))
-    censuses, placement = take_census(job, grid)
-    train(plan_for(job, censuses), grid, placement, _emit)
+    pools, placement = take_census(job, grid)
+    train(plan_for(job, pools), grid, placement, _emit)
     analysis, table = analyze(job.out), io.StringIO()
     show(analysis, Console(file=table, width=TABLE_WIDTH))
     digest = Ledger(job.out).digest
-    return Elsewhere(table.getvalue(), socket.gethostname(), job.out, digest, divergence(analysis))
+    return Outcome(table.getvalue(), socket.gethostname(), job.out, digest, divergence(analysis))
 
 
 def _simulate(plan: Plan, grid: Grid, listener: Listener) -> None:
@@ -107,7 +107,7 @@ def _simulate(plan: Plan, grid: Grid, listener: Listener) -> None:
         nodes = sorted(grid.get_node_ids())[:actors]
     # By default the simulation's grid looks for replies only ten times a second.
     vars(grid)["pull_interval"] = 0.005
-    train(plan, grid, Packed(nodes), listener)
+    train(plan, grid, SimulatedNodes(nodes), listener)
 
 
 def _emit(event: Event) -> None:

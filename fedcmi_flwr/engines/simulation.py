@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from fedcmi_flwr.engines.keeper import Keeper, Log
+from fedcmi_flwr.engines.processes import Log, ProcessGroup
 from fedcmi_flwr.engines.submit import Submission
 from fedcmi_flwr.engines.superlink import is_listening, private_environment, start_link
 from fedcmi_flwr.errors import InputError, NodeLostError
-from fedcmi_flwr.events import Event, Listener
-from fedcmi_flwr.job import Job, Options
 from fedcmi_flwr.ledger.store import LOG
+from fedcmi_flwr.study.job import Job, Options
+from fedcmi_flwr.wire.events import Event, Listener
 
 MOST_NODES = 32  # on one machine; with more cores, each actor gets several
 CLUSTER_NODES = 256  # the ServerApp uses as many of them as there turn out to be actors
@@ -89,10 +89,10 @@ def _simulate_once(job: Job, listener: Listener) -> None:
     job = job.with_options(nodes=shares.nodes)
     listener(Event("status", "Starting Flower"))
     log = Log(Path(job.out, LOG))
-    with Keeper() as keeper:
-        env = private_environment(keeper.scratch)
+    with ProcessGroup() as group:
+        env = private_environment(group.scratch)
         if options.ray_address:
             env |= {"RAY_ADDRESS": options.ray_address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-        link, _ = start_link(keeper, env, log, ["--insecure", "--simulation"])
+        link, _ = start_link(group, env, log, ["--insecure", "--simulation"])
         flags = shares.flags(cluster=bool(options.ray_address))
-        Submission(keeper, link, log).run(job, flags, listener)
+        Submission(group, link, log).run(job, flags, listener)

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 import psutil
 
 from fedcmi_flwr.engines.bundle import write_app
-from fedcmi_flwr.engines.keeper import Keeper, Log, follow
+from fedcmi_flwr.engines.processes import Log, ProcessGroup, follow
 from fedcmi_flwr.engines.superlink import Link
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError
-from fedcmi_flwr.events import Event, Listener, from_line
-from fedcmi_flwr.job import Job
+from fedcmi_flwr.study.job import Job
+from fedcmi_flwr.wire.events import Event, Listener, from_line
 
 _ERRORS = {"bad-input": InputError, "node-lost": NodeLostError, "failed": RunError}
 # After a process ends, its last words may still be on their way through the SuperLink.
@@ -25,8 +25,8 @@ GRACE_SECONDS = 3
 class Submission:
     """`flwr run` exits with 0 whatever happened, so the ServerApp's events are what counts."""
 
-    def __init__(self, keeper: Keeper, link: Link, log: Log) -> None:
-        self._keeper, self._link, self._log = keeper, link, log
+    def __init__(self, group: ProcessGroup, link: Link, log: Log) -> None:
+        self._keeper, self._link, self._log = group, link, log
         self._run_id: str | None = None
         self._server: int | None = None
         self._tail: deque[str] = deque(maxlen=5)

@@ -11,7 +11,7 @@ from pathlib import Path
 import tomli_w
 
 from fedcmi_flwr.data.cache import cache_folder
-from fedcmi_flwr.engines.keeper import Keeper, Log
+from fedcmi_flwr.engines.processes import Log, ProcessGroup
 from fedcmi_flwr.errors import RunError
 
 QUIET = {
@@ -58,7 +58,7 @@ def private_environment(scratch: Path) -> dict[str, str]:
 
 
 def start_link(
-    keeper: Keeper,
+    group: ProcessGroup,
     env: dict[str, str],
     log: Log,
     link_flags: list[str],
@@ -77,16 +77,14 @@ def start_link(
 
     # Left to itself the SuperLink would detach its SuperExec, out of the keeper's sight.
     where = ["--host", "127.0.0.1", "--port", str(port), "--isolation", "process"]
-    link = keeper.start(["flower-superlink", *where, *link_flags], env, log)
+    link = group.start(["flower-superlink", *where, *link_flags], env, log)
     deadline = time.monotonic() + START_SECONDS
     while not is_listening("127.0.0.1", port):
         if link.poll() is not None or time.monotonic() > deadline:
             raise RunError(f"Flower's SuperLink did not start. See {log.path}")
         time.sleep(0.05)
     trust = ["--root-certificates", str(root_certificates)] if root_certificates else ["--insecure"]
-    executor = keeper.start(
-        ["flower-superexec", *trust, "--runtime-api-address", address], env, log
-    )
+    executor = group.start(["flower-superexec", *trust, "--runtime-api-address", address], env, log)
     return Link("fedcmi", env, {"SuperLink": link, "SuperExec": executor}), address
 
 

@@ -13,11 +13,11 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from fedcmi_flwr.digests import file_digest
 from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.helpers.digests import file_digest
+from fedcmi_flwr.helpers.npz import DAMAGE
 from fedcmi_flwr.ledger.manifest import Manifest
 from fedcmi_flwr.ledger.runs import Run
-from fedcmi_flwr.npz import DAMAGE
 
 MANIFEST, CHECKPOINT, LOCK, LOG = "manifest.json", "checkpoint.npz", ".lock", "flower.log"
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study import Model
+from fedcmi_flwr.study.keys import ModelKeys
 
 CROP = 24
 
@@ -47,7 +47,7 @@ class CropAndWhiten(nn.Module):
         return (x - mean) / deviation.clamp_min(x[0].numel() ** -0.5)
 
 
-def build(model: Model, input_shape: tuple[int, ...], outputs: int) -> Network:
+def build(model: ModelKeys, input_shape: tuple[int, ...], outputs: int) -> Network:
     match model.name:
         case "linear":
             return Network(None, [math.prod(input_shape), outputs])

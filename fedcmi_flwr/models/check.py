@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from fedcmi_flwr.data.census import Schema
+from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError, explain
 from fedcmi_flwr.models.loader import seeded
 

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from fedcmi_flwr.data.census import Schema
+from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError, explain
 from fedcmi_flwr.models import builtin
-from fedcmi_flwr.seeds import Purpose, integer
-from fedcmi_flwr.study import Study
-from fedcmi_flwr.user_code import Code, factory, is_reference
+from fedcmi_flwr.study.code import Code, factory, is_reference
+from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.seeds import Purpose, integer
 
 
 @contextmanager

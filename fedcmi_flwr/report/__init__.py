@@ -7,8 +7,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fedcmi_flwr.analyzer import analyze
 from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.results import analyze
 
 # (point, record ids) -> those records as [m, channels, height, width], uint8 or float
 Images = Callable[[int, Sequence[int]], NDArray[Any]]

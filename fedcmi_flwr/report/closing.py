@@ -4,10 +4,10 @@ from pathlib import Path
 
 from rich.console import Console
 
-from fedcmi_flwr.analyzer.verbs import analyze, divergence
 from fedcmi_flwr.errors import RunError
 from fedcmi_flwr.report.files import write_report
 from fedcmi_flwr.report.terminal import show
+from fedcmi_flwr.results.verbs import analyze, divergence
 
 
 def close(ledger: Path, console: Console) -> None:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from fedcmi_flwr.analysis.gaps import GAPS, RISKS
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.pooled import LEVELS
-from fedcmi_flwr.analyzer.results import Analysis, PointResult, describe, spell
 from fedcmi_flwr.report.style import (
     LOOKS,
     Picture,
@@ -25,6 +24,7 @@ from fedcmi_flwr.report.style import (
 )
 from fedcmi_flwr.report.tables import bounds_given
 from fedcmi_flwr.report.words import loss_name
+from fedcmi_flwr.results.objects import Analysis, PointResult, describe, spell
 
 AXIS_NAMES = {"population.clients": "clients, K", "population.samples": "samples per client, n"}
 MOST_ROWS, MOST_LINES = 8, 10

@@ -11,11 +11,11 @@ from typing import Any
 import matplotlib.style
 import pandas as pd
 
-from fedcmi_flwr.analyzer import Analysis, PointResult, analyze
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Facts, Ledger, Manifest
 from fedcmi_flwr.report import Images, curves, portraits, style
 from fedcmi_flwr.report.page import render
+from fedcmi_flwr.results import Analysis, PointResult, analyze
 
 MOST_PREVIEWS = 5
 

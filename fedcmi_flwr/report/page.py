@@ -9,11 +9,11 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from fedcmi_flwr.analyzer import Analysis
-from fedcmi_flwr.analyzer.results import describe
 from fedcmi_flwr.ledger import Manifest
 from fedcmi_flwr.report import tables, words
-from fedcmi_flwr.study import Train
+from fedcmi_flwr.results import Analysis
+from fedcmi_flwr.results.objects import describe
+from fedcmi_flwr.study.keys import TrainKeys
 
 ROOM = 48  # characters for a table's settings, beyond which the points are numbered
 
@@ -87,7 +87,7 @@ def _setup(manifest: Manifest) -> dict[str, list[str]]:
 
 
 def _training(train: dict[str, Any]) -> str:
-    usual, always = Train().model_dump(), ("rounds", "epochs", "batch_size", "lr")
+    usual, always = TrainKeys().model_dump(), ("rounds", "epochs", "batch_size", "lr")
     return describe({k: v for k, v in train.items() if k in always or v != usual.get(k)})
 
 

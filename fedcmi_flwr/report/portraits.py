@@ -8,11 +8,11 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
-from fedcmi_flwr.analyzer.results import Analysis, Exposure, PointResult
 from fedcmi_flwr.ledger import Facts
 from fedcmi_flwr.report import Images
 from fedcmi_flwr.report.style import LOOKS, Picture, canvas, first_of, shorten
 from fedcmi_flwr.report.words import loss_name
+from fedcmi_flwr.results.objects import Analysis, AuditResult, PointResult
 
 MOST_POINTS, MOST_PAIRED, MOST_NAMED_LABELS, MOST_EXPOSED = 16, 3, 20, 16
 RAW = "records"  # starts the name of each figure that shows raw records
@@ -95,7 +95,7 @@ def label_mix(point: PointResult, facts: Facts, images: Images | None) -> Iterat
     yield Picture(name, f"The labels of some clients of the first draw, at {point.label}.", figure)
 
 
-def most_exposed(point: PointResult, audit: Exposure, images: Images) -> Picture:
+def most_exposed(point: PointResult, audit: AuditResult, images: Images) -> Picture:
     top = audit.records.head(MOST_EXPOSED)
     figure, grid = canvas(2, MOST_EXPOSED // 2, width=1.1, height=1.4)
     for axes in grid.flat:

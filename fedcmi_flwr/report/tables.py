@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from fedcmi_flwr.analysis.gaps import RISKS
-from fedcmi_flwr.analyzer.results import SHORT_NAMES, Analysis, Exposure, PointResult, spell
 from fedcmi_flwr.report.words import MISSING, Digits, loss_name
+from fedcmi_flwr.results.objects import SHORT_NAMES, Analysis, AuditResult, PointResult, spell
 
 Row = dict[str, str]  # a point's cells, by header
 RANKING = "Shift is how far training on it lowers its loss. Information is in nats."
@@ -16,7 +16,7 @@ ROOM_FOR_SETTINGS = 11  # what the numbers leave of 80 columns
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     title: str
     columns: dict[str, list[str]]
     labels: int  # how many of the first columns say what a row is
@@ -48,13 +48,13 @@ class Tables:
         numbers = {"point": [str(point.point) for point in self.points]}
         self.labels = self.settings if width <= room else numbers
 
-    def _table(self, title: str, row: Callable[[PointResult], Row], caption: str = "") -> Table:
+    def _table(self, title: str, row: Callable[[PointResult], Row], caption: str = "") -> TextTable:
         rows = [row(point) for point in self.points]
         headers = dict.fromkeys(header for cells in rows for header in cells)
         columns = {header: [cells.get(header, MISSING) for cells in rows] for header in headers}
-        return Table(title, self.labels | columns, len(self.labels), caption)
+        return TextTable(title, self.labels | columns, len(self.labels), caption)
 
-    def gaps(self) -> Iterator[Table]:
+    def gaps(self) -> Iterator[TextTable]:
         def row(found: Mapping[str, Any]) -> Row:
             return {
                 **{name: self.digits.number(found["risk"][name].value) for name in RISKS},
@@ -63,7 +63,7 @@ class Tables:
             }
 
         if self.labels is not self.settings:
-            yield Table("Points", self.labels | self.settings, 1 + len(self.settings))
+            yield TextTable("Points", self.labels | self.settings, 1 + len(self.settings))
         split = any(point.unweighted for point in self.points)
         caption = "participation = unseen - val; out-of-sample = val - train; 95% intervals"
         title = "Risks and gaps" + ", weighted by client size" * split
@@ -72,7 +72,7 @@ class Tables:
             title = "With each client counting once"
             yield self._table(title, lambda point: row(point.unweighted or vars(point)), caption)
 
-    def bounds(self, *, every: bool) -> Iterator[Table]:
+    def bounds(self, *, every: bool) -> Iterator[TextTable]:
         if all(found.value is None for p in self.points for found in p.information.values()):
             return
         given, nats = bounds_given(self.points), Digits(".5f")
@@ -106,7 +106,7 @@ class Tables:
             chance[f"{name} chance"] = self.digits.number(gauges["by_chance"])
         return over | chance
 
-    def guarantees(self) -> Iterator[Table]:
+    def guarantees(self) -> Iterator[TextTable]:
         if certified := [point.certificate for point in self.points if point.certificate]:
             caption = (
                 f"Each holds with probability {100 * certified[0].confidence:.8g}%, for run 0's "
@@ -139,7 +139,7 @@ class Tables:
             "its limit ": self.digits.number(limits.out_of_sample if limits else None),
         }
 
-    def percentiles(self) -> Iterator[Table]:
+    def percentiles(self) -> Iterator[TextTable]:
         def row(role: str, point: PointResult) -> Row:
             ranks = point.percentiles[role].items()
             return {f"{rank}%": self.digits.number(found.value) for rank, found in ranks}
@@ -166,7 +166,7 @@ def _settings(points: Sequence[PointResult]) -> dict[str, list[str]]:
     return {name: cells for name, cells in texts.items() if len(set(cells)) > 1}
 
 
-def audit(found: Exposure, *, top: int) -> Iterator[Table]:
+def audit(found: AuditResult, *, top: int) -> Iterator[TextTable]:
     digits = Digits()
     frames = {"clients": found.clients, "records": found.records}
     rates = found.attack["clients"].rates
@@ -188,7 +188,7 @@ def audit(found: Exposure, *, top: int) -> Iterator[Table]:
                 for rate in attack.rates
             ),
         ]
-    yield Table(
+    yield TextTable(
         f"Audit: how well the {loss_name(found.loss)} tells who was trained on",
         columns,
         1,
@@ -204,4 +204,4 @@ def audit(found: Exposure, *, top: int) -> Iterator[Table]:
             "shift": list(map(digits.number, head["shift"])),
             "information": list(map(digits.number, head.information)),
         }
-        yield Table(f"The most exposed {level}", names | findings, len(names), RANKING)
+        yield TextTable(f"The most exposed {level}", names | findings, len(names), RANKING)

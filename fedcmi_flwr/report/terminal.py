@@ -7,9 +7,9 @@ from rich import table as layout
 from rich.console import Console
 from rich.text import Text
 
-from fedcmi_flwr.analyzer import Analysis, Outlook
-from fedcmi_flwr.analyzer.results import Note
 from fedcmi_flwr.report import tables, words
+from fedcmi_flwr.results import Analysis, ForecastResult
+from fedcmi_flwr.results.objects import Note
 
 
 def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> None:
@@ -34,7 +34,7 @@ def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> N
     _show_notes(words.notes(analysis), console)
 
 
-def show_forecast(result: Outlook, console: Console) -> None:
+def show_forecast(result: ForecastResult, console: Console) -> None:
     """Print the predictions, and whether more clients or more data helps more."""
     rows = [result.base, *result.predictions]
     digits = words.Digits.fitting(row.unseen for row in rows)
@@ -45,7 +45,9 @@ def show_forecast(result: Outlook, console: Console) -> None:
     }
     title = f"Forecast (experimental) of the {words.loss_name(result.loss)} on unseen clients"
     _show_table(
-        tables.Table(title, columns, 2, "The first row is the fit at the study's largest point"),
+        tables.TextTable(
+            title, columns, 2, "The first row is the fit at the study's largest point"
+        ),
         console,
     )
     verdict = {
@@ -59,7 +61,7 @@ def show_forecast(result: Outlook, console: Console) -> None:
     _show_notes(result.notes, console)
 
 
-def _show_table(table: tables.Table, console: Console) -> None:
+def _show_table(table: tables.TextTable, console: Console) -> None:
     grid = layout.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for position, header in enumerate(table.columns):
         # Folding never hides a digit, as an ellipsis would in a narrow terminal.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fedcmi_flwr.analysis.intervals import Estimate, draws_needed
 from fedcmi_flwr.analysis.pooled import LEVELS
-from fedcmi_flwr.analyzer.results import Analysis, Exposure, Note, PointResult, describe
+from fedcmi_flwr.results.objects import Analysis, AuditResult, Note, PointResult, describe
 
 GAP_NAMES = {
     "participation": "participation gap",
@@ -85,7 +85,7 @@ def headline(analysis: Analysis) -> str:
     return f"The {GAP_NAMES[first]} is larger at {where} {len(points)} points{rest}.{doubt}"
 
 
-def leaks(audit: Exposure) -> str:
+def leaks(audit: AuditResult) -> str:
     records, clients = (
         f"{frame.flagged.sum():,} of {len(frame):,}" for frame in (audit.records, audit.clients)
     )

@@ -1,5 +1,5 @@
 """Results that need no training: exact small problems, privacy limits and calculators."""
 
-from fedcmi_flwr.theory.exact import Exact, exact
+from fedcmi_flwr.theory.solutions import Exact, exact
 
 __all__ = ["Exact", "exact"]

@@ -9,16 +9,16 @@ from studies import losses
 
 from faults.checks import SABOTEUR, resumes, stops
 from fedcmi_flwr.engines.federation import Federation
-from fedcmi_flwr.engines.keeper import Keeper, Log, kill_sessions
+from fedcmi_flwr.engines.processes import Log, ProcessGroup, kill_sessions
 
 
 class Clinics:
-    def __init__(self, keeper, folder):
+    def __init__(self, group, folder):
         with contextlib.chdir(folder):
             self.study = Path(write_study(write_node_files(2))).absolute()
         self.files = sorted((folder / "nodes").iterdir())
         self.fault = folder / "fault"
-        self.federation = Federation(keeper, Log(folder / "nodes.log"))
+        self.federation = Federation(group, Log(folder / "nodes.log"))
         self.env = {"FLWR_HOME": self.federation.link.env["FLWR_HOME"]}
         self.keys = self.federation.new_keys(2)
         self.federation.start_node(self.files[0], self.keys[0])
@@ -92,8 +92,8 @@ class Clinics:
 
 @contextlib.contextmanager
 def rows(folder):
-    with Keeper() as keeper:
-        clinics = Clinics(keeper, folder)
+    with ProcessGroup() as group:
+        clinics = Clinics(group, folder)
         yield {
             "one never joins": clinics.never_joins,
             "one with too few records": clinics.too_few_records,

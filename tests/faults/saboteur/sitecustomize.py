@@ -25,7 +25,7 @@ def spoil_replies():
     honest = ClientApp.__call__
 
     def call(app, message, context):
-        from fedcmi_flwr.messages import pack_arrays, unpack_arrays
+        from fedcmi_flwr.wire.messages import pack_arrays, unpack_arrays
 
         if message.metadata.message_type == "query":
             return honest(app, message, context)

@@ -1,0 +1,68 @@
+"""Warnings about features that are probably in a table by accident."""
+
+import unicodedata
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcmi_flwr.data.tables.columns import Text
+
+FEWEST_RECORDS = 8  # in fewer, any column can look like anything
+COPY_CORRELATION = 0.9999
+
+
+def suspicion(
+    name: str,
+    feature: NDArray[np.float64] | Text,
+    y: NDArray[Any],
+    client: Text | None,
+) -> str | None:
+    """Why a feature should perhaps be left out, if there is a reason."""
+    values = feature.codes if isinstance(feature, Text) else feature
+    if len(values) < FEWEST_RECORDS or (values == values[0]).all():
+        return None
+    whole = not (values % 1).any()
+    if _renames(values, y) if y.ndim == 1 else _rescales(values, y[:, 0]):
+        likeness = "a copy of the label, which would hide every gap"
+    elif whole and _counts_rows(values):
+        likeness = "a row number, which says nothing about new records"
+    # A client's own measurements are also one value each, but are seldom whole numbers.
+    elif whole and client is not None and _renames(values, client.codes):
+        likeness = "a copy of the client column, which says nothing about unseen clients"
+    elif isinstance(feature, Text) and (alike := spelled_alike(feature.names)):
+        return f"Column {name!r} has both {alike[0]!r} and {alike[1]!r}. Each is its own category."
+    else:
+        return None
+    return f'Column {name!r} looks like {likeness}. To leave it out, add "{name}" to data.ignore.'
+
+
+def _renames(values: NDArray[Any], codes: NDArray[np.int64]) -> bool:
+    """Whether each code has a value of its own."""
+    value_of = np.zeros(codes.max() + 1, values.dtype)
+    value_of[codes] = values
+    return bool((value_of[codes] == values).all()) and (
+        len(np.unique(values)) == len(np.unique(codes))
+    )
+
+
+def _rescales(values: NDArray[Any], target: NDArray[Any]) -> bool:
+    return bool(abs(np.corrcoef(values, target)[0, 1]) > COPY_CORRELATION)
+
+
+def _counts_rows(values: NDArray[Any]) -> bool:
+    """Whether whole numbers only ever rise or fall, or are consecutive numbers shuffled."""
+    steps = np.diff(values)
+    if (steps > 0).all() or (steps < 0).all():
+        return True
+    return bool(np.ptp(values) == len(values) - 1 and len(np.unique(values)) == len(values))
+
+
+def spelled_alike(names: list[str]) -> tuple[str, str] | None:
+    """Two names that differ only in letter case, character width or a final full stop."""
+    seen: dict[str, str] = {}
+    for name in names:
+        first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name:
+            return first, name
+    return None

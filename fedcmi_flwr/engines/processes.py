@@ -1,0 +1,116 @@
+"""Starts processes so that none outlives the launcher, however the launcher ends.
+
+Each process leads a session of its own, which its descendants stay in even when they are orphaned.
+A small watcher holds the other end of a pipe from the launcher. When that closes, as it does on
+SIGKILL too, the watcher kills those sessions and removes the scratch folder.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Log:
+    """Where processes' output goes. It passes through here so that a full disk cannot stop them."""
+
+    path: Path
+
+    def write(self, line: str) -> None:
+        if "[uvicorn.access]" not in line:  # one for every poll
+            with contextlib.suppress(OSError), self.path.open("a", encoding="utf-8") as file:
+                file.write(re.sub(r"\x1b\[[\d;]*m", "", line))
+
+
+def follow(process: "subprocess.Popen[str]", take: Callable[[str], None]) -> threading.Thread:
+    """Hand each line of a process's output to `take`, in a thread that ends with the output."""
+
+    def read() -> None:
+        assert process.stdout
+        with process.stdout:
+            for line in process.stdout:
+                take(line)
+
+    thread = threading.Thread(target=read, daemon=True)
+    thread.start()
+    return thread
+
+
+class ProcessGroup:
+    def __enter__(self) -> Self:
+        # Ray puts sockets under it, and a socket's path has at most about 100 characters.
+        short = None if len(tempfile.gettempdir()) <= 16 else "/tmp"
+        self.scratch = Path(tempfile.mkdtemp(prefix="fedcmi-", dir=short))
+        self._children: list[subprocess.Popen[str]] = []
+        self._watcher = subprocess.Popen(
+            [sys.executable, "-P", __file__, self.scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+            text=True,
+        )
+        return self
+
+    def start(
+        self, command: list[str], env: Mapping[str, str], log: Log | None
+    ) -> "subprocess.Popen[str]":
+        """Start one of this environment's programs, in a folder with nothing to import."""
+        path = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", os.defpath)])
+        child = subprocess.Popen(
+            command,
+            env={**env, "PATH": path, "PYTHONUNBUFFERED": "1"},
+            cwd=self.scratch,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+        self._children.append(child)
+        print(child.pid, file=self._watcher.stdin, flush=True)
+        if log:  # otherwise the caller reads the output
+            follow(child, log.write)
+        return child
+
+    def __exit__(self, *_: object) -> None:
+        kill_sessions(child.pid for child in self._children)
+        self._watcher.communicate()
+        for child in self._children:
+            child.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)  # in case the watcher was killed
+
+
+def kill_sessions(sessions: Iterable[int]) -> None:
+    """Kill without warning. Ledgers are written atomically, and nothing else needs to be kept."""
+    wanted = set(sessions)
+    while members := [process for process in psutil.process_iter() if _is_in(process, wanted)]:
+        for process in members:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.05)
+
+
+def _is_in(process: psutil.Process, sessions: set[int]) -> bool:
+    try:
+        return os.getsid(process.pid) in sessions and process.status() != psutil.STATUS_ZOMBIE
+    except (OSError, psutil.Error):
+        return False
+
+
+if __name__ == "__main__":
+    kill_sessions([int(line) for line in sys.stdin])
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -1,0 +1,52 @@
+"""More clients, or more data? A ledger's forecast."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fedcmi_flwr.analysis import forecast as curves
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.nesting import plain
+from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.results.objects import SHORT_NAMES, Note
+from fedcmi_flwr.results.verbs import File, analyze
+
+EXPERIMENTAL = Note(
+    "The forecast is experimental. Its curve is empirical, and the intervals hold the noise of "
+    "the draws, not the curve's own error.",
+    warning=True,
+)
+
+
+@dataclass(frozen=True)
+class ForecastResult(curves.Forecast):
+    """A forecast of the risk on unseen clients, with the caveats of the ledger behind it."""
+
+    loss: str
+    notes: list[Note]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"experimental": True, **plain(self)}
+
+
+def forecast(ledger: File) -> ForecastResult:
+    """Predict the risk on unseen clients at larger K and n, from a study that sweeps both."""
+    entries = Ledger(ledger).manifest.points
+    kinds = {entry.study["design"]["kind"] for entry in entries}
+    if unusable := kinds & {"split", "audit"}:
+        raise InputError(
+            f"a forecast needs many draws of a supersample, not design `{min(unusable)}`"
+        )
+    for key, value in entries[0].settings.items():
+        if key not in SHORT_NAMES and any(entry.settings.get(key) != value for entry in entries):
+            raise InputError(
+                "a forecast needs points that differ only in population.clients and "
+                f"population.samples, and this study also sweeps {key}"
+            )
+    analysis = analyze(ledger)
+    found = curves.forecast(
+        (point.clients, point.samples, point._run_risks.groupby("draw").unseen.mean())
+        for point in analysis.points
+        if point.clients and point.samples
+    )
+    warnings = dict.fromkeys(note for p in analysis.points for note in p.notes if note.warning)
+    return ForecastResult(**vars(found), loss=analysis.loss, notes=[EXPERIMENTAL, *warnings])

@@ -1,0 +1,196 @@
+"""What an analysis returns, and its JSON and tidy forms."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedcmi_flwr.analysis.attack import Attack
+from fedcmi_flwr.analysis.intervals import Estimate
+from fedcmi_flwr.helpers.nesting import flatten, plain
+from fedcmi_flwr.theory.privacy import Limits
+
+Estimates = dict[str, Estimate]
+SHORT_NAMES = {"population.clients": "K", "population.samples": "n"}
+
+
+def spell(value: Any) -> str:
+    """A setting's value, much as the study file has it.
+
+    >>> spell({"name": "FedProx", "options": {"proximal_mu": 0.5}})
+    'FedProx (proximal_mu = 0.5)'
+    """
+    if isinstance(value, dict):
+        pairs = (pair for pair in flatten(value) if pair[0] != "name")
+        rest = ", ".join(f"{key.removeprefix('options.')} = {spell(own)}" for key, own in pairs)
+        name = value.get("name")
+        return f"{name} ({rest})" if name and rest else name or f"({rest or 'the defaults'})"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def describe(settings: Mapping[str, Any]) -> str:
+    """
+    >>> describe({"population.clients": 5, "train.centralized": True})
+    'K = 5, train.centralized = true'
+    """
+    parts = [f"{SHORT_NAMES.get(k, k)} = {spell(v)}" for k, v in settings.items() if v is not None]
+    return ", ".join(parts) or "the study's own settings"
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    warning: bool = False  # the numbers mislead whoever skips it
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """With probability `confidence`, run 0's last model has at most `limit` risk on new clients."""
+
+    limit: float
+    confidence: float
+    unseen: float  # that model's mean loss on the unseen clients
+    clients: int  # how many of them there are
+    round: int
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    """An audit's findings. Both frames have the most exposed first."""
+
+    loss: str
+    false_discovery: float
+    attack: dict[str, Attack]  # on "clients" and on "records"
+    clients: pd.DataFrame = field(repr=False, compare=False)
+    records: pd.DataFrame = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class PointResult:
+    """One point's results. Risks, gaps and bounds are in the loss's units, information in nats."""
+
+    point: int
+    settings: dict[str, Any]
+    design: str | None
+    clients: int | None
+    samples: int | None
+    runs: int  # those that count
+    draws: int  # the independent units behind each interval
+    diverged: int
+    loss: str
+    round: int | None
+    risk: Estimates
+    gap: Estimates
+    gap_difference: Estimate  # participation less out-of-sample
+    information: Estimates
+    gap_bound: Estimates
+    terms: dict[str, Estimates]
+    constants: dict[str, dict[str, float] | None]  # of Theorem 5.1, at each level
+    bias: dict[str, dict[str, float]]  # of the `paper` estimator's bounds
+    unweighted: dict[str, Estimates] | None  # design `split`: risk and gap with equal clients
+    percentiles: dict[str, Estimates]
+    by_round: dict[int, Estimates] = field(repr=False)
+    certificate: Certificate | None
+    privacy: Limits | None
+    notes: list[Note]
+    _run_risks: pd.DataFrame = field(repr=False, compare=False)
+    _clients: pd.DataFrame = field(repr=False, compare=False)
+    audit: AuditResult | None = None
+
+    @property
+    def label(self) -> str:
+        return describe(self.settings or {"K": self.clients, "n": self.samples})
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain(self)
+
+    def _rows(self) -> Iterator[tuple[str, str, Estimate]]:
+        quantities = {
+            "risk": self.risk,
+            "gap": self.gap,
+            "information": self.information,
+            "gap_bound": self.gap_bound,
+            **{f"unweighted_{name}": each for name, each in (self.unweighted or {}).items()},
+            **{f"{role}_percentile": each for role, each in self.percentiles.items()},
+        }
+        for bound, gauges in self.bias.items():
+            quantities[f"{bound}_bias"] = {name: Estimate(value) for name, value in gauges.items()}
+        if self.certificate:
+            quantities["certificate"] = {"limit": Estimate(self.certificate.limit)}
+        if self.privacy:
+            names = "epsilon", "delta", *self.gap
+            quantities["privacy"] = {name: Estimate(getattr(self.privacy, name)) for name in names}
+        for quantity, estimates in quantities.items():
+            for name, estimate in estimates.items():
+                yield quantity, name, estimate
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A point less its baseline, run by run on the draws that they share."""
+
+    point: int
+    baseline: int
+    changes: dict[str, list[Any]]  # each key that differs, as [the baseline's, the point's]
+    runs: int
+    risk: Estimates
+    gap: Estimates
+
+
+@dataclass(frozen=True)
+class Analysis:
+    estimator: str
+    points: list[PointResult]
+    comparisons: list[Comparison] = field(default_factory=list)
+    ledger: Path | None = None
+
+    @property
+    def loss(self) -> str:
+        return self.points[0].loss
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `fedcmi analyze --json` prints."""
+        return {
+            "estimator": self.estimator,
+            "loss": self.loss,
+            "points": [point.to_dict() for point in self.points],
+            "comparisons": plain(self.comparisons),
+        }
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each estimate of each point."""
+        sizes = "clients", "samples", "runs", "round", "loss"
+        rows = [
+            {
+                **_heading(point),
+                **{name: getattr(point, name) for name in sizes},
+                "estimator": self.estimator,
+                "quantity": quantity,
+                "name": name,
+                **asdict(estimate),
+            }
+            for point in self.points
+            for quantity, name, estimate in point._rows()
+        ]
+        whole = dict.fromkeys(("clients", "samples", "round"), "Int64")  # which may be missing
+        return pd.DataFrame(rows).astype({**whole, **dict.fromkeys(asdict(Estimate()), float)})
+
+    def clients(self) -> pd.DataFrame:
+        """One row for each client in each role that it had, with its mean loss there."""
+        tables = [
+            pd.DataFrame(_heading(point), index=point._clients.index).join(point._clients)
+            for point in self.points
+        ]
+        return pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)
+
+
+def _heading(point: PointResult) -> dict[str, Any]:
+    """The columns that say which point a row belongs to."""
+    cells = {
+        key: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+        for key, value in point.settings.items()
+    }
+    return {"point": point.point, **cells}

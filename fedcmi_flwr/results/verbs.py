@@ -1,0 +1,116 @@
+"""What can be asked of a ledger or of arrays."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedcmi_flwr.analysis.layout import NAMES
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.npz import read_npz
+from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.results.arrays import from_arrays
+from fedcmi_flwr.results.audit import with_audit
+from fedcmi_flwr.results.comparisons import compare
+from fedcmi_flwr.results.measure import measure
+from fedcmi_flwr.results.objects import Analysis, describe
+from fedcmi_flwr.results.selection import select
+
+File = str | os.PathLike[str]
+
+
+def analyze(
+    source: File | Mapping[str, ArrayLike],
+    *,
+    estimator: str = "pooled",
+    loss: str | None = None,
+    round: int | None = None,
+    failure: float = 0.05,
+) -> Analysis:
+    """Risks, gaps, information and bounds, with 95% intervals.
+
+    `source` is a ledger, an .npz file, or a mapping of its arrays: loss[R, K, 2, n, 2], V[R, K],
+    U[R, K, 2, n] and, if runs share draws, draw[R]. `estimator` is "pooled" or "paper". `loss`
+    and `round` choose among what a ledger stores: by default its first loss, at the last round.
+    `failure` is the chance that a certificate may be wrong.
+
+    >>> loss = np.zeros((1, 1, 2, 1, 2))
+    >>> loss[0, 0, 1] = 1  # the model fails on the client that V leaves out
+    >>> analyze({"loss": loss, "V": [[0]], "U": [[[[0], [0]]]]}).points[0].gap["total"].value
+    1.0
+    """
+    if estimator not in ("pooled", "paper"):
+        raise InputError(f'the estimator is "pooled" or "paper", not {estimator!r}')
+    if not 0 < failure < 1:
+        raise InputError(f"failure must lie between 0 and 1, not {failure}")
+    if isinstance(source, Mapping):
+        arrays, origin = source, "the arrays"
+    elif Path(source).is_dir():
+        return _analyze_ledger(Ledger(source), estimator, loss, round, failure)
+    elif Path(source).exists():
+        (arrays, _), origin = read_npz(Path(source), NAMES), str(source)
+    else:
+        raise InputError(f"{source} does not exist. Give a ledger's folder or an .npz file.")
+    if loss is not None or round is not None:
+        raise InputError(f"{origin}: there is one loss at one round, so neither can be chosen")
+    return Analysis(estimator, [measure(from_arrays(arrays, origin), estimator, failure)])
+
+
+def _analyze_ledger(
+    ledger: Ledger, estimator: str, loss: str | None, round_: int | None, failure: float
+) -> Analysis:
+    entries = ledger.manifest.points
+    points = []
+    for at, entry in enumerate(entries):
+        result = measure(select(ledger, at, loss, round_), estimator, failure)
+        if result.design == "audit":
+            # The training loss is graded, so it exposes far more than 0-1 loss does.
+            graded = select(ledger, at, loss or entry.facts.training_loss, round_)
+            result = with_audit(result, graded)
+        points.append(result)
+    return Analysis(estimator, points, compare(entries, points), ledger.path)
+
+
+def divergence(analysis: Analysis) -> str:
+    """Why the study counts as failed, or nothing if all its training held together."""
+    failed = [point for point in analysis.points if point.diverged]
+    if not failed:
+        return ""
+    lines = (f"At {point.label}: {point.notes[0].text}" for point in failed)  # its gravest note
+    return "\n".join([f"training diverged. The other runs are in {analysis.ledger}.", *lines])
+
+
+def export(
+    ledger: File,
+    file: File,
+    *,
+    point: int | None = None,
+    loss: str | None = None,
+    round: int | None = None,
+) -> Path:
+    """Write one point's loss, V, U and draw to an .npz file, which `analyze` reads back.
+
+    A ledger of several points needs `point`, counted from 0.
+    """
+    opened = Ledger(ledger)
+    entries = opened.manifest.points
+    if point is None and len(entries) == 1:
+        point = 0
+    if point is None or not 0 <= point < len(entries):
+        choices = "".join(
+            f"\n  {at}: {describe(entry.settings)}" for at, entry in enumerate(entries)
+        )
+        raise InputError(f"choose one of the points of {opened.path} with --point:{choices}")
+    selection = select(opened, point, loss, round)
+    if selection.design == "split":
+        raise InputError(f"{opened.path} has design `split`, so it has no supersample to export")
+    if not selection.runs:
+        raise InputError(f"point {point} of {opened.path} has no finished run to export")
+    try:
+        with Path(file).open("wb") as stream:
+            np.savez_compressed(stream, **vars(selection.supersample()))
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}") from None
+    return Path(file)

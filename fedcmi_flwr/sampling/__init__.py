@@ -1,0 +1,1 @@
+"""Who takes part, with which records: populations, partitions and designs."""

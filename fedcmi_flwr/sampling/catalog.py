@@ -1,0 +1,132 @@
+"""Builds each point's population, reading and scaling the data once for all that share it."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from fedcmi_flwr.data.dataset import Dataset
+from fedcmi_flwr.data.scaling import standardize, undeclared
+from fedcmi_flwr.data.sources import load_dataset, read_file
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.sampling.partitions import Rows
+from fedcmi_flwr.sampling.pool_info import Scaling
+from fedcmi_flwr.sampling.populations import OwnFile, Pool, Population, Synthetic, least_records
+from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.seeds import Purpose, generator
+
+# Scaling is fitted on one record in ten, kept out of every draw, if that makes enough of them.
+SET_ASIDE_EVERY, SET_ASIDE_LEAST = 10, 30
+NO_ROWS: Rows = np.empty(0, np.int64)
+
+
+class Catalog:
+    """The populations of a simulation, where one process can read everything."""
+
+    def __init__(self) -> None:
+        self._datasets: dict[tuple[str, bytes | None], Dataset] = {}
+        self._populations: dict[str, Population] = {}
+
+    def population(self, study: Study) -> Population:
+        key = study.model_dump_json(include={"seed", "data", "population", "design"})
+        if key not in self._populations:
+            self._populations[key] = self._build(study)
+        return self._populations[key]
+
+    def _build(self, study: Study) -> Population:
+        raw = self._dataset(study, None)
+        _check_scaling(study, raw)
+        partition = study.population.partition
+        if raw.classes is None and partition in ("classes", "dirichlet"):
+            raise InputError(f"population.partition: {partition} needs classes, not regression")
+        everything = np.arange(len(raw.y))
+        groups = _by_client(raw.client, study) if partition == "natural" else {"": everything}
+        scaling, aside = _plan_scaling(study, raw, groups)
+        fit_on = everything if scaling == "whole-file" else aside
+        dataset = raw if scaling == "none" else self._dataset(study, fit_on)
+        if partition == "semantic":
+            from fedcmi_flwr.sampling.semantic import semantic_clients
+
+            groups = _by_client(semantic_clients(dataset, study.population, study.seed), study)
+        usable = ~np.isin(everything, aside)
+        groups = {name: rows[usable[rows]] for name, rows in groups.items()}
+        if study.population.is_pool:
+            return Pool(study, dataset, scaling, groups)
+        return Synthetic(study, dataset, scaling, groups[""])
+
+    def _dataset(self, study: Study, fit_on: Rows | None) -> Dataset:
+        key = (study.data.model_dump_json(), None if fit_on is None else fit_on.tobytes())
+        if key not in self._datasets:
+            self._datasets[key] = (
+                load_dataset(study.data)
+                if fit_on is None
+                else standardize(self._dataset(study, None), study.data, fit_on)
+            )
+        return self._datasets[key]
+
+
+class NodeCatalog(Catalog):
+    """A real node's populations. It reads its own file, whatever the study's source says."""
+
+    def __init__(self, file: Path, name: str) -> None:
+        super().__init__()
+        self._file, self._name = file, name
+
+    def _build(self, study: Study) -> Population:
+        try:
+            dataset = read_file(self._file, study.data)
+        except InputError as error:
+            print(error, file=sys.stderr)  # it may quote a cell, so it stays on the node
+            raise InputError("its data file cannot be used. The node's own log says why.") from None
+        # A one-hot feature is named after a value, and the names go to the server.
+        one_hot = {
+            name.partition("=")[0] for name in dataset.features if name not in dataset.unscaled
+        }
+        declared = {name.casefold() for name in study.data.categories}
+        if missing := sorted(name for name in one_hot if name.casefold() not in declared):
+            raise InputError(f"no value may leave a node, so declare data.categories for {missing}")
+        _check_scaling(study, dataset)
+        if not (dataset.features and study.data.standardize):
+            return OwnFile(study, dataset, "none", self._name)
+        if missing := undeclared(dataset, study.data):
+            raise InputError(
+                f"no one sees all the nodes' records, so declare data.scaling for {missing}, "
+                "or set data.standardize = false"
+            )
+        return OwnFile(study, standardize(dataset, study.data, NO_ROWS), "declared", self._name)
+
+
+def _check_scaling(study: Study, dataset: Dataset) -> None:
+    if study.data.scaling and not (dataset.features and study.data.standardize):
+        raise InputError("data.scaling is for the columns of a table, with data.standardize = true")
+
+
+def _by_client(owner: np.ndarray | None, study: Study) -> dict[str, Rows]:
+    if owner is None:
+        raise InputError(
+            f"population.partition is natural, but {study.data.source} names no clients. Set "
+            "data.client, or choose a partition that makes clients, such as iid or shards."
+        )
+    names, position, counts = np.unique(owner, return_inverse=True, return_counts=True)
+    rows = np.split(np.argsort(position, kind="stable"), np.cumsum(counts)[:-1])
+    return dict(zip(map(str, names), rows, strict=True))
+
+
+def _plan_scaling(study: Study, dataset: Dataset, groups: dict[str, Rows]) -> tuple[Scaling, Rows]:
+    """How a table is scaled, and the records that are set aside to fit that."""
+    if not (dataset.features and study.data.standardize):
+        return "none", NO_ROWS
+    if not undeclared(dataset, study.data):
+        return "declared", NO_ROWS
+    population = study.population
+    if population.partition == "semantic" or (population.is_pool and study.design.kind == "split"):
+        return "whole-file", NO_ROWS  # these use every record
+    needed = 4 * population.clients * population.samples
+    needed = least_records(study) if population.is_pool else needed
+    rng = generator(study.seed, Purpose.SCALING)
+    aside = []
+    for rows in groups.values():
+        spare = len(rows) - needed if len(rows) >= needed else len(rows)
+        aside.append(rng.choice(rows, min(len(rows) // SET_ASIDE_EVERY, spare), replace=False))
+    rows = np.sort(np.concatenate(aside))
+    return ("set-aside", rows) if len(rows) >= SET_ASIDE_LEAST else ("whole-file", NO_ROWS)

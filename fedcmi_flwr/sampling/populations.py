@@ -1,0 +1,177 @@
+"""The clients' side of a population: it turns (draw, seat) into records."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from fedcmi_flwr.data.dataset import Dataset, Schema
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.sampling.designs import draw_of, seat_clients, seat_records
+from fedcmi_flwr.sampling.partitions import Rows, ShortageError, partition
+from fedcmi_flwr.sampling.pool_info import PoolInfo, Scaling
+from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.seeds import Purpose, generator
+
+
+@dataclass(frozen=True, eq=False)
+class Population(ABC):
+    study: Study
+    dataset: Dataset
+    scaling: Scaling
+
+    @abstractmethod
+    def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
+        """Each seat's rows of the data set."""
+
+    @property
+    @abstractmethod
+    def pool_info(self) -> PoolInfo:
+        """What the server may know. Raises InputError if the study's draws do not all fit."""
+
+    def _bare_census(self) -> PoolInfo:
+        dataset = self.dataset
+        return PoolInfo(
+            Schema.of(dataset), dataset.hash, "pool", self.scaling, warnings=dataset.warnings
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Synthetic(Population):
+    """New clients in every draw, made by a partition."""
+
+    rows: Rows  # those that draws may use
+
+    def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
+        rows = self._draw(draw)
+        return [rows[seat] for seat in seats]
+
+    @cached_property
+    def pool_info(self) -> PoolInfo:
+        population = self.study.population
+        try:
+            ran_out = [self._exhausts_a_label(self._draw(draw)) for draw in self._draws]
+        except ShortageError as shortage:
+            raise InputError(
+                f"too little data: population.clients = {population.clients} with "
+                f"population.samples = {population.samples} {shortage}. {self._what_fits()}"
+            ) from None
+        tied = population.partition == "shards" or any(ran_out)
+        return replace(self._bare_census(), sampling="dependent" if tied else "independent")
+
+    @property
+    def _draws(self) -> range:
+        design = self.study.design
+        return range(draw_of(design, design.total_runs - 1) + 1)
+
+    def _draw(self, draw: int, **sizes: int) -> Rows:
+        population = self.study.population.model_copy(update=sizes)
+        rng = generator(self.study.seed, Purpose.RECORDS, draw)
+        return self.rows[partition(self.dataset.y[self.rows], population, rng)]
+
+    def _exhausts_a_label(self, draw: Rows) -> bool:
+        if self.study.population.partition != "dirichlet":
+            return False
+        supply = np.bincount(self.dataset.y[self.rows])
+        used = np.bincount(self.dataset.y[draw.ravel()], minlength=len(supply))
+        return bool(((used == supply) & (supply > 0)).any())
+
+    def _what_fits(self) -> str:
+        def fits(clients: int, samples: int) -> bool:
+            try:
+                for draw in self._draws:
+                    self._draw(draw, clients=clients, samples=samples)
+            except ShortageError:
+                return False
+            return True
+
+        return what_fits(self.study.population.clients, self.study.population.samples, fits)
+
+
+@dataclass(frozen=True, eq=False)
+class Pool(Population):
+    """Fixed clients, from a client column or from clusters."""
+
+    clients: dict[str, Rows]  # all of them, also those that are too small
+
+    @cached_property
+    def _eligible(self) -> dict[str, Rows]:
+        least = least_records(self.study)
+        return {name: rows for name, rows in self.clients.items() if len(rows) >= least}
+
+    def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
+        pool = list(self._eligible.values())
+        seated = seat_clients(self.study, len(pool), draw)
+        owned = {seat: pool[seated[seat]] for seat in seats}
+        return [rows[seat_records(self.study, len(rows), draw, s)] for s, rows in owned.items()]
+
+    @cached_property
+    def pool_info(self) -> PoolInfo:
+        population, eligible = self.study.population, self._eligible
+        needed = least_clients(self.study)
+        if len(eligible) < needed:
+            sizes = np.array([len(rows) for rows in self.clients.values()])
+            advice = what_fits(
+                population.clients,
+                least_records(self.study) // 2,
+                lambda clients, samples: (sizes >= 2 * samples).sum() >= 2 * clients,
+            )
+            raise InputError(
+                f"too little data: population.clients and population.samples need {needed} clients "
+                f"with {least_records(self.study)} records each. There are {sizes.sum():,} records "
+                f"in {len(sizes)} clients, and {len(eligible)} have that many. {advice}"
+            )
+        return replace(
+            self._bare_census(),
+            sampling="independent" if population.independent else "pool",
+            names=tuple(eligible),
+            sizes=tuple(len(rows) for rows in eligible.values()),
+            left_out=tuple(name for name in self.clients if name not in eligible),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class OwnFile(Population):
+    """What a real node sees: one client, itself, in whichever seat the server gives it."""
+
+    name: str
+
+    def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
+        return [seat_records(self.study, len(self.dataset.y), draw, seat) for seat in seats]
+
+    @cached_property
+    def pool_info(self) -> PoolInfo:
+        # Warnings can quote values, so they stay on the node.
+        own = self._bare_census()
+        return replace(own, names=(self.name,), sizes=(len(self.dataset.y),), warnings=())
+
+
+def least_clients(study: Study) -> int:
+    """How many clients a pool needs."""
+    return 2 if study.design.kind == "split" else 2 * study.population.clients
+
+
+def least_records(study: Study) -> int:
+    """How many records a pool's client needs to be drawn."""
+    needed = 2 if study.design.kind == "split" else 2 * study.population.samples
+    return max(needed, study.population.min_records or 0)
+
+
+def what_fits(clients: int, samples: int, fits: Callable[[int, int], bool]) -> str:
+    """Advice on the nearest sizes that fit: fewer clients, fewer samples, or else fewer of both."""
+
+    def largest(limit: int, works: Callable[[int], bool]) -> int:
+        return bisect_left(range(1, limit + 1), True, key=lambda size: not works(size))
+
+    options = [
+        (largest(clients, lambda k: fits(k, samples)), samples),
+        (clients, largest(samples, lambda n: fits(clients, n))),
+    ]
+    both = largest(min(clients, samples), lambda size: fits(size, size))
+    found = [option for option in dict.fromkeys(options) if all(option)] or [(both, both)]
+    if not all(found[0]):
+        return "No sizes fit."
+    return "These fit: " + ", or ".join(f"clients = {k} and samples = {n}" for k, n in found) + "."

@@ -1,0 +1,1 @@
+"""What a study is: its keys, its file, its seeds, its users' code and its identity."""

@@ -1,0 +1,200 @@
+"""A study as frozen, validated values. `docs/study.md` explains every key."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
+
+SOURCES_WITHOUT_CLIENTS = ("digits", "mnist", "fashion-mnist", "cifar10")
+BUILT_IN_SOURCES = (*SOURCES_WITHOUT_CLIENTS, "qmnist", "gaussian")
+
+
+def is_embedding_file(embedding: str) -> bool:
+    return embedding.lower().endswith(".npy")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class DataKeys(Section):
+    source: str = "digits"
+    root: str | None = None
+    label: str | None = None
+    client: str | None = None
+    task: Literal["classes", "regression"] | None = None
+    classes: list[int] | list[str] | None = None
+    # Tables
+    features: list[str] | None = None
+    ignore: list[str] = []
+    categories: dict[str, list[str] | list[int]] = {}
+    standardize: bool = True
+    scaling: dict[str, Pair] = {}
+    separator: str | None = None
+    decimal: Literal[".", ","] = "."
+    header_row: Count | None = None
+    encoding: str = "utf-8-sig"
+
+
+class PopulationKeys(Section):
+    partition: Literal["iid", "shards", "classes", "dirichlet", "natural", "semantic"]
+    clients: Count = 20
+    samples: Count = 20
+    min_records: Annotated[int, Field(ge=2)] | None = None
+    independent: bool = False
+    alpha: Positive = 0.5
+    # Semantic partitions
+    pool: Annotated[int, Field(ge=2)] = 100
+    embedding: str = "pca"
+    dimensions: Count = 32
+    clustering: Literal["kmeans", "gmm"] = "kmeans"
+
+    @property
+    def is_pool(self) -> bool:
+        """Whether draws choose among fixed clients, instead of making new ones."""
+        return self.partition in ("natural", "semantic")
+
+
+class DesignKeys(Section):
+    kind: Literal["fresh", "mirror", "paper", "audit", "split"]
+    runs: Count
+    draws: Count = 3
+    repeats: Count = 15
+    unseen: Share = 0.2
+    holdout: Share = 0.2
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_runs(cls, keys: Any) -> Any:
+        if isinstance(keys, dict):
+            return {"runs": 128 if keys.get("kind") == "audit" else 16, **keys}
+        return keys
+
+    @model_validator(mode="after")
+    def _whole_pairs(self) -> Self:
+        if self.kind == "mirror" and self.runs % 2:
+            raise ValueError("design.runs must be even: `mirror` trains each draw twice")
+        return self
+
+    @property
+    def total_runs(self) -> int:
+        return self.draws * self.repeats if self.kind == "paper" else self.runs
+
+
+class ModelKeys(Section):
+    name: str = "mlp"
+    hidden: list[Count] = [64]
+    options: dict[str, JsonValue] = {}
+
+
+class StrategyKeys(Section):
+    name: str = "fedavg"
+    options: dict[str, JsonValue] = {}
+
+
+class TrainKeys(Section):
+    rounds: Count = 40
+    epochs: Count = 5
+    batch_size: Literal["full"] | Count = "full"
+    lr: Annotated[float, Field(ge=0)] = 0.1
+    lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    lr_decay_every: Count = 1
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    centralized: bool = False
+    augment: bool = True
+    precision: Literal["float32", "bfloat16"] = "float32"
+    diverged_above: Annotated[float, Field(gt=1)] = 10.0
+
+    def rate(self, round_: int, lr: float | None = None) -> float:
+        """The learning rate in a round, counted from 1, when it starts at `lr` or else our own."""
+        decays = (round_ - 1) // self.lr_decay_every
+        return (self.lr if lr is None else lr) * self.lr_decay**decays
+
+    def poisson_batches(self, size: int) -> tuple[float, int]:
+        """Under record-level privacy: a record's chance to be in a batch, and a round's steps."""
+        per_epoch = 1 if self.batch_size == "full" else math.ceil(size / self.batch_size)
+        return 1 / per_epoch, per_epoch * self.epochs
+
+
+class PrivacyKeys(Section):
+    level: Literal["none", "record", "client"] = "none"
+    noise: Positive = 1.0
+    clip: Positive = 1.0
+    delta: Share = 1e-5
+
+
+class EvaluateKeys(Section):
+    count: Count = 10
+    loss_range: Pair | None = None
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.loss_range and self.loss_range[0] >= self.loss_range[1]:
+            raise ValueError("evaluate.loss_range is [lowest, highest]")
+        return self
+
+
+class Study(Section):
+    """A study with its sweeps applied: everything that decides one point's losses."""
+
+    seed: Annotated[int, Field(ge=0)] = 0
+    data: DataKeys = DataKeys()
+    population: PopulationKeys
+    design: DesignKeys
+    model: ModelKeys = ModelKeys()
+    strategy: StrategyKeys = StrategyKeys()
+    train: TrainKeys = TrainKeys()
+    privacy: PrivacyKeys = PrivacyKeys()
+    evaluate: EvaluateKeys = EvaluateKeys()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _dependent_defaults(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        data, population, design = (keys.get(name, {}) for name in ("data", "population", "design"))
+        if not all(isinstance(table, dict) for table in (data, population, design)):
+            return keys
+        synthetic = data.get("source", "digits") in SOURCES_WITHOUT_CLIENTS
+        population = {"partition": "shards" if synthetic else "natural", **population}
+        # Mirrored pairs cancel natural clients' own difficulty, for about a tenth of the runs.
+        design = {"kind": "mirror" if population["partition"] == "natural" else "fresh", **design}
+        return {**keys, "population": population, "design": design}
+
+    @model_validator(mode="after")
+    def _compatible(self) -> Self:
+        own_rule = self.train.centralized or self.privacy.level == "client"
+        if self.strategy.name != "fedavg" and own_rule:
+            raise ValueError(
+                "strategy.name cannot be combined with train.centralized or client-level privacy"
+            )
+        if self.strategy.name == "fedavg" and self.strategy.options:
+            raise ValueError('strategy.options needs a strategy.name, such as "FedProx"')
+        if self.train.fraction < 1 and self.train.centralized:
+            raise ValueError("train.fraction has no meaning with train.centralized")
+        if self.privacy.level != "none" and (self.train.centralized or self.design.kind == "split"):
+            raise ValueError("privacy.level needs a federated run on a supersample")
+        return self
+
+    @property
+    def evaluated_rounds(self) -> list[int]:
+        """Evenly spaced rounds whose losses are stored, the last among them."""
+        rounds, count = self.train.rounds, min(self.evaluate.count, self.train.rounds)
+        return [rounds * step // count for step in range(1, count + 1)]
+
+
+class Point(Section):
+    """One setting of a study's sweeps."""
+
+    settings: dict[str, Any]
+    study: Study
+
+
+class Panel(Section):
+    """One `[[sweep]]` table: the keys that it varies, and its points by position."""
+
+    keys: list[str]
+    points: list[int]

@@ -1,0 +1,1 @@
+"""What travels between the server, the nodes and the launcher."""

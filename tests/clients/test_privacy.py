@@ -1,0 +1,116 @@
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+from opacus.accountants import RDPAccountant
+from studies import job, play, stack, train, weights
+from torch import nn
+
+from fedcmi_flwr import InputError
+from fedcmi_flwr.data.dataset import Schema
+from fedcmi_flwr.engines.accounting import account
+from fedcmi_flwr.theory.privacy import limits
+from fedcmi_flwr.wire.messages import from_array
+
+ONE_STEP = {"train.epochs": 1, "train.lr": 1.0, "model.name": "linear"}
+
+
+def private(level, noise, clip, **more):
+    return ONE_STEP | {"privacy": {"level": level, "noise": noise, "clip": clip}} | more
+
+
+def change(keys):
+    return weights(keys) - np.stack([from_array(array) for array in stack(keys)[1].values()])
+
+
+@pytest.mark.parametrize("level", ["record", "client"])
+def test_without_clipping_or_noise_it_is_plain_fedavg(level):
+    np.testing.assert_allclose(change(private(level, 1e-12, 1e3)), change(ONE_STEP), atol=1e-6)
+
+
+@pytest.mark.parametrize(("level", "sizes"), [("record", (1, 1)), ("client", (1, 6))])
+def test_one_contribution_is_clipped_to_the_norm(level, sizes):
+    keys = dict(zip(("population.clients", "population.samples"), sizes, strict=True))
+    assert np.linalg.norm(change(private(level, 1e-9, 0.01) | keys), axis=1) == pytest.approx(
+        0.01, 1e-3
+    )
+
+
+@pytest.mark.parametrize(("level", "deviation"), [("record", 50 / 6 / 2), ("client", 50 / 4)])
+def test_the_noise_has_its_stated_size(level, deviation):
+    assert change(private(level, 100.0, 0.5)).std() == pytest.approx(deviation, rel=0.06)
+
+
+def test_the_ledger_holds_the_guarantee_composed_over_all_steps():
+    def facts(out, keys):
+        return train(keys | {"train.diverged_above": 1e9}, out).manifest.points[0].facts.privacy
+
+    two_epochs = {"train.epochs": 2}
+    assert facts("a", private("record", 4.0, 1.0) | two_epochs)["mu"] == pytest.approx(6**0.5 / 2)
+    assert facts("b", private("client", 4.0, 1.0) | two_epochs)["mu"] == pytest.approx(3**0.5 / 2)
+
+
+def guarantee(keys, model=None):
+    (study,) = job(keys).studies
+    facts = account(study, model or nn.Linear(5, 2), Schema((5,), 2, ("a", "b"), (), "float32"))
+    return limits(facts, samples=study.population.samples)
+
+
+@pytest.mark.parametrize("noise", [1.0, 4.0])
+def test_poisson_batches_give_a_replacement_at_the_delta_asked_for(noise):
+    found = guarantee(private("record", noise, 1.0) | {"train.batch_size": 1})
+    accountant = RDPAccountant()
+    accountant.history = [(noise, 1 / 6, 18)]
+    half = accountant.get_epsilon(1e-5 / (1 + np.exp(found.epsilon / 2)))
+    assert (found.epsilon, found.delta) == (pytest.approx(2 * half), 1e-5)
+
+
+@pytest.mark.parametrize(("noise", "delta"), [(0.01, 1e-5), (32.0, 1e-5), (1000.0, 0.05)])
+def test_poisson_batches_are_never_worse_than_as_many_full_steps(noise, delta):
+    keys = private("record", noise, 1.0) | {"privacy.delta": delta}
+    sampled = guarantee(keys | {"train.batch_size": 2})
+    full = guarantee(keys | {"train.epochs": 3})
+    assert 0 <= sampled.epsilon <= full.epsilon
+    assert sampled.out_of_sample <= full.out_of_sample
+    assert sampled.delta == delta
+
+
+class Centres(nn.Module):
+    def forward(self, x):
+        return x - x.mean(dim=0)
+
+
+class AlwaysEval(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+@pytest.mark.parametrize(
+    ("layer", "mixes"),
+    [
+        (nn.BatchNorm1d(5, affine=False), True),
+        (nn.BatchNorm1d(5).requires_grad_(False), True),
+        (Centres(), True),
+        (AlwaysEval(5, affine=False), False),
+        (nn.Dropout(), False),
+        (nn.Sequential(nn.Linear(5, 50), nn.RReLU(), nn.Linear(50, 5), nn.RReLU()), False),
+        (nn.LayerNorm(5), False),
+    ],
+)
+def test_a_model_that_mixes_a_batchs_records_gets_no_epsilon(layer, mixes):
+    refusal = pytest.raises(InputError, match="rest of the batch") if mixes else nullcontext()
+    with refusal:
+        assert guarantee(private("record", 1.0, 1.0), nn.Sequential(layer, nn.Linear(5, 2))).epsilon
+
+
+def test_a_strategy_does_not_see_the_unnoised_loss():
+    strategy, arrays, grid, _ = stack(private("record", 1.0, 1.0) | {"strategy.name": "FedAvg"})
+    seen = []
+    strategy.members[0].aggregator._strategy.train_metrics_aggr_fn = lambda got, _: seen.extend(got)
+    play(strategy, arrays, grid)
+    assert {reply["metrics"]["train_loss"] for reply in seen} == {1.0}
+
+
+def test_a_layer_that_opacus_cannot_wrap_is_refused_before_training():
+    with pytest.raises(InputError, match="Opacus cannot train this model"):
+        guarantee(private("record", 1.0, 1.0), nn.utils.spectral_norm(nn.Linear(5, 2)))

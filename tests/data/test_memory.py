@@ -1,0 +1,118 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import IterableDataset, Subset, TensorDataset
+
+from fedcmi_flwr.data.memory import save
+from fedcmi_flwr.data.tables.reader import read_table
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.study.keys import DataKeys
+
+X = np.arange(8, dtype=np.float32).reshape(4, 2)
+Y = np.array([0, 1, 1, 0])
+CLIENT = np.array([5, 5, 7, 7])
+TENSORS = tuple(map(torch.tensor, (X, Y, CLIENT)))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(X, Y.tolist(), CLIENT.tolist(), strict=True)
+
+
+def arrays(data, folder, label=None, client=None):
+    with np.load(save(data, folder, label=label, client=client), allow_pickle=False) as file:
+        return dict(file)
+
+
+HOLDERS = {
+    "tuple": (X, Y, CLIENT),
+    "lists": (X.tolist(), Y.astype(object), pd.Series(CLIENT)),
+    "mapping": {"x": X, "y": Y, "client": CLIENT, "other": object()},
+    "tensors": (TENSORS[0].bfloat16().requires_grad_(), *TENSORS[1:]),
+    "dataset": TensorDataset(*TENSORS),
+    "dataset and ids": (TensorDataset(*TENSORS[:2]), CLIENT),
+    "iterable dataset": Stream(),
+}
+
+
+@pytest.mark.parametrize("data", HOLDERS.values(), ids=HOLDERS)
+def test_every_holder_gives_the_same_arrays(data, tmp_path):
+    np.testing.assert_equal(arrays(data, tmp_path), {"x": X, "y": Y, "client": CLIENT})
+
+
+def test_arrays_take_the_names_in_the_study(tmp_path):
+    sites = pd.Series(["007", "007", "b", "b"])
+    saved = arrays((X, Y, sites), tmp_path / "new", label="sick", client="site")
+    np.testing.assert_equal(saved, {"x": X, "sick": Y, "site": np.array(sites.tolist())})
+    assert list(arrays((X, Y), tmp_path)) == ["x", "y"]
+
+
+def test_pictures_become_bytes(tmp_path):
+    red = Image.new("RGB", (5, 4), (255, 0, 0))
+    saved = arrays(Subset([(red, 0), (red.convert("P"), 1)], [0, 1]), tmp_path)
+    np.testing.assert_array_equal(saved["x"], np.tile(np.uint8([255, 0, 0]), (2, 4, 5, 1)))
+    assert saved["x"].dtype == np.uint8
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pd.DataFrame(X, index=[3, 9, 1, 0]).assign(y=Y, client=CLIENT),
+        pd.DataFrame(X).assign(y=Y, client=CLIENT).set_index("client"),
+        (pd.DataFrame(X, index=[3, 9, 1, 0]), pd.Series(Y), CLIENT),
+    ],
+)
+def test_a_frame_becomes_a_table(data, tmp_path):
+    dataset = read_table(save(data, tmp_path, label=None, client=None), DataKeys())
+    np.testing.assert_equal((dataset.x, dataset.y), (X, Y))
+    assert (dataset.features, dataset.client.tolist()) == (("0", "1"), ["5", "5", "7", "7"])
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (X, "ndarray, but must be a pandas DataFrame"),
+        ((X,), "tuple of 1"),
+        ((X, Y[:3]), "'x': 4, 'y': 3"),
+        ((X, 1), "must be a dense array"),
+        ((X, ["a", None, "b", "a"]), "None in record 1"),
+        (([[1], [1, 2]], [0, 1]), "x cannot be made one array"),
+        ({"x": X, "target": Y}, "no array 'y'.*data.label"),
+        (TensorDataset(TENSORS[0]), r"\(x, y\)"),
+        (Subset([(np.ones(2), 0), (np.ones(3), 1)], [0, 1]), r"\(3,\) in record 1"),
+        (pd.DataFrame({"a": [1, "b"], "y": [0, 1]}), "column a"),
+        (pd.DataFrame(X, columns=["a", "a"]), "distinct column names"),
+    ],
+)
+def test_anything_else_is_refused(data, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        save(data, tmp_path, label=None, client=None)
+
+
+def test_each_partition_is_a_client(tmp_path):
+    partitioners = pytest.importorskip("flwr_datasets.partitioner")
+    from datasets import Dataset
+
+    def by_site(**columns):
+        partitioner = partitioners.NaturalIdPartitioner("site")
+        partitioner.dataset = Dataset.from_dict({"site": list("abab"), "label": Y, **columns})
+        return partitioner
+
+    saved = arrays(by_site(img=[Image.new("L", (3, 3), grey) for grey in range(4)]), tmp_path)
+    assert (saved["x"].dtype, saved["x"].shape) == (np.uint8, (4, 3, 3))
+    assert saved["x"][:, 0, 0].tolist() == [0, 2, 1, 3]
+    assert (saved["y"].tolist(), saved["client"].tolist()) == ([0, 1, 1, 0], [0, 0, 1, 1])
+
+    path = save(by_site(age=X[:, 0]), tmp_path, label=None, client="site")
+    table = read_table(path, DataKeys(client="site"))
+    assert (table.x.tolist(), table.client.tolist()) == ([[0], [4], [2], [6]], list("0011"))
+
+    with pytest.raises(InputError, match="has no data"):
+        arrays(partitioners.IidPartitioner(2), tmp_path)
+
+
+def test_a_feature_is_not_overwritten_by_the_label(tmp_path):
+    with pytest.raises(InputError, match="column 'y' of its own"):
+        save((pd.DataFrame({"x": [1, 2], "y": [3, 4]}), [0, 1]), tmp_path, label=None, client=None)

@@ -1,0 +1,93 @@
+"""The Compose files' own commands, run as plain processes. No image is built here."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from processes import OFFLINE, ROOT, Command, ip, wait_until, write_study
+from studies import losses, train
+
+from fedcmi_flwr.engines.processes import Log, ProcessGroup
+from fedcmi_flwr.engines.superlink import is_listening, private_environment
+from fedcmi_flwr.ledger import Ledger
+
+DOCKER = ROOT / "docker"
+HERE = "10.78.0.1"  # stands for every container's name
+
+
+def services(name):
+    return yaml.safe_load((DOCKER / f"compose.{name}.yml").read_text())["services"]
+
+
+@pytest.mark.parametrize("name", ["simulation", "ray", "nodes"])
+def test_ports_stay_on_loopback_and_ledgers_on_a_volume(name):
+    own = services(name).values()
+    assert all(port.startswith("127.0.0.1:") for s in own for port in s.get("ports", []))
+    assert any("ledgers:/ledgers" in service.get("volumes", []) for service in own)
+
+
+@pytest.fixture
+def up():
+    """Starts a service's command, with this machine's places for the container's."""
+    if not OFFLINE:
+        pytest.skip("not inside .ci/offline")
+    ip(f"addr replace {HERE}/32 dev lo")
+    variables = {"STUDY": str(Path(write_study({})).absolute()), "CPUS": "1"}
+    places = {"$$": "$", "head:": f"{HERE}:", "superlink:": f"{HERE}:", "0.0.0.0": HERE}
+    places |= {folder: f"{Path.cwd()}{folder}" for folder in ("/ledgers/", "/data/")}
+
+    def local(word):
+        word = re.sub(r"\$\{(\w+):-.*?\}", lambda found: variables[found[1]], word)
+        return re.sub("|".join(map(re.escape, places)), lambda found: places[found[0]], word)
+
+    with ProcessGroup() as group:
+        env = private_environment(group.scratch) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+        del env["RAY_ADDRESS"]
+
+        def start(file, service, *more):
+            log = Log(Path(f"{service}.log").absolute())
+            log.path.touch()
+            command = [*map(local, services(file)[service]["command"]), *more]
+            return group.start(command, env | {"FLWR_HOME": f"{group.scratch}/{service}"}, log)
+
+        yield start
+
+
+def check_study(process):
+    assert process.wait(300) == 0, Path("study.log").read_text()
+    np.testing.assert_allclose(losses("ledgers/study"), losses(train()), atol=1e-5)
+
+
+@pytest.mark.processes
+@pytest.mark.slow
+def test_the_simulation_service(up):
+    check_study(up("simulation", "study"))
+
+
+@pytest.mark.processes
+@pytest.mark.slow
+def test_the_ray_services(up):
+    for service in ("head", "worker"):
+        up("ray", service, f"--node-ip-address={HERE}")
+        log = Path(f"{service}.log")
+        wait_until(lambda log=log: "Ray runtime started" in log.read_text())
+    check_study(up("ray", "study"))
+
+
+@pytest.mark.processes
+@pytest.mark.slow
+def test_the_node_services(up):
+    subprocess.run([sys.executable, DOCKER / "split_digits.py", "data"], check=True)
+    up("nodes", "superlink")
+    wait_until(lambda: is_listening(HERE, 8000))
+    for node in range(4):
+        up("nodes", f"node-{node}")
+    Path("config.toml").write_text(f'[superlink.docker]\naddress="{HERE}:8000"\ninsecure=true\n')
+    flags = ["--superlink", "docker", "--out", Path("ledger").absolute(), "--set", "train.rounds=1"]
+    command = Command("run", DOCKER / "nodes.toml", *flags, env={"FLWR_HOME": str(Path.cwd())})
+    assert command.finish() == 0, command.output
+    assert Ledger("ledger").manifest.points[0].facts.pool == [f"node-{n}" for n in range(4)]

@@ -1,0 +1,290 @@
+"""A user's model and a user's, or Flower's, strategy."""
+
+import argparse
+import copy
+import functools
+import json
+import random
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import own_models
+import pytest
+import torch
+from flwr.app import ConfigRecord
+from flwr.serverapp.strategy import FedProx
+from studies import MODELS, SMALL, losses, play, stack, train, weights
+
+import fedcmi_flwr
+from fedcmi_flwr import InputError, RunError
+from fedcmi_flwr.study.code import pack_code
+from fedcmi_flwr.wire.messages import from_array, unpack_arrays
+from fedcmi_flwr.wire.requests import Request
+
+STATEFUL = {"model.name": f"{MODELS}:Stateful"}
+
+
+def named(name, **options):
+    return {"strategy.name": name, "strategy.options": options}
+
+
+def clients_weights():
+    """Run 0's start, and where each of its clients takes it in round 1."""
+    strategy, arrays, grid, _ = stack(named("FedMedian"))
+    (reply,) = grid.send_and_receive(strategy.configure_train(1, arrays, ConfigRecord(), grid))
+    start = from_array(arrays["0/0"])
+    return start, start + unpack_arrays(reply.content)[0]["update"]
+
+
+def test_fedmedian_takes_the_median():
+    np.testing.assert_allclose(weights(named("FedMedian"))[0], np.median(clients_weights()[1], 0))
+
+
+def test_krum_takes_one_clients_weights():
+    assert (weights(named("Krum"))[0] == clients_weights()[1]).all(axis=1).sum() == 1
+
+
+def test_fedavgm_keeps_a_momentum_for_each_run():
+    start, first, second = clients_weights()[0], weights()[0], weights(rounds=2)[0]
+    with_momentum = weights(named("FedAvgM", server_momentum=0.5), rounds=2)[0]
+    np.testing.assert_allclose(with_momentum, second + 0.5 * (first - start), atol=1e-5)
+
+
+def test_fedprox_holds_clients_near_the_server():
+    start = clients_weights()[0]
+    np.testing.assert_allclose(weights(named("FedProx")), weights(), atol=1e-6)
+    held, free = weights(named("FedProx", proximal_mu=2.0))[0], weights()[0]
+    assert np.linalg.norm(held - start) < 0.8 * np.linalg.norm(free - start)
+
+
+def state_after(keys):
+    strategy, arrays, grid, site = stack(keys)
+    worker, states = site.host.worker(0), []
+    for vector in (from_array(arrays["0/0"]), play(strategy, arrays, grid, 3)[0]):
+        worker.state.write(torch.tensor(vector))
+        states.append({name: value.clone() for name, value in worker.model.state_dict().items()})
+    return states
+
+
+@pytest.mark.parametrize("strategy", [{}, named("FedAdam", eta=0.05)])
+def test_buffers_are_averaged_and_frozen_layers_stay(strategy):
+    before, after = state_after(STATEFUL | strategy)
+    for name in ("frozen.weight", "order"):
+        assert torch.equal(before[name], after[name])
+    assert after["calls"] == after["norm.num_batches_tracked"] == 6
+    assert not torch.equal(before["last.weight"], after["last.weight"])
+    # The frozen layer feeds BatchNorm, so its statistics are the same under any strategy.
+    assert 0 < after["norm.running_var"].min() < 0.9
+    torch.testing.assert_close(
+        after["norm.running_var"], state_after(STATEFUL)[1]["norm.running_var"]
+    )
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        named("FedAvg", fraction_train=0.5),
+        named("QFedAvg", client_learning_rate=0.3),
+        named(f"{MODELS}:clips_on_server"),
+    ],
+)
+def test_a_strategy_repeats_and_leaves_the_global_generators_alone(keys):
+    def seed_all():
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(1)
+
+    def next_numbers():
+        return random.random(), np.random.random(), torch.rand(1).item()  # noqa: NPY002
+
+    first = weights(keys, rounds=2)
+    seed_all()
+    assert np.array_equal(weights(keys, rounds=2), first)
+    after = next_numbers()
+    seed_all()
+    assert next_numbers() == after
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (named("FedAverage"), "is not file.py:function or one of .*FedProx"),
+        (named("FedProx", mu=1), "unexpected keyword argument 'mu'"),
+        (named(f"{MODELS}:OwnLoop"), "overrides start"),
+        (named("FedXgbBagging"), "XGBoost"),
+        (named(f"{MODELS}:clips_on_clients"), "trusts a client mod"),
+        (named("FedAvg", min_available_nodes=5), "min_available_nodes = 5, but a round has 4"),
+        (named("builtins:dict"), "not a flwr.serverapp.strategy.Strategy"),
+        ({"model.name": "resnet"}, "resnet is not linear"),
+        ({"model.name": "mnist-cnn"}, "needs images"),
+        ({"model.name": "missing.py:build"}, "cannot read .*missing.py"),
+        ({"model.name": "missing:build"}, "No module named 'missing'"),
+        ({"model.name": f"{MODELS}:missing"}, "no attribute 'missing'"),
+        ({"model.name": f"{MODELS}:not_a_model"}, "returned str"),
+        ({"model.name": f"{MODELS}:wrong_inputs"}, r"fails on a float32 batch of shape \(2, 64\)"),
+        ({"model.name": f"{MODELS}:wrong_outputs"}, r"gives \(2, 11\)"),
+        ({"model.name": f"{MODELS}:masked"}, "mask holds NaN, infinity"),
+        ({"model.options": {"sizes": (1, 2)}}, "model.options"),
+        (STATEFUL | {"train.batch_size": 1}, "more than 1 value per channel"),
+        (STATEFUL | {"privacy.level": "record"}, "Opacus cannot train this model"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_written(keys, message):
+    with pytest.raises(InputError, match=message):
+        train(keys)
+    assert not Path("ledger").exists()
+
+
+def test_a_file_a_module_and_a_callable_give_the_same_losses():
+    options = {"model.options": {"width": 5}}
+    from_file = losses(train({"model.name": f"{MODELS}:plain", **options}, "a"))
+    assert np.array_equal(
+        losses(train({"model.name": "own_models:plain", **options}, "b")), from_file
+    )
+    build = functools.partial(own_models.plain, width=5)
+    fedcmi_flwr.run(SMALL, model=build, engine="local", out="c", report=False)
+    assert np.array_equal(losses("c"), from_file)
+
+
+def test_lazy_layers_work():
+    assert weights({"model.name": f"{MODELS}:lazy"}).shape == (2, 650)
+
+
+def test_a_moved_model_is_the_same_study_and_an_edited_one_is_not():
+    train({"model.name": f"{MODELS}:plain"})
+    moved = Path(shutil.copy(MODELS, "moved.py"))
+    train({"model.name": "moved.py:plain"})
+    moved.write_text(moved.read_text().replace("width=8", "width=9"))
+    with pytest.raises(InputError, match=r"different study: its model\.name"):
+        train({"model.name": "moved.py:plain"})
+
+
+def test_closures_over_other_values_are_other_studies():
+    def run(mu):
+        keys = {"engine": "local", "out": "ledger", "report": False}
+        return fedcmi_flwr.run(SMALL, strategy=lambda: FedProx(proximal_mu=mu), **keys)
+
+    assert run(0.1).to_dict() == run(0.1).to_dict()
+    with pytest.raises(InputError, match="different study"):
+        run(0.2)
+
+
+def test_a_model_that_fails_in_training_gives_its_cause():
+    with pytest.raises(RunError, match="out of cheese"):
+        train({"model.name": f"{MODELS}:FailsOnData"})
+
+
+def test_points_that_differ_in_strategy_are_compared_on_the_same_draws():
+    sweep = [{"strategy": [{}, {"name": "FedMedian"}]}]
+    analysis = fedcmi_flwr.run(SMALL, set={"sweep": sweep}, engine="local", report=False)
+    (comparison,), (plain, median) = analysis.comparisons, analysis.points
+    difference = median.gap["participation"].value - plain.gap["participation"].value
+    assert comparison.gap["participation"].value == pytest.approx(difference)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def make(s, o): return {}\ndef build(s, o): return make(s, o)",
+        "settings = dict(depth={})\ndef build(s, o): return settings",
+        "settings = argparse.Namespace(depth={})\ndef build(s, o): return settings",
+        "def build(s, o, *, width={}): return width",
+        "class Net:\n width = {}\ndef build(s, o): return Net()",
+        "class Net:\n @staticmethod\n def width(): return {}\ndef build(s, o): return Net()",
+        "W = {}\ndef build(s, o):\n class Net:\n  def f(self): return W\n return Net()",
+        "W = {}\ndef build(s, o): return [W for _ in s]",
+        "class A:\n def f(self, s, o): return self.w\na = A()\na.w = {}\nbuild = a.f",
+        "class A:\n __slots__ = ['w']\na = A()\na.w = {}\ndef build(s, o): return a",
+        "links = torch.eye({}).to_sparse()\ndef build(s, o): return links",
+        "net = torch.nn.ParameterList([torch.nn.UninitializedParameter()] * {})\nbuild = net",
+        "start = np.full(2000, {})\ndef build(s, o): return start",
+        "width = np.int64({})\ndef build(s, o): return width",
+        "start = torch.full([3], {}, dtype=torch.bfloat16)\ndef build(s, o): return start",
+        "torch.manual_seed({})\nnet = torch.nn.Linear(2, 2)\ndef build(s, o): return net",
+    ],
+)
+def test_a_factory_changes_with_whatever_it_uses(source):
+    def digest(value):
+        space = {"__name__": "__main__", "argparse": argparse, "np": np, "torch": torch}
+        exec(source.format(value), space)
+        return pack_code(space["build"]).fine_digest
+
+    assert digest(8) == digest(8) != digest(9)
+
+
+def test_the_digest_in_a_factorys_name_changes_with_its_helpers_and_settings():
+    def digest(width, settings):
+        space = {"__name__": "__main__", "settings": settings}
+        exec(f"def make(s, o): return {width}, settings\nbuild = lambda s, o: make(s, o)", space)
+        return pack_code(space["build"]).digest
+
+    assert digest(8, {"depth": 1}) == digest(8, {"depth": 1})
+    assert len({digest(8, {"depth": 1}), digest(9, {"depth": 1}), digest(8, {"depth": 2})}) == 3
+
+
+def test_a_factory_ignores_a_global_that_only_shares_an_attributes_name():
+    def digest(data):
+        space = {"__name__": "__main__", "data": data}
+        exec("def build(s, o): return s.data", space)
+        return pack_code(space["build"]).fine_digest
+
+    assert digest(1) == digest(2)
+
+
+def test_a_factory_may_close_over_a_deep_model():
+    def digest(bias):
+        model = torch.nn.Linear(1, 1)
+        torch.nn.init.zeros_(model.weight), torch.nn.init.constant_(model.bias, bias)
+        for _ in range(12):
+            model = torch.nn.Sequential(model)
+        return pack_code(lambda input_shape, outputs: model).fine_digest
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+def test_a_ledger_knows_a_callable_by_its_values_too_unless_it_has_no_such_digest():
+    def run(bias):
+        start = torch.nn.Linear(64, 10)
+        start.weight.data[:], start.bias.data[:] = 0, bias
+        keys = {"engine": "local", "out": "ledger", "report": False}
+        return fedcmi_flwr.run(SMALL, model=lambda shape, outputs: copy.deepcopy(start), **keys)
+
+    run(0)
+    with pytest.raises(InputError, match=r"its model\.digest is"):
+        run(1)
+    manifest = json.loads(Path("ledger/manifest.json").read_text())
+    del manifest["points"][0]["identity"]["model.digest"]
+    Path("ledger/manifest.json").write_text(json.dumps(manifest))
+    assert run(0).points[0].runs == 2
+
+
+def test_a_module_class_serves_as_its_own_factory():
+    fedcmi_flwr.run(SMALL, model=own_models.Noisy, engine="local", out="a", report=False)
+    assert np.array_equal(losses("a"), losses(train({"model.name": f"{MODELS}:Noisy"}, "b")))
+    with pytest.raises(InputError, match="pass a function that builds one"):
+        fedcmi_flwr.run(SMALL, model=torch.nn.Linear(64, 10))
+
+
+def test_a_strategy_may_set_the_rate():
+    halved = weights(named(f"{MODELS}:HalvesTheRate"), rounds=2)
+    decayed = weights({"train.lr": 0.15, "train.lr_decay": 0.5}, rounds=2)
+    np.testing.assert_allclose(halved, decayed, atol=1e-6)
+
+
+def test_a_strategy_that_never_aggregates_is_no_success():
+    with pytest.raises(RunError, match="gave no weights in any round"):
+        train(named("Bulyan", num_malicious_nodes=2))
+
+
+def test_noise_in_evaluation_belongs_to_its_seat():
+    _, arrays, _, site = stack({"model.name": f"{MODELS}:Noisy"})
+    order = Request(0, 0, 1, [0, 1], from_array(arrays["0/0"]))
+    both, second = site.host.evaluate([order, replace(order, seats=[1])])
+    assert np.array_equal(both["cross_entropy"][12:], second["cross_entropy"])
+
+
+def test_a_strategys_log_goes_to_the_ledger(caplog):
+    ledger = train(named("FedMedian"))
+    assert "aggregate_train" in (ledger.path / "flower.log").read_text()
+    assert "aggregate_train" not in caplog.text

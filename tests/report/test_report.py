@@ -1,0 +1,198 @@
+import io
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from ledgers import diverged, point, split_run, write
+from matplotlib.figure import Figure
+from rich.console import Console
+
+from fedcmi_flwr import report
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.report import terminal
+from fedcmi_flwr.results import analyze, forecast
+
+HOSTILE = ["=1+1", "<script>alert(1)</script>", "[red]x[/]", r"$\bad$", "007", "学校"]
+POOL = [*HOSTILE, *"abcdef"]
+PREVIEW = [{"client": name, "labels": [3, 1], "records": [0, 1]} for name in HOSTILE]
+
+
+@pytest.fixture
+def drafts(monkeypatch):
+    """Draw each figure once, small and without layout. The rest is most of a report's time."""
+    save = Figure.savefig
+
+    def draft(figure, file, **options):
+        figure.set_layout_engine(None)
+        return save(figure, file, dpi=30, **options) if options.get("format") else file.touch()
+
+    monkeypatch.setattr(Figure, "savefig", draft)
+
+
+def printed(show, result, **options):
+    console = Console(file=io.StringIO(), width=80)
+    show(result, console, **options)
+    return console.file.getvalue()
+
+
+def shown(ledger, **options):
+    return " ".join(printed(terminal.show, analyze(ledger), **options).split())
+
+
+def page(ledger, **options):
+    return report.write(ledger, **options).read_text("utf-8")
+
+
+def figures(ledger):
+    names = {kind: {f.stem for f in ledger.glob(f"figures/*.{kind}")} for kind in ("png", "pdf")}
+    assert names["png"] == names["pdf"]
+    return names["png"]
+
+
+def test_a_row_fits_on_one_line_and_the_default_is_short(tmp_path):
+    sizes = [{"population.clients": K, "population.samples": n} for K, n in [(100, 5), (5, 100)]]
+    analysis = analyze(write(tmp_path, *map(point, sizes)))
+    text = printed(terminal.show, analysis)
+    first = analysis.points[0]
+    cells = [f"{risk.value:.3f}" for risk in first.risk.values()]
+    for name in ("participation", "out_of_sample"):
+        gap = first.gap[name]
+        cells += f"{gap.value:.3f} ({gap.low:.3f} to {gap.high:.3f})".split()
+    assert ["100", "5", *cells] in [line.split() for line in text.splitlines()]
+    assert "The participation gap is larger at all 2 points." in text
+    assert "moment" not in text
+    assert "moment" in printed(terminal.show, analysis, all_bounds=True)
+
+
+def test_users_text_is_never_markup(tmp_path):
+    names = ["[/bold]a rather long name.py:build", "[red]x\x1b[2J"]
+    text = shown(write(tmp_path, *(point({"model.name": n}, warnings=["[/]"]) for n in names)))
+    assert "0 [/bold]a rather long name.py:build 1 [red]x [2J" in text
+    assert "Warning: [/]" in text
+
+
+def test_the_answer_says_how_many_runs_an_unclear_gap_needs(tmp_path):
+    text = shown(write(tmp_path, point(rates=(0.0, 0.3, 0.32))))
+    assert "The out-of-sample gap is larger." in text
+    assert "cannot be told from zero. A true gap of that size would take about" in text
+    assert "restate the measured gap" in text
+
+
+def test_a_comparison_of_strategies_with_hostile_client_names(tmp_path):
+    facts = {"sampling": "pool", "pool": POOL, "preview": PREVIEW, "classes": ["$a", "b$"]}
+    facts |= {"features": ["age", "a<b"], "left_out": ["tiny"], "embedding": "PCA, 32 dimensions"}
+    points = [
+        point({"strategy.name": name}, kind="mirror", rates=(0.05, 0.15, unseen), **facts)
+        for name, unseen in (("fedavg", 0.4), ("FedProx", 0.2))
+    ]
+    write(tmp_path, *points)
+    (tmp_path / "figures").mkdir()
+    (tmp_path / "figures" / "records-0.png").touch()  # as left by a report with images
+    html = page(tmp_path)
+    assert "strategy.name = FedProx shrinks the participation gap by 0." in html
+    for words in ("age, a&lt;b", "1: tiny", "PCA, 32 dimensions", "a pool of 12"):
+        assert words in html
+    assert "<script" not in html
+    assert html.count("src=") == html.count('src="data:image/png') == 5
+    assert figures(tmp_path) == {"sweep-0", "rounds", "clients", "clients-paired", "labels-0"}
+    assert set(pd.read_csv(tmp_path / "clients.csv").client) == {"'=1+1", *POOL[1:]}
+    results = pd.read_csv(tmp_path / "results.csv").set_index(["strategy.name", "quantity", "name"])
+    expected = analyze(tmp_path).points[1].gap["total"].value
+    assert results.value["FedProx", "gap", "total"] == pytest.approx(expected)
+
+
+@pytest.mark.usefixtures("drafts")
+def test_the_paper_design_shows_both_estimators_and_privacy_its_limits(tmp_path):
+    points = [
+        point(
+            {"privacy.noise": 1 / mu},
+            kind="paper",
+            privacy={"level": "record", "delta": 0.01, "mu": mu},
+        )
+        for mu in (0.5, 1.0)
+    ]
+    html = page(write(tmp_path, *points))
+    assert "privacy limits the out-of-sample gap to 0.383" in html
+    for words in ("(pooled estimator)", "(paper estimator)", "sqrt over pooled", "0.383"):
+        assert words in html
+    assert "privacy-0" in figures(tmp_path)
+    results = pd.read_csv(tmp_path / "results.csv").query("point == 0 and name == 'fast'")
+    assert results.estimator.tolist() == ["pooled", "paper"]
+
+
+@pytest.mark.usefixtures("drafts")
+def test_an_audit_names_who_leaks_and_shows_their_records(tmp_path):
+    facts = {"pool": POOL, "preview": PREVIEW, "classes": ["a", "b"]}
+    entry, runs = point(kind="audit", runs=64, rates=(0.2, 0.2, 0.2), **facts)
+    for run in runs:
+        trained = (run.table.record == 17) & (run.table.role == 0)
+        run.losses["cross_entropy"][:, run.table.record == 17] = 9
+        run.losses["cross_entropy"][:, trained] = 0
+    owner = POOL[runs[0].table.client[runs[0].table.record == 17][0]]
+    analysis = analyze(write(tmp_path, (entry, runs)))
+    audit = json.loads(json.dumps(analysis.to_dict(), allow_nan=False))["points"][0]["audit"]
+    top = audit["records"][0]
+    assert (top["record"], top["client"], top["flagged"], top["auc"]) == (17, owner, True, 1)
+    assert "needs 400 runs" in shown(tmp_path)
+
+    asked = []
+
+    def images(at, records):
+        asked.append(records[0])
+        return np.zeros((len(records), 3, 4, 4), np.uint8)
+
+    html = page(tmp_path, images=images)
+    assert "<h1>The losses give away 1 of 240 records, and " in html
+    assert "does not prove privacy" in html
+    assert 17 in asked
+    assert {"records-0", "records-exposed-0"} <= figures(tmp_path)
+
+
+@pytest.mark.usefixtures("drafts")
+def test_a_report_may_be_of_another_loss(tmp_path):
+    html = page(write(tmp_path, point(warnings=["`<b>`"])), loss="cross_entropy")
+    assert set(pd.read_csv(tmp_path / "results.csv").loss) == {"cross_entropy"}
+    assert "rounds = 10, epochs = 5, batch_size = full, lr = 0.1<" in html
+    assert "<code>&lt;b&gt;</code>" in html
+
+
+@pytest.mark.usefixtures("drafts")
+def test_a_split_has_gaps_and_no_bounds(tmp_path):
+    entry, _ = point(kind="split", runs=2)
+    html = page(write(tmp_path, (entry, [split_run(0), split_run(1, (0.5, 0.5))])))
+    assert "weighted by client size" in html
+    assert "need a supersample" in html
+    assert "Information and bounds" not in html
+
+
+@pytest.mark.usefixtures("drafts")
+def test_points_without_runs_are_said_first(tmp_path):
+    calm, (entry, runs) = (point({"train.lr": lr}) for lr in (0.1, 100.0))
+    wild = entry, [diverged(run) for run in runs]
+    html = page(write(tmp_path / "some", calm, wild))
+    assert html.index("At train.lr = 100.0: 8 runs diverged") < html.index("<h2>")
+    assert "There is no run to measure." in page(write(tmp_path / "none", wild, (calm[0], [])))
+    assert "No run is left" in shown(tmp_path / "none")
+
+
+def test_forecast_recovers_a_planted_curve(tmp_path):
+    def planted(K, n):
+        entry, runs = point({"population.clients": K, "population.samples": n}, runs=4)
+        flat = {"error": np.full((2, 4 * K * n), 0.1 + 1 / K)}
+        return entry, [replace(run, losses=flat) for run in runs]
+
+    result = forecast(write(tmp_path, *(planted(K, n) for K in (2, 4, 8) for n in (2, 4, 8))))
+    assert result.to_frame().set_index(["clients", "samples"]).value[32, 8] == pytest.approx(
+        0.13125
+    )
+    assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["verdict"] == "more clients"
+    text = printed(terminal.show_forecast, result)
+    assert "Forecast (experimental)" in text
+    assert "Doubling the clients helps more" in text
+
+
+def test_forecast_refuses_other_sweeps(tmp_path):
+    with pytest.raises(InputError, match=r"also sweeps train\.lr"):
+        forecast(write(tmp_path, *(point({"train.lr": lr}) for lr in (0.1, 0.2))))
