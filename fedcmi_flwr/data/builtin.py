@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fedcmi_flwr.data.cache import cache_folder
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.keys import DataKeys
+from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.seeds import Purpose, generator
 
 _IDX = "train-images-idx3-ubyte, train-labels-idx1-ubyte and the two t10k files, unzipped,"

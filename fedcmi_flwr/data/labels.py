@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.keys import DataKeys
+from fedcmi_flwr.study.data_keys import DataKeys
 
 FEW_CLASSES = 20  # this many distinct values are taken for classes without question
 MOST_CLASSES = 1000  # more than this need data.task

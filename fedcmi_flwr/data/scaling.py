@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.keys import DataKeys
+from fedcmi_flwr.study.data_keys import DataKeys
 
 
 def undeclared(dataset: Dataset, data: DataKeys) -> list[str]:

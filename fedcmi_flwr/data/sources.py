@@ -12,7 +12,7 @@ from fedcmi_flwr.data.dataset import Dataset, Schema
 from fedcmi_flwr.data.labels import encode_labels
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.npz import read_npz
-from fedcmi_flwr.study.keys import BUILT_IN_SOURCES, DataKeys
+from fedcmi_flwr.study.data_keys import BUILT_IN_SOURCES, DataKeys
 
 TABLES = (".csv", ".tsv", ".txt", ".parquet")
 

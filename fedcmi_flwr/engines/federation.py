@@ -19,8 +19,9 @@ from fedcmi_flwr.ledger import LedgerWriter
 from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import Seats
+from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.job import Job
-from fedcmi_flwr.study.keys import DataKeys, Study
+from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.wire.events import Event, Listener
 
 MOST_NODES = 16  # each is three processes

@@ -11,7 +11,8 @@ from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.scaling import standardize
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.digests import file_digest
-from fedcmi_flwr.study.keys import DataKeys, is_embedding_file
+from fedcmi_flwr.study.data_keys import DataKeys
+from fedcmi_flwr.study.keys import is_embedding_file
 
 NETWORK = "timm:"
 BLOCK_CELLS = 2**24  # the most numbers that PCA is fitted on, or that are converted at once

@@ -14,7 +14,7 @@ import cloudpickle
 
 from fedcmi_flwr.errors import InputError, explain
 from fedcmi_flwr.helpers.digests import callable_digest, is_installed, text_digest
-from fedcmi_flwr.study.keys import Section
+from fedcmi_flwr.study.traits import Section
 
 
 class Code(Section):

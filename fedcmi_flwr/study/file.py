@@ -15,7 +15,9 @@ from pydantic_core import ErrorDetails
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.nesting import flatten
-from fedcmi_flwr.study.keys import BUILT_IN_SOURCES, Panel, Point, Section, Study, is_embedding_file
+from fedcmi_flwr.study.data_keys import BUILT_IN_SOURCES
+from fedcmi_flwr.study.keys import Panel, Point, Study, is_embedding_file
+from fedcmi_flwr.study.traits import Section
 
 MAX_POINTS = 1000
 Keys = dict[str, Any]

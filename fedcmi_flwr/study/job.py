@@ -11,7 +11,8 @@ from pydantic import Field, ValidationError
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.code import Code, is_reference, read_code
 from fedcmi_flwr.study.file import StudyFile
-from fedcmi_flwr.study.keys import Count, Positive, Section, Study
+from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.traits import Count, Positive, Section
 
 # Where the launcher puts the job in the Flower app that it builds.
 JOB_FILE = Path(__file__).parents[1] / "job.json"

@@ -3,42 +3,14 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, model_validator
 
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(gt=0, lt=1)]
-Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
-
-SOURCES_WITHOUT_CLIENTS = ("digits", "mnist", "fashion-mnist", "cifar10")
-BUILT_IN_SOURCES = (*SOURCES_WITHOUT_CLIENTS, "qmnist", "gaussian")
+from fedcmi_flwr.study.data_keys import SOURCES_WITHOUT_CLIENTS, DataKeys
+from fedcmi_flwr.study.traits import Count, Pair, Positive, Section, Share
 
 
 def is_embedding_file(embedding: str) -> bool:
     return embedding.lower().endswith(".npy")
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
-
-
-class DataKeys(Section):
-    source: str = "digits"
-    root: str | None = None
-    label: str | None = None
-    client: str | None = None
-    task: Literal["classes", "regression"] | None = None
-    classes: list[int] | list[str] | None = None
-    # Tables
-    features: list[str] | None = None
-    ignore: list[str] = []
-    categories: dict[str, list[str] | list[int]] = {}
-    standardize: bool = True
-    scaling: dict[str, Pair] = {}
-    separator: str | None = None
-    decimal: Literal[".", ","] = "."
-    header_row: Count | None = None
-    encoding: str = "utf-8-sig"
 
 
 class PopulationKeys(Section):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.keys import Section
+from fedcmi_flwr.study.traits import Section
 
 MAX_CELLS = 10**7
 MAX_LOSS_VALUES = 64

@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 from fedcmi_flwr.data.memory import save
 from fedcmi_flwr.data.tables.reader import read_table
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.keys import DataKeys
+from fedcmi_flwr.study.data_keys import DataKeys
 
 X = np.arange(8, dtype=np.float32).reshape(4, 2)
 Y = np.array([0, 1, 1, 0])

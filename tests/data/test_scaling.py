@@ -4,7 +4,7 @@ import pytest
 from fedcmi_flwr.data.scaling import standardize, undeclared
 from fedcmi_flwr.data.tables.reader import read_table
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.keys import DataKeys
+from fedcmi_flwr.study.data_keys import DataKeys
 
 FIRST_TWO = np.arange(2)
 

@@ -6,7 +6,7 @@ from fedcmi_flwr.data.labels import encode_labels
 from fedcmi_flwr.data.tables import files as table_files
 from fedcmi_flwr.data.tables.reader import read_table
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.keys import DataKeys
+from fedcmi_flwr.study.data_keys import DataKeys
 
 CLEAN = """client,age,town,smokes,y
 007,31.5,Zürich,True,yes

@@ -16,7 +16,8 @@ from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import Seats, selected, training_seats
 from fedcmi_flwr.sampling.partitions import partition
-from fedcmi_flwr.study.keys import DataKeys, PopulationKeys
+from fedcmi_flwr.study.data_keys import DataKeys
+from fedcmi_flwr.study.keys import PopulationKeys
 
 LABELS = np.arange(4000) % 10
 

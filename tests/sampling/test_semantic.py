@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from fedcmi_flwr.data import embeddings, semantic
 from fedcmi_flwr.data.cache import cache_folder
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.sampling import embeddings, semantic
 from fedcmi_flwr.sampling.semantic import Clusters, divergences, equal_kmeans, semantic_clients
 from fedcmi_flwr.study.keys import PopulationKeys
 

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.keys import DataKeys
+from fedcmi_flwr.study.data_keys import DataKeys
 
 DELIMITED = (".csv", ".tsv", ".txt")
 MAX_BYTES = 256 * 2**20

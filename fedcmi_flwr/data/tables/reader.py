@@ -12,7 +12,7 @@ from fedcmi_flwr.data.tables.columns import MISSING, Column, Text
 from fedcmi_flwr.data.tables.files import TableFile, check_cells, read_columns
 from fedcmi_flwr.data.tables.suspects import spelled_alike, suspicion
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.keys import DataKeys
+from fedcmi_flwr.study.data_keys import DataKeys
 
 MOST_CATEGORIES = 100
 LONGEST_NAME = 200  # numpy gives every record's client the room of the longest name

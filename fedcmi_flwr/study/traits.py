@@ -1,0 +1,51 @@
+"""How a study key declares its own traits, so that no other code keeps a list of keys."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+@dataclass(frozen=True)
+class Key:
+    """A key's traits, given in its annotation. A key without them has these defaults.
+
+    Args:
+        kind: A "path" is made absolute. "code" may be `file.py:name` or `module:name`, which then
+            travels with the job, and whose digest stands for it in the identity.
+        is_name: For a "path", which of its values are names instead.
+        identity: Whether it can change a loss, and so must match for a ledger to resume.
+        applies: Whether a study uses it. Where it does not, giving it gets a warning.
+        needs: What it takes to apply, for that warning.
+        before: Its value in ledgers older than the key, if that is not its default.
+
+    Example:
+        alpha: Annotated[float, Key(applies=is_dirichlet, needs='partition = "dirichlet"')] = 0.5
+    """
+
+    kind: Literal["value", "path", "code"] = "value"
+    is_name: Callable[[str], bool] = lambda value: False
+    identity: bool = True
+    applies: Callable[[Any], bool] = lambda study: True
+    needs: str = ""
+    before: Any = ...
+
+
+def only_with(key: str, *values: Any, **traits: Any) -> Key:
+    """The traits of a key that applies where another key has one of these values."""
+    section, name = key.split(".")
+    return Key(
+        applies=lambda study: getattr(getattr(study, section), name) in values,
+        needs=f"{key} = " + " or ".join(f'"{value}"' for value in values),
+        **traits,
+    )
