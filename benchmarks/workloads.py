@@ -15,7 +15,7 @@ from fedcmi_flwr.engines.driver import start_stack
 from fedcmi_flwr.engines.local import LocalGrid
 from fedcmi_flwr.engines.plan import prepare
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import selected
+from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.strategies.placement import SimulatedNodes
 from fedcmi_flwr.strategies.selected import SelectedFedAvg
 from fedcmi_flwr.study.file import read_study
@@ -86,7 +86,7 @@ def write_task(folder: Path) -> NDArray[np.float32]:
     x, y = population.dataset.x.astype(np.float32) / 255, population.dataset.y
     drawn = np.array(population.records(0, range(len(member.roster))))
     seats, rounds = np.flatnonzero(member.roster.takes_part), range(1, study.train.rounds + 1)
-    rows = np.array([drawn[seat][selected(study, 0, seat, 2 * size)] for seat in seats])
+    rows = np.array([drawn[seat][sampler(study).selected(0, seat, 2 * size)] for seat in seats])
     order = [
         [
             np.concatenate(batches(study.train, size, generator(0, Purpose.TASK, 0, round_, seat)))

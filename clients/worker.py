@@ -19,7 +19,7 @@ from fedcmi_flwr.clients.trainers.sequential import SequentialTrainer
 from fedcmi_flwr.models.builtin import Network
 from fedcmi_flwr.models.layout import State
 from fedcmi_flwr.models.loader import seeded
-from fedcmi_flwr.sampling.designs import draw_of, selected
+from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, integer
@@ -172,9 +172,9 @@ class Worker:
     def _seats_of(self, order: Request) -> list[_Seat]:
         run = order.run
         if new := [seat for seat in order.seats if (run, seat) not in self._seats]:
-            records = self.population.records(draw_of(self.study.design, run), new)
+            records = self.population.records(sampler(self.study).draw(run), new)
             for seat, rows in zip(new, records, strict=True):
-                trained = rows[selected(self.study, run, seat, len(rows))]
+                trained = rows[sampler(self.study).selected(run, seat, len(rows))]
                 self._seats[run, seat] = _Seat(rows, trained)
         return [self._seats[run, seat] for seat in order.seats]
 

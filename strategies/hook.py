@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedcmi_flwr.ledger import LedgerWriter, Role, Run, Table
-from fedcmi_flwr.sampling.designs import selected
+from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.strategies.state import RunState
 from fedcmi_flwr.wire.requests import Reply
 
@@ -23,12 +23,14 @@ class LossHook:
         if round_ < member.study.train.rounds:
             return
         table = _table(member)
-        if reason := _blown_up(member, table):
-            self.diverged(member, reason)
-            return
+        schema = member.pool_info.schema
+        guessing = 0.0 if schema.classes is None else math.log(schema.outputs)
+        untrained = max(member.untrained_loss, guessing)
         rounds = np.array(member.study.evaluated_rounds)
         losses = {name: np.stack(rows) for name, rows in member.losses.items()}
-        self._finish(member, Run(member.run, member.roster.draw, table, rounds, losses))
+        self._finish(
+            member, Run(member.run, member.roster.draw, table, rounds, losses, untrained=untrained)
+        )
 
     def diverged(self, member: RunState, reason: str) -> None:
         table = Table(**{name: column[:0] for name, column in vars(_table(member)).items()})
@@ -43,12 +45,15 @@ class LossHook:
 def _table(member: RunState) -> Table:
     roster, study = member.roster, member.study
     chosen = np.concatenate(
-        [selected(study, member.run, seat, size) for seat, size in enumerate(roster.sizes.tolist())]
+        [
+            sampler(study).selected(member.run, seat, size)
+            for seat, size in enumerate(roster.sizes.tolist())
+        ]
     )
     seat = np.repeat(np.arange(len(roster)), roster.sizes)
     sizes, trained = roster.sizes[seat], roster.trained[seat]
     role = Role.of(roster.takes_part[seat], chosen)
-    place = np.full(len(role), -1) if study.design.kind == "split" else np.arange(len(role))
+    place = np.full(len(role), -1) if not study.design.is_supersample else np.arange(len(role))
     return Table(
         record=member.records.astype(np.int64),
         client=roster.clients[seat].astype(np.int32),
@@ -56,15 +61,3 @@ def _table(member: RunState) -> Table:
         weight=(sizes / np.where(chosen, trained, sizes - trained)).astype(np.float32),
         place=place.astype(np.int32),
     )
-
-
-def _blown_up(member: RunState, table: Table) -> str | None:
-    """A loss can explode without overflowing, and would then pass for an enormous gap."""
-    schema = member.pool_info.schema
-    last = member.losses[schema.training_loss][-1]
-    final = float(last[table.role == Role.TRAIN].mean(dtype=np.float64))
-    guessing = 0.0 if schema.classes is None else math.log(schema.outputs)
-    start = max(member.untrained_loss, guessing)
-    if final <= member.study.train.diverged_above * start or not start:
-        return None
-    return f"its training loss rose from {start:.3g} to {final:.3g}"

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedcmi_flwr.errors import RunError
-from fedcmi_flwr.sampling.designs import training_seats
+from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.strategies.aggregators import Answered
 from fedcmi_flwr.strategies.exchange import check_answer
 from fedcmi_flwr.strategies.hook import LossHook
@@ -40,7 +40,7 @@ class SelectedFedAvg(Strategy):
     ) -> Iterable[Message]:
         self._arrays, orders = arrays, []
         for member in self._active():
-            seats = training_seats(member.study, member.roster, member.run, server_round)
+            seats = sampler(member.study).training_seats(member.roster, member.run, server_round)
             plain = self._order(member, server_round, seats.tolist(), arrays)
             orders += [(member, order) for order in member.aggregator.orders(plain)]
         return self._messages(orders, config, MessageType.TRAIN)

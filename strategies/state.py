@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.models.layout import State
-from fedcmi_flwr.sampling.designs import Seats, training_seats
+from fedcmi_flwr.sampling.designs import Seats, sampler
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.strategies.adapter import StrategyAdapter, make_strategy
 from fedcmi_flwr.strategies.aggregators import Aggregator, Average, ClippedAverage
@@ -36,7 +36,7 @@ class RunState:
 
 def make_aggregator(study: Study, roster: Seats, state: State, code: dict[str, Code]) -> Aggregator:
     if study.strategy.name != "fedavg":
-        strategy = make_strategy(study, code, len(training_seats(study, roster, 0, 1)))
+        strategy = make_strategy(study, code, len(sampler(study).training_seats(roster, 0, 1)))
         return StrategyAdapter(study, strategy, roster, state.shapes)
     if study.privacy.level == "client":
         return ClippedAverage(study, sum(p.numel() for p in state.trainable.values()))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fedcmi_flwr.ledger import Facts, LedgerWriter, Manifest, PointEntry, Role, Run, Table
+from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.study.keys import Study
 
 ROUNDS = np.array([5, 10])
@@ -47,7 +48,8 @@ def point(settings=None, *, rates=(0.05, 0.15, 0.4), kind="fresh", runs=8, **fac
         section, name = key.split(".")
         keys.setdefault(section, {})[name] = value
     study = Study.model_validate(keys)
-    facts = Facts(**{"data_hash": "h", "losses": LOSSES, "sampling": "dependent", **facts})
+    usual = {"data_hash": "h", "losses": LOSSES, "training_loss": "cross_entropy"}
+    facts = Facts(**usual | {"sampling": "dependent", "design": sampler(study).facts} | facts)
     entry = PointEntry(settings or {}, study.model_dump(), {}, study.design.total_runs, facts)
     return entry, [planted_run(index, study, rates, facts.pool) for index in range(entry.runs)]
 
@@ -71,7 +73,8 @@ def write(path, *points, panels=None):
     if panels is None:
         keys = list(entries[0].settings)
         panels = [{"keys": keys, "points": list(range(len(points)))}] if len(points) > 1 else []
-    with LedgerWriter.open(path, Manifest("planted", entries, panels, {"numpy": "2"})) as ledger:
+    manifest = Manifest("planted", entries, panels, {"numpy": "2"})
+    with LedgerWriter.open(path, manifest, lambda old, new: new) as ledger:
         for at, (_, runs) in enumerate(points):
             for run in runs:
                 ledger.save_run(at, run)

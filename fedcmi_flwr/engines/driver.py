@@ -8,10 +8,11 @@ from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
 
 from fedcmi_flwr.engines.plan import Plan
+from fedcmi_flwr.engines.resuming import merged
 from fedcmi_flwr.ledger import Ledger, LedgerWriter
 from fedcmi_flwr.models.layout import State
 from fedcmi_flwr.models.loader import build_model
-from fedcmi_flwr.sampling.designs import Seats
+from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.loop import Rounds
 from fedcmi_flwr.strategies.placement import Placement
@@ -29,7 +30,7 @@ LARGEST_STACK = 2**30
 
 def train(plan: Plan, grid: Grid, placement: Placement, listener: Listener) -> None:
     job, options = plan.job, plan.job.options
-    with LedgerWriter.open(Path(job.out), plan.manifest) as ledger:
+    with LedgerWriter.open(Path(job.out), plan.manifest, merged) as ledger:
         report_damage(ledger, listener)
         # Real nodes take the job from the app, never from a message.
         config = ConfigRecord({} if options.superlink else {"job": job.model_dump_json()})
@@ -81,7 +82,7 @@ def start_stack(plan: Plan, runs: Runs) -> tuple[list[RunState], ArrayRecord]:
     members, arrays = [], ArrayRecord()
     for point, run in runs:
         study, pool_info = plan.job.studies[point], plan.pools[point]
-        roster = Seats.of(study, pool_info, run)
+        roster = sampler(study).seats(pool_info, run)
         state = State(build_model(study, pool_info.schema, plan.job.code, roster.draw))
         aggregator = make_aggregator(study, roster, state, plan.job.code)
         members.append(RunState(point, run, study, pool_info, roster, aggregator))
@@ -92,7 +93,9 @@ def start_stack(plan: Plan, runs: Runs) -> tuple[list[RunState], ArrayRecord]:
 def _progress(plan: Plan, later: Runs, listener: Listener) -> Callable[[list[RunState], int], None]:
     """Reports the share of the study that is done, counting a round by its records."""
     studies = plan.job.studies
-    records = [int(Seats.of(s, c, 0).sizes.sum()) for s, c in zip(studies, plan.pools, strict=True)]
+    records = [
+        int(sampler(s).seats(c, 0).sizes.sum()) for s, c in zip(studies, plan.pools, strict=True)
+    ]
     work = [count * study.train.rounds for count, study in zip(records, studies, strict=True)]
     total = sum(own * study.design.total_runs for own, study in zip(work, studies, strict=True))
     after = sum(work[point] for point, _ in later)

@@ -18,11 +18,12 @@ from fedcmi_flwr.engines.driver import stacks, start_stack, unfinished
 from fedcmi_flwr.engines.local import flower_logging_to
 from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.engines.preflight import check
+from fedcmi_flwr.engines.resuming import merged
 from fedcmi_flwr.engines.simulation import resources
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import training_seats
+from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import Event, Listener
 from fedcmi_flwr.wire.messages import from_array
@@ -76,7 +77,7 @@ def estimate(job: Job, listener: Listener) -> Cost:
     catalog = Catalog()
     plan = check(job, catalog, listener)
     if ledger := Ledger.find(plan.job.out):
-        ledger.check_study(plan.manifest)
+        merged(ledger, plan.manifest)
     waiting = unfinished(plan, ledger)
     on_flower = options.engine == "flower"
     process = psutil.Process()
@@ -129,7 +130,7 @@ def estimate(job: Job, listener: Listener) -> Cost:
 def _sample(plan: Plan, host: Node, point: int) -> _Sample:
     study = plan.job.studies[point]
     (member,), arrays = start_stack(plan, [(point, 0)])
-    seats = training_seats(study, member.roster, 0, 1).tolist()
+    seats = sampler(study).training_seats(member.roster, 0, 1).tolist()
     plain = Request(point, 0, 1, seats, from_array(arrays[member.key]))
     order = next(iter(member.aggregator.orders(plain)), plain)  # a strategy may send nothing
     everyone = replace(plain, seats=list(range(len(member.roster))))

@@ -18,7 +18,7 @@ from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.ledger import LedgerWriter
 from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import Seats
+from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study
@@ -96,7 +96,7 @@ def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[P
             "data.source: real nodes scale a table themselves, so name a folder with a file for "
             "each node, and declare data.scaling"
         )
-    seats = len(Seats.of(study, population.pool_info, 0))
+    seats = len(sampler(study).seats(population.pool_info, 0))
     for seat, rows in enumerate(population.records(0, range(seats))):
         y = dataset.y[rows]
         files.append(folder / f"client-{seat:02d}.npz")

@@ -6,6 +6,7 @@ from fedcmi_flwr.engines.deployment import Outcome, check_deployable, deploy
 from fedcmi_flwr.engines.driver import report_damage, unfinished
 from fedcmi_flwr.engines.local import run_locally
 from fedcmi_flwr.engines.preflight import check
+from fedcmi_flwr.engines.resuming import merged
 from fedcmi_flwr.engines.simulation import simulate
 from fedcmi_flwr.errors import RunError
 from fedcmi_flwr.ledger import LedgerWriter
@@ -22,7 +23,7 @@ def launch(job: Job, listener: Listener) -> Path | Outcome:
     plan = check(job, catalog, listener)
     out = Path(plan.job.out)
     # The process that trains takes the lock again. This is to refuse a ledger before Flower starts.
-    with LedgerWriter.open(out, plan.manifest) as ledger:
+    with LedgerWriter.open(out, plan.manifest, merged) as ledger:
         report_damage(ledger, listener)
         waiting = unfinished(plan, ledger)
     try:

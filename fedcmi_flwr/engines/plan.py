@@ -16,7 +16,7 @@ from fedcmi_flwr.models.check import check_fit
 from fedcmi_flwr.models.layout import State
 from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import Seats, training_seats
+from fedcmi_flwr.sampling.designs import Seats, sampler
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.strategies.state import make_aggregator
 from fedcmi_flwr.study.job import Job
@@ -54,7 +54,7 @@ def plan_for(job: Job, pools: list[PoolInfo]) -> Plan:
     entries, run_bytes = [], []
     for point, pool_info in zip(job.study_file.points, pools, strict=True):
         study, schema = point.study, pool_info.schema
-        roster, model = Seats.of(study, pool_info, 0), build_model(study, schema, job.code)
+        roster, model = sampler(study).seats(pool_info, 0), build_model(study, schema, job.code)
         run_bytes.append(_run_bytes(job, study, roster, model))
         batch = math.inf if study.train.batch_size == "full" else study.train.batch_size
         check_fit(model, study.model.name, schema, int(min(batch, roster.trained.min())))
@@ -69,7 +69,7 @@ def _run_bytes(job: Job, study: Study, roster: Seats, model: nn.Module) -> int:
     """The memory that one run takes in a stack, which must be within the budget."""
     state, updates = State(model), 1
     if make_aggregator(study, roster, state, job.code).reduce == "each":
-        updates = len(training_seats(study, roster, 0, 1))
+        updates = len(sampler(study).training_seats(roster, 0, 1))
     if job.options.superlink:
         updates = len(roster)
     weights = 4 * state.read().numel() * (COPIES + 4 * (updates - 1))

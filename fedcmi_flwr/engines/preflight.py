@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedcmi_flwr.clients.node import choose_device
 from fedcmi_flwr.engines.plan import Plan, prepare
+from fedcmi_flwr.engines.resuming import difference
 from fedcmi_flwr.engines.simulation import check_cluster, resources
 from fedcmi_flwr.ledger import Ledger, PointEntry
 from fedcmi_flwr.sampling.catalog import Catalog
@@ -39,7 +40,7 @@ def with_ledger(plan: Plan) -> Plan:
 
     def fits(path: Path) -> bool:
         ledger = Ledger.find(path)
-        return ledger is None or ledger.manifest.difference(plan.manifest) is None
+        return ledger is None or difference(ledger.manifest, plan.manifest) is None
 
     name = plan.manifest.name
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))

@@ -15,6 +15,13 @@ def flatten(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value
 
 
+def dig(keys: Any, dotted: str) -> Any:
+    """The value at a dotted key of nested tables, or None."""
+    for part in dotted.split("."):
+        keys = keys.get(part) if isinstance(keys, dict) else None
+    return keys
+
+
 def plain(value: Any) -> Any:
     """A result as strict JSON values, without its private fields. What is not finite is None."""
     if is_dataclass(value):

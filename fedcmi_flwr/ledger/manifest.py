@@ -1,23 +1,39 @@
 """What a ledger says about its study."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, Self
 
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.ledger import format_1
 
-FORMAT = 1
+FORMAT = 2
+# Facts that can be long and that points share. The file holds each distinct list once.
+_LISTS = ("pool", "left_out", "features")
+
+
+@dataclass(frozen=True)
+class DesignFacts:
+    """What analysis needs to know of a design, so that it never needs its name."""
+
+    supersample: bool = True  # otherwise clients may differ in size, and there are no bounds
+    unit: Literal["draw", "run"] = "draw"  # what is independent of the others
+    paired: bool = False  # a draw's two runs count only together
+    repeats: bool = False  # runs repeat a draw and V, as the paper's estimator needs
+    audit: bool = False  # all runs have one draw
 
 
 @dataclass(frozen=True)
 class Facts:
-    """What was true of a point's data. It decides which claims the analysis may make."""
+    """What was true of a point's data and training. It decides what the analysis may claim."""
 
     data_hash: str
     # The stored losses with their [lowest, highest] values, the default first. None is unbounded.
     losses: dict[str, list[float | None]]
+    training_loss: str
     # Clients are drawn independently, drawn with ties between them, or chosen from a fixed pool.
     sampling: Literal["independent", "dependent", "pool"]
+    design: DesignFacts = DesignFacts()
     # A pool's clients by name. A run's `client` column indexes this; without a pool it is the seat.
     pool: list[str] | None = None
     left_out: list[str] = field(default_factory=list)
@@ -27,13 +43,32 @@ class Facts:
     embedding: str | None = None
     # Some clients of the first draw, as {"client": name, "labels": counts, "records": a few ids}.
     preview: list[dict[str, Any]] = field(default_factory=list)
+    # By loss, the risk of always giving the most common label, the labels' shares, or their mean.
+    trivial: dict[str, float] = field(default_factory=dict)
     # The guarantees over the whole training, as `theory.privacy.limits` takes them.
     privacy: dict[str, Any] | None = None
+    # Under record-level privacy, format 1 trained some models on wrong gradients.
+    gradients: Literal["sound", "unchecked", "wrong"] = "sound"
+    # Each client is scored on the shared model, with its personal tensors, or after adapting. In
+    # the last two cases every loss NAME has a twin `shared.NAME`, which is the shared model's.
+    scored: Literal["shared", "personal", "adapted"] = "shared"
+    trainer: str = ""
+    fingerprint: list[float] = field(default_factory=list)  # of the untrained model
     warnings: list[str] = field(default_factory=list)
+    later: dict[str, Any] = field(default_factory=dict)  # facts of a later release, kept as read
 
-    @property
-    def training_loss(self) -> str:
-        return [*self.losses][-1]
+    def to_keys(self, lists: dict[tuple[str, ...], int]) -> dict[str, Any]:
+        keys = {**self.later, **vars(self), "design": asdict(self.design)}
+        for name in _LISTS:
+            if keys[name] is not None:
+                keys[name] = lists.setdefault(tuple(keys[name]), len(lists))
+        return {name: value for name, value in keys.items() if name != "later"}
+
+    @classmethod
+    def from_keys(cls, keys: dict[str, Any], lists: list[list[str]]) -> Self:
+        keys = keys | {name: lists[keys[name]] for name in _LISTS if type(keys.get(name)) is int}
+        known = _known(cls, keys) | {"design": DesignFacts(**_known(DesignFacts, keys["design"]))}
+        return cls(**known, later={name: keys[name] for name in keys if name not in known})
 
 
 @dataclass(frozen=True)
@@ -43,6 +78,7 @@ class PointEntry:
     identity: dict[str, Any]  # the dotted keys and hashes that must match to resume
     runs: int  # how many were asked for
     facts: Facts
+    digest: str = ""  # of the identity. Each run's file holds it too
 
 
 @dataclass(frozen=True)
@@ -50,11 +86,14 @@ class Manifest:
     name: str
     points: list[PointEntry]
     panels: list[dict[str, Any]]  # {"keys": swept keys, "points": positions}
-    versions: dict[str, str]
-    format: int = FORMAT
+    versions: dict[str, str]  # for each library, all that have written here, between commas
+    format: int = FORMAT  # that of the file. In memory, every manifest has the latest form
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=1, ensure_ascii=False, allow_nan=False)
+        lists: dict[tuple[str, ...], int] = {}
+        points = [{**vars(point), "facts": point.facts.to_keys(lists)} for point in self.points]
+        keys = {**vars(self), "format": FORMAT, "points": points, "lists": list(lists)}
+        return json.dumps(keys, indent=1, ensure_ascii=False, allow_nan=False)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -64,21 +103,14 @@ class Manifest:
                 f"the ledger has format {keys['format']}, and this fedcmi reads formats up to "
                 f"{FORMAT}. Upgrade fedcmi to open it."
             )
-        points = [PointEntry(**{**p, "facts": Facts(**p["facts"])}) for p in keys["points"]]
-        return cls(**{**keys, "points": points})
+        points, lists = [], keys.get("lists", [])
+        for point in (
+            map(format_1.upgraded, keys["points"]) if keys["format"] < 2 else keys["points"]
+        ):
+            facts = Facts.from_keys(point["facts"], lists)
+            points.append(PointEntry(**_known(PointEntry, point) | {"facts": facts}))
+        return cls(**_known(cls, keys) | {"points": points})
 
-    def difference(self, other: "Manifest") -> str | None:
-        """The first way in which `other` is a different study, in words."""
-        if len(self.points) != len(other.points):
-            return f"it has {len(self.points)} points, not {len(other.points)}"
-        for mine, theirs in zip(self.points, other.points, strict=True):
-            keys = mine.identity.keys() | theirs.identity.keys()
-            # A callable's own digest is better than the one in its name, but a ledger may lack it.
-            for section in ("model", "strategy"):
-                both = all(f"{section}.digest" in point.identity for point in (mine, theirs))
-                keys.discard(f"{section}.name" if both else f"{section}.digest")
-            for key in sorted(keys):
-                old, new = (p.identity.get(key, "the default") for p in (mine, theirs))
-                if old != new:
-                    return f"its {key} is {old}, not {new}"
-        return None
+
+def _known(kind: Any, keys: dict[str, Any]) -> dict[str, Any]:
+    return {own.name: keys[own.name] for own in fields(kind) if own.name in keys}

@@ -40,7 +40,12 @@ class Run:
     table: Table
     rounds: NDArray[np.int64]
     losses: dict[str, NDArray[Any]]  # each [evaluated round, record]
-    diverged: str = ""  # the reason; such a run has no rounds and no losses
+    diverged: str = ""  # why it has no rounds and no losses, as after an overflow
+    # The training loss of the untrained model, or of guessing if that is more. Analysis judges
+    # divergence by it. It is 0 where it is unknown.
+    untrained: float = 0.0
+    warnings: tuple[str, ...] = ()  # of what showed only in training
+    digest: str = ""  # of its point's identity
 
     def at(self, loss: str, round_: int) -> NDArray[Any]:
         """Each record's loss at an evaluated round."""
@@ -51,6 +56,9 @@ class Run:
             "index": np.array(self.index),
             "draw": np.array(self.draw),
             "diverged": np.array(self.diverged),
+            "untrained": np.array(self.untrained),
+            "warnings": np.array(self.warnings, str),
+            "digest": np.array(self.digest),
             "rounds": self.rounds,
             **vars(self.table),
             **{f"loss.{name}": values for name, values in self.losses.items()},
@@ -66,6 +74,9 @@ class Run:
             rounds=arrays["rounds"],
             losses={name: arrays[f"loss.{name}"] for name in names if loss in (None, name)},
             diverged=str(arrays["diverged"]),
+            untrained=float(arrays.get("untrained", 0.0)),
+            warnings=tuple(map(str, arrays.get("warnings", ()))),
+            digest=str(arrays.get("digest", "")),
         )
 
 

@@ -3,7 +3,7 @@
 import io
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -43,7 +43,7 @@ class Ledger:
             self.manifest = Manifest.from_json(file.read_text(encoding="utf-8"))
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from None
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, LookupError, TypeError) as error:
             raise InputError(f"{file} is damaged: {error!r}") from None
 
     @staticmethod
@@ -54,12 +54,6 @@ class Ledger:
     def digest(self) -> str:
         """Tells whether two hosts see the same ledger."""
         return file_digest(self.path / MANIFEST)
-
-    def check_study(self, manifest: Manifest) -> None:
-        if difference := self.manifest.difference(manifest):
-            raise InputError(
-                f"{self.path} holds a different study: {difference}. Choose a new --out."
-            )
 
     def run_file(self, point: int, run: int) -> Path:
         return self.path / "runs" / f"point-{point}" / f"run-{run:05d}.npz"
@@ -74,11 +68,17 @@ class Ledger:
         content = _read(file)
         try:
             with np.load(content, allow_pickle=False) as arrays:
-                return Run.from_arrays(arrays, loss)
+                found = Run.from_arrays(arrays, loss)
         except DAMAGE:
             raise InputError(
                 f"{file} is damaged. Repeat the `fedcmi run` command to redo that run."
             ) from None
+        if found.index != run or found.digest not in ("", self.manifest.points[point].digest):
+            raise InputError(
+                f"{file} belongs to another study or run. Move it away, and repeat the "
+                "`fedcmi run` command."
+            )
+        return found
 
     def runs(self, point: int, *, loss: str | None = None) -> list[Run]:
         """A point's finished runs in order, diverged ones included."""
@@ -90,11 +90,13 @@ class LedgerWriter(Ledger):
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path, manifest: Manifest) -> Iterator["LedgerWriter"]:
-        """Create the ledger, or reopen it if it holds the same study."""
+    def open(
+        cls, path: Path, manifest: Manifest, merge: Callable[[Ledger, Manifest], Manifest]
+    ) -> Iterator["LedgerWriter"]:
+        """Create the ledger, or reopen it with the manifest that `merge` makes of the two."""
         with cls.locked(path):
             if existing := Ledger.find(path):
-                manifest = _merged(existing, manifest)
+                manifest = merge(existing, manifest)
             with _atomic(path / MANIFEST) as file:
                 file.write(manifest.to_json().encode())
             yield cls(path)
@@ -135,6 +137,7 @@ class LedgerWriter(Ledger):
         return damaged
 
     def save_run(self, point: int, run: Run) -> None:
+        run = replace(run, digest=self.manifest.points[point].digest)
         with _atomic(self.run_file(point, run.index)) as file:
             np.savez_compressed(file, allow_pickle=False, **run.to_arrays())
 
@@ -161,14 +164,6 @@ def _read(file: Path) -> io.BytesIO:
         return io.BytesIO(file.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
-
-
-def _merged(ledger: Ledger, manifest: Manifest) -> Manifest:
-    ledger.check_study(manifest)
-    pairs = zip(ledger.manifest.points, manifest.points, strict=True)
-    return replace(
-        manifest, points=[replace(new, runs=max(old.runs, new.runs)) for old, new in pairs]
-    )
 
 
 @contextmanager

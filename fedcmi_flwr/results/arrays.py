@@ -41,9 +41,7 @@ def from_arrays(arrays: Mapping[str, ArrayLike], origin: str) -> Selection:
         settings={},
         design=None,
         population={"clients": clients, "samples": samples},
-        facts=Facts(
-            data_hash="", losses={"loss": [0.0, 1.0]}, sampling="dependent", warnings=warnings
-        ),
+        facts=Facts("", {"loss": [0.0, 1.0]}, "loss", sampling="dependent", warnings=warnings),
         loss="loss",
         round=0,
         runs=runs,

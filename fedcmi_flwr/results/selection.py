@@ -1,14 +1,14 @@
 """Which of a point's runs count, and which of their losses."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.ledger import Facts, Ledger, Run, Supersample, supersample
+from fedcmi_flwr.ledger import Facts, Ledger, PointEntry, Role, Run, Supersample, supersample
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,10 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
     stored = list(entry.facts.losses)
     if loss is not None and loss not in stored:
         raise InputError(f"{ledger.path} has no loss {loss!r}. It stores {', '.join(stored)}.")
-    finished = ledger.runs(point, loss=loss or stored[0])
+    finished = [
+        _judged(ledger.run(point, index), entry, loss or stored[0])
+        for index in ledger.finished(point)
+    ]
     design = entry.study["design"]["kind"]
     runs = [run for run in finished if not run.diverged]
     if design == "mirror":
@@ -73,3 +76,18 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
         diverged=[run for run in finished if run.diverged],
         unfinished=max(entry.runs - len(finished), 0),
     )
+
+
+def _judged(run: Run, entry: PointEntry, loss: str) -> Run:
+    """The run with that loss alone, or as diverged.
+
+    A loss can explode without overflowing, and would then pass for an enormous gap.
+    """
+    if run.diverged:
+        return run
+    last = run.losses[entry.facts.training_loss][-1]
+    final = float(last[run.table.role == Role.TRAIN].mean(dtype=np.float64))
+    if final > entry.study["train"]["diverged_above"] * run.untrained > 0:
+        reason = f"its training loss rose from {run.untrained:.3g} to {final:.3g}"
+        return replace(run, losses={}, diverged=reason)
+    return replace(run, losses={loss: run.losses[loss]})

@@ -1,6 +1,7 @@
 """Builds each point's population, reading and scaling the data once for all that share it."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -28,10 +29,21 @@ class Catalog:
         self._populations: dict[str, Population] = {}
 
     def population(self, study: Study) -> Population:
-        key = study.model_dump_json(include={"seed", "data", "population", "design"})
+        key = _key(study)
         if key not in self._populations:
             self._populations[key] = self._build(study)
         return self._populations[key]
+
+    def keep(self, studies: Sequence[Study]) -> None:
+        """Forget what these studies do not use, or a sweep would keep a table for each point."""
+        keys, files = set(map(_key, studies)), {study.data.model_dump_json() for study in studies}
+        self._populations = {key: own for key, own in self._populations.items() if key in keys}
+        used = {population.dataset for population in self._populations.values()}
+        self._datasets = {
+            (file, fit_on): dataset
+            for (file, fit_on), dataset in self._datasets.items()
+            if dataset in used or (file in files and fit_on is None)
+        }
 
     def _build(self, study: Study) -> Population:
         raw = self._dataset(study, None)
@@ -96,6 +108,10 @@ class NodeCatalog(Catalog):
         return OwnFile(study, standardize(dataset, study.data, NO_ROWS), "declared", self._name)
 
 
+def _key(study: Study) -> str:
+    return study.model_dump_json(include={"seed", "data", "population", "design"})
+
+
 def _check_scaling(study: Study, dataset: Dataset) -> None:
     if study.data.scaling and not (dataset.features and study.data.standardize):
         raise InputError("data.scaling is for the columns of a table, with data.standardize = true")
@@ -119,7 +135,9 @@ def _plan_scaling(study: Study, dataset: Dataset, groups: dict[str, Rows]) -> tu
     if not undeclared(dataset, study.data):
         return "declared", NO_ROWS
     population = study.population
-    if population.partition == "semantic" or (population.is_pool and study.design.kind == "split"):
+    if population.partition == "semantic" or (
+        population.is_pool and not study.design.is_supersample
+    ):
         return "whole-file", NO_ROWS  # these use every record
     needed = 4 * population.clients * population.samples
     needed = least_records(study) if population.is_pool else needed

@@ -5,15 +5,19 @@ are its n pairs, flattened. All of this follows from the seed, so the server and
 on it without sending it.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcmi_flwr.ledger.manifest import DesignFacts
 from fedcmi_flwr.sampling.pool_info import PoolInfo
-from fedcmi_flwr.study.keys import DesignKeys, Study
+from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, generator
+
+Integers, Mask = NDArray[np.int64], NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -21,82 +25,162 @@ class Seats:
     """One run's seats."""
 
     draw: int
-    clients: NDArray[np.int64]  # each seat's position in the pool; without a pool, the seat itself
-    sizes: NDArray[np.int64]  # each seat's records, held-out ones included
-    trained: NDArray[np.int64]  # how many of them it would train on
-    takes_part: NDArray[np.bool_]
-
-    @classmethod
-    def of(cls, study: Study, pool_info: PoolInfo, run: int) -> Self:
-        draw = draw_of(study.design, run)
-        if pool_info.names:
-            clients = seat_clients(study, len(pool_info.names), draw)
-        else:
-            clients = np.arange(2 * study.population.clients)
-        if study.design.kind == "split":
-            sizes = np.full(len(clients), 2 * study.population.samples)
-            sizes = np.array(pool_info.sizes)[clients] if pool_info.names else sizes
-            trained = np.array([size - _share(study.design.holdout, size) for size in sizes])
-            order = generator(study.seed, Purpose.V, draw).permutation(len(clients))
-            return cls(
-                draw, clients, sizes, trained, order >= _share(study.design.unseen, len(order))
-            )
-        trained = np.full(len(clients), study.population.samples)
-        return cls(draw, clients, 2 * trained, trained, _one_of_each_pair(_bits_v(study, run)))
+    clients: Integers  # each seat's position in the pool; without a pool, the seat itself
+    sizes: Integers  # each seat's records, held-out ones included
+    trained: Integers  # how many of them it would train on
+    takes_part: Mask
 
     def __len__(self) -> int:
         return len(self.clients)
 
 
-def draw_of(design: DesignKeys, run: int) -> int:
-    if design.kind == "audit":
+@dataclass(frozen=True)
+class Sampler(ABC):
+    """A design: who takes part in each run, with which records.
+
+    Example:
+        class Halves(Split):  # then name it in SAMPLERS, and in `design.kind`
+            def selected(self, run, seat, size):
+                return self._rng(Purpose.U, run, seat).permutation(size) < size // 2
+    """
+
+    study: Study
+    facts: ClassVar[DesignFacts] = DesignFacts()  # all that analysis learns of it
+
+    def draw(self, run: int) -> int:
+        """Runs that share a draw have the same clients, records and initial weights."""
+        return run
+
+    @abstractmethod
+    def clients(self, pool_size: int, draw: int) -> Integers:
+        """The clients of a pool that a draw seats."""
+
+    @abstractmethod
+    def seats(self, pool: PoolInfo, run: int) -> Seats:
+        """What the server needs to know of a run."""
+
+    @abstractmethod
+    def records(self, available: int, draw: int, seat: int) -> Integers:
+        """The positions, among its own records, that a pool's client brings to a draw."""
+
+    @abstractmethod
+    def selected(self, run: int, seat: int, size: int) -> Mask:
+        """Which of a seat's records it trains on if it takes part: those that U selects."""
+
+    def training_seats(self, seats: Seats, run: int, round_: int) -> Integers:
+        """The seats that train in a round: all that take part, or `train.fraction` of them."""
+        taking_part, fraction = np.flatnonzero(seats.takes_part), self.study.train.fraction
+        if fraction == 1:
+            return taking_part
+        count = max(1, round(fraction * len(taking_part)))
+        rng = self._rng(Purpose.FRACTION, run, round_)
+        return np.sort(rng.choice(taking_part, count, replace=False))
+
+    def _seated(self, pool: PoolInfo, draw: int) -> Integers:
+        if pool.names:
+            return self.clients(len(pool.names), draw)
+        return np.arange(2 * self.study.population.clients)
+
+    def _rng(self, purpose: Purpose, *position: int) -> np.random.Generator:
+        return generator(self.study.seed, purpose, *position)
+
+
+class Fresh(Sampler):
+    """A supersample, with its own V and U, for each run."""
+
+    def clients(self, pool_size: int, draw: int) -> Integers:
+        count = 2 * self.study.population.clients  # their random order is what pairs them
+        return self._rng(Purpose.CLIENTS, draw).choice(pool_size, count, replace=False)
+
+    def seats(self, pool: PoolInfo, run: int) -> Seats:
+        clients = self._seated(pool, self.draw(run))
+        trained = np.full(len(clients), self.study.population.samples)
+        return Seats(self.draw(run), clients, 2 * trained, trained, _one_of_each(self._v(run)))
+
+    def records(self, available: int, draw: int, seat: int) -> Integers:
+        count = 2 * self.study.population.samples
+        return self._rng(Purpose.RECORDS, draw, seat).choice(available, count, replace=False)
+
+    def selected(self, run: int, seat: int, size: int) -> Mask:
+        return _one_of_each(self._rng(Purpose.U, run, seat).integers(2, size=size // 2))
+
+    def _v(self, run: int) -> Integers:
+        return self._rng(Purpose.V, run).integers(2, size=self.study.population.clients)
+
+
+class Mirror(Fresh):
+    """Each draw and U, trained with V and with 1 - V."""
+
+    facts = DesignFacts(paired=True)
+
+    def draw(self, run: int) -> int:
+        return run // 2
+
+    def selected(self, run: int, seat: int, size: int) -> Mask:
+        return super().selected(self.draw(run), seat, size)
+
+    def _v(self, run: int) -> Integers:
+        return super()._v(self.draw(run)) ^ run % 2
+
+
+class Paper(Fresh):
+    """Few draws with one V each, and many U."""
+
+    facts = DesignFacts(repeats=True)
+
+    def draw(self, run: int) -> int:
+        return run // self.study.design.repeats
+
+    def _v(self, run: int) -> Integers:
+        return super()._v(self.draw(run))
+
+
+class Audit(Fresh):
+    """One draw. Given that draw, its runs are independent."""
+
+    facts = DesignFacts(unit="run", audit=True)
+
+    def draw(self, run: int) -> int:
         return 0
-    return run // {"mirror": 2, "paper": design.repeats}.get(design.kind, 1)
 
 
-def seat_clients(study: Study, pool_size: int, draw: int) -> NDArray[np.int64]:
-    """The clients of a pool that a draw seats. Their random order is what pairs them."""
-    if study.design.kind == "split":
+class Split(Sampler):
+    """All clients with all their records, of which a share of each is held out."""
+
+    facts = DesignFacts(supersample=False, unit="run")
+
+    def clients(self, pool_size: int, draw: int) -> Integers:
         return np.arange(pool_size)
-    rng = generator(study.seed, Purpose.CLIENTS, draw)
-    return rng.choice(pool_size, 2 * study.population.clients, replace=False)
 
+    def seats(self, pool: PoolInfo, run: int) -> Seats:
+        design, clients = self.study.design, self._seated(pool, run)
+        sizes = np.array(pool.sizes or [2 * self.study.population.samples] * len(clients))
+        trained = np.array([size - _share(design.holdout, size) for size in sizes])
+        order = self._rng(Purpose.V, run).permutation(len(clients))
+        return Seats(run, clients, sizes, trained, order >= _share(design.unseen, len(order)))
 
-def seat_records(study: Study, available: int, draw: int, seat: int) -> NDArray[np.int64]:
-    """The positions, among its own records, that a pool's client brings to a draw."""
-    if study.design.kind == "split":
+    def records(self, available: int, draw: int, seat: int) -> Integers:
         return np.arange(available)
-    rng = generator(study.seed, Purpose.RECORDS, draw, seat)
-    return rng.choice(available, 2 * study.population.samples, replace=False)
+
+    def selected(self, run: int, seat: int, size: int) -> Mask:
+        held_out = _share(self.study.design.holdout, size)
+        return self._rng(Purpose.U, run, seat).permutation(size) >= held_out
 
 
-def selected(study: Study, run: int, seat: int, size: int) -> NDArray[np.bool_]:
-    """Which of a seat's records it trains on if it takes part: those that U selects."""
-    design = study.design
-    rng = generator(study.seed, Purpose.U, run // 2 if design.kind == "mirror" else run, seat)
-    if design.kind == "split":
-        return rng.permutation(size) >= _share(design.holdout, size)
-    return _one_of_each_pair(rng.integers(2, size=size // 2))
+SAMPLERS: dict[str, type[Sampler]] = {
+    "fresh": Fresh,
+    "mirror": Mirror,
+    "paper": Paper,
+    "audit": Audit,
+    "split": Split,
+}
 
 
-def training_seats(study: Study, roster: Seats, run: int, round_: int) -> NDArray[np.int64]:
-    """The seats that train in a round: all that take part, or `train.fraction` of them."""
-    taking_part = np.flatnonzero(roster.takes_part)
-    if study.train.fraction == 1:
-        return taking_part
-    count = max(1, round(study.train.fraction * len(taking_part)))
-    rng = generator(study.seed, Purpose.FRACTION, run, round_)
-    return np.sort(rng.choice(taking_part, count, replace=False))
+def sampler(study: Study) -> Sampler:
+    return SAMPLERS[study.design.kind](study)
 
 
-def _bits_v(study: Study, run: int) -> NDArray[np.int64]:
-    kind = study.design.kind
-    position = run if kind == "audit" else draw_of(study.design, run)
-    bits = generator(study.seed, Purpose.V, position).integers(2, size=study.population.clients)
-    return 1 - bits if kind == "mirror" and run % 2 else bits
-
-
-def _one_of_each_pair(bits: NDArray[np.int64]) -> NDArray[np.bool_]:
+def _one_of_each(bits: Integers) -> Mask:
     return (bits[:, None] == np.arange(2)).ravel()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedcmi_flwr.data.dataset import Dataset, Schema
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.sampling.designs import draw_of, seat_clients, seat_records
+from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.sampling.partitions import Rows, ShortageError, partition
 from fedcmi_flwr.sampling.pool_info import PoolInfo, Scaling
 from fedcmi_flwr.study.keys import Study
@@ -65,7 +65,7 @@ class Synthetic(Population):
     @property
     def _draws(self) -> range:
         design = self.study.design
-        return range(draw_of(design, design.total_runs - 1) + 1)
+        return range(sampler(self.study).draw(design.total_runs - 1) + 1)
 
     def _draw(self, draw: int, **sizes: int) -> Rows:
         population = self.study.population.model_copy(update=sizes)
@@ -104,9 +104,9 @@ class Pool(Population):
 
     def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
         pool = list(self._eligible.values())
-        seated = seat_clients(self.study, len(pool), draw)
+        seated = sampler(self.study).clients(len(pool), draw)
         owned = {seat: pool[seated[seat]] for seat in seats}
-        return [rows[seat_records(self.study, len(rows), draw, s)] for s, rows in owned.items()]
+        return [rows[sampler(self.study).records(len(rows), draw, s)] for s, rows in owned.items()]
 
     @cached_property
     def pool_info(self) -> PoolInfo:
@@ -140,7 +140,7 @@ class OwnFile(Population):
     name: str
 
     def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
-        return [seat_records(self.study, len(self.dataset.y), draw, seat) for seat in seats]
+        return [sampler(self.study).records(len(self.dataset.y), draw, seat) for seat in seats]
 
     @cached_property
     def pool_info(self) -> PoolInfo:
@@ -151,12 +151,12 @@ class OwnFile(Population):
 
 def least_clients(study: Study) -> int:
     """How many clients a pool needs."""
-    return 2 if study.design.kind == "split" else 2 * study.population.clients
+    return 2 if not study.design.is_supersample else 2 * study.population.clients
 
 
 def least_records(study: Study) -> int:
     """How many records a pool's client needs to be drawn."""
-    needed = 2 if study.design.kind == "split" else 2 * study.population.samples
+    needed = 2 if not study.design.is_supersample else 2 * study.population.samples
     return max(needed, study.population.min_records or 0)
 
 

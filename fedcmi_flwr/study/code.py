@@ -22,6 +22,7 @@ class Code(Section):
 
     digest: str  # changes when the factory's code does
     fine_digest: str | None = None  # of a callable: also when the values that it uses do
+    sources_digest: str | None = None
     source: str | None = None  # of `file.py:build`
     packed: str | None = None  # a callable, packed by this program and never read from a file
 

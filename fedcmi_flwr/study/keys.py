@@ -1,30 +1,51 @@
 """A study as frozen, validated values. `docs/study.md` explains every key."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.study.data_keys import SOURCES_WITHOUT_CLIENTS, DataKeys
-from fedcmi_flwr.study.traits import Count, Pair, Positive, Section, Share
+from fedcmi_flwr.study.traits import Count, Key, Pair, Positive, Section, Share, only_with
 
 
 def is_embedding_file(embedding: str) -> bool:
     return embedding.lower().endswith(".npy")
 
 
+def is_reference(name: object) -> bool:
+    """Whether a key's value names users' code, as `file.py:build` or `module:build`."""
+    return isinstance(name, str) and ":" in name
+
+
+SIZED = Key(
+    applies=lambda study: study.design.is_supersample or not study.population.is_pool,
+    needs="a design that draws clients. This one takes all of a pool's, with all their records",
+)
+POOLS = only_with("population.partition", "natural", "semantic")
+SEMANTIC = only_with("population.partition", "semantic")
+PRIVATE = replace(
+    only_with("privacy.level", "record", "client"),
+    needs='privacy.level = "record" or "client". As it is, THIS STUDY HAS NO PRIVACY AT ALL',
+)
+
+
 class PopulationKeys(Section):
     partition: Literal["iid", "shards", "classes", "dirichlet", "natural", "semantic"]
-    clients: Count = 20
-    samples: Count = 20
-    min_records: Annotated[int, Field(ge=2)] | None = None
-    independent: bool = False
-    alpha: Positive = 0.5
-    # Semantic partitions
-    pool: Annotated[int, Field(ge=2)] = 100
-    embedding: str = "pca"
-    dimensions: Count = 32
-    clustering: Literal["kmeans", "gmm"] = "kmeans"
+    clients: Annotated[Count, SIZED] = 20
+    samples: Annotated[Count, SIZED] = 20
+    min_records: Annotated[Annotated[int, Field(ge=2)] | None, POOLS] = None
+    independent: Annotated[bool, replace(POOLS, identity=False)] = False
+    alpha: Annotated[Positive, only_with("population.partition", "dirichlet")] = 0.5
+    pool: Annotated[int, Field(ge=2), SEMANTIC] = 100
+    embedding: Annotated[
+        str, replace(SEMANTIC, kind="path", is_name=lambda value: not is_embedding_file(value))
+    ] = "pca"
+    dimensions: Annotated[Count, SEMANTIC] = 32
+    clustering: Annotated[Literal["kmeans", "gmm"], SEMANTIC] = "kmeans"
 
     @property
     def is_pool(self) -> bool:
@@ -34,11 +55,18 @@ class PopulationKeys(Section):
 
 class DesignKeys(Section):
     kind: Literal["fresh", "mirror", "paper", "audit", "split"]
-    runs: Count
-    draws: Count = 3
-    repeats: Count = 15
-    unseen: Share = 0.2
-    holdout: Share = 0.2
+    runs: Annotated[
+        Count,
+        Key(
+            identity=False,
+            applies=lambda study: study.design.kind != "paper",
+            needs="another design.kind: `paper` has design.draws times design.repeats runs",
+        ),
+    ]
+    draws: Annotated[Count, only_with("design.kind", "paper", identity=False)] = 3
+    repeats: Annotated[Count, only_with("design.kind", "paper")] = 15
+    unseen: Annotated[Share, only_with("design.kind", "split")] = 0.2
+    holdout: Annotated[Share, only_with("design.kind", "split")] = 0.2
 
     @model_validator(mode="before")
     @classmethod
@@ -57,15 +85,20 @@ class DesignKeys(Section):
     def total_runs(self) -> int:
         return self.draws * self.repeats if self.kind == "paper" else self.runs
 
+    @property
+    def is_supersample(self) -> bool:
+        """Whether runs seat K pairs of clients with n pairs of records, instead of everything."""
+        return self.kind != "split"
+
 
 class ModelKeys(Section):
-    name: str = "mlp"
-    hidden: list[Count] = [64]
+    name: Annotated[str, Key("code")] = "mlp"
+    hidden: Annotated[list[Count], only_with("model.name", "mlp")] = [64]
     options: dict[str, JsonValue] = {}
 
 
 class StrategyKeys(Section):
-    name: str = "fedavg"
+    name: Annotated[str, Key("code")] = "fedavg"
     options: dict[str, JsonValue] = {}
 
 
@@ -75,12 +108,23 @@ class TrainKeys(Section):
     batch_size: Literal["full"] | Count = "full"
     lr: Annotated[float, Field(ge=0)] = 0.1
     lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
-    lr_decay_every: Count = 1
+    lr_decay_every: Annotated[
+        Count, Key(applies=lambda study: study.train.lr_decay < 1, needs="a train.lr_decay below 1")
+    ] = 1
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     centralized: bool = False
-    augment: bool = True
-    precision: Literal["float32", "bfloat16"] = "float32"
-    diverged_above: Annotated[float, Field(gt=1)] = 10.0
+    augment: Annotated[bool, only_with("model.name", "cifar-cnn")] = True
+    precision: Annotated[
+        Literal["float32", "bfloat16"],
+        Key(
+            applies=lambda study: (
+                study.train.precision == "float32"
+                or (study.privacy.level != "record" and study.model.name not in ("linear", "mlp"))
+            ),
+            needs="a model other than `linear` and `mlp`, and no record-level privacy",
+        ),
+    ] = "float32"
+    diverged_above: Annotated[float, Field(gt=1), Key(identity=False)] = 10.0
 
     def rate(self, round_: int, lr: float | None = None) -> float:
         """The learning rate in a round, counted from 1, when it starts at `lr` or else our own."""
@@ -95,14 +139,14 @@ class TrainKeys(Section):
 
 class PrivacyKeys(Section):
     level: Literal["none", "record", "client"] = "none"
-    noise: Positive = 1.0
-    clip: Positive = 1.0
-    delta: Share = 1e-5
+    noise: Annotated[Positive, PRIVATE] = 1.0
+    clip: Annotated[Positive, PRIVATE] = 1.0
+    delta: Annotated[Share, replace(PRIVATE, identity=False)] = 1e-5
 
 
 class EvaluateKeys(Section):
     count: Count = 10
-    loss_range: Pair | None = None
+    loss_range: Annotated[Pair | None, Key(identity=False)] = None
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -147,7 +191,9 @@ class Study(Section):
             raise ValueError('strategy.options needs a strategy.name, such as "FedProx"')
         if self.train.fraction < 1 and self.train.centralized:
             raise ValueError("train.fraction has no meaning with train.centralized")
-        if self.privacy.level != "none" and (self.train.centralized or self.design.kind == "split"):
+        if self.privacy.level != "none" and (
+            self.train.centralized or not self.design.is_supersample
+        ):
             raise ValueError("privacy.level needs a federated run on a supersample")
         return self
 
@@ -156,6 +202,23 @@ class Study(Section):
         """Evenly spaced rounds whose losses are stored, the last among them."""
         rounds, count = self.train.rounds, min(self.evaluate.count, self.train.rounds)
         return [rounds * step // count for step in range(1, count + 1)]
+
+    def value(self, key: str) -> Any:
+        """A dotted key's value, as the study file would have it."""
+        return dig(self.model_dump(include={key.partition(".")[0]}), key)
+
+
+def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Key]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from _keys(field.annotation, f"{name}.")
+            continue
+        key = next((own for own in field.metadata if isinstance(own, Key)), Key())
+        default = None if field.is_required() else field.default
+        yield prefix + name, replace(key, before=default) if key.before is ... else key
+
+
+KEYS = dict(_keys(Study))
 
 
 class Point(Section):

@@ -12,6 +12,7 @@ from fedcmi_flwr.clients import app
 from fedcmi_flwr.engines.local import LocalGrid
 from fedcmi_flwr.engines.nodes import take_census
 from fedcmi_flwr.engines.plan import plan_for
+from fedcmi_flwr.engines.resuming import merged
 from fedcmi_flwr.ledger import LedgerWriter
 from fedcmi_flwr.sampling.catalog import NodeCatalog
 from fedcmi_flwr.strategies.grids import StandInGrid
@@ -68,7 +69,7 @@ def test_a_ledger_keeps_the_nodes_that_it_started_with():
     own = job(keys, "ledger", engine="flower", superlink="lab", timeout=0.1)
     files = sorted(Path("nodes").iterdir())
     first, _ = take_census(own, Nodes(own, files[:3]))
-    with LedgerWriter.open(Path("ledger"), plan_for(own, first).manifest):
+    with LedgerWriter.open(Path("ledger"), plan_for(own, first).manifest, merged):
         assert take_census(own, Nodes(own, files[::-1]))[0] == first
         with pytest.raises(RunError, match=r"have not joined: clinic-2$"):
             take_census(own, Nodes(own, files[:2]))

@@ -128,8 +128,8 @@ def truncated_file():
 def newer_format():
     arguments, _ = study()
     manifest = train(KEYS).path / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
     before = manifest.read_bytes()
-    text = stops(Command(*arguments), "the ledger has format 2", 60, code=2)
+    text = stops(Command(*arguments), "the ledger has format 3", 60, code=2)
     assert manifest.read_bytes() == before
     return f"{text}; the ledger is untouched"

@@ -98,9 +98,9 @@ def test_a_damaged_run_is_named_and_redone(truncated):
 
 def test_a_newer_format_is_refused():
     manifest = train().path / "manifest.json"
-    manifest.write_text(json.dumps({"format": 2}))
+    manifest.write_text(json.dumps({"format": 3}))
     for use in (train, lambda: fedcmi_flwr.analyze("ledger")):
-        with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+        with pytest.raises(InputError, match=r"format 3.*Upgrade"):
             use()
 
 
@@ -123,7 +123,7 @@ def test_divergence_is_stored_as_such_and_other_points_go_on(rate, reason):
     keys |= {"model.name": "linear", "sweep": [{"train.lr": [0.01, rate]}]}
     with pytest.raises(RunError, match=f"At train.lr = .*: 2 runs diverged .*{reason}"):
         fedcmi_flwr.run(SMALL, set=keys, engine="local", out="ledger")
-    assert all(run.diverged and not run.losses for run in Ledger("ledger").runs(1))
+    assert all(bool(run.losses) == (rate < 1) for run in Ledger("ledger").runs(1))
     good, bad = fedcmi_flwr.analyze("ledger").points
     assert (good.runs, bad.runs, bad.diverged) == (2, 0, 2)
 

@@ -24,7 +24,9 @@ def said(result, words, *, warning=False):
 
 def rescaled(planted, low, high, declared):
     entry, runs = planted
-    entry = replace(entry, facts=replace(entry.facts, losses={"squared": declared}))
+    entry = replace(
+        entry, facts=replace(entry.facts, losses={"squared": declared}, training_loss="squared")
+    )
     return entry, [
         replace(run, losses={"squared": low + (high - low) * run.losses["error"]}) for run in runs
     ]

@@ -1,0 +1,52 @@
+"""What makes a study this study: every key that can change a loss, with hashes for paths."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fedcmi_flwr.helpers.digests import file_digest, text_digest
+from fedcmi_flwr.study.code import Code
+from fedcmi_flwr.study.keys import KEYS, Study
+
+Identity = dict[str, Any]
+
+
+def identity_of(study: Study, code: Mapping[str, Code], data_hash: str) -> Identity:
+    """Keys that do not apply are left out, so that dropping one from the file changes nothing."""
+    identity: Identity = {}
+    for name, key in KEYS.items():
+        if not (key.identity and key.applies(study)):
+            continue
+        value = identity[name] = study.value(name)
+        if key.kind == "code" and value in code:
+            own, stem = code[value], name.removesuffix(".name")
+            identity[name] = f"{value.rpartition(':')[2]} in code {own.digest}"
+            finer = {f"{stem}.digest": own.fine_digest, f"{stem}.sources": own.sources_digest}
+            identity |= {name: digest for name, digest in finer.items() if digest}
+        elif key.kind == "path" and value and not key.is_name(value):
+            identity[name] = file_digest(value)
+    return identity | {"data hash": data_hash}
+
+
+def difference(stored: Identity, wanted: Identity) -> str | None:
+    """The first way in which `wanted` is another study, in words."""
+    for name, new in wanted.items():
+        stem = name.removesuffix(".name")
+        if all(f"{stem}.digest" in own for own in (stored, wanted)):
+            continue  # a callable's own digest is better than the one in its name
+        # A ledger that is older than a key had its earlier value. One that is older than a
+        # digest cannot be held to it.
+        old = stored.get(name, KEYS[name].before if name in KEYS else new)
+        if old != new:
+            return f"its {name} is {_spelled(old)}, not {_spelled(new)}"
+    return None
+
+
+def digest_of(identity: Identity) -> str:
+    """A digest that a key added in a later release does not change."""
+    own = {k: v for k, v in identity.items() if k not in KEYS or v != KEYS[k].before}
+    return text_digest(json.dumps(own, sort_keys=True))
+
+
+def _spelled(value: Any) -> str:
+    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
