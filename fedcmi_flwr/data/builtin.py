@@ -65,6 +65,7 @@ def _gaussian() -> Dataset:
         x=np.zeros((clients * records, 1), np.float32),
         y=y.reshape(-1, dimensions).astype(np.float32),
         classes=None,
+        task="regression",
         client=np.repeat(np.arange(clients), records).astype("U4"),
     )
 
@@ -88,4 +89,4 @@ def _download(source: str, root: Path) -> Dataset:
     if source == "qmnist":  # its labels have eight columns
         y, writers = y[:, 0], y[:, 2].astype(str)
     classes = tuple("0123456789" if source in ("mnist", "qmnist") else parts[0].classes)
-    return Dataset(x, y, classes, client=writers, image_shape=image_shape)
+    return Dataset(x, y, classes, client=writers, image_shape=image_shape, pixels=True)

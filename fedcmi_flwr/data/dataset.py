@@ -4,17 +4,29 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+Task = Literal["classes", "regression", "multi-label", "next-token", "unlabelled"]
+PADDING = -100  # a next-token target that does not count, and torch's default `ignore_index`
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    x: NDArray[Any]  # [N, ...] float32, or uint8 that a model sees divided by 255
-    y: NDArray[Any]  # [N] int64 positions in `classes`, or [N, outputs] float32 for regression
-    classes: tuple[str, ...] | None  # None for regression
+    """N records. The task decides what `y` is:
+
+    classes      [N] int64 positions in `classes`
+    regression   [N, outputs] float32
+    multi-label  [N, outputs] float32, each 0 or 1
+    next-token   [N, length] int64 ids or PADDING, with at least one id in each record
+    unlabelled   [N] int64 zeros
+    """
+
+    x: NDArray[Any]  # [N, ...], as a model gets it unless `pixels`
+    y: NDArray[Any]
+    classes: tuple[str, ...] | None  # None for every other task
     client: NDArray[np.str_] | None = None  # [N] names
     features: tuple[str, ...] = ()  # a table's columns of x, after one-hot encoding
     label: str = "y"
@@ -24,34 +36,77 @@ class Dataset:
     # A table's numeric features and regression label by name, until they are standardized:
     # float32 would round a timestamp to two minutes before it could be centred.
     unscaled: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
+    task: Task = "classes"
+    more: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # further inputs, each [N, ...]
+    pixels: bool = False  # x is uint8, and a model gets it as float32 divided by 255
+    vocabulary: int | None = None  # how many token ids there are
+    batch: tuple[tuple[str, str], ...] = ()  # (a user's key, "x" or "y" or a name in `more`)
+
+    def __post_init__(self) -> None:
+        if (self.classes is None) == (self.task == "classes"):
+            raise ValueError(f"A dataset for {self.task} cannot have classes = {self.classes}")
 
     @property
     def outputs(self) -> int:
-        return self.y.shape[1] if self.classes is None else len(self.classes)
+        if self.classes is not None:
+            return len(self.classes)
+        if self.task == "next-token" and self.vocabulary is not None:
+            return self.vocabulary
+        return 1 if self.y.ndim == 1 else self.y.shape[1]
 
     @cached_property
     def hash(self) -> str:
         """Identifies the records themselves, not the file or format that held them."""
         digest = hashlib.sha256(repr((self.x.shape, self.classes)).encode())
-        for array in (self.x, self.y, *self.unscaled.values()):
+        for array in (self.x, self.y, *self.unscaled.values(), *self.more.values()):
             digest.update(np.ascontiguousarray(array).data)
         if self.client is not None:
             digest.update("\0".join(self.client.tolist()).encode())
+        # Ledgers resume by this hash, so what the bytes above already imply must add nothing.
+        schema = Schema.of(self)
+        implied = self.task in ("classes", "regression") and (
+            self.pixels or schema.dtype == "float32"
+        )
+        further = (schema.more, self.vocabulary, self.batch)
+        if not implied or any(further):
+            digest.update(repr((self.task, schema.dtype, self.pixels, *further)).encode())
         return digest.hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class Schema:
+    """The form of a `Dataset`'s records, without any of them."""
+
     input_shape: tuple[int, ...]
     outputs: int
-    classes: tuple[str, ...] | None  # None for regression
+    classes: tuple[str, ...] | None
     features: tuple[str, ...]
     dtype: str
+    task: Task = "classes"
+    more: tuple[tuple[str, tuple[int, ...], str], ...] = ()  # (name, a record's shape, dtype)
+    pixels: bool = False
+    vocabulary: int | None = None
+    batch: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
-        x = dataset.x
-        return cls(x.shape[1:], dataset.outputs, dataset.classes, dataset.features, x.dtype.name)
+        return cls(
+            input_shape=dataset.x.shape[1:],
+            outputs=dataset.outputs,
+            classes=dataset.classes,
+            features=dataset.features,
+            dtype=dataset.x.dtype.name,
+            task=dataset.task,
+            more=tuple((name, a.shape[1:], a.dtype.name) for name, a in dataset.more.items()),
+            pixels=dataset.pixels,
+            vocabulary=dataset.vocabulary,
+            batch=dataset.batch,
+        )
+
+    @classmethod
+    def from_keys(cls, keys: Mapping[str, Any]) -> Self:
+        """Undo `json.loads(json.dumps(asdict(schema)))`."""
+        return cls(**{name: _tuples(value) for name, value in keys.items()})
 
     @property
     def losses(self) -> dict[str, list[float | None]]:
@@ -65,12 +120,19 @@ class Schema:
         return [*self.losses][-1]
 
     def difference(self, other: "Schema") -> str | None:
+        # Causes come before their effects: other features also give another input shape.
         hints = {
             "features": " Declare data.features and data.categories.",
             "classes": " Declare data.classes or data.task.",
+            "task": " Declare data.task.",
+            "vocabulary": " Declare data.alphabet, or give all the same data.tokenizer.",
         }
-        for name in ("features", "classes", "input_shape", "outputs", "dtype"):
+        for name in (*hints, "input_shape", "outputs", "dtype", "pixels", "more", "batch"):
             mine, theirs = getattr(self, name), getattr(other, name)
             if mine != theirs:
                 return f"its schema has {name} {theirs}, not {mine}.{hints.get(name, '')}"
         return None
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value

@@ -89,7 +89,16 @@ def _read_arrays(path: Path, data: DataKeys) -> Dataset:
     x, image_shape = builtin.as_images(x)
     y, classes = encode_labels(arrays[label], data, f"{path}: {label}")
     names = _client_names(arrays[client], f"{path}: {client}") if client in arrays else None
-    return Dataset(x, y, classes, client=names, label=label, image_shape=image_shape)
+    return Dataset(
+        x,
+        y,
+        classes,
+        client=names,
+        label=label,
+        image_shape=image_shape,
+        task="regression" if classes is None else "classes",
+        pixels=x.dtype == np.uint8,
+    )
 
 
 def _client_names(values: NDArray[Any], where: str) -> NDArray[np.str_]:

@@ -56,6 +56,7 @@ def read_table(path: Path, data: DataKeys) -> Dataset:
         x=x,
         y=y,
         classes=classes,
+        task="regression" if classes is None else "classes",
         client=None if client is None else np.array(client.names)[client.codes],
         features=names,
         label=roles.label,
