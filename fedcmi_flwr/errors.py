@@ -1,5 +1,14 @@
 """The two ways in which fedcmi fails. Their messages are written for the user."""
 
+import site
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+
 
 class InputError(ValueError):
     """A study, file or argument cannot be used. The command exits with 2."""
@@ -14,5 +23,25 @@ class NodeLostError(RunError):
 
 
 def explain(error: BaseException) -> str:
-    """Someone else's exception, to quote in one of ours."""
-    return f"{type(error).__name__}: {error}"
+    """Someone else's exception, with the last line of the user's code that it passed."""
+    places = [
+        f" ({Path(frame.f_code.co_filename).name}, line {line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_code.co_filename.startswith((*LIBRARIES, "<frozen"))
+        and not frame.f_globals.get("__name__", "").startswith("fedcmi_flwr")
+    ]
+    what = f"{type(error).__name__}: {error}"
+    if isinstance(error, SystemExit):
+        what = f"it called sys.exit({error.code!r})"
+    return what + "".join(places[-1:])
+
+
+@contextmanager
+def blaming(subject: str, kind: type[Exception] = InputError) -> Iterator[None]:
+    """Run users' code. Even its `sys.exit(0)` is a failure, which must not pass for our success."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise kind(f"{subject}: {explain(error)}".removeprefix(": ")) from error

@@ -1,0 +1,26 @@
+"""The global generators, which other people's code draws from."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+
+@contextmanager
+def seeded(seed: int, device: Any = None) -> Iterator[None]:
+    """Seed those of `random`, numpy and torch, with that device's, and put them back afterwards."""
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        if torch := sys.modules.get("torch"):  # whoever can draw from it has imported it
+            gpus = [device] if device and device.type == "cuda" else []
+            undo.enter_context(torch.random.fork_rng(gpus))
+            torch.default_generator.manual_seed(seed)
+            if gpus:
+                torch.cuda.manual_seed(seed)
+        yield
