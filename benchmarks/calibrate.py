@@ -1,129 +1,136 @@
 """Bias, error and coverage of the analysis against known truth. See `docs/calibration.md`.
 
-Each population gives a large pool of runs under each design. A trial resamples the draws of a
-default study from the pool, and analyzes them as `fedcmi analyze` does.
+Each population gives many runs under each design. A trial resamples the draws of one study from
+them, and hands it to the code behind `fedcmi analyze`. Only the truth is worked out here.
 """
 
 import argparse
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy import stats
 
+from benchmarks import populations
 from benchmarks.calibrate_attack import score_attack
-from benchmarks.populations import RUNS_PER_DRAW, SIMULATED, DigitShards, Simulated
-from fedcmi_flwr.analysis import gaps
+from benchmarks.populations import SIMULATED, Simulated, Trained
 from fedcmi_flwr.analysis.intervals import CONFIDENCE, Estimate
-from fedcmi_flwr.analysis.paper import paper
-from fedcmi_flwr.analysis.pooled import Range, pooled
-from fedcmi_flwr.ledger import Supersample
+from fedcmi_flwr.ledger import DesignFacts, Role
+from fedcmi_flwr.results.measure import measure
+from fedcmi_flwr.results.risks import risks_of
+from fedcmi_flwr.results.selection import Selection
 
 DEFAULT_RUNS = {"fresh": 16, "mirror": 16, "paper": 45, "audit": 128, "split": 16}
-# The runs in each design's pool. The fresh runs are the first of each mirrored pair.
-SIMULATED_POOL = {"mirror": 4000, "paper": 3000, "audit": 1000, "split": 2000}
-DIGITS_POOL = {"mirror": 800, "paper": 300, "audit": 256, "split": 400}
-# The bounds cost far more than the gaps, and the paper's most of all.
-TRIALS = {"gaps": 5000, "pooled": 200, "paper": 40, "attack": 200}
+# All the results cost far more than the gaps alone, and the paper's bounds most of all.
+TRIALS = {"gaps": 4000, "unweighted": 1000, "clients": 200, "pooled": 200, "paper": 40}
+ATTACK_TRIALS = 200
+RANKS = (5, 50, 95)
 
 
-@dataclass(frozen=True)
-class Pool:
-    """Runs in independent units of equal size: draws, or the single runs of an audit."""
+def resample(every: Selection, runs: int, rng: np.random.Generator) -> Selection:
+    """A study of that many runs, in whole units that are drawn from all of them."""
+    size = sum(run.draw == 0 for run in every.runs[:99]) if every.facts.design.unit == "draw" else 1
+    units = rng.integers(len(every.runs) // size, size=runs // size)
+    rows = (size * units[:, None] + np.arange(size)).ravel()
+    chosen = [replace(every.runs[row], index=at, draw=at // size) for at, row in enumerate(rows)]
+    return replace(every, runs=chosen)
 
-    design: str
-    risks: NDArray  # [run, 3]
-    sample: Supersample | None = None  # a split has none, and so no bounds
-    loss_range: Range | None = None
 
-    @classmethod
-    def of(cls, design: str, sample: Supersample, loss_range: Range | None) -> "Pool":
-        selected = gaps.select(sample.loss, sample.V, sample.U)
-        return cls(design, selected.mean(axis=(2, 3)).T, sample, loss_range)
+def estimates(study: Selection, what: str) -> dict[str, Estimate]:
+    """One of `TRIALS`: the gaps, the clients' percentiles, or the bounds of an estimator."""
+    if what in ("gaps", "unweighted"):
+        risks = risks_of(study, weighted=what == "gaps")
+        return risks.gap | {"unseen": risks.risk["unseen"]}
+    if what == "clients":
+        found = measure(study).percentiles
+        return {f"{role} {r}%": found[role][str(r)] for role in ("val", "unseen") for r in RANKS}
+    bounds = measure(study, what).gap_bound
+    return {name: bound for name, bound in bounds.items() if bound.value is not None}
 
-    @property
-    def unit(self) -> int:
-        return RUNS_PER_DRAW.get(self.design, 1)
 
-    def resample(self, runs: int, rng: np.random.Generator) -> NDArray:
-        units = rng.integers(len(self.risks) // self.unit, size=runs // self.unit)
-        return (self.unit * units[:, None] + np.arange(self.unit)).ravel()
-
-    def estimate(self, estimator: str, runs: NDArray, draw: NDArray) -> dict[str, Estimate]:
-        """The gaps, which no estimator changes, or the bounds of "pooled" or "paper"."""
-        if estimator == "gaps":
-            return gaps.gaps(self.risks[runs], draw)
-        V, U = self.sample.V[runs], self.sample.U[runs]
-        selected = gaps.select(self.sample.loss[runs], V, U)
-        if estimator == "pooled":
-            found = pooled(selected, draw, self.loss_range)
-        else:
-            found = paper(selected, V, U, draw, self.loss_range)
-        return {name: bound for name, bound in found.gap_bound.items() if bound.value is not None}
-
-    def truth(self) -> dict[str, float]:
-        """What an endless study of this pool finds."""
-        everything = np.arange(len(self.risks))
-        one_draw = np.zeros_like(everything)  # which spares the jackknife
-        found = self.estimate("gaps", everything, one_draw)
-        if self.sample:
-            found |= self.estimate("pooled", everything, one_draw)
-        return {name: estimate.value for name, estimate in found.items()}
+def truth(every: Selection, what: str) -> dict[str, float]:
+    """What an endless study finds. Only the bounds share any arithmetic with the product."""
+    if what in ("pooled", "paper"):
+        one_draw = [replace(run, draw=0) for run in every.runs]  # which spares the jackknife
+        found = estimates(replace(every, runs=one_draw), "pooled")
+        return {name: bound.value for name, bound in found.items()}
+    sums = []
+    for run in every.runs:
+        role = run.table.role
+        if not every.facts.design.supersample:
+            role = np.where(role == Role.SPARE, Role.UNSEEN, role)
+        rows = pd.Series(every.losses(run), dtype=float).groupby(4 * run.table.client + role)
+        sums.append(rows.mean())
+    means = pd.concat(sums)
+    client, role = np.divmod(means.index, 4)
+    weight = None
+    if every.whole_pool:
+        by_role = means.groupby([role, client]).mean().to_numpy().reshape(3, -1)
+        weight = np.bincount(every.runs[0].table.client) if what == "gaps" else None
+    else:
+        by_role = [means[role == at] for at in range(3)]
+    if what == "clients":
+        sides = zip(("val", "unseen"), by_role[1:], strict=True)
+        return {f"{side} {r}%": np.percentile(own, r) for side, own in sides for r in RANKS}
+    train, val, unseen = (np.average(own, weights=weight) for own in by_role)
+    gaps = {"participation": unseen - val, "out_of_sample": val - train, "total": unseen - train}
+    return gaps | {"unseen": unseen}
 
 
 def score(
-    pool: Pool, estimator: str, truth: dict[str, float], *, runs: int, trials: int, seed: int = 0
+    every: Selection, what: str, true: dict[str, float], *, runs: int, trials: int, seed: int = 0
 ) -> pd.DataFrame:
-    """One row for each quantity. `student` is the coverage of the plain t interval."""
+    """One row for each quantity. `student` is the coverage of the plain t interval.
+
+    `given` is the share of the trials that had an interval. One without counts as a miss.
+    """
     rng = np.random.default_rng(seed)
-    draw = np.arange(runs) // pool.unit
-    found = [pool.estimate(estimator, pool.resample(runs, rng), draw) for _ in range(trials)]
-    quantile = stats.t.ppf((1 + CONFIDENCE) / 2, runs // pool.unit - 1)
-    rows = {}
+    found = [estimates(resample(every, runs, rng), what) for _ in range(trials)]
+    units = len(set(resample(every, runs, rng).unit))
+    quantile, rows = stats.t.ppf((1 + CONFIDENCE) / 2, units - 1), {}
     for name in found[0]:
-        value, se, low, high = np.array([list(vars(each[name]).values()) for each in found]).T
-        error = value - truth[name]
+        value, se, low, high = np.array([[*vars(each[name]).values()] for each in found], float).T
+        error, rounding = value - true[name], 1e-9
         rows[name] = {
-            "truth": truth[name],
+            "truth": true[name],
             "bias": error.mean(),
             "rmse": np.sqrt((error**2).mean()),
-            "coverage": ((low <= truth[name]) & (truth[name] <= high)).mean(),
+            "coverage": ((low - rounding <= true[name]) & (true[name] <= high + rounding)).mean(),
             "student": (np.abs(error) <= quantile * se).mean(),
-            "widening": (high - low).mean() / (2 * quantile * se.mean()),
+            "widening": np.nanmean(high - low) / (2 * quantile * np.nanmean(se) or np.nan),
+            "given": np.isfinite(se).mean(),
         }
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("quantity")
 
 
-def pools(population: Simulated | DigitShards, sizes: dict[str, int]) -> Iterator[Pool]:
-    pairs = population.runs("mirror", sizes["mirror"])
-    samples = {
-        "fresh": Supersample(*(array[::2] for array in vars(pairs).values())),
-        "mirror": pairs,
-    }
-    samples |= {design: population.runs(design, sizes[design]) for design in ("paper", "audit")}
-    yield from (Pool.of(design, own, population.loss_range) for design, own in samples.items())
-    yield Pool("split", population.split_risks(sizes["split"]))
+def designs(population: Simulated | Trained) -> Iterator[tuple[str, Selection]]:
+    for design, count in population.designs.items():
+        every = population.runs(design, count)
+        if every.facts.design.paired:  # the first of each pair is a fresh run
+            facts = replace(every.facts, design=DesignFacts())
+            yield "fresh", replace(every, facts=facts, runs=every.runs[::2])
+        yield design, every
 
 
-def calibrate(population: Simulated | DigitShards, sizes: dict[str, int]) -> Iterator[pd.DataFrame]:
-    for pool in pools(population, sizes):
-        # An audit's intervals claim only its own draw, which has no closed form.
-        truth = pool.truth() | ({} if pool.design == "audit" else population.known)
-        default = DEFAULT_RUNS[pool.design]
-        cases = [("gaps", default)]
-        if pool.design == "fresh":
-            cases.append(("gaps", 4))
-        if pool.sample:
-            cases.append(("pooled", default))
-        if pool.design == "paper" and pool.loss_range:
-            cases.append(("paper", default))
-        for estimator, runs in cases:
-            rows = score(pool, estimator, truth, runs=runs, trials=TRIALS[estimator]).reset_index()
-            yield rows.assign(design=pool.design, runs=runs, estimator=estimator)
+def calibrate(population: Simulated | Trained) -> Iterator[pd.DataFrame]:
+    for design, every in designs(population):
+        default, facts = DEFAULT_RUNS[design], every.facts
+        cases = {
+            "gaps": [default] + [4] * (design in ("fresh", "split")),
+            "unweighted": [default] * every.whole_pool,
+            "clients": [default] * (not facts.design.supersample),
+            "pooled": [default] * (facts.design.supersample and not facts.pool),
+            "paper": [default] * bool(facts.design.repeats and every.loss_range),
+        }
+        for what, counts in cases.items():
+            # An audit's intervals claim only its own draw, which has no closed form.
+            true = counts and truth(every, what) | ({} if facts.design.audit else population.known)
+            for runs in counts:
+                rows = score(every, what, true, runs=runs, trials=TRIALS[what]).reset_index()
+                yield rows.assign(design=design, runs=runs, of=what)
 
 
 def main() -> None:
@@ -131,16 +138,27 @@ def main() -> None:
         print(f"\n{name}\n{table.to_string(float_format='{:.4f}'.format)}", flush=True)
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the digit runs")
-    keep = parser.parse_args().keep
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the trained runs")
+    parser.add_argument("--hospitals", type=Path, help="the four heart disease tables, as one CSV")
+    parser.add_argument("--schools", type=Path, help="Hsb82 of the R package mlmRev, as CSV")
+    parser.add_argument("--only", default="", help="the populations whose name holds this")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        cases = [(name, population, SIMULATED_POOL) for name, population in SIMULATED.items()]
-        cases.append(("digit shards", DigitShards(keep or Path(scratch)), DIGITS_POOL))
-        for name, population, sizes in cases:
-            table = pd.concat(calibrate(population, sizes))
-            show(name, table.set_index(["design", "runs", "estimator", "quantity"]))
-    attacks = {shift: score_attack(shift, TRIALS["attack"]) for shift in (0, 1, 2)}
-    show("the audit's attack", pd.concat(attacks, names=["shift"]))
+        folder = options.keep or Path(scratch)
+        cases = SIMULATED | {
+            "digit shards": populations.digit_shards(folder / "digits"),
+            "stocks": populations.stocks(folder / "stocks"),
+        }
+        for name in ("hospitals", "schools"):
+            if file := getattr(options, name):
+                cases[name] = getattr(populations, name)(file, folder / name)
+        for name, population in cases.items():
+            if options.only in name:
+                table = pd.concat(calibrate(population))
+                show(name, table.set_index(["design", "runs", "of", "quantity"]))
+    if options.only in "attack":
+        attacks = {shift: score_attack(shift, ATTACK_TRIALS) for shift in (0, 1, 2)}
+        show("the audit's attack", pd.concat(attacks, names=["shift"]))
 
 
 if __name__ == "__main__":

@@ -1,101 +1,156 @@
-"""Populations whose true gaps are known, each a source of runs under any design."""
+"""Populations for the calibration, each a source of runs under any design."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from matplotlib.cbook import get_sample_data
 from numpy.typing import NDArray
 
 import fedcmi_flwr
 from fedcmi_flwr.analysis.bounds import BOUNDS
 from fedcmi_flwr.analysis.gaps import GAPS
-from fedcmi_flwr.analysis.pooled import Range
-from fedcmi_flwr.ledger import Ledger, Role, Run, Supersample, supersample
+from fedcmi_flwr.ledger import Facts, Ledger, Role, Run, Table
+from fedcmi_flwr.results.selection import Selection, select
+from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.study.keys import Study
 
-# Trains on the records that a mask [K, 2, n, 2] marks, and returns every record's loss.
+# Trains on the records that a mask marks, and returns every record's loss.
 Learner = Callable[[NDArray[np.bool_]], NDArray]
 Shape = tuple[int, int, int, int]
 
-RUNS_PER_DRAW = {"fresh": 1, "mirror": 2, "paper": 15}
 CLASSES, FEATURES = 10, 8
 CENTRES = np.random.default_rng(0).normal(size=(CLASSES, FEATURES))
+# The runs that a population gives under each design, for the trials to resample.
+EVERY_DESIGN = {"mirror": 4000, "paper": 3000, "audit": 1000, "split": 2000}
+OF_A_POOL = {"mirror": 2000, "split": 2000}
+
+
+def _design(kind: str, runs: int) -> dict[str, Any]:
+    return {"kind": kind, **({"draws": runs // 15} if kind == "paper" else {"runs": runs})}
 
 
 @dataclass(frozen=True)
 class Simulated:
-    draw: Callable[[np.random.Generator, Shape], Learner]
+    """A learner in numpy, on the clients, records and bits that the product's sampler chooses.
+
+    Without `sizes` each draw has new clients, and `make` gets the supersample's shape. With them
+    the clients are one fixed pool, and it gets each record's client.
+    """
+
+    make: Callable[[np.random.Generator, Any], Learner]
     clients: int
     samples: int
     known: dict[str, float] = field(default_factory=dict)  # what has a closed form
-    loss_range: Range | None = (0, 1)
+    highest: float | None = 1.0  # of the loss
+    sizes: tuple[int, ...] = ()
+    seed: int = 0  # of the pool
 
-    def runs(self, design: str, count: int, seed: int = 0) -> Supersample:
-        rng = np.random.default_rng([seed, *design.encode()])
-        shape = self.clients, 2, self.samples, 2
-        per_draw = RUNS_PER_DRAW.get(design, count)  # an audit has one draw
-        rows = []
-        for run in range(count):
-            first = run % per_draw == 0
-            if first:
-                learner = self.draw(rng, shape)
-            if first or design == "audit":
-                V = rng.integers(2, size=self.clients, dtype=np.int8)
-            if first or design != "mirror":
-                U = rng.integers(2, size=shape[:3], dtype=np.int8)
-            else:
-                V = 1 - V
-            trained = (V[:, None] == [0, 1])[:, :, None, None] & (U[..., None] == [0, 1])
-            rows.append((learner(trained), V, U, run // per_draw))
-        return Supersample(*map(np.array, zip(*rows, strict=True)))
+    @property
+    def designs(self) -> dict[str, int]:
+        return OF_A_POOL if self.sizes else EVERY_DESIGN
 
-    def split_risks(self, count: int, seed: int = 0) -> NDArray:
-        """[run, 3] under design `split`: a fifth of the clients and of the records are held out."""
-        rng = np.random.default_rng([seed, *b"split"])
-        shape = self.clients, 2, self.samples, 2
-        clients, records = 2 * self.clients, 2 * self.samples
-        # Clients and records come in random order, so the first of each can be the held-out ones.
-        takes_part = (np.arange(clients) >= clients // 5).reshape(-1, 2, 1, 1)
-        chosen = (np.arange(records) >= records // 5).reshape(-1, 2)
-        roles = takes_part & chosen, takes_part & ~chosen, ~takes_part & ~chosen
-        losses = (self.draw(rng, shape)(roles[0]) for _ in range(count))
-        return np.array([[loss[role].mean() for role in roles] for loss in losses])
+    def runs(self, kind: str, count: int) -> Selection:
+        population = {"clients": self.clients, "samples": self.samples}
+        study = Study.model_validate({"population": population, "design": _design(kind, count)})
+        design, rng = sampler(study), np.random.default_rng([*kind.encode()])
+        pool = SimpleNamespace(names=list(map(str, range(len(self.sizes)))), sizes=self.sizes)
+        owner, starts = np.repeat(range(len(self.sizes)), self.sizes), np.cumsum([0, *self.sizes])
+        shape = owner.shape if self.sizes else (self.clients, 2, self.samples, 2)
+        learner = self.make(np.random.default_rng(self.seed), owner) if self.sizes else None
+        runs, place = [], np.arange(np.prod(shape))
+        for index in range(count):
+            seats = design.seats(pool, index)
+            record, seat = place, np.repeat(range(len(seats)), seats.sizes)
+            if self.sizes:
+                record = np.concatenate(
+                    [
+                        starts[client] + design.records(self.sizes[client], seats.draw, at)
+                        for at, client in enumerate(seats.clients)
+                    ]
+                )
+            elif not runs or seats.draw != runs[-1].draw:
+                learner = self.make(rng, shape)
+            chosen = np.concatenate(
+                [design.selected(index, at, size) for at, size in enumerate(seats.sizes)]
+            )
+            role, trained = Role.of(seats.takes_part[seat], chosen), np.zeros(len(place), bool)
+            trained[record] = role == Role.TRAIN
+            loss = learner(trained.reshape(shape)).ravel()[record]
+            alike = np.where(chosen, seats.trained[seat], (seats.sizes - seats.trained)[seat])
+            weight = (seats.sizes[seat] / alike).astype(np.float32)
+            client = seats.clients[seat].astype(np.int32)
+            table = Table(record, client, role, weight, place[: len(role)])
+            runs.append(Run(index, seats.draw, table, np.array([1]), {"loss": loss[None]}))
+        losses, names = {"loss": [0.0, self.highest]}, pool.names or None
+        facts = Facts("", losses, "loss", "dependent", design.facts, names)
+        return Selection(study.model_dump(), facts, "loss", 1, runs)
 
 
 @dataclass(frozen=True)
-class DigitShards:
-    """FedAvg on digits in the paper's shards, through the local engine. A second call resumes."""
+class Trained:
+    """A study that the local engine trains into `folder`. A second call resumes."""
 
+    study: dict[str, Any]
     folder: Path
+    designs: dict[str, int]
     known: dict[str, float] = field(default_factory=dict)
-    loss_range: Range = (0, 1)
 
-    def runs(self, design: str, count: int, seed: int = 0) -> Supersample:
-        return supersample(self._train(design, count, seed), 20, "error", 40)
+    def runs(self, kind: str, count: int) -> Selection:
+        keys = self.study | {"design": _design(kind, count), "evaluate": {"count": 1}}
+        if kind == "split" and "client" in keys["data"]:
+            del keys["population"]  # all the clients, with all their records
+        fedcmi_flwr.run(keys, out=self.folder / kind, engine="local", report=False, quiet=True)
+        selection = select(Ledger(self.folder / kind), 0, None, None)
+        return replace(selection, runs=selection.runs[:count])
 
-    def split_risks(self, count: int, seed: int = 0) -> NDArray:
-        roles = Role.TRAIN, Role.VAL, Role.UNSEEN
-        return np.array(
-            [
-                [run.losses["error"][-1, run.table.role == role].mean() for role in roles]
-                for run in self._train("split", count, seed)
-            ]
-        )
 
-    def _train(self, design: str, count: int, seed: int) -> list[Run]:
-        size = {"draws": count // RUNS_PER_DRAW["paper"]} if design == "paper" else {"runs": count}
-        study = {
-            "seed": seed,
-            "data": {"source": "digits"},
-            "population": {"partition": "shards", "clients": 20, "samples": 20},
-            "design": {"kind": design, **size},
-            "model": {"name": "mlp", "hidden": [64]},
-            "train": {"rounds": 40, "epochs": 5, "lr": 0.5},
-            "evaluate": {"count": 1},
-        }
-        out = self.folder / f"digits-{design}"
-        fedcmi_flwr.run(study, out=out, engine="local", report=False, quiet=True)
-        return Ledger(out).runs(0, loss="error")[:count]
+def digit_shards(folder: Path) -> Trained:
+    study = {
+        "data": {"source": "digits"},
+        "population": {"partition": "shards", "clients": 20, "samples": 20},
+        "model": {"name": "mlp", "hidden": [64]},
+        "train": {"rounds": 40, "epochs": 5, "lr": 0.5},
+    }
+    return Trained(study, folder, {"mirror": 800, "paper": 300, "audit": 256, "split": 400})
+
+
+def stocks(folder: Path) -> Trained:
+    """Matplotlib's ten monthly price series: how far each moves, from its last three moves."""
+    with get_sample_data("Stocks.csv") as file:
+        prices = pd.read_csv(file, comment="#", index_col="Date")
+    moves = 100 * np.log(prices[prices.index.str.endswith("-01")]).diff().abs()
+    columns = {f"before_{lag}" if lag else "move": moves.shift(lag).stack() for lag in range(4)}
+    table = pd.DataFrame(columns).dropna().rename_axis(["date", "stock"]).droplevel("date")
+    folder.mkdir(parents=True, exist_ok=True)
+    table.to_csv(folder / "stocks.csv")
+    data = {"label": "move", "client": "stock"}
+    return _linear(folder / "stocks.csv", data, folder, clients=4, samples=20)
+
+
+def hospitals(file: Path, folder: Path) -> Trained:
+    data = {"label": "disease", "client": "hospital", "features": ["age", "sex", "cp"]}
+    return _linear(file, data, folder, clients=2, samples=20)
+
+
+def schools(file: Path, folder: Path) -> Trained:
+    features = ["minrty", "sx", "ses", "meanses", "sector"]
+    data = {"label": "mAch", "client": "school", "features": features}
+    return _linear(file, data, folder, clients=20, samples=7)
+
+
+def _linear(file: Path, data: dict[str, Any], folder: Path, **sizes: int) -> Trained:
+    study = {
+        "data": {"source": str(file.resolve()), **data},
+        "population": sizes,
+        "model": {"name": "linear"},
+        "train": {"rounds": 10, "epochs": 2, "lr": 0.1},
+    }
+    return Trained(study, folder, {"mirror": 1000, "split": 500})
 
 
 def _gaussian_classes(rng: np.random.Generator, shape: Shape) -> tuple[NDArray, NDArray]:
@@ -112,8 +167,25 @@ def _nearest(x: NDArray, examples: NDArray) -> NDArray:
 
 
 def nearest_mean(rng: np.random.Generator, shape: Shape) -> Learner:
-    x, y = _gaussian_classes(rng, shape)
+    return _nearest_mean(*_gaussian_classes(rng, shape))
 
+
+def nearest_mean_of_a_pool(rng: np.random.Generator, owner: NDArray) -> Learner:
+    own = rng.integers(CLASSES, size=(owner.max() + 1, 2))
+    y = own[owner, rng.integers(2, size=len(owner))]
+    offset = rng.normal(0, 0.7, (len(own), FEATURES))[owner]
+    return _nearest_mean(CENTRES[y] + offset + rng.normal(size=offset.shape), y)
+
+
+def never_changes(rng: np.random.Generator, owner: NDArray) -> Learner:
+    """It errs on the same records in every run, and far more often on small clients."""
+    sizes = np.bincount(owner)
+    rate = 0.7 - 0.6 * np.log(sizes / sizes.min()) / np.log(sizes.max() / sizes.min())
+    wrong = rng.random(len(owner)) < rate[owner]
+    return lambda trained: wrong
+
+
+def _nearest_mean(x: NDArray, y: NDArray) -> Learner:
     def learn(trained: NDArray) -> NDArray:
         seen = np.unique(y[trained])
         member = y[trained] == seen[:, None]
@@ -156,6 +228,10 @@ def fails_on_rare_clients(rng: np.random.Generator, shape: Shape) -> Learner:
 
 _NO_GAP = dict.fromkeys((*GAPS, *BOUNDS), 0.0)
 _RARE_GAP = {"participation": 0.02 * 0.9, "out_of_sample": 0.0, "total": 0.02 * 0.9}
+FOUR = (20, 60, 200, 1500)
+TEN = (12, 16, 25, 40, 60, 100, 160, 250, 400, 900)
+# Pareto's law: from 316 records down to 10.
+HUNDRED = tuple(round(10 * (100 / rank) ** 0.75) for rank in range(1, 101))
 
 SIMULATED = {
     "stable": Simulated(nearest_mean, clients=20, samples=50),
@@ -163,5 +239,11 @@ SIMULATED = {
     "zero gap": Simulated(ignores_its_data, clients=20, samples=20, known=_NO_GAP),
     "rare clients": Simulated(fails_on_rare_clients, clients=20, samples=20, known=_RARE_GAP),
     "zero gap, graded": Simulated(ignores_its_data_graded, clients=20, samples=20, known=_NO_GAP),
-    "averaging": Simulated(averages, clients=10, samples=4, loss_range=None),
+    "averaging": Simulated(averages, clients=10, samples=4, highest=None),
+    "constant, 4 clients": Simulated(never_changes, 2, 10, known=_NO_GAP, sizes=FOUR),
+    "constant, 100 clients": Simulated(never_changes, 20, 5, known=_NO_GAP, sizes=HUNDRED),
+    "stable, 10 clients": Simulated(nearest_mean_of_a_pool, 4, 6, sizes=TEN),
+    # The worst of six such pools that were tried.
+    "stable, 10 others": Simulated(nearest_mean_of_a_pool, 4, 6, sizes=TEN, seed=2),
+    "stable, 100 clients": Simulated(nearest_mean_of_a_pool, 20, 5, sizes=HUNDRED),
 }

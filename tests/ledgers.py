@@ -1,8 +1,11 @@
 """Ledgers with planted gaps, for the tests of the analyzer and the report."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fedcmi_flwr.ledger import Facts, LedgerWriter, Manifest, PointEntry, Role, Run, Table
+from fedcmi_flwr.results import analyze
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.study.keys import Study
 
@@ -52,6 +55,71 @@ def point(settings=None, *, rates=(0.05, 0.15, 0.4), kind="fresh", runs=8, **fac
     facts = Facts(**usual | {"sampling": "dependent", "design": sampler(study).facts} | facts)
     entry = PointEntry(settings or {}, study.model_dump(), {}, study.design.total_runs, facts)
     return entry, [planted_run(index, study, rates, facts.pool) for index in range(entry.runs)]
+
+
+def with_keys(planted, keys, *, swept=False):
+    """The point with further dotted keys or tables in its study, as they are given."""
+    entry, runs = planted
+    study = dict(entry.study)
+    for key, value in keys.items():
+        section, _, name = key.partition(".")
+        study[section] = study.get(section, {}) | ({name: value} if name else value)
+    return replace(entry, study=study, settings=entry.settings | (keys if swept else {})), runs
+
+
+def with_facts(planted, **facts):
+    entry, runs = planted
+    return replace(entry, facts=replace(entry.facts, **facts)), runs
+
+
+def with_losses(planted, ranges, make):
+    """The point with other losses, of which the first is trained on: `make(run)` gives them."""
+    entry, runs = with_facts(planted, losses=ranges, training_loss=next(iter(ranges)))
+    return entry, [replace(run, losses=make(run)) for run in runs]
+
+
+def personalised(planted, scored="adapted"):
+    """The point's model becomes the shared one, and the scored one has half its losses."""
+    entry, runs = planted
+
+    def twins(losses):
+        return {f"shared.{name}": values for name, values in losses.items()}
+
+    ranges = entry.facts.losses
+    entry, _ = with_facts(planted, scored=scored, losses=ranges | twins(ranges))
+    halves = [{name: values / 2 for name, values in run.losses.items()} for run in runs]
+    return entry, [
+        replace(run, losses=own | twins(run.losses)) for run, own in zip(runs, halves, strict=True)
+    ]
+
+
+def pool_point(sizes, loss, settings=None, *, runs=16, **facts):
+    """A `split` of one pool. `loss(rng, client, role)` gives a run's losses, at both rounds."""
+    pool = [f"site {number}" for number in range(len(sizes))]
+    facts = {"sampling": "pool", "pool": pool, "losses": {"error": [0.0, 1.0]}} | facts
+    entry, _ = with_facts(point(settings, kind="split", runs=1), training_loss="error", **facts)
+    client = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    record, sizes, planted = np.arange(len(client)), np.array(sizes), []
+    held_out = np.maximum(sizes // 5, 1)
+    for index in range(runs):
+        rng = np.random.default_rng([3, index])
+        takes_part = rng.permutation(len(sizes)) >= max(len(sizes) // 5, 1)
+        rank = np.lexsort([rng.random(len(client)), client]) - (sizes.cumsum() - sizes)[client]
+        chosen = rank >= held_out[client]
+        role = Role.of(takes_part[client], chosen)
+        weight = sizes[client] / np.where(chosen, (sizes - held_out)[client], held_out[client])
+        table = Table(record, client, role, weight.astype(np.float32), np.full(len(role), -1))
+        losses = {"error": np.stack([loss(rng, client, role)] * 2)}
+        planted.append(Run(index, index, table, ROUNDS, losses))
+    return replace(entry, runs=runs), planted
+
+
+def only(path, planted, **options):
+    return analyze(write(path, planted), **options).points[0]
+
+
+def said(result, words, *, warning=False):
+    return any(words in note.text and note.warning == warning for note in result.notes)
 
 
 def diverged(run):

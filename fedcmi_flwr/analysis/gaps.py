@@ -1,12 +1,13 @@
 """The three risks, and the gaps between them."""
 
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import Estimate, mean
+from fedcmi_flwr.analysis.intervals import Estimate, mean_replicates, satterthwaite
 
 RISKS = ("train", "val", "unseen")
 GAPS = ("participation", "out_of_sample", "total")
@@ -35,23 +36,45 @@ def select(loss: NDArray[Any], V: NDArray[Any], U: NDArray[Any]) -> Floats:
     )
 
 
-def risks(by_run: Floats, draw: ArrayLike) -> dict[str, Estimate]:
-    """Each of `RISKS`, from every run's three risks [R, 3]."""
-    return {name: mean(column, draw) for name, column in zip(RISKS, by_run.T, strict=True)}
+@dataclass(frozen=True)
+class Risks:
+    """The three risks with their jackknife, from which each risk and gap gets its interval.
 
-
-def gaps(by_run: Floats, draw: ArrayLike) -> dict[str, Estimate]:
-    """Each of `GAPS`, from every run's three risks [R, 3].
-
-    >>> gaps(np.array([[0.0, 0.25, 0.75]]), draw=[0])["participation"]
+    >>> Risks.of_runs(np.array([[0.0, 0.25, 0.75]]), draw=[0]).gap["participation"]
     Estimate(value=0.5, se=None, low=None, high=None)
     """
-    train, val, unseen = by_run.T
-    columns = unseen - val, val - train, unseen - train
-    return {name: mean(column, draw) for name, column in zip(GAPS, columns, strict=True)}
 
+    replicates: Floats  # [1 + draw, 3]: from all the draws, then without each. No row, no run
+    freedom: Floats | None = None  # [3]: each risk's degrees of freedom, if not the draws' own
 
-def gap_difference(by_run: Floats, draw: ArrayLike) -> Estimate:
-    """The participation gap less the out-of-sample gap, paired within runs."""
-    train, val, unseen = by_run.T
-    return mean((unseen - val) - (val - train), draw)
+    @classmethod
+    def of_runs(cls, by_run: Floats, draw: ArrayLike) -> Self:
+        """From every run's three risks [R, 3]."""
+        return cls(mean_replicates(by_run, draw))
+
+    def __sub__(self, other: Self) -> Self:
+        """The paired difference from other risks of the same runs."""
+        return replace(self, replicates=self.replicates - other.replicates)
+
+    @property
+    def risk(self) -> dict[str, Estimate]:
+        return dict(zip(RISKS, map(self._contrast, np.eye(3)), strict=True))
+
+    @property
+    def gap(self) -> dict[str, Estimate]:
+        signs = (0, -1, 1), (-1, 1, 0), (-1, 0, 1)
+        return dict(zip(GAPS, map(self._contrast, signs), strict=True))
+
+    @property
+    def gap_difference(self) -> Estimate:
+        """The participation gap less the out-of-sample gap."""
+        return self._contrast((1, -2, 1))
+
+    def _contrast(self, signs: ArrayLike) -> Estimate:
+        terms, freedom = self.replicates * np.asarray(signs), np.inf
+        found = terms.sum(axis=1)
+        # Rounding alone can give a gap of 1e-17 with no spread, which would be told from zero.
+        found[np.abs(found) <= 1e-12 * np.abs(terms).sum(axis=1)] = 0
+        if self.freedom is not None and len(terms) > 1 and (spread := terms[1:].var(axis=0)).any():
+            freedom = satterthwaite(spread, self.freedom)
+        return Estimate.from_replicates(found, freedom=freedom)

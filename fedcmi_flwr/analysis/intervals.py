@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,7 +26,12 @@ class Estimate:
 
     @classmethod
     def from_jackknife(
-        cls, value: float, without_each: ArrayLike, *, inflated: bool = False
+        cls,
+        value: float,
+        without_each: ArrayLike,
+        *,
+        inflated: bool = False,
+        freedom: float = np.inf,
     ) -> Self:
         """From the statistic with each draw left out in turn.
 
@@ -35,6 +40,7 @@ class Estimate:
 
         If chance has `inflated` the statistic, the lower end allows for twice the jackknife's
         estimate of the bias: of a bias that falls as 1 / sqrt(draws), as at zero gap, it sees half.
+        Where only a few draws inform the statistic, `freedom` caps Student's degrees of freedom.
         """
         replicates = np.asarray(without_each, dtype=float)
         draws, value = len(replicates), float(value)
@@ -44,9 +50,15 @@ class Estimate:
         t = float(stdtrit(draws - 1, (1 + CONFIDENCE) / 2))
         # A draw that raises the statistic lowers it when left out, hence the sign.
         shift = _skewness(-replicates) * (2 * t**2 + 1) / (6 * draws**0.5)
+        t = float(stdtrit(min(draws - 1, freedom), (1 + CONFIDENCE) / 2))
         bias = 2 * (draws - 1) * max(float(replicates.mean()) - value, 0.0) * inflated
         low = value - bias - se * (t - min(shift, 0))
         return cls(value, se, low, value + se * (t + max(shift, 0)))
+
+    @classmethod
+    def from_replicates(cls, values: Floats, **options: Any) -> Self:
+        """From the statistic on all the draws, followed by that without each."""
+        return cls.from_jackknife(values[0], values[1:], **options) if len(values) else cls()
 
     @property
     def excludes_zero(self) -> bool:
@@ -65,15 +77,15 @@ def jackknife(
     >>> ratio.value, ratio.se
     (2.0, 1.0)
     """
-    stacks = []
-    for rows in sums:
-        by_draw = np.asarray(rows, dtype=float)
-        total = by_draw.sum(axis=0, keepdims=True)
-        stacks.append(np.concatenate([total, total - by_draw]) if len(by_draw) > 1 else total)
-    return {
-        name: Estimate.from_jackknife(values[0], values[1:], inflated=inflated)
-        for name, values in statistics(*stacks).items()
-    }
+    found = statistics(*map(leave_each_out, sums))
+    return {name: Estimate.from_replicates(each, inflated=inflated) for name, each in found.items()}
+
+
+def leave_each_out(by_draw: ArrayLike) -> Floats:
+    """The total of the rows, followed by the total without each, if there are several."""
+    rows = np.asarray(by_draw, dtype=float)
+    total = rows.sum(axis=0, keepdims=True)
+    return np.concatenate([total, total - rows]) if len(rows) > 1 else total[: len(rows)]
 
 
 def sum_by_draw(values: ArrayLike, draw: ArrayLike) -> Floats:
@@ -85,18 +97,47 @@ def sum_by_draw(values: ArrayLike, draw: ArrayLike) -> Floats:
     return sums
 
 
+def mean_replicates(values: ArrayLike, draw: ArrayLike) -> Floats:
+    """The mean of one row for each run, followed by the mean without each draw."""
+    runs = leave_each_out(np.unique(draw, return_counts=True)[1])
+    return (leave_each_out(sum_by_draw(values, draw)).T / runs).T
+
+
 def mean(values: ArrayLike, draw: ArrayLike | None = None) -> Estimate:
     """The mean of one value for each run. Without `draw`, each run is a draw of its own.
 
     >>> mean([1.0, 3.0, 5.0, 7.0], draw=[0, 0, 1, 1]).se
     2.0
     """
-    by_run = np.asarray(values, dtype=float)
-    if not len(by_run):
-        return Estimate()
-    labels = np.arange(len(by_run)) if draw is None else draw
-    sums = sum_by_draw(by_run, labels), sum_by_draw(np.ones(len(by_run)), labels)
-    return jackknife(lambda total, runs: {"mean": total / runs}, *sums)["mean"]
+    labels = np.arange(np.size(values)) if draw is None else draw
+    return Estimate.from_replicates(mean_replicates(values, labels))
+
+
+def percentile(values: Floats, rank: float) -> Estimate:
+    """A percentile of all of values[draw, i], leaving out NaN.
+
+    The jackknife fails on a percentile. So this is Woodruff's interval: that of the share of the
+    values below it, read back through the percentiles.
+    """
+    known = ~np.isnan(values)
+    value = float(np.percentile(values[known], rank))
+    below = (values < value) + (values == value) / 2
+    share = mean(100 * below.sum(axis=1) / known.sum(axis=1))
+    if share.se is None:
+        return Estimate(value)
+    t = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2))
+    ends = np.clip([rank - t * share.se, rank + t * share.se], 0, 100)
+    low, high = np.percentile(values[known], ends).tolist()
+    return Estimate(value, (high - low) / (2 * t), low, high)
+
+
+def satterthwaite(variances: Floats, freedom: Floats) -> float:
+    """The degrees of freedom of a sum of variances, each measured with its own.
+
+    >>> satterthwaite(np.array([1.0, 1.0]), freedom=np.array([3, 3]))
+    6.0
+    """
+    return float(1 / ((variances / variances.sum()) ** 2 / freedom).sum())
 
 
 def draws_needed(estimate: Estimate, draws: int, *, most: int = 5000) -> int | None:

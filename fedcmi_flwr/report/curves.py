@@ -1,6 +1,6 @@
 """Figures of gaps and bounds: against a sweep, against epsilon, and over the rounds."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -62,7 +62,7 @@ def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -
         _gaps(axes[int(with_risks)], x, row, joined)
         for each, analysis in zip(axes[with_risks + 1 :], bounded, strict=True):
             _bounds(each, x, [analysis.points[at] for at in members], joined)
-        axes[0].set_ylabel(f"{shorten(title, 40)}\n{loss_name(row[0].loss)}".strip())
+        axes[0].set_ylabel(_y_label(title, row))
     if len(bounded) > 1:  # side by side, the estimators need one scale
         ends = [*grid[0, -2].get_ylim(), *grid[0, -1].get_ylim()]
         for each in grid[0, -2:]:
@@ -84,10 +84,8 @@ def _x_axis(
     numeric = all(type(each) in (int, float) for each in value.values())
     members = sorted(members, key=value.__getitem__) if numeric else members
     x = np.array([value[at] for at in members]) if numeric else np.arange(len(members))
-    labels = [spell(value[at]) for at in members]
-    names = [label.partition(" (")[0] for label in labels]  # a strategy's, without its options
-    labels = [shorten(label, 18) for label in (names if len(set(names)) == len(x) else labels)]
-    tight = len("  ".join(labels)) > 40
+    labels = _ticks([spell(value[at]) for at in members])
+    tight = sum(max(map(len, label.split("\n"))) + 2 for label in labels) > 42
     for axes in row:
         if numeric and x[0] > 0 and x[-1] >= 8 * x[0]:
             axes.set_xscale("log")
@@ -96,6 +94,26 @@ def _x_axis(
         axes.set_xticks(x, labels, rotation=25 * tight, ha="right" if tight else "center")
         axes.minorticks_off()
     return members, x, numeric
+
+
+def _ticks(labels: list[str]) -> list[str]:
+    """Short labels that still tell the values apart. A name's options go under it, if needed.
+
+    >>> _ticks(["sgd", "sam (rho = 0.1)"]), _ticks(["sam (rho = 0.1)", "sam (rho = 0.2)"])
+    (['sgd', 'sam'], ['sam\\nrho = 0.1', 'sam\\nrho = 0.2'])
+    """
+    parts = [
+        label.removesuffix(")").split(" (", 1) if " (" in label else [label] for label in labels
+    ]
+    names = Counter(name for name, *_ in parts)
+    lines = [
+        [name, *", ".join(rest).split(", ")] if names[name] > 1 else [name] for name, *rest in parts
+    ]
+    return ["\n".join(shorten(line, 22) for line in own if line) for own in lines]
+
+
+def _y_label(title: str, row: Sequence[PointResult]) -> str:
+    return f"{shorten(title, 40)}\n{shorten(loss_name(row), 40)}".strip()
 
 
 def _lines(axes: Axes, x: NDArray[Any], series: Mapping[str, list[Estimate]], joined: bool) -> None:
@@ -107,6 +125,10 @@ def _lines(axes: Axes, x: NDArray[Any], series: Mapping[str, list[Estimate]], jo
 
 def _risks(axes: Axes, x: NDArray[Any], row: Sequence[PointResult], joined: bool) -> None:
     _lines(axes, x, {name: [point.risk[name] for point in row] for name in RISKS}, joined)
+    if any(point.shared for point in row):
+        unseen = [point.shared["risk"]["unseen"] if point.shared else Estimate() for point in row]
+        look = {"label": "unseen, shared model", "mfc": "white", "linestyle": "none"}
+        draw(axes, x + 0.28 * (not joined), unseen, "unseen", **look)
 
 
 def _gaps(axes: Axes, x: NDArray[Any], row: Sequence[PointResult], joined: bool) -> None:
@@ -154,7 +176,7 @@ def _privacy(number: int, groups: Mapping[str, list[PointResult]]) -> Picture:
             each.set_xscale("log" if x[0] > 0 else "linear")
             each.set_xticks(x, [f"{epsilon:.3g}" for epsilon in x])
             each.minorticks_off()
-        axes[0].set_ylabel(f"{shorten(title, 40)}\n{loss_name(row[0].loss)}".strip())
+        axes[0].set_ylabel(_y_label(title, row))
     _finish(grid, ["Risks", "Gaps", "Gaps and their limits"], "epsilon")
     caption = f"Against epsilon. The limits are known before training. {BARS}"
     return Picture(f"privacy-{number}", caption + first_of(rows, groups, "rows"), figure)
@@ -172,6 +194,9 @@ def overview(analyses: Sequence[Analysis], at: int) -> Picture:
             bars.append(
                 (label, name, result.gap_bound[name], result.bias.get(name, {}).get("by_chance"))
             )
+    if point.shared:
+        gaps = point.shared["gap"]
+        bars += [(f"{LOOKS[name][0]}, shared model", name, gaps[name], None) for name in LEVELS]
     figure, ((axes,),) = canvas(1, 1, width=7.5, height=0.7 + 0.34 * len(bars))
     for y, (_, name, estimate, chance) in enumerate(bars):
         value, low, high = arrays([estimate])
@@ -180,7 +205,7 @@ def overview(analyses: Sequence[Analysis], at: int) -> Picture:
         if chance is not None:
             axes.barh(y, chance, 0.6, fill=False, hatch="///", edgecolor="white", linewidth=0)
     axes.set_yticks(range(len(bars)), [label for label, *_ in bars])
-    axes.set_xlabel(loss_name(point.loss))
+    axes.set_xlabel(_y_label("", [point]))
     axes.invert_yaxis()
     axes.yaxis.grid(False)
     axes.xaxis.grid(True)
@@ -204,7 +229,7 @@ def rounds(analysis: Analysis) -> Iterator[Picture]:
         zero_line(axes)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set(title=LOOKS[name][0].capitalize(), xlabel="round")
-    pair[0].set_ylabel(loss_name(analysis.loss))
+    pair[0].set_ylabel(_y_label("", points))
     if len(analysis.points) > 1:
         figure.legend(*pair[0].get_legend_handles_labels(), loc="outside right center")
     cut = first_of(points[:MOST_LINES], points, "points")

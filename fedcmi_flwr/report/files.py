@@ -16,6 +16,7 @@ from fedcmi_flwr.ledger import Facts, Ledger, Manifest
 from fedcmi_flwr.report import Images, curves, portraits, style
 from fedcmi_flwr.report.page import render
 from fedcmi_flwr.results import Analysis, PointResult, analyze
+from fedcmi_flwr.results.objects import named_clients
 
 MOST_PREVIEWS = 5
 
@@ -25,7 +26,7 @@ def write_report(analysis: Analysis, images: Images | None = None) -> Path:
     assert analysis.ledger
     path, analyses = analysis.ledger, [analysis]
     manifest = Ledger(path).manifest
-    if any(point.design == "paper" for point in analysis.points):
+    if any(entry.facts.design.repeats for entry in manifest.points):
         # Points that sweep the data may differ in their default loss, and then none was chosen.
         one_loss = all(point.loss == analysis.loss for point in analysis.points)
         analyses.append(analyze(path, estimator="paper", loss=analysis.loss if one_loss else None))
@@ -43,7 +44,8 @@ def _write_tables(path: Path, analyses: Sequence[Analysis]) -> None:
     # Only these differ between estimators, and a tidy table has each estimate once.
     own = ["information", "gap_bound", "sqrt_bias", "fast_bias"]
     _write_csv(pd.concat([first, *(f[f.quantity.isin(own)] for f in others)]), path / "results.csv")
-    _write_csv(analyses[0].clients(), path / "clients.csv")
+    for point in analyses[0].points:  # one at a time, since each names a whole pool
+        _write_csv(named_clients(point), path / "clients.csv", more=point.point > 0)
     if audits := {point.point: point.audit for point in analyses[0].points if point.audit}:
         for level in ("clients", "records"):
             frames = {at: getattr(audit, level) for at, audit in audits.items()}
@@ -52,7 +54,7 @@ def _write_tables(path: Path, analyses: Sequence[Analysis]) -> None:
             )
 
 
-def _write_csv(frame: pd.DataFrame, file: Path) -> None:
+def _write_csv(frame: pd.DataFrame, file: Path, *, more: bool = False) -> None:
     def inert(cell: Any) -> Any:
         """An apostrophe keeps a spreadsheet from running a name as a formula."""
         risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
@@ -60,7 +62,8 @@ def _write_csv(frame: pd.DataFrame, file: Path) -> None:
 
     text = frame.select_dtypes(exclude=["number", "bool"])
     frame = frame.assign(**{str(name): text[name].map(inert) for name in text})
-    frame.to_csv(file, index=False, quoting=csv.QUOTE_NONNUMERIC)
+    mode = "a" if more else "w"
+    frame.to_csv(file, mode=mode, header=not more, index=False, quoting=csv.QUOTE_NONNUMERIC)
 
 
 def _write_figures(

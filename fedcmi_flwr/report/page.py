@@ -12,7 +12,7 @@ from markupsafe import Markup, escape
 from fedcmi_flwr.ledger import Manifest
 from fedcmi_flwr.report import tables, words
 from fedcmi_flwr.results import Analysis
-from fedcmi_flwr.results.objects import describe
+from fedcmi_flwr.results.objects import describe, spell
 from fedcmi_flwr.study.keys import TrainKeys
 
 ROOM = 48  # characters for a table's settings, beyond which the points are numbered
@@ -63,9 +63,12 @@ def _setup(manifest: Manifest) -> dict[str, list[str]]:
     found: dict[str, dict[str, None]] = {}
     for entry in manifest.points:
         study, facts = entry.study, entry.facts
+        data, model = study["data"], study["model"]
         left_out = facts.left_out and f"{len(facts.left_out)}: {', '.join(facts.left_out)}"
         rows = {
-            "Data": Path(study["data"]["source"]).name,
+            "Data": Path(data["source"]).name,
+            "Text": data.get("text")
+            and f"{data['text']}, by {data.get('tokenizer') or 'characters'}",
             "Partition": study["population"]["partition"],
             "Clients": f"a pool of {len(facts.pool)}" if facts.pool else "made anew for each draw",
             "Clients left out": left_out,
@@ -73,9 +76,14 @@ def _setup(manifest: Manifest) -> dict[str, list[str]]:
             "Features": ", ".join(facts.features),
             "Scaling": facts.scaling != "none" and facts.scaling,
             "Design": study["design"]["kind"],
-            "Model": Path(study["model"]["name"]).name,
-            "Strategy": Path(study["strategy"]["name"]).name,
+            "Model": Path(model["name"]).name,
+            "Own losses": model.get("losses") and Path(model["losses"]).name,
+            "Personal tensors": ", ".join(model.get("personal") or ()),
+            "Strategy": _named(study["strategy"]),
+            "Method": _named(study.get("method"), usual="sgd"),
+            "Optimizer": _named(study.get("optimizer"), usual="SGD"),
             "Training": _training(study["train"]),
+            "Adaptation": facts.scored == "adapted" and _adaptation(study),
             "Privacy": study["privacy"]["level"] != "none" and describe(study["privacy"]),
             "Seed": str(study["seed"]),
         }
@@ -84,6 +92,18 @@ def _setup(manifest: Manifest) -> dict[str, list[str]]:
                 found.setdefault(name, {})[value] = None
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     return {name: list(values) for name, values in found.items()} | {"Versions": [versions]}
+
+
+def _named(section: dict[str, Any] | None, usual: str = "") -> str:
+    """A name with its options, or nothing at its default. An old ledger lacks the section."""
+    text = spell(section | {"name": Path(section["name"]).name}) if section else usual
+    return "" if text == usual else text
+
+
+def _adaptation(study: dict[str, Any]) -> str:
+    adapt = study["evaluate"].get("adapt") or study["train"]["epochs"]
+    how = Path(adapt).name if isinstance(adapt, str) else f"{adapt} epoch" + "s" * (adapt != 1)
+    return f"{how}, by each client before it is scored"
 
 
 def _training(train: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
+from fedcmi_flwr.analysis.gaps import RISKS
 from fedcmi_flwr.ledger import Facts
 from fedcmi_flwr.report import Images
 from fedcmi_flwr.report.style import LOOKS, Picture, canvas, first_of, shorten
@@ -33,22 +34,26 @@ def spread(analysis: Analysis) -> Iterator[Picture]:
         axes.hlines(y, low, high, color=color, linewidth=7, label=label)
         axes.plot(median, y, "o", color=color, mfc="white")
     axes.set_yticks(range(len(points)), [shorten(point.label, 44) for point in points])
-    axes.set(
-        xlabel=f"a client's held-out {loss_name(analysis.loss)}", ylim=(len(points) - 0.5, -0.5)
-    )
+    axes.set_xlabel(f"a client's held-out {shorten(loss_name(points), 40)}")
+    axes.set_ylim(len(points) - 0.5, -0.5)
     axes.yaxis.grid(False)
     axes.xaxis.grid(True)
     figure.legend(loc="outside upper right", ncols=2)
-    caption = "The median client, the middle half and the middle 90%, averaged over runs."
+    caption = "The median client, the middle half and the middle 90%."
+    if any(point.unweighted for point in points):
+        caption += (
+            " A participant is scored on fewer records than an unseen client, which can widen "
+            "their spread."
+        )
     yield Picture("clients", caption + first_of(points, every, "points"), figure)
 
 
 def both_ways(analysis: Analysis) -> Iterator[Picture]:
     """The clients that were seen both ways, taking part and not."""
-    found, clients = [], analysis.clients()
+    found = []
     for point in analysis.points:
-        rows = clients[(clients.point == point.point) & clients.role.isin(SIDES)]
-        losses = rows.pivot_table("mean_loss", "client", "role").reindex(columns=[*SIDES]).dropna()
+        by_role = point._clients.set_index(["draw", "client", "role"]).mean_loss.unstack()
+        losses = by_role.rename(columns=RISKS.__getitem__).reindex(columns=[*SIDES]).dropna()
         if len(losses):
             found.append((point, losses))
         if len(found) == MOST_PAIRED:
@@ -62,7 +67,7 @@ def both_ways(analysis: Analysis) -> Iterator[Picture]:
         axes.set(title=shorten(point.label, 40), xlabel="when it took part")
     ends = [*row[0].get_xlim(), *row[0].get_ylim()]
     row[0].set(xlim=(min(ends), max(ends)), ylim=(min(ends), max(ends)))
-    row[0].set_ylabel(f"{loss_name(analysis.loss)} when it did not")
+    row[0].set_ylabel(f"{shorten(loss_name(p for p, _ in found))} when it did not")
     caption = "Each dot is a client's held-out loss. Above the line, it gains from taking part."
     yield Picture("clients-paired", caption + first_of(found, analysis.points, "points"), figure)
 

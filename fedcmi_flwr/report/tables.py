@@ -1,13 +1,14 @@
 """The tables, as text, for both the terminal and the page."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from fedcmi_flwr.analysis.gaps import RISKS
-from fedcmi_flwr.report.words import MISSING, Digits, loss_name
+from fedcmi_flwr.report.words import MISSING, Digits, loss_name, scored
 from fedcmi_flwr.results.objects import SHORT_NAMES, Analysis, AuditResult, PointResult, spell
 
 Row = dict[str, str]  # a point's cells, by header
@@ -33,8 +34,8 @@ def subject(analysis: Analysis) -> str:
     forms = {"clients": "K = {}", "samples": "n = {}", "runs": "{} runs", "round": "round {}"}
     shared = {name: {getattr(point, name) for point in points} for name in forms}
     sizes = [forms[k].format(*v) for k, v in shared.items() if len(v) == 1 and v != {None}]
-    losses = dict.fromkeys(loss_name(point.loss) for point in points)
-    return ", ".join([" or ".join(losses), *sizes]).replace(", 1 runs", ", 1 run")
+    what = " of ".join(filter(None, [loss_name(points), scored(points)]))
+    return ", ".join([what, *sizes]).replace(", 1 runs", ", 1 run")
 
 
 class Tables:
@@ -67,10 +68,16 @@ class Tables:
         split = any(point.unweighted for point in self.points)
         caption = "participation = unseen - val; out-of-sample = val - train; 95% intervals"
         title = "Risks and gaps" + ", weighted by client size" * split
+        if personal := any(point.shared for point in self.points):
+            title += f", of the {' or '.join(dict.fromkeys(p.scored for p in self.points))} model"
         yield self._table(title, lambda point: row(vars(point)), caption)
         if split:
             title = "With each client counting once"
             yield self._table(title, lambda point: row(point.unweighted or vars(point)), caption)
+        if personal:
+            title = "The shared model, without adaptation"
+            caption = "It has the participants' mean in place of any personal tensors"
+            yield self._table(title, lambda point: row(point.shared or vars(point)), caption)
 
     def bounds(self, *, every: bool) -> Iterator[TextTable]:
         if all(found.value is None for p in self.points for found in p.information.values()):
@@ -130,13 +137,13 @@ class Tables:
         }
 
     def _privacy(self, point: PointResult) -> Row:
-        limits = point.privacy  # headers are keys, so the second of two alike ends in a space
+        limits = point.privacy
         return {
             "epsilon": f"{limits.epsilon:.3g}" if limits else MISSING,
             "participation": self.digits.interval(point.gap["participation"]),
             "its limit": self.digits.number(limits.participation if limits else None),
             "out-of-sample": self.digits.interval(point.gap["out_of_sample"]),
-            "its limit ": self.digits.number(limits.out_of_sample if limits else None),
+            "and its limit": self.digits.number(limits.out_of_sample if limits else None),
         }
 
     def percentiles(self) -> Iterator[TextTable]:
@@ -155,12 +162,14 @@ def bounds_given(points: Sequence[PointResult]) -> list[str]:
 
 def _settings(points: Sequence[PointResult]) -> dict[str, list[str]]:
     """A column for whatever tells the points apart."""
+    keys = dict.fromkeys(key for point in points for key in point.settings)
+    short = {k: SHORT_NAMES.get(k, re.sub(r"^(train|privacy)\.|\.name$", "", k)) for k in keys}
+    taken = Counter(short.values())  # train.clip and privacy.clip are two columns
     columns = {
-        SHORT_NAMES.get(key, re.sub(r"^(train|privacy)\.|\.name$", "", key)): [
-            point.settings.get(key) for point in points
-        ]
-        for key in dict.fromkeys(key for point in points for key in point.settings)
+        name if taken[name] == 1 else key: [point.settings.get(key) for point in points]
+        for key, name in short.items()
     }
+    columns["scored"] = [point.scored for point in points]
     columns["runs"] = [point.runs for point in points]
     texts = {k: [MISSING if v is None else spell(v) for v in cells] for k, cells in columns.items()}
     return {name: cells for name, cells in texts.items() if len(set(cells)) > 1}
@@ -189,7 +198,7 @@ def audit(found: AuditResult, *, top: int) -> Iterator[TextTable]:
             ),
         ]
     yield TextTable(
-        f"Audit: how well the {loss_name(found.loss)} tells who was trained on",
+        f"Audit: how well the {found._loss_name} tells who was trained on",
         columns,
         1,
         f"An AUC of 0.5 is chance. Expect up to {found.false_discovery:.0%} of flags to be false. "

@@ -43,7 +43,7 @@ def show_forecast(result: ForecastResult, console: Console) -> None:
         "n": [str(row.samples) for row in rows],
         "predicted (95% interval)": [digits.span(row.unseen) for row in rows],
     }
-    title = f"Forecast (experimental) of the {words.loss_name(result.loss)} on unseen clients"
+    title = f"Forecast (experimental) of the {result._loss_name} on unseen clients"
     _show_table(
         tables.TextTable(
             title, columns, 2, "The first row is the fit at the study's largest point"

@@ -2,19 +2,24 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fedcmi_flwr.analysis.intervals import Estimate, draws_needed
 from fedcmi_flwr.analysis.pooled import LEVELS
 from fedcmi_flwr.results.objects import Analysis, AuditResult, Note, PointResult, describe
+from fedcmi_flwr.results.selection import SHARED
 
 GAP_NAMES = {
     "participation": "participation gap",
     "out_of_sample": "out-of-sample gap",
     "total": "total gap",
 }
-LOSS_NAMES = {"error": "0-1 error", "cross_entropy": "cross-entropy", "squared": "squared error"}
+SCORED = {
+    "shared": "the shared model",
+    "personal": "the model with each client's personal tensors",
+    "adapted": "the model as each client adapts it",
+}
 MISSING = "-"
 
 
@@ -56,8 +61,16 @@ class Digits:
         return f"{value} ({low} to {high})"
 
 
-def loss_name(loss: str) -> str:
-    return LOSS_NAMES.get(loss, loss)
+def loss_name(points: Iterable[PointResult]) -> str:
+    return " or ".join(dict.fromkeys(point._loss_name for point in points))
+
+
+def scored(points: Sequence[PointResult]) -> str:
+    """Which model was scored, or nothing in a study that has only the one."""
+    kinds = dict.fromkeys(point.scored for point in points)
+    if [*kinds] == ["shared"] and not points[0].loss.startswith(SHARED):
+        return ""
+    return " or ".join(SCORED[kind] for kind in kinds)
 
 
 def verdict(point: PointResult) -> str:
@@ -103,6 +116,17 @@ def protection(point: PointResult, digits: Digits) -> list[str]:
     ]
 
 
+def _beside_shared(point: PointResult, digits: Digits) -> list[str]:
+    """Which model one point's numbers are of, and the shared model's own."""
+    if not (point.shared and point.runs):
+        return []
+    unseen, theirs = (digits.span(risk["unseen"]) for risk in (point.risk, point.shared["risk"]))
+    return [
+        f"These are the gaps of {SCORED[point.scored]}. On unseen clients its "
+        f"{point._loss_name} is {unseen}, and the shared model's is {theirs}."
+    ]
+
+
 def _larger(point: PointResult) -> str | None:
     difference = point.gap_difference
     if difference.value is None or not difference.excludes_zero:
@@ -111,6 +135,10 @@ def _larger(point: PointResult) -> str | None:
 
 
 def answer(point: PointResult, digits: Digits) -> list[str]:
+    return [*_gaps(point, digits), *_beside_shared(point, digits)]
+
+
+def _gaps(point: PointResult, digits: Digits) -> list[str]:
     """Whether each gap can be told from zero, and if not, the runs that it would take."""
     if all(point.gap[name].excludes_zero for name in LEVELS):
         part, out = (digits.span(point.gap[name]) for name in LEVELS)

@@ -36,18 +36,9 @@ def from_arrays(arrays: Mapping[str, ArrayLike], origin: str) -> Selection:
     ]
     _, firsts = np.unique(draw, return_index=True)  # a draw's later runs may repeat its bits
     warnings = [*_unfair("V", V[firsts]), *_unfair("U", U[firsts])]
-    return Selection(
-        index=0,
-        settings={},
-        design=None,
-        population={"clients": clients, "samples": samples},
-        facts=Facts("", {"loss": [0.0, 1.0]}, "loss", sampling="dependent", warnings=warnings),
-        loss="loss",
-        round=0,
-        runs=runs,
-        diverged=[],
-        unfinished=0,
-    )
+    facts = Facts("", {"loss": [0.0, 1.0]}, "loss", sampling="dependent", warnings=warnings)
+    study = {"population": {"clients": clients, "samples": samples}}
+    return Selection(study, facts, "loss", round=0, runs=runs)
 
 
 def _unfair(name: str, bits: NDArray[Any]) -> Iterator[str]:

@@ -36,5 +36,6 @@ def with_audit(result: PointResult, selection: Selection) -> PointResult:
         attack={"clients": found.clients.attack, "records": found.records.attack},
         clients=clients[["client", *FINDINGS]].reset_index(drop=True),
         records=records[["record", "client", *FINDINGS]].reset_index(drop=True),
+        _loss_name=selection.loss_name,
     )
     return replace(result, audit=exposure, notes=[*result.notes, NO_PROOF])

@@ -3,56 +3,52 @@
 import numpy as np
 import pandas as pd
 
+from fedcmi_flwr.analysis import pools
 from fedcmi_flwr.analysis.gaps import RISKS
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import mean
-from fedcmi_flwr.ledger import Role
+from fedcmi_flwr.analysis.intervals import Estimate, mean_replicates, percentile
 from fedcmi_flwr.results.objects import Estimates
+from fedcmi_flwr.results.risks import ClientMeans
 from fedcmi_flwr.results.selection import Selection
 
 PERCENTILES = (5, 25, 50, 75, 95)  # those of Yuan et al.
 
 
-def client_means(selection: Selection) -> pd.DataFrame:
-    """The mean loss of each client in each role of each run. `run` is a position in the runs."""
-    blocks = [np.empty((0, 6))]
-    for position, run in enumerate(selection.runs):
-        key = run.table.client.astype(np.int64) * len(Role) + run.table.role
-        records, total = np.bincount(key), np.bincount(key, selection.losses(run))
-        held = np.flatnonzero(records)
-        client, role = np.divmod(held, len(Role))
-        columns = position, run.draw, client, role, records[held], total[held] / records[held]
-        blocks.append(np.column_stack(np.broadcast_arrays(*columns)))
-    whole = ["run", "draw", "client", "role", "records"]
-    means = pd.DataFrame(np.concatenate(blocks), columns=[*whole, "loss"])
-    return means[means.role != Role.SPARE].astype(dict.fromkeys(whole, int))
+def percentiles(means: ClientMeans, selection: Selection) -> dict[str, Estimates]:
+    """Percentiles across clients of their mean loss, in each role."""
+    replicates: Floats | None = None
+    if not selection.runs:
+        replicates = np.empty((0, len(PERCENTILES), len(RISKS)))
+    elif selection.whole_pool:
+        replicates = pools.percentiles(pools.over_runs(means.loss, selection.unit), PERCENTILES)
+    elif selection.facts.design.supersample:
+        # Within a run every role has K clients of n records, so the roles' spreads compare.
+        seated = np.sort(means.loss, axis=1)[:, : means.loss.shape[1] // 2]  # NaN sorts last
+        by_run = np.percentile(seated, PERCENTILES, axis=1).swapaxes(0, 1)
+        replicates = mean_replicates(by_run, selection.unit)
+    return {
+        name: {
+            str(rank): percentile(means.loss[..., role], rank)  # of all the runs' new clients
+            if replicates is None
+            else Estimate.from_replicates(replicates[:, at, role])
+            for at, rank in enumerate(PERCENTILES)
+        }
+        for role, name in enumerate(RISKS)
+    }
 
 
-def unweighted_risks(means: pd.DataFrame) -> Floats:
-    """Every run's three risks [R, 3], with each client counting once."""
-    return means.groupby(["run", "role"]).loss.mean().to_numpy().reshape(-1, len(RISKS))
+def client_table(means: ClientMeans, selection: Selection) -> pd.DataFrame:
+    """Each client's mean over the runs in each role. It has numbers, and names come when asked for.
 
-
-def percentiles(means: pd.DataFrame, selection: Selection) -> dict[str, Estimates]:
-    """Percentiles across a run's clients, averaged over runs.
-
-    Taking them within a run gives each client one set of records, so the roles' spreads compare.
+    Without a pool every draw has clients of its own.
     """
-    found = {}
-    for role, name in enumerate(RISKS):
-        by_run = means[means.role == role].groupby("run").loss
-        found[name] = {str(p): mean(by_run.quantile(p / 100), selection.unit) for p in PERCENTILES}
-    return found
-
-
-def client_table(means: pd.DataFrame, pool: list[str] | None) -> pd.DataFrame:
-    """Average over runs. Without a pool every draw has clients of its own."""
-    keys = ["client", "role"] if pool else ["draw", "client", "role"]
-    table = means.groupby(keys, as_index=False).agg(
+    run, seat, role = np.nonzero(means.records)
+    draws = np.array([0 if selection.facts.pool else each.draw for each in selection.runs], int)
+    keys = {"draw": draws[run], "client": means.client[run, seat], "role": role}
+    rows = pd.DataFrame(
+        keys | {"records": means.records[run, seat, role], "loss": means.loss[run, seat, role]}
+    )
+    table = rows.groupby([*keys], as_index=False).agg(
         runs=("loss", "size"), records=("records", "max"), mean_loss=("loss", "mean")
     )
-    if pool:
-        names = [pool[client] for client in table.client]
-    else:
-        names = [f"draw {d} seat {s}" for d, s in zip(table.pop("draw"), table.client, strict=True)]
-    return table.assign(client=names, role=[RISKS[role] for role in table.role])
+    return table.astype(dict.fromkeys(["draw", "client", "runs"], np.int32) | {"role": np.int8})

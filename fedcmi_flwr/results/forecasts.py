@@ -23,6 +23,7 @@ class ForecastResult(curves.Forecast):
 
     loss: str
     notes: list[Note]
+    _loss_name: str
 
     def to_dict(self) -> dict[str, Any]:
         return {"experimental": True, **plain(self)}
@@ -31,11 +32,10 @@ class ForecastResult(curves.Forecast):
 def forecast(ledger: File) -> ForecastResult:
     """Predict the risk on unseen clients at larger K and n, from a study that sweeps both."""
     entries = Ledger(ledger).manifest.points
-    kinds = {entry.study["design"]["kind"] for entry in entries}
-    if unusable := kinds & {"split", "audit"}:
-        raise InputError(
-            f"a forecast needs many draws of a supersample, not design `{min(unusable)}`"
-        )
+    for entry in entries:
+        if entry.facts.design.audit or not entry.facts.design.supersample:
+            kind = entry.study["design"]["kind"]
+            raise InputError(f"a forecast needs many draws of a supersample, not design `{kind}`")
     for key, value in entries[0].settings.items():
         if key not in SHORT_NAMES and any(entry.settings.get(key) != value for entry in entries):
             raise InputError(
@@ -49,4 +49,5 @@ def forecast(ledger: File) -> ForecastResult:
         if point.clients and point.samples
     )
     warnings = dict.fromkeys(note for p in analysis.points for note in p.notes if note.warning)
-    return ForecastResult(**vars(found), loss=analysis.loss, notes=[EXPERIMENTAL, *warnings])
+    notes, name = [EXPERIMENTAL, *warnings], analysis.points[0]._loss_name
+    return ForecastResult(**vars(found), loss=analysis.loss, notes=notes, _loss_name=name)

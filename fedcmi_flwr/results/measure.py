@@ -1,83 +1,99 @@
 """One point's runs to its results."""
 
-import numpy as np
+from dataclasses import replace
+
 import pandas as pd
 
 from fedcmi_flwr.analysis import gaps
 from fedcmi_flwr.analysis.bounds import fast, fast_constants
-from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.paper import has_repeats, paper
 from fedcmi_flwr.analysis.pooled import LEVELS, Cmi, is_graded, pooled
-from fedcmi_flwr.ledger import Role, Run
+from fedcmi_flwr.ledger import Role
 from fedcmi_flwr.results import claims, clients
+from fedcmi_flwr.results.caveats import caveats
 from fedcmi_flwr.results.objects import Estimates, Note, PointResult
-from fedcmi_flwr.results.selection import Selection
+from fedcmi_flwr.results.risks import ClientMeans, risks_of, run_risks
+from fedcmi_flwr.results.selection import SHARED, Selection
+
+RESTATED = Note(
+    "On 0-1 loss the pooled bounds are functions of the measured losses. They restate the "
+    "measured gap, and neither predict nor confirm it."
+)
+GRADED = Note(
+    "This loss has many values, so chance inflates the information and the bounds, the more so "
+    "the smaller the gap. The lower ends of their intervals allow for that."
+)
+NO_SUPERSAMPLE = Note(
+    "This design has no CMI terms or bounds: they need a supersample, which "
+    'design.kind = "fresh" or "mirror" gives.'
+)
+BIASED = Note(
+    "The `paper` estimator is for reproduction. It has few runs for each term, so it counts "
+    "chance as information, and its intervals leave that bias out."
+)
+NO_REPEATS = Note(
+    "The `paper` estimator needs a client to train repeatedly on one draw, and none does here. "
+    "Its out-of-sample information is 0 whatever the losses, so its bounds are not valid. Use the "
+    'pooled estimator, or design.kind = "paper".',
+    warning=True,
+)
 
 
-def measure(selection: Selection, estimator: str, failure: float) -> PointResult:
-    runs, draw, split = selection.runs, selection.unit, selection.design == "split"
-    by_round = _risks_by_round(selection)
-    by_run = by_round.get(selection.round, np.empty((0, 3)))
-    risk = gaps.risks(by_run, draw)
-    means = clients.client_means(selection)
+def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.05) -> PointResult:
+    """The results, as of a study with that one point."""
+    runs, study, even = selection.runs, selection.study, selection.facts.design.supersample
+    risks, means = risks_of(selection), ClientMeans.of(selection)
     cmi, cmi_notes = _cmi(selection, estimator)
     information = {level: cmi.terms[level].get("mi_single", Estimate()) for level in LEVELS}
     certificate, certificate_notes = claims.certificate(selection, failure)
     privacy, privacy_notes = claims.privacy(selection)
-    unweighted = None
-    if split:
-        equal = clients.unweighted_risks(means)
-        unweighted = {"risk": gaps.risks(equal, draw), "gap": gaps.gaps(equal, draw)}
-    taking_part = int(((means.run == 0) & (means.role == Role.TRAIN)).sum()) or None
+    rounds = runs[0].rounds.tolist() if runs and selection.is_ledger else []
+    taking_part = int((means.records[:1, :, Role.TRAIN] > 0).sum()) or None
+    twin = replace(selection, loss=SHARED + selection.loss)
+    by_run = pd.DataFrame(run_risks(selection), [run.index for run in runs], gaps.RISKS)
     return PointResult(
-        point=selection.index,
-        settings=selection.settings,
-        design=selection.design,
-        clients=taking_part if split else selection.population["clients"],
-        samples=None if split else selection.population["samples"],
+        point=0,
+        settings={},
+        design=study["design"]["kind"] if selection.is_ledger else None,
+        clients=study["population"]["clients"] if even else taking_part,
+        samples=study["population"]["samples"] if even else None,
         runs=len(runs),
-        draws=len(set(draw)),
+        draws=len(set(selection.unit)),
         diverged=len(selection.diverged),
         loss=selection.loss,
-        round=selection.round if selection.design else None,
-        risk=risk,
-        gap=gaps.gaps(by_run, draw),
-        gap_difference=gaps.gap_difference(by_run, draw),
+        round=selection.round if selection.is_ledger else None,
+        scored=selection.scored,
+        risk=risks.risk,
+        gap=risks.gap,
+        gap_difference=risks.gap_difference,
         information=information,
         gap_bound=cmi.gap_bound,
         terms=cmi.terms,
-        constants=_constants(selection, risk, information, cmi.gap_bound["fast"]),
+        constants=_constants(selection, risks.risk, information, cmi.gap_bound["fast"]),
         bias=cmi.bias,
-        unweighted=unweighted,
+        unweighted=None if even else _risk_and_gap(risks_of(selection, weighted=False)),
+        shared=None if selection.scored == "shared" else _risk_and_gap(risks_of(twin)),
         percentiles=clients.percentiles(means, selection),
-        by_round={at: gaps.gaps(risks, draw) for at, risks in by_round.items() if selection.design},
+        by_round={at: risks_of(replace(selection, round=at)).gap for at in rounds},
         certificate=certificate,
         privacy=privacy,
-        notes=[*claims.caveats(selection), *cmi_notes, *privacy_notes, *certificate_notes],
-        _run_risks=pd.DataFrame(by_run, [run.index for run in runs], gaps.RISKS).assign(draw=draw),
-        _clients=clients.client_table(means, selection.facts.pool),
+        notes=[*caveats(selection, means, risks), *cmi_notes, *privacy_notes, *certificate_notes],
+        _loss_name=selection.loss_name,
+        _risks=risks,
+        _run_risks=by_run.assign(draw=selection.unit),
+        _clients=clients.client_table(means, selection),
+        _pool=selection.facts.pool,
     )
 
 
-def _risks_by_round(selection: Selection) -> dict[int, Floats]:
-    """Every run's three risks [R, 3] at each evaluated round."""
-
-    def risks(run: Run) -> Floats:
-        weights = (run.table.role[:, None] == np.arange(len(gaps.RISKS))).astype(float)
-        if selection.design == "split":
-            weights *= run.table.weight[:, None]
-        return run.losses[selection.loss] @ weights / weights.sum(axis=0)
-
-    if not selection.runs:
-        return {}
-    stacked = np.stack([risks(run) for run in selection.runs], axis=1)
-    return dict(zip(selection.runs[0].rounds.tolist(), stacked, strict=True))
+def _risk_and_gap(risks: gaps.Risks) -> dict[str, Estimates]:
+    return {"risk": risks.risk, "gap": risks.gap}
 
 
 def _cmi(selection: Selection, estimator: str) -> tuple[Cmi, list[Note]]:
-    if selection.design == "split":
-        return Cmi.from_estimates({}), [claims.NO_SUPERSAMPLE]
+    if not selection.facts.design.supersample:
+        return Cmi.from_estimates({}), [NO_SUPERSAMPLE]
     if not selection.runs:
         return Cmi.from_estimates({}), []
 
@@ -94,12 +110,12 @@ def _cmi(selection: Selection, estimator: str) -> tuple[Cmi, list[Note]]:
         )
     if estimator == "pooled":
         if ((selected == 0) | (selected == 1)).all():
-            notes.append(claims.RESTATED)
+            notes.append(RESTATED)
         elif is_graded(selected):
-            notes.append(claims.GRADED)
+            notes.append(GRADED)
         return pooled(selected, selection.unit, loss_range), notes
 
-    notes.append(claims.BIASED if has_repeats(sample.V, sample.draw) else claims.NO_REPEATS)
+    notes.append(BIASED if has_repeats(sample.V, sample.draw) else NO_REPEATS)
     return paper(selected, sample.V, sample.U, sample.draw, loss_range), notes
 
 

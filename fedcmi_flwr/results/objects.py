@@ -6,9 +6,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fedcmi_flwr.analysis.attack import Attack
+from fedcmi_flwr.analysis.gaps import RISKS, Risks
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.helpers.nesting import flatten, plain
 from fedcmi_flwr.theory.privacy import Limits
@@ -24,7 +26,7 @@ def spell(value: Any) -> str:
     'FedProx (proximal_mu = 0.5)'
     """
     if isinstance(value, dict):
-        pairs = (pair for pair in flatten(value) if pair[0] != "name")
+        pairs = (pair for pair in flatten(value) if pair[0] != "name" and pair[1] is not None)
         rest = ", ".join(f"{key.removeprefix('options.')} = {spell(own)}" for key, own in pairs)
         name = value.get("name")
         return f"{name} ({rest})" if name and rest else name or f"({rest or 'the defaults'})"
@@ -66,6 +68,7 @@ class AuditResult:
     attack: dict[str, Attack]  # on "clients" and on "records"
     clients: pd.DataFrame = field(repr=False, compare=False)
     records: pd.DataFrame = field(repr=False, compare=False)
+    _loss_name: str = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class PointResult:
     diverged: int
     loss: str
     round: int | None
+    scored: str  # the model whose loss it is: "shared", "personal" or "adapted"
     risk: Estimates
     gap: Estimates
     gap_difference: Estimate  # participation less out-of-sample
@@ -90,14 +94,18 @@ class PointResult:
     terms: dict[str, Estimates]
     constants: dict[str, dict[str, float] | None]  # of Theorem 5.1, at each level
     bias: dict[str, dict[str, float]]  # of the `paper` estimator's bounds
-    unweighted: dict[str, Estimates] | None  # design `split`: risk and gap with equal clients
+    unweighted: dict[str, Estimates] | None  # risk and gap with equal clients, if they differ
+    shared: dict[str, Estimates] | None  # the shared model's risk and gap, if another was scored
     percentiles: dict[str, Estimates]
     by_round: dict[int, Estimates] = field(repr=False)
     certificate: Certificate | None
     privacy: Limits | None
     notes: list[Note]
+    _loss_name: str = field(repr=False)  # in words
+    _risks: Risks = field(repr=False, compare=False)
     _run_risks: pd.DataFrame = field(repr=False, compare=False)
     _clients: pd.DataFrame = field(repr=False, compare=False)
+    _pool: list[str] | None = field(repr=False)  # the manifest's own list, which points share
     audit: AuditResult | None = None
 
     @property
@@ -114,6 +122,7 @@ class PointResult:
             "information": self.information,
             "gap_bound": self.gap_bound,
             **{f"unweighted_{name}": each for name, each in (self.unweighted or {}).items()},
+            **{f"shared_{name}": each for name, each in (self.shared or {}).items()},
             **{f"{role}_percentile": each for role, each in self.percentiles.items()},
         }
         for bound, gauges in self.bias.items():
@@ -171,6 +180,7 @@ class Analysis:
                 "quantity": quantity,
                 "name": name,
                 **asdict(estimate),
+                "scored": point.scored,
             }
             for point in self.points
             for quantity, name, estimate in point._rows()
@@ -180,11 +190,18 @@ class Analysis:
 
     def clients(self) -> pd.DataFrame:
         """One row for each client in each role that it had, with its mean loss there."""
-        tables = [
-            pd.DataFrame(_heading(point), index=point._clients.index).join(point._clients)
-            for point in self.points
-        ]
+        tables = list(map(named_clients, self.points))
         return pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)
+
+
+def named_clients(point: PointResult) -> pd.DataFrame:
+    """A point's rows of `Analysis.clients`."""
+    table, pool = point._clients, point._pool
+    seats = zip(table.draw.tolist(), table.client.tolist(), strict=True)
+    names = [pool[client] if pool else f"draw {draw} seat {client}" for draw, client in seats]
+    named = table.drop(columns="draw").assign(client=names, role=np.array(RISKS)[table.role])
+    whole = dict.fromkeys(("runs", "records"), int)
+    return pd.DataFrame(_heading(point), index=table.index).join(named.astype(whole))
 
 
 def _heading(point: PointResult) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,15 @@ from fedcmi_flwr.results.arrays import from_arrays
 from fedcmi_flwr.results.audit import with_audit
 from fedcmi_flwr.results.comparisons import compare
 from fedcmi_flwr.results.measure import measure
-from fedcmi_flwr.results.objects import Analysis, describe
+from fedcmi_flwr.results.objects import Analysis, Note, describe
 from fedcmi_flwr.results.selection import select
 
 File = str | os.PathLike[str]
+OTHER_LOSSES = Note(
+    "The points differ in model.losses. Their numbers compare only if a loss of one name measures "
+    "the same thing in all.",
+    warning=True,
+)
 
 
 def analyze(
@@ -61,16 +67,18 @@ def analyze(
 def _analyze_ledger(
     ledger: Ledger, estimator: str, loss: str | None, round_: int | None, failure: float
 ) -> Analysis:
-    entries = ledger.manifest.points
-    points = []
+    entries, points = ledger.manifest.points, []
     for at, entry in enumerate(entries):
         result = measure(select(ledger, at, loss, round_), estimator, failure)
-        if result.design == "audit":
+        if entry.facts.design.audit:
             # The training loss is graded, so it exposes far more than 0-1 loss does.
             graded = select(ledger, at, loss or entry.facts.training_loss, round_)
             result = with_audit(result, graded)
-        points.append(result)
-    return Analysis(estimator, points, compare(entries, points), ledger.path)
+        points.append(replace(result, point=at, settings=entry.settings, loss=loss or result.loss))
+    functions = {entry.study["model"].get("losses") for entry in entries}
+    if len(functions) > 1:
+        points = [replace(point, notes=[*point.notes, OTHER_LOSSES]) for point in points]
+    return Analysis(estimator, points, list(compare(ledger, points)), ledger.path)
 
 
 def divergence(analysis: Analysis) -> str:
@@ -104,8 +112,9 @@ def export(
         )
         raise InputError(f"choose one of the points of {opened.path} with --point:{choices}")
     selection = select(opened, point, loss, round)
-    if selection.design == "split":
-        raise InputError(f"{opened.path} has design `split`, so it has no supersample to export")
+    if not selection.facts.design.supersample:
+        kind = selection.study["design"]["kind"]
+        raise InputError(f"{opened.path} has design `{kind}`, so it has no supersample to export")
     if not selection.runs:
         raise InputError(f"point {point} of {opened.path} has no finished run to export")
     try:

@@ -128,6 +128,7 @@ def test_false_discoveries_are_controlled():
 def test_the_attack_finds_the_gaussian_trade_off():
     found = audit(*shifted(1, runs=800, clients=2)).records.attack
     assert found.auc.low < stats.norm.cdf(1 / math.sqrt(2)) < found.auc.high < found.auc.low + 0.03
+    assert len(found.rates) == 3
     for rate in found.rates:
         truth = stats.norm.cdf(1 + stats.norm.ppf(rate.false_positive))
         assert rate.true_positive.low < truth < rate.true_positive.high

@@ -2,36 +2,67 @@
 
 import numpy as np
 import pytest
+from ledgers import write
 from scipy import stats
 
-from benchmarks.calibrate import DEFAULT_RUNS, Pool, score
+from benchmarks import populations
+from benchmarks.calibrate import DEFAULT_RUNS, estimates, resample, score, truth
 from benchmarks.calibrate_attack import score_attack
 from benchmarks.populations import SIMULATED
+from fedcmi_flwr.analysis.gaps import GAPS
 from fedcmi_flwr.analysis.intervals import mean
+from fedcmi_flwr.ledger import PointEntry
+from fedcmi_flwr.results import analyze
 
 
-def measure(name, design, estimator, *, pool, trials):
+def measure(name, design, what, *, pool, trials):
     population = SIMULATED[name]
-    if design == "split":
-        runs = Pool(design, population.split_risks(pool))
-    else:
-        runs = Pool.of(design, population.runs(design, pool), population.loss_range)
-    truth = runs.truth() | population.known
-    return score(runs, estimator, truth, runs=DEFAULT_RUNS[design], trials=trials)
+    every = population.runs(design, pool)
+    true = truth(every, what) | population.known
+    found = score(every, what, true, runs=DEFAULT_RUNS[design], trials=trials)
+    assert len(found) >= 2
+    return found
 
 
 @pytest.mark.parametrize(
     ("name", "design"),
     [
-        *((name, "fresh") for name in SIMULATED),
+        *((name, "fresh") for name, population in SIMULATED.items() if not population.sizes),
         *((name, design) for name in ("stable", "rare clients") for design in ("mirror", "split")),
         *((name, "mirror") for name in ("memoriser", "zero gap")),
     ],
 )
 def test_intervals_for_the_gaps_cover_the_truth(name, design):
     found = measure(name, design, "gaps", pool=1000 if SIMULATED[name].known else 200, trials=500)
-    assert found.coverage.between(0.93 - 0.02, 0.97 + 0.02).all()
+    assert found.coverage[[*GAPS]].between(0.93 - 0.02, 0.97 + 0.02).all()
     assert (found.bias.abs() < 0.4 * found.rmse).all()
+
+
+@pytest.mark.parametrize("what", ["gaps", "unweighted"])
+@pytest.mark.parametrize(
+    "name", ["constant, 4 clients", "constant, 100 clients", "stable, 100 clients"]
+)
+def test_a_split_of_an_uneven_pool_is_unbiased_and_covered(name, what):
+    found = measure(name, "split", what, pool=400, trials=300)
+    assert (found.coverage >= 0.93 - 0.02).all()
+    assert (found.bias.abs() < 0.4 * found.rmse).all()
+
+
+@pytest.mark.parametrize("design", ["mirror", "split"])
+def test_a_trial_gets_what_analyze_gives(tmp_path, design):
+    study = resample(SIMULATED["stable, 10 clients"].runs(design, 20), 16, np.random.default_rng(0))
+    keys = study.study | {"train": study.study["train"] | {"rounds": 1}}
+    write(tmp_path, (PointEntry({}, keys, {}, 16, study.facts), study.runs))
+    (result,) = analyze(tmp_path).points
+    assert result.gap["total"].se > 0
+    assert estimates(study, "gaps") == result.gap | {"unseen": result.risk["unseen"]}
+
+
+def test_the_natural_pool_trains(tmp_path):
+    every = populations.stocks(tmp_path).runs("split", 2)
+    sizes = np.bincount(every.runs[0].table.client)
+    assert len(sizes) == 10
+    assert sizes.max() > 5 * sizes.min()
 
 
 def test_pooled_bounds_are_nearly_unbiased_and_covered():

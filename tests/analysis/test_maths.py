@@ -103,6 +103,7 @@ def test_at_zero_gap_the_paper_bound_is_all_chance():
     arrays = tensor(rng.random((3, 45, 50, 20)) < 0.1, rng, draw=np.arange(45) // 15)
     point = analyze(arrays, estimator="paper").points[0]
     assert point.gap_bound["sqrt"].value == pytest.approx(0.48, abs=0.05)
+    assert set(point.bias) == {"sqrt", "fast"}
     for name, gauges in point.bias.items():
         assert list(gauges.values()) == pytest.approx([point.gap_bound[name].value] * 2, abs=0.06)
     assert analyze(arrays).points[0].gap_bound["sqrt"].value < 0.02

@@ -5,7 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from ledgers import diverged, point, split_run, write
+from ledgers import (
+    diverged,
+    personalised,
+    point,
+    pool_point,
+    split_run,
+    with_keys,
+    with_losses,
+    write,
+)
 from matplotlib.figure import Figure
 from rich.console import Console
 
@@ -175,6 +184,80 @@ def test_points_without_runs_are_said_first(tmp_path):
     assert html.index("At train.lr = 100.0: 8 runs diverged") < html.index("<h2>")
     assert "There is no run to measure." in page(write(tmp_path / "none", wild, (calm[0], [])))
     assert "No run is left" in shown(tmp_path / "none")
+
+
+@pytest.mark.usefixtures("drafts")
+def test_a_pools_split_has_its_clients_in_the_figures_and_the_csv(tmp_path):
+    def loss(rng, client, role):
+        return client / 10
+
+    write(tmp_path, *(pool_point([5, 9, 40], loss, {"train.lr": lr}) for lr in (1, 2)))
+    assert "scored on fewer records than an unseen client" in page(tmp_path)
+    assert "clients-paired" in figures(tmp_path)
+    table = pd.read_csv(tmp_path / "clients.csv")
+    pd.testing.assert_frame_equal(table, analyze(tmp_path).clients(), check_dtype=False)
+    assert len(table) == 2 * 3 * 3
+
+
+@pytest.mark.usefixtures("drafts")
+def test_the_shared_model_stands_beside_the_adapted_one(tmp_path):
+    plain = with_keys(point(), {"evaluate.adapt": 0}, swept=True)
+    keys = {"model.personal": ["head.*"], "train.clip": 1.5, "data.text": "review"}
+    adapted = with_keys(with_keys(personalised(point()), keys), {"evaluate.adapt": 3}, swept=True)
+    html, text = page(write(tmp_path / "mixed", plain, adapted)), shown(tmp_path / "mixed")
+    unseen = analyze(tmp_path / "mixed").points[0].risk["unseen"].value
+    _, _, rest = text.partition("The shared model, without adaptation")
+    assert rest.partition("Information")[0].count(f" {unseen:.3f} ") == 2
+    assert "Risks and gaps, of the shared or adapted model" in text
+    for words in (
+        "The shared model, without",
+        "head.*",
+        "3 epochs",
+        "clip = 1.5",
+        "review, by char",
+    ):
+        assert words in html
+    alone = shown(write(tmp_path / "alone", adapted))
+    assert "Results for 0-1 error of the model as each client adapts it" in alone
+    assert f"and the shared model's is {unseen:.3f}" in alone
+    assert "0-1 error of the shared model," in page(tmp_path / "mixed", loss="shared.error")
+    assert "shared model" not in page(write(tmp_path / "plain", plain))
+
+
+@pytest.mark.usefixtures("drafts")
+@pytest.mark.parametrize("name", ["error", *HOSTILE[:4]])
+def test_an_own_losss_name_stays_text(tmp_path, name):
+    def make(run):
+        return {name: -run.losses["cross_entropy"]}
+
+    own = with_losses(point(kind="audit"), {name: [None, None]}, make)
+    html, text = (
+        page(write(tmp_path, with_keys(own, {"model.losses": "/a/b.py:f"}))),
+        shown(tmp_path),
+    )
+    assert f"Results for {name}, K = 6" in text
+    assert f"how well the {name} tells" in text
+    assert "0-1" not in html + text
+    assert "<script" not in html
+    assert "<dd>b.py:f</dd>" in html
+    assert set(pd.read_csv(tmp_path / "results.csv").loss) == {"'" * (name[0] == "=") + name}
+
+
+@pytest.mark.usefixtures("drafts")
+def test_sweeps_over_methods_and_optimizers_are_readable(tmp_path):
+    tables = [{"name": "sgd", "options": {}}, {"name": "sam", "options": {"rho": 0.05}}]
+    points = [with_keys(point(), {"method": table}, swept=True) for table in tables]
+    usual = {"optimizer": {"name": "SGD", "options": {}}}
+    html = page(write(tmp_path, *(with_keys(each, usual) for each in points)))
+    assert "Against method = sgd, method = sam (rho = 0.05) makes" in html
+    assert "<dd>sam (rho = 0.05)</dd>" in html
+    assert "Optimizer" not in html
+
+
+def test_two_keys_of_one_name_are_two_columns(tmp_path):
+    keys = [{"train.clip": clip, "privacy.clip": 10 * clip} for clip in (1, 2)]
+    text = shown(write(tmp_path, *(with_keys(point(), own, swept=True) for own in keys)))
+    assert "train.clip privacy.clip" in text
 
 
 def test_forecast_recovers_a_planted_curve(tmp_path):

@@ -1,9 +1,8 @@
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
-from ledgers import diverged, point, split_run, write
+from ledgers import diverged, only, point, said, split_run, with_losses, write
 from scipy import stats
 
 from fedcmi_flwr.analysis.bounds import holdout
@@ -14,22 +13,11 @@ POOL = [f"school {number}" for number in range(14)]
 PRIVATE = {"level": "record", "delta": 1e-5, "mu": 0.2}
 
 
-def only(path, planted, **options):
-    return analyze(write(path, planted), **options).points[0]
-
-
-def said(result, words, *, warning=False):
-    return any(words in note.text and note.warning == warning for note in result.notes)
-
-
 def rescaled(planted, low, high, declared):
-    entry, runs = planted
-    entry = replace(
-        entry, facts=replace(entry.facts, losses={"squared": declared}, training_loss="squared")
-    )
-    return entry, [
-        replace(run, losses={"squared": low + (high - low) * run.losses["error"]}) for run in runs
-    ]
+    def make(run):
+        return {"squared": low + (high - low) * run.losses["error"]}
+
+    return with_losses(planted, {"squared": declared}, make)
 
 
 def test_planted_gaps_come_back_as_strict_json(tmp_path):
@@ -64,14 +52,20 @@ def test_choosing_the_loss_and_round(tmp_path):
             analyze(tmp_path, **options)
 
 
-@pytest.mark.parametrize("estimator", ["pooled", "paper"])
-def test_bounds_are_in_the_units_of_the_loss(tmp_path, estimator):
+@pytest.mark.parametrize(("estimator", "count"), [("pooled", 6), ("paper", 2)])
+def test_bounds_are_in_the_units_of_the_loss(tmp_path, estimator, count):
     planted = point(kind="paper", sampling="independent", privacy=PRIVATE)
     unit = only(tmp_path / "unit", planted, estimator=estimator)
     wide = only(tmp_path / "wide", rescaled(planted, 2.0, 7.0, [2, 7]), estimator=estimator)
-    for name, bound in unit.gap_bound.items():
-        assert (wide.gap_bound[name].value or 0) == pytest.approx(5 * (bound.value or 0))
+    ours, theirs = (
+        {name: bound.value for name, bound in result.gap_bound.items() if bound.value is not None}
+        for result in (unit, wide)
+    )
+    assert len(ours) == count
+    assert min(ours.values()) > 0.1
+    assert theirs == pytest.approx({name: 5 * value for name, value in ours.items()})
     assert wide.certificate.limit == pytest.approx(2 + 5 * unit.certificate.limit)
+    assert unit.privacy.total > 0
     assert wide.privacy.total == pytest.approx(5 * unit.privacy.total)
 
 
@@ -79,6 +73,7 @@ def test_a_loss_beyond_its_range_is_not_clipped(tmp_path):
     planted = point(sampling="independent", privacy=PRIVATE)
     result = only(tmp_path, rescaled(planted, 0.0, 3.0, [0, 2]))
     assert result.gap_bound["sqrt"].value is result.certificate is result.privacy is None
+    assert result.gap["total"].value > 0
     assert result.gap_bound["chi2"].value == pytest.approx(result.gap["total"].value)
     assert said(result, "a loss of 3 lies outside [0, 2]")
 
@@ -92,6 +87,8 @@ def test_export_and_analyze_agree(tmp_path):
         assert arrays["loss"].shape == (8, 6, 2, 10, 2)
         assert (arrays["V"][0] != arrays["V"][1]).all()
     stored, exported = analyze(ledger).points[1], analyze(file).points[0]
+    assert all(bound.high > 0 for bound in stored.gap_bound.values())
+    assert stored.gap["total"].se > 0
     assert exported.gap_bound == stored.gap_bound
     assert exported.gap["total"].se == pytest.approx(stored.gap["total"].se)
 
@@ -172,7 +169,7 @@ def test_split_gives_weighted_and_unweighted_gaps(tmp_path):
     assert [risk.value for risk in result.risk.values()] == [0.1875, 0.3125, 0.6875]
     assert [risk.value for risk in result.unweighted["risk"].values()] == [0.125, 0.375, 0.625]
     assert result.gap["participation"].se == pytest.approx(0.1875)
-    assert result.percentiles["val"]["25"].value == 0.3125
+    assert result.percentiles["val"]["50"].value == 0.375
     assert (result.clients, result.samples, result.gap_bound["chi2"].value) == (2, None, None)
     assert (result.certificate.unseen, result.certificate.clients) == (0.75, 2)
     assert said(result, "need a supersample")

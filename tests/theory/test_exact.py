@@ -175,6 +175,8 @@ def toys(draw):
 @given(toys())
 def test_no_bound_is_below_what_it_bounds(toy):
     found = solve(toy)
+    assert len(found["gap_bound"]) == 9
+    assert "thm_c_1" in found["other_bounds"]
     for name, bound in found["gap_bound"].items():
         assert bound >= found["gap"]["total"] - 1e-6, name
     for name, pair in found["other_bounds"].items():
