@@ -2,15 +2,17 @@
 
 import contextlib
 import io
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from fedcmi_flwr.data.arrays import channels_first, image_shape
+from fedcmi_flwr.data.batch import batch_of
 from fedcmi_flwr.data.cache import cache_folder
 from fedcmi_flwr.data.dataset import Dataset
+from fedcmi_flwr.data.labels import no_labels
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.seeds import Purpose, generator
@@ -28,19 +30,15 @@ GAUSSIAN_SHAPE = (4000, 64, 8)  # clients, records each, dimensions
 
 def load(data: DataKeys) -> Dataset:
     if data.source == "digits":
-        return _digits()
-    if data.source == "gaussian":
-        return _gaussian()
-    return _download(data.source, Path(data.root) if data.root else cache_folder() / "data")
-
-
-def as_images(x: NDArray[Any]) -> tuple[NDArray[Any], tuple[int, ...] | None]:
-    """Put images channels-first, as torch expects, and give their shape if that is what x holds."""
-    if x.ndim == 3 and x.dtype == np.uint8:
-        x = x[:, None]
-    elif x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] not in (1, 3):
-        x = np.ascontiguousarray(x.transpose(0, 3, 1, 2))
-    return x, x.shape[1:] if x.ndim == 4 and x.shape[1] in (1, 3) else None
+        dataset = _digits()
+    elif data.source == "gaussian":
+        dataset = _gaussian()
+    else:
+        root = Path(data.root) if data.root else cache_folder() / "data"
+        dataset = replace(_download(data.source, root), pixels=data.inputs != "raw")
+    if data.task == "unlabelled":
+        dataset = replace(dataset, y=no_labels(len(dataset.y)), classes=None, task="unlabelled")
+    return replace(dataset, batch=batch_of(data, {}))
 
 
 def _digits() -> Dataset:
@@ -83,10 +81,10 @@ def _download(source: str, root: Path) -> Dataset:
             f"data.source: {source} could not be downloaded. Put {files} in {root / folder}, "
             "or set data.root to the torchvision folder that has them."
         ) from None
-    x, image_shape = as_images(np.concatenate([np.asarray(part.data) for part in parts]))
+    x = channels_first(np.concatenate([np.asarray(part.data) for part in parts]))
     y = np.concatenate([np.asarray(part.targets) for part in parts]).astype(np.int64)
     writers = None
     if source == "qmnist":  # its labels have eight columns
         y, writers = y[:, 0], y[:, 2].astype(str)
     classes = tuple("0123456789" if source in ("mnist", "qmnist") else parts[0].classes)
-    return Dataset(x, y, classes, client=writers, image_shape=image_shape, pixels=True)
+    return Dataset(x, y, classes, client=writers, image_shape=image_shape(x))

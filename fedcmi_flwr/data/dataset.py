@@ -2,14 +2,15 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-Task = Literal["classes", "regression", "multi-label", "next-token", "unlabelled"]
+from fedcmi_flwr.study.data_keys import Task as Task
+
 PADDING = -100  # a next-token target that does not count, and torch's default `ignore_index`
 
 
@@ -53,6 +54,16 @@ class Dataset:
         if self.task == "next-token" and self.vocabulary is not None:
             return self.vocabulary
         return 1 if self.y.ndim == 1 else self.y.shape[1]
+
+    def take(self, rows: NDArray[np.int64]) -> Self:
+        return replace(
+            self,
+            x=self.x[rows],
+            y=self.y[rows],
+            client=None if self.client is None else self.client[rows],
+            unscaled={name: values[rows] for name, values in self.unscaled.items()},
+            more={name: array[rows] for name, array in self.more.items()},
+        )
 
     @cached_property
     def hash(self) -> str:

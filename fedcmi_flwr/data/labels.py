@@ -1,4 +1,4 @@
-"""A label's raw values as class positions or regression targets."""
+"""A label's raw values as class positions or as targets."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.data_keys import DataKeys
+from fedcmi_flwr.study.data_keys import DataKeys, Task
 
 FEW_CLASSES = 20  # this many distinct values are taken for classes without question
 MOST_CLASSES = 1000  # more than this need data.task
@@ -19,13 +19,12 @@ def encode_labels(
 ) -> tuple[NDArray[Any], tuple[str, ...] | None]:
     """A `Dataset`'s `y` and `classes`. `where` names the values in messages."""
     values = _checked(np.asarray(values), where)
+    if data.task == "multi-label":
+        return _flags(values, where), None
     if _is_regression(values, data, where):
         return _targets(values, data, where), None
     if values.ndim == 2:
-        raise InputError(
-            f"{where} has {values.shape[1]} values a record, but a record has one class. "
-            'Give class numbers instead of one-hot rows, or set data.task = "regression".'
-        )
+        return _from_one_hot(values, data, where)
     distinct, y = np.unique(values, return_inverse=True)
     names = [name_of(value) for value in distinct.tolist()]
     if data.classes is not None:
@@ -43,6 +42,22 @@ def encode_labels(
             "label with data.label."
         )
     return y.astype(np.int64), tuple(names)
+
+
+def no_labels(records: int) -> NDArray[np.int64]:
+    return np.zeros(records, np.int64)
+
+
+def task_of(classes: tuple[str, ...] | None, data: DataKeys) -> Task:
+    return data.task or ("regression" if classes is None else "classes")
+
+
+def is_zero_or_one(values: NDArray[Any]) -> bool:
+    return values.dtype.kind in "biuf" and bool(((values == 0) | (values == 1)).all())
+
+
+def is_one_hot(values: NDArray[Any]) -> bool:
+    return is_zero_or_one(values) and bool((values.sum(axis=1) == 1).all())
 
 
 def name_of(value: object) -> str:
@@ -100,6 +115,30 @@ def _is_regression(values: NDArray[Any], data: DataKeys, where: str) -> bool:
     if values.ndim == 2:
         return values.dtype.kind in "iuf"
     return values.dtype.kind == "f" and bool((values % 1).any())
+
+
+def _from_one_hot(
+    values: NDArray[Any], data: DataKeys, where: str
+) -> tuple[NDArray[np.int64], tuple[str, ...]]:
+    width = values.shape[1]
+    if not is_one_hot(values):
+        raise InputError(
+            f"{where} has {width} values a record that are not one-hot, but a record has one "
+            'class. Set data.task = "multi-label" or "regression".'
+        )
+    classes = tuple(map(str, data.classes or range(width)))
+    if not len(classes) == len(set(classes)) == width:
+        raise InputError(f"{where} has {width} one-hot columns: data.classes must name each once.")
+    return values.argmax(axis=1).astype(np.int64), classes
+
+
+def _flags(values: NDArray[Any], where: str) -> NDArray[np.float32]:
+    if not is_zero_or_one(values):
+        raise InputError(
+            f'{where} has values other than 0 and 1. data.task = "multi-label" needs a column of '
+            "those for each label."
+        )
+    return values.reshape(len(values), -1).astype(np.float32)
 
 
 def _targets(values: NDArray[Any], data: DataKeys, where: str) -> NDArray[np.float32]:

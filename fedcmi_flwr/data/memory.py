@@ -1,7 +1,7 @@
 """Writing data given from Python to a file, so that every engine reads it the same way."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.data.arrays import array_names
+from fedcmi_flwr.errors import InputError, blaming
+from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.study.data_keys import DataKeys
+from fedcmi_flwr.study.seeds import Purpose, generator
 
 ACCEPTED = (
     "a pandas DataFrame, a tuple (x, y) or (x, y, client), a mapping of those arrays, a torch "
@@ -18,26 +22,41 @@ ACCEPTED = (
 
 SAVEZ_KEYWORDS = ("file", "allow_pickle")
 
+Named = dict[str, Any]  # arrays, or for "x" perhaps a DataFrame, under their names in the file
 
-def save(data: object, folder: Path, *, label: str | None, client: str | None) -> Path:
+
+def save(
+    data: object,
+    folder: Path,
+    keys: DataKeys | None = None,
+    *,
+    seed: int = 0,
+    label: Any = None,
+    client: str | None = None,
+) -> Path:
     """Write `data` into `folder`, as data.parquet if it is a table and else as data.npz.
 
-    `label` and `client` are the study's data.label and data.client.
+    `keys` and `seed` are the study's. `label` and `client` stand in for absent `keys`.
     """
+    keys = keys or DataKeys(label=label, client=client)
     if _is(data, "pandas", "DataFrame"):
         return _save_frame(data, folder)
-    parts = _parts(data, label, client)
-    names = ("x", label or "y", client or "client")[: len(parts)]
-    if len({*names, *SAVEZ_KEYWORDS}) < len(names) + len(SAVEZ_KEYWORDS):
+    label, client, _ = array_names(keys)
+    if len({"x", label, client, *SAVEZ_KEYWORDS}) < 3 + len(SAVEZ_KEYWORDS):
         taken = ", ".join(("x", *SAVEZ_KEYWORDS))
         raise InputError(
             f"data.label and data.client must differ from each other and from {taken}."
         )
-    table = parts[0] if _is(parts[0], "pandas", "DataFrame") else None
-    given = list(zip(names, parts, strict=True))[table is not None :]
-    arrays = {name: _array(part, name) for name, part in given}
-    lengths = {name: len(part) for name, part in zip(names, parts, strict=True)}
-    if len(set(lengths.values())) > 1 or lengths["x"] == 0:
+    if taken_too := [name for name in keys.batch.values() if name in SAVEZ_KEYWORDS]:
+        raise InputError(f"data.batch cannot name an array {taken_too[0]!r}. Rename it.")
+    parts = _named(data, keys, int(generator(seed, Purpose.SOURCE).integers(2**32)))
+    table = parts.pop("x") if _is(parts.get("x"), "pandas", "DataFrame") else None
+    if keys.text and table is None:
+        table = _text_table(parts, keys.text)
+    arrays = {name: _array(part, name) for name, part in parts.items()}
+    lengths = {} if table is None else {"x": len(table)}
+    lengths |= {name: len(array) for name, array in arrays.items()}
+    if len(set(lengths.values())) > 1 or 0 in lengths.values():
         raise InputError(
             f"The arrays need one row for each record, but their lengths are {lengths}."
         )
@@ -53,81 +72,165 @@ def _is(value: object, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def _parts(data: Any, label: str | None, client: str | None) -> Sequence[Any]:
-    """(x, y) or (x, y, client), whatever held them."""
+def _named(data: Any, keys: DataKeys, seed: int) -> Named:
+    _, client, _ = array_names(keys)
     if _is(data, "flwr_datasets.partitioner", "Partitioner"):
-        return _from_partitioner(data, label)
+        with seeded(seed):
+            return _from_partitioner(data, keys)
     if _is(data, "torch.utils.data", "Dataset"):
-        return _from_torch(data)
+        return _from_torch(data, keys, seed)
     if isinstance(data, Mapping):
-        return _from_mapping(data, label, client)
+        return {name: data[own] for name, own in _chosen(data, keys).items()}
     if not isinstance(data, tuple):
         raise InputError(f"data is a {type(data).__name__}, but must be {ACCEPTED}.")
     if len(data) == 2 and _is(data[0], "torch.utils.data", "Dataset"):
-        return (*_from_torch(data[0])[:2], data[1])
-    if len(data) not in (2, 3):
+        without_client = keys.model_copy(update={"client": None})
+        return _from_torch(data[0], without_client, seed) | {client: data[1]}
+    if len(data) not in _tuple_lengths(keys):
         raise InputError(f"data is a tuple of {len(data)}, but must be (x, y) or (x, y, client).")
-    return data
+    return _by_position(data, keys)
 
 
-def _from_mapping(data: Mapping[Any, Any], label: str | None, client: str | None) -> list[Any]:
-    names = ["x", label or "y"]
-    if client or "client" in data:
-        names.append(client or "client")
-    if absent := [name for name in names if name not in data]:
+def _tuple_lengths(keys: DataKeys) -> tuple[int, ...]:
+    return (2, 3) if keys.has_labels else (1, 2, 3)
+
+
+def _by_position(parts: Iterable[Any], keys: DataKeys) -> Named:
+    """(x, y, client). The second is the label even where the task has none, and is then dropped."""
+    label, client, _ = array_names(keys)
+    named = dict(zip(("x", label, client), parts, strict=False))
+    return {name: part for name, part in named.items() if keys.has_labels or name != label}
+
+
+def _chosen(present: Collection[Any], keys: DataKeys) -> dict[str, str]:
+    """For each array of the file, its name in a user's mapping.
+
+    A Dataset's items are already the user's batches, so data.batch is also read backwards: with
+    `{ img = "x" }`, "img" stands for a missing "x".
+    """
+    label, client, further = array_names(keys)
+    stand_ins = {label if name == "y" else name: key for key, name in keys.batch.items()}
+    if keys.text:
+        stand_ins["x"], further = keys.text, []
+    names = ["x", *further]
+    if further and "x" not in present and "x" not in stand_ins:
+        names = further
+    names += [label] if keys.has_labels else []
+    names += [client] if keys.client or client in present else []
+    chosen = {name: name if name in present else stand_ins.get(name, name) for name in names}
+    if absent := [name for name, own in chosen.items() if own not in present]:
         raise InputError(
-            f"data has no array {absent[0]!r}, only {', '.join(map(repr, data)) or 'none'}. The "
-            "inputs are 'x', and data.label and data.client name the others. For a table of "
-            "columns, pass a DataFrame."
+            f"data has no array {absent[0]!r}, only {', '.join(map(repr, present)) or 'none'}. The "
+            "inputs are 'x', or those in data.batch; data.label and data.client name the others. "
+            "For a table of columns, pass a DataFrame."
         )
-    return [data[name] for name in names]
+    return chosen
 
 
-def _from_torch(dataset: Any) -> list[NDArray[Any]]:
-    if _is(dataset, "torch.utils.data", "IterableDataset"):
-        items = list(dataset)
-    elif hasattr(dataset, "__len__"):
-        items = [dataset[index] for index in range(len(dataset))]
-    else:
+def _from_torch(dataset: Any, keys: DataKeys, seed: int) -> Named:
+    if not (hasattr(dataset, "__len__") or _is(dataset, "torch.utils.data", "IterableDataset")):
         raise InputError("A torch Dataset needs a __len__, unless it is an IterableDataset.")
-    lengths = {len(item) if isinstance(item, tuple | list) else None for item in items}
-    if lengths not in ({2}, {3}):
+    with seeded(seed):
+        # Copied, in case the dataset fills one buffer again for each item.
+        records = [
+            {name: array.copy() for name, array in _record(item, keys).items()}
+            for item in _items(dataset)
+        ]
+    if not records or any(record.keys() != records[0].keys() for record in records):
         raise InputError("A torch Dataset needs items, all of them (x, y) or all (x, y, client).")
-    parts = zip(("x", "y", "client"), zip(*items, strict=True), strict=False)
-    return [_stack(values, name) for name, values in parts]
+    with seeded(seed):
+        # Not strict: a stream may be spent after one pass, and then cannot be checked.
+        for index, (record, item) in enumerate(zip(records, _items(dataset), strict=False)):
+            if _bytes(record) != _bytes(_record(item, keys)):
+                raise InputError(
+                    f"The torch Dataset's item {index} differs when it is read again with the same "
+                    "seed, so the study could not be repeated or resumed. Have it draw from the "
+                    "global generator of torch, numpy or `random` rather than one of its own, and "
+                    "change nothing in place; or pass its records as arrays."
+                )
+    columns = {name: [record[name] for record in records] for name in records[0]}
+    return {
+        name: [text.tolist() for text in own] if keys.text and name == "x" else _stack(own, name)
+        for name, own in columns.items()
+    }
 
 
-def _from_partitioner(partitioner: Any, label: str | None) -> tuple[Any, Any, Any]:
-    """Each partition is a client. One image or array column is x; without one, all are a table."""
+def _items(dataset: Any) -> Iterator[Any]:
+    with blaming("The torch Dataset failed"):
+        if _is(dataset, "torch.utils.data", "IterableDataset"):
+            yield from dataset
+            return
+        for index in range(len(dataset)):
+            with blaming(f"The torch Dataset failed at item {index}"):
+                item = dataset[index]
+            yield item
+
+
+def _record(item: Any, keys: DataKeys) -> dict[str, NDArray[Any]]:
+    parts = item if isinstance(item, tuple | list) else (item,)
+    if isinstance(item, Mapping):
+        named = {name: item[own] for name, own in _chosen(item, keys).items()}
+    elif len(parts) in _tuple_lengths(keys):
+        named = _by_position(parts, keys)
+    else:
+        raise InputError("A torch Dataset's items must be (x, y), (x, y, client) or dicts.")
+    return {name: _numpy(value, name) for name, value in named.items()}
+
+
+def _bytes(record: Mapping[str, NDArray[Any]]) -> list[object]:
+    """What to compare of a record. As bytes, a NaN equals itself."""
+    return [repr(array) if array.dtype.hasobject else array.tobytes() for array in record.values()]
+
+
+def _from_partitioner(partitioner: Any, keys: DataKeys) -> Named:
+    """Each partition is a client. Image or array columns are inputs; else all are a table."""
     datasets = import_module("datasets")  # Hugging Face's, which comes with flwr-datasets
     if not partitioner.is_dataset_assigned():
         raise InputError("The partitioner has no data: set `partitioner.dataset` first.")
     partitions = [partitioner.load_partition(i) for i in range(partitioner.num_partitions)]
-    client = np.repeat(np.arange(len(partitions)), [len(partition) for partition in partitions])
+    label, client, further = array_names(keys)
+    named = {client: np.repeat(np.arange(len(partitions)), list(map(len, partitions)))}
     records = datasets.concatenate_datasets(partitions).with_format(None)
     columns = records.column_names
-    label = label or ("y" if "y" in columns else "label")
-    if label not in columns:
-        raise InputError(
-            f"The partitioner's dataset has no column {label!r}. Set data.label to one of "
-            f"{', '.join(columns)}."
-        )
-    y = records.select_columns(label)[:][label]
-    records = records.remove_columns(label)
-    inputs = [
+    if keys.has_labels:
+        own = label if keys.label or label in columns else "label"
+        if own not in columns:
+            raise InputError(
+                f"The partitioner's dataset has no column {own!r}. Set data.label to one of "
+                f"{', '.join(columns)}."
+            )
+        named = {label: records.select_columns(own)[:][own], **named}
+        records = records.remove_columns(own)
+    arrays = [
         name
         for name, feature in records.features.items()
         if isinstance(feature, datasets.Image) or isinstance(records[0][name], list)
     ]
-    if not inputs:
-        return records.to_pandas(), y, client
-    if len(inputs) > 1:
+    if keys.text or not arrays:
+        return {"x": records.remove_columns(arrays).to_pandas(), **named}
+    if further:
+        inputs = _chosen(columns, keys.model_copy(update={"task": "unlabelled", "client": None}))
+    elif len(arrays) == 1:
+        inputs = {"x": arrays[0]}
+    else:
         raise InputError(
-            f"The partitioner's dataset has several image or array columns: {', '.join(inputs)}. "
-            "Keep one, with `dataset.remove_columns`."
+            f"The partitioner's dataset has several image or array columns: {', '.join(arrays)}. "
+            "Name them in data.batch, or keep one, with `dataset.remove_columns`."
         )
-    values = (record[inputs[0]] for record in records.select_columns(inputs))
-    return _stack(values, inputs[0]), y, client
+    return {
+        name: _stack((record[own] for record in records.select_columns(own)), own)
+        for name, own in inputs.items()
+    } | named
+
+
+def _text_table(parts: Named, column: str) -> Any:
+    """Move the texts out of `parts`. In an array, each would take the room of the longest."""
+    import pandas as pd
+
+    texts = np.asarray(parts.pop("x"), dtype=object)
+    if texts.ndim != 1:
+        raise InputError(f"With data.text, x is one text a record, not of shape {texts.shape}.")
+    return pd.DataFrame({column: texts})
 
 
 def _stack(values: Iterable[Any], name: str) -> NDArray[Any]:

@@ -11,6 +11,11 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.data_keys import DataKeys
 
 
+def is_standardized(dataset: Dataset, data: DataKeys) -> bool:
+    """Whether it is a table with features or a regression label, and scaling is not turned off."""
+    return bool(dataset.features or dataset.unscaled) and data.standardize
+
+
 def undeclared(dataset: Dataset, data: DataKeys) -> list[str]:
     """The columns whose mean and sd `standardize` would have to fit."""
     declared = _declared(dataset, data)
@@ -41,7 +46,7 @@ def standardize(dataset: Dataset, data: DataKeys, rows: NDArray[Any]) -> Dataset
         if name in scaling:
             x[:, position] = scaled(name)
     dataset = replace(dataset, x=x, unscaled={}, warnings=tuple(warnings))
-    if dataset.classes is not None:
+    if dataset.task != "regression":
         return dataset
     return replace(dataset, y=scaled(dataset.label)[:, None], label_scale=scaling[dataset.label][1])
 

@@ -1,20 +1,22 @@
-"""Where records come from: built-in data sets, files, and folders with a file for each client."""
+"""Where records come from: built-in data sets, files, and folders of files."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data import builtin
+from fedcmi_flwr.data.arrays import read_arrays
 from fedcmi_flwr.data.dataset import Dataset, Schema
-from fedcmi_flwr.data.labels import encode_labels
+from fedcmi_flwr.data.duplicates import first_copies
+from fedcmi_flwr.data.misreadings import misreadings
+from fedcmi_flwr.data.tokens import alphabet_of
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.npz import read_npz
-from fedcmi_flwr.study.data_keys import BUILT_IN_SOURCES, DataKeys
+from fedcmi_flwr.study.data_keys import BUILT_IN_SOURCES, CHARACTERS, TABLE_SUFFIXES, DataKeys
 
-TABLES = (".csv", ".tsv", ".txt", ".parquet")
+READABLE = (".npz", *TABLE_SUFFIXES)
+OTHER_DATA = (".dat", ".data", ".gz", ".jsonl", ".npy", ".xls", ".xlsx", ".zip")
 
 
 def load_dataset(data: DataKeys) -> Dataset:
@@ -22,7 +24,23 @@ def load_dataset(data: DataKeys) -> Dataset:
     if data.source in BUILT_IN_SOURCES:
         return builtin.load(data)
     path = Path(data.source)
-    return _read_folder(path, data) if path.is_dir() else read_file(path, data)
+    dataset = _read_folder(path, data) if path.is_dir() else read_file(path, data)
+    dataset = _without_duplicates(dataset, data)
+    return replace(dataset, warnings=(*dataset.warnings, *misreadings(dataset, data)))
+
+
+def load_node(file: Path, data: DataKeys) -> tuple[Dataset, tuple[str, ...]]:
+    """A real node's records, and further warnings, which unlike the dataset's quote no value."""
+    dataset = _without_duplicates(read_file(file, data), data)
+    warnings = [*_idle_keys(file, data), *misreadings(dataset, data)]
+    several = dataset.client is not None and (dataset.client != dataset.client[0]).any()
+    if several and (data.client or not _ignores_client(data)):
+        column = data.client or "client"
+        warnings.append(
+            f"A real node is one client, but its column {column!r} names several. Give each a node "
+            f'of its own, or leave data.client unset and add "{column}" to data.ignore.'
+        )
+    return dataset, tuple(warnings)
 
 
 def read_file(path: Path, data: DataKeys) -> Dataset:
@@ -30,16 +48,16 @@ def read_file(path: Path, data: DataKeys) -> Dataset:
         names = ", ".join(BUILT_IN_SOURCES)
         raise InputError(f"data.source: {path} does not exist. Built-in sources are {names}.")
     if path.suffix.lower() == ".npz":
-        return _read_arrays(path, data)
-    if path.suffix.lower() in TABLES:
+        return read_arrays(path, data)
+    if _is_table(path):
         from fedcmi_flwr.data.tables.reader import read_table
 
         return read_table(path, data)
-    raise InputError(f"data.source: {path} is none of .npz, {', '.join(TABLES)}")
+    raise InputError(f"data.source: {path} is none of {', '.join(READABLE)}")
 
 
 def data_files(folder: Path) -> list[Path]:
-    files = sorted(f for f in folder.glob("[!.]*") if f.suffix.lower() in (".npz", *TABLES))
+    files = _files(folder, READABLE)
     if not files:
         raise InputError(f"data.source: {folder} holds no data files")
     if len({file.stem for file in files}) < len(files):
@@ -47,63 +65,83 @@ def data_files(folder: Path) -> list[Path]:
     return files
 
 
+def lacks_alphabet(file: Path, data: DataKeys) -> bool:
+    """Whether this file by itself would number its characters in a way of its own."""
+    by_characters = data.text is not None and data.tokenizer == CHARACTERS
+    return by_characters and data.alphabet is None and _is_table(file)
+
+
+def _is_table(file: Path) -> bool:
+    return file.suffix.lower() in TABLE_SUFFIXES
+
+
+def _files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return sorted(file for file in folder.glob("[!.]*") if file.suffix.lower() in suffixes)
+
+
 def _read_folder(folder: Path, data: DataKeys) -> Dataset:
-    """One client for each file, named after it, as real nodes would hold them."""
     files = data_files(folder)
+    if tables := [file for file in files if lacks_alphabet(file, data)]:
+        from fedcmi_flwr.data.tables.reader import read_texts
+
+        alphabet = alphabet_of(text for file in tables for text in read_texts(file, data))
+        data = data.model_copy(update={"alphabet": alphabet})
     parts = [read_file(file, data) for file in files]
     for file, part in zip(files, parts, strict=True):
         if difference := Schema.of(parts[0]).difference(Schema.of(part)):
             raise InputError(f"{file} does not match {files[0].name}: {difference}")
+    client, warnings = _folder_clients(files, parts, data)
+    warnings += [warning for part in parts for warning in part.warnings]
+    warnings += [warning for file in files for warning in _idle_keys(file, data)]
+    if unread := [file.name for file in _files(folder, OTHER_DATA)]:
+        warnings.append(
+            f"data.source has files in other formats, such as {unread[0]}, which are left out. "
+            f"Save them as one of {', '.join(READABLE)}, or move them."
+        )
     return replace(
         parts[0],
         x=np.concatenate([part.x for part in parts]),
         y=np.concatenate([part.y for part in parts]),
-        client=np.repeat([file.stem for file in files], [len(part.y) for part in parts]),
+        client=client,
+        more={name: np.concatenate([p.more[name] for p in parts]) for name in parts[0].more},
         unscaled={c: np.concatenate([p.unscaled[c] for p in parts]) for c in parts[0].unscaled},
-        warnings=tuple(dict.fromkeys(warning for part in parts for warning in part.warnings)),
+        warnings=tuple(dict.fromkeys(warnings)),
     )
 
 
-def _read_arrays(path: Path, data: DataKeys) -> Dataset:
-    label, client = data.label or "y", data.client or "client"
-    arrays, stored = read_npz(path, ["x", label, client])
-    if missing := [name for name in ("x", label, data.client) if name and name not in arrays]:
-        raise InputError(
-            f"{path} has no array {missing[0]}, only {', '.join(stored)}. The inputs are x; "
-            "data.label and data.client name the others."
-        )
-    x = arrays["x"]
-    if x.ndim < 2 or x.size == 0 or x.dtype.kind not in "biuf":
-        raise InputError(
-            f"{path}: x must be numbers shaped (records, ...), not {x.dtype} {x.shape}"
-        )
-    for name in (label, client):
-        if name in arrays and arrays[name].shape[:1] != x.shape[:1]:
-            raise InputError(f"{path}: x has {len(x)} records, but {name} is {arrays[name].shape}")
-    if x.dtype != np.uint8:
-        with np.errstate(over="ignore"):
-            x = x.astype(np.float32)
-        broken = np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(axis=1))
-        if broken.size:
-            raise InputError(f"{path}: x has NaN or infinity, first in record {broken[0]}")
-    x, image_shape = builtin.as_images(x)
-    y, classes = encode_labels(arrays[label], data, f"{path}: {label}")
-    names = _client_names(arrays[client], f"{path}: {client}") if client in arrays else None
-    return Dataset(
-        x,
-        y,
-        classes,
-        client=names,
-        label=label,
-        image_shape=image_shape,
-        task="regression" if classes is None else "classes",
-        pixels=x.dtype == np.uint8,
-    )
+def _folder_clients(
+    files: list[Path], parts: list[Dataset], data: DataKeys
+) -> tuple[NDArray[np.str_], list[str]]:
+    """Each file is a client, as on real nodes, unless data.client groups the records otherwise."""
+    by_file = [np.full(len(part.y), file.stem) for file, part in zip(files, parts, strict=True)]
+    by_column = [
+        own if part.client is None else part.client
+        for own, part in zip(by_file, parts, strict=True)
+    ]
+    one_each = all((names == names[0]).all() for names in by_column)
+    agree = one_each and len({names[0] for names in by_column}) == len(files)
+    if data.client and not agree:
+        return np.concatenate(by_column), []
+    if agree or _ignores_client(data):
+        return np.concatenate(by_file), []
+    return np.concatenate(by_file), [
+        "Each file counts as one client, though the column 'client' groups the records otherwise. "
+        'Set data.client = "client" to follow it, or add "client" to data.ignore.'
+    ]
 
 
-def _client_names(values: NDArray[Any], where: str) -> NDArray[np.str_]:
-    if values.size != len(values):
-        raise InputError(f"{where} must hold one id a record, not {values.shape}")
-    if values.dtype.kind == "f" and not np.isfinite(values).all():
-        raise InputError(f"{where} has NaN, so some records have no client")
-    return values.ravel().astype(str)
+def _ignores_client(data: DataKeys) -> bool:
+    return "client" in (name.strip().casefold() for name in data.ignore)
+
+
+def _idle_keys(file: Path, data: DataKeys) -> list[str]:
+    settles_clients = _ignores_client(data) and len(data.ignore) == 1
+    return [
+        f"{key} has no effect on {file.suffix} files."
+        for key in data.unused_by(file)
+        if not (key == "data.ignore" and settles_clients)
+    ]
+
+
+def _without_duplicates(dataset: Dataset, data: DataKeys) -> Dataset:
+    return dataset.take(first_copies(dataset)) if data.duplicates == "drop" else dataset

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from fedcmi_flwr.data.dataset import Dataset
-from fedcmi_flwr.data.scaling import standardize, undeclared
-from fedcmi_flwr.data.sources import load_dataset, read_file
+from fedcmi_flwr.data.scaling import is_standardized, standardize, undeclared
+from fedcmi_flwr.data.sources import lacks_alphabet, load_dataset, load_node
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.sampling.pool_info import Scaling
@@ -49,8 +49,7 @@ class Catalog:
         raw = self._dataset(study, None)
         _check_scaling(study, raw)
         partition = study.population.partition
-        if raw.classes is None and partition in ("classes", "dirichlet"):
-            raise InputError(f"population.partition: {partition} needs classes, not regression")
+        _check_partition(partition, raw)
         everything = np.arange(len(raw.y))
         groups = _by_client(raw.client, study) if partition == "natural" else {"": everything}
         scaling, aside = _plan_scaling(study, raw, groups)
@@ -85,11 +84,20 @@ class NodeCatalog(Catalog):
         self._file, self._name = file, name
 
     def _build(self, study: Study) -> Population:
+        if lacks_alphabet(self._file, study.data):
+            raise InputError(
+                "all nodes must number their characters alike, and no value may leave one, so "
+                "list the characters in data.alphabet, or name a data.tokenizer"
+            )
         try:
-            dataset = read_file(self._file, study.data)
+            dataset, warnings = load_node(self._file, study.data)
         except InputError as error:
             print(error, file=sys.stderr)  # it may quote a cell, so it stays on the node
             raise InputError("its data file cannot be used. The node's own log says why.") from None
+        if dataset.warnings:
+            print(*(f"Warning: {text}" for text in dataset.warnings), sep="\n", file=sys.stderr)
+            warnings += ("Its own log has warnings about its data, which may quote values.",)
+        named = tuple(f"Node {self._name}: {warning}" for warning in warnings)
         # A one-hot feature is named after a value, and the names go to the server.
         one_hot = {
             name.partition("=")[0] for name in dataset.features if name not in dataset.unscaled
@@ -98,22 +106,33 @@ class NodeCatalog(Catalog):
         if missing := sorted(name for name in one_hot if name.casefold() not in declared):
             raise InputError(f"no value may leave a node, so declare data.categories for {missing}")
         _check_scaling(study, dataset)
-        if not (dataset.features and study.data.standardize):
-            return OwnFile(study, dataset, "none", self._name)
+        if not is_standardized(dataset, study.data):
+            return OwnFile(study, dataset, "none", self._name, named)
         if missing := undeclared(dataset, study.data):
             raise InputError(
                 f"no one sees all the nodes' records, so declare data.scaling for {missing}, "
                 "or set data.standardize = false"
             )
-        return OwnFile(study, standardize(dataset, study.data, NO_ROWS), "declared", self._name)
+        scaled = standardize(dataset, study.data, NO_ROWS)
+        return OwnFile(study, scaled, "declared", self._name, named)
 
 
 def _key(study: Study) -> str:
     return study.model_dump_json(include={"seed", "data", "population", "design"})
 
 
+def _check_partition(partition: str, dataset: Dataset) -> None:
+    # Shards only sort by the label, which a regression's allows too.
+    tasks = ("classes", "regression") if partition == "shards" else ("classes",)
+    if partition not in ("natural", "iid") and dataset.task not in tasks:
+        raise InputError(
+            f"population.partition: {partition} needs classes, not {dataset.task} data. Use "
+            '"iid", or "natural" with clients of your own.'
+        )
+
+
 def _check_scaling(study: Study, dataset: Dataset) -> None:
-    if study.data.scaling and not (dataset.features and study.data.standardize):
+    if study.data.scaling and not is_standardized(dataset, study.data):
         raise InputError("data.scaling is for the columns of a table, with data.standardize = true")
 
 
@@ -130,7 +149,7 @@ def _by_client(owner: np.ndarray | None, study: Study) -> dict[str, Rows]:
 
 def _plan_scaling(study: Study, dataset: Dataset, groups: dict[str, Rows]) -> tuple[Scaling, Rows]:
     """How a table is scaled, and the records that are set aside to fit that."""
-    if not (dataset.features and study.data.standardize):
+    if not is_standardized(dataset, study.data):
         return "none", NO_ROWS
     if not undeclared(dataset, study.data):
         return "declared", NO_ROWS

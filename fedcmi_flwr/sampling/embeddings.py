@@ -39,6 +39,11 @@ def embed(
 ) -> NDArray[np.float64]:
     """[N, at most `dimensions`]: principal components of what `embedding` names."""
     if embedding == "pca":
+        if dataset.x.dtype == np.int64:
+            raise InputError(
+                'population.embedding = "pca" would take token ids for quantities. Give a .npy '
+                "file with a vector for each record."
+            )
         # Otherwise the column with the largest units would decide a table's clusters alone.
         vectors = standardize(dataset, DataKeys(), np.arange(len(dataset.x))).x
     elif embedding.startswith(NETWORK):

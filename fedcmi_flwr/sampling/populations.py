@@ -138,15 +138,17 @@ class OwnFile(Population):
     """What a real node sees: one client, itself, in whichever seat the server gives it."""
 
     name: str
+    warnings: tuple[str, ...] = ()  # for the server. The dataset's own may quote values, and stay.
 
     def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
         return [sampler(self.study).records(len(self.dataset.y), draw, seat) for seat in seats]
 
     @cached_property
     def pool_info(self) -> PoolInfo:
-        # Warnings can quote values, so they stay on the node.
         own = self._bare_census()
-        return replace(own, names=(self.name,), sizes=(len(self.dataset.y),), warnings=())
+        return replace(
+            own, names=(self.name,), sizes=(len(self.dataset.y),), warnings=self.warnings
+        )
 
 
 def least_clients(study: Study) -> int:

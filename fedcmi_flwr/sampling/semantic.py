@@ -34,8 +34,8 @@ def semantic_clients(dataset: Dataset, population: PopulationKeys, seed: int) ->
     """Each record's client, in range(population.pool). A client has one cluster of each label."""
     if dataset.classes is None:
         raise InputError(
-            'population.partition = "semantic" clusters the records of each class, and a '
-            'regression has no classes. Use "natural" or "iid".'
+            'population.partition = "semantic" clusters the records of each class, and '
+            f'{dataset.task} data has no classes. Use "natural" or "iid".'
         )
     labels, counts = np.unique(dataset.y, return_counts=True)
     if counts.min() < population.pool:

@@ -1,30 +1,78 @@
 """The keys of `[data]`. `docs/data.md` explains them."""
 
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from types import SimpleNamespace
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
 
 from fedcmi_flwr.study.traits import Count, Key, Pair, Section, only_with
 
 DOWNLOADS = ("mnist", "fashion-mnist", "cifar10", "qmnist")
 SOURCES_WITHOUT_CLIENTS = ("digits", "mnist", "fashion-mnist", "cifar10")
 BUILT_IN_SOURCES = (*SOURCES_WITHOUT_CLIENTS, "qmnist", "gaussian")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
+CHARACTERS = "characters"
+
+Task = Literal["classes", "regression", "multi-label", "next-token", "unlabelled"]
 
 
-def _files(needs: str, *other_than: str) -> Key:
-    return Key(
-        applies=lambda study: (
-            study.data.source not in BUILT_IN_SOURCES
-            and Path(study.data.source).suffix.lower() not in other_than
-        ),
-        needs=f"a data.source that is {needs}",
+def is_tokenizer_name(tokenizer: str) -> bool:
+    """Whether it is "characters" or has the form of a Hugging Face name, and is not a path."""
+    hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", tokenizer)
+    return tokenizer == CHARACTERS or bool(hub_name and not Path(tokenizer).is_dir())
+
+
+def _is_file(data: "DataKeys", *other_than: str) -> bool:
+    return (
+        data.source not in BUILT_IN_SOURCES and Path(data.source).suffix.lower() not in other_than
     )
 
 
-FILES = _files("a file or a folder")
-TABLES = _files("a table", ".npz")
-# How a file is read shows in the data's hash.
-DELIMITED = replace(_files("a delimited table", ".npz", ".parquet"), identity=False)
+def _has_features(data: "DataKeys") -> bool:
+    return _is_file(data, ".npz") and data.text is None
+
+
+def _where(applies: Callable[["DataKeys"], bool], needs: str) -> Key:
+    return Key(applies=lambda study: applies(study.data), needs=needs)
+
+
+FILES = _where(_is_file, "a data.source that is a file or a folder")
+TABLES = _where(lambda data: _is_file(data, ".npz"), "a data.source that is a table")
+FEATURES = _where(_has_features, f"{TABLES.needs}, and no data.text")
+DELIMITED = _where(
+    lambda data: _is_file(data, ".npz", ".parquet"), "a data.source that is a delimited table"
+)
+ARRAYS = _where(
+    lambda data: data.source in DOWNLOADS or (_is_file(data, *TABLE_SUFFIXES) and not data.text),
+    "a data.source that is arrays or a download",
+)
+TEXT = _where(lambda data: _is_file(data, ".npz") and bool(data.text), "a table with data.text")
+ALPHABET = _where(
+    lambda data: _is_file(data, ".npz") and bool(data.text) and data.tokenizer == CHARACTERS,
+    f'data.text, with data.tokenizer = "{CHARACTERS}"',
+)
+# Even without labels, a table's label column is kept out of its features.
+LABEL = _where(
+    lambda data: _has_features(data) or (_is_file(data) and data.has_labels),
+    f"{FILES.needs}, and a data.task with labels",
+)
+CLASSES = _where(
+    lambda data: _is_file(data) and data.task in (None, "classes", "regression"),
+    f"{FILES.needs}, and a label that is a class",
+)
+TASK = _where(
+    lambda data: _is_file(data) or data.task == "unlabelled",
+    f'{FILES.needs}. A built-in source takes only "unlabelled"',
+)
+
+
+def _in_the_hash(key: Key) -> Key:
+    """For a key that says how to read a file: whatever it changes shows in the data's hash."""
+    return replace(key, identity=False)
 
 
 class DataKeys(Section):
@@ -32,16 +80,51 @@ class DataKeys(Section):
     root: Annotated[
         str | None, only_with("data.source", *DOWNLOADS, kind="path", identity=False)
     ] = None
-    label: Annotated[str | None, FILES] = None
+    label: Annotated[str | list[str] | None, LABEL] = None
     client: Annotated[str | None, FILES] = None
-    task: Annotated[Literal["classes", "regression"] | None, FILES] = None
-    classes: Annotated[list[int] | list[str] | None, FILES] = None
-    features: Annotated[list[str] | None, TABLES] = None
+    task: Annotated[Task | None, TASK] = None
+    classes: Annotated[list[int] | list[str] | None, CLASSES] = None
+    features: Annotated[list[str] | None, FEATURES] = None
     ignore: Annotated[list[str], TABLES] = []
-    categories: Annotated[dict[str, list[str] | list[int]], TABLES] = {}
+    categories: Annotated[dict[str, list[str] | list[int]], FEATURES] = {}
     standardize: Annotated[bool, TABLES] = True
     scaling: Annotated[dict[str, Pair], TABLES] = {}
-    separator: Annotated[str | None, DELIMITED] = None
-    decimal: Annotated[Literal[".", ","], replace(TABLES, identity=False)] = "."
-    header_row: Annotated[Count | None, DELIMITED] = None
-    encoding: Annotated[str, DELIMITED] = "utf-8-sig"
+    separator: Annotated[str | None, _in_the_hash(DELIMITED)] = None
+    decimal: Annotated[Literal[".", ","], _in_the_hash(TABLES)] = "."
+    header_row: Annotated[Count | None, _in_the_hash(DELIMITED)] = None
+    encoding: Annotated[str, _in_the_hash(DELIMITED)] = "utf-8-sig"
+    duplicates: Annotated[Literal["keep", "drop"] | None, _in_the_hash(FILES)] = None
+    inputs: Annotated[Literal["pixels", "raw"] | None, _in_the_hash(ARRAYS)] = None
+    batch: dict[str, str] = {}
+    text: Annotated[Annotated[str, Field(min_length=1)] | None, TABLES] = None
+    tokenizer: Annotated[
+        str, replace(_in_the_hash(TEXT), kind="path", is_name=is_tokenizer_name)
+    ] = CHARACTERS
+    alphabet: Annotated[Annotated[str, Field(min_length=1)] | None, ALPHABET] = None
+    length: Annotated[Count, TEXT] = 80
+
+    @model_validator(mode="after")
+    def _compatible(self) -> Self:
+        if self.task == "next-token" and self.text is None:
+            raise ValueError('data.task = "next-token" needs data.text, a column of texts')
+        if isinstance(self.label, list) and not (self.label and self.task == "multi-label"):
+            raise ValueError('data.label is one name, or for data.task = "multi-label" several')
+        return self
+
+    @property
+    def has_labels(self) -> bool:
+        return self.task not in ("next-token", "unlabelled")
+
+    def unused_by(self, file: Path) -> list[str]:
+        """The keys given that only this file's format shows to be idle: a folder's name cannot."""
+        folder, own = (
+            SimpleNamespace(data=self.model_copy(update={"source": source}))
+            for source in ("", str(file))
+        )
+        return [
+            f"data.{name}"
+            for name, field in DataKeys.model_fields.items()
+            for key in field.metadata
+            if isinstance(key, Key) and getattr(self, name) != field.default
+            if key.applies(folder) and not key.applies(own)
+        ]

@@ -1,19 +1,25 @@
+import random
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import IterableDataset, Subset, TensorDataset
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from fedcmi_flwr.data.memory import save
+from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.data.tables.reader import read_table
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.study.data_keys import DataKeys
 
 X = np.arange(8, dtype=np.float32).reshape(4, 2)
 Y = np.array([0, 1, 1, 0])
 CLIENT = np.array([5, 5, 7, 7])
 TENSORS = tuple(map(torch.tensor, (X, Y, CLIENT)))
+BUFFER = torch.zeros(2)
 
 
 class Stream(IterableDataset):
@@ -21,9 +27,24 @@ class Stream(IterableDataset):
         return zip(X, Y.tolist(), CLIENT.tolist(), strict=True)
 
 
-def arrays(data, folder, label=None, client=None):
-    with np.load(save(data, folder, label=label, client=client), allow_pickle=False) as file:
+def arrays(data, folder, seed=0, **keys):
+    with np.load(save(data, folder, DataKeys(**keys), seed=seed), allow_pickle=False) as file:
         return dict(file)
+
+
+def loaded(data, folder, **keys):
+    return load_dataset(DataKeys(source=str(save(data, folder, DataKeys(**keys))), **keys))
+
+
+class Items(Dataset):
+    def __init__(self, item):
+        self.item = item
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return self.item(index)
 
 
 HOLDERS = {
@@ -34,6 +55,8 @@ HOLDERS = {
     "dataset": TensorDataset(*TENSORS),
     "dataset and ids": (TensorDataset(*TENSORS[:2]), CLIENT),
     "iterable dataset": Stream(),
+    "dict items": Items(lambda i: {"x": X[i], "y": Y[i], "client": CLIENT[i], "path": None}),
+    "one buffer": Items(lambda i: (BUFFER.copy_(TENSORS[0][i]), Y[i], CLIENT[i])),
 }
 
 
@@ -65,7 +88,7 @@ def test_pictures_become_bytes(tmp_path):
     ],
 )
 def test_a_frame_becomes_a_table(data, tmp_path):
-    dataset = read_table(save(data, tmp_path, label=None, client=None), DataKeys())
+    dataset = read_table(save(data, tmp_path, DataKeys()), DataKeys())
     np.testing.assert_equal((dataset.x, dataset.y), (X, Y))
     assert (dataset.features, dataset.client.tolist()) == (("0", "1"), ["5", "5", "7", "7"])
 
@@ -88,16 +111,18 @@ def test_a_frame_becomes_a_table(data, tmp_path):
 )
 def test_anything_else_is_refused(data, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        save(data, tmp_path, label=None, client=None)
+        save(data, tmp_path, DataKeys())
 
 
 def test_each_partition_is_a_client(tmp_path):
     partitioners = pytest.importorskip("flwr_datasets.partitioner")
-    from datasets import Dataset
+    import datasets
 
     def by_site(**columns):
         partitioner = partitioners.NaturalIdPartitioner("site")
-        partitioner.dataset = Dataset.from_dict({"site": list("abab"), "label": Y, **columns})
+        partitioner.dataset = datasets.Dataset.from_dict(
+            {"site": list("abab"), "label": Y, **columns}
+        )
         return partitioner
 
     saved = arrays(by_site(img=[Image.new("L", (3, 3), grey) for grey in range(4)]), tmp_path)
@@ -105,9 +130,16 @@ def test_each_partition_is_a_client(tmp_path):
     assert saved["x"][:, 0, 0].tolist() == [0, 2, 1, 3]
     assert (saved["y"].tolist(), saved["client"].tolist()) == ([0, 1, 1, 0], [0, 0, 1, 1])
 
-    path = save(by_site(age=X[:, 0]), tmp_path, label=None, client="site")
+    path = save(by_site(age=X[:, 0]), tmp_path, DataKeys(client="site"))
     table = read_table(path, DataKeys(client="site"))
     assert (table.x.tolist(), table.client.tolist()) == ([[0], [4], [2], [6]], list("0011"))
+
+    pair = by_site(ids=[[1, 2]] * 4, seen=[[1, 0]] * 4)
+    saved = arrays(pair, tmp_path, batch={"input_ids": "ids", "mask": "seen"})
+    assert (list(saved), saved["seen"][0].tolist()) == (["ids", "seen", "y", "client"], [1, 0])
+
+    texts = loaded(by_site(text=["ab", "ba", "aa", "bb"]), tmp_path, text="text", task="next-token")
+    assert (texts.y[:, 0].tolist(), texts.client.tolist()) == ([2, 1, 1, 2], list("0011"))
 
     with pytest.raises(InputError, match="has no data"):
         arrays(partitioners.IidPartitioner(2), tmp_path)
@@ -115,4 +147,78 @@ def test_each_partition_is_a_client(tmp_path):
 
 def test_a_feature_is_not_overwritten_by_the_label(tmp_path):
     with pytest.raises(InputError, match="column 'y' of its own"):
-        save((pd.DataFrame({"x": [1, 2], "y": [3, 4]}), [0, 1]), tmp_path, label=None, client=None)
+        save((pd.DataFrame({"x": [1, 2], "y": [3, 4]}), [0, 1]), tmp_path, DataKeys())
+
+
+DRAWS = [random.random, np.random.rand, lambda: torch.rand(()).item()]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_random_transform_follows_the_seed_and_leaves_the_generator_alone(draw, tmp_path):
+    jittered = Items(lambda i: (X[i] + draw(), Y[i]))
+    with seeded(5):
+        expected = draw()
+    with seeded(5):
+        first = arrays(jittered, tmp_path)["x"]
+        assert draw() == expected
+    np.testing.assert_array_equal(arrays(jittered, tmp_path)["x"], first)
+    assert (arrays(jittered, tmp_path, seed=2**40)["x"] != first).all()
+
+
+def test_a_dataset_that_does_not_repeat_is_refused(tmp_path):
+    own = np.random.default_rng(0)
+    with pytest.raises(InputError, match=r"item 3 differs.*one of its own"):
+        arrays(Items(lambda i: (X[i] + (i == 3) * own.random(), Y[i])), tmp_path)
+
+
+def test_a_stream_that_can_be_read_only_once_is_accepted(tmp_path):
+    class Once(IterableDataset):
+        items = zip(X, Y, strict=True)
+
+        def __iter__(self):
+            return self.items
+
+    np.testing.assert_equal(arrays(Once(), tmp_path), {"x": X, "y": Y})
+
+
+@pytest.mark.parametrize(
+    ("fail", "name"), [(lambda: sys.exit(0), "sys.exit"), (lambda: [][0], "IndexError")]
+)
+def test_a_failing_dataset_is_bad_input(fail, name, tmp_path):
+    with pytest.raises(InputError, match=f"item 2: .*{name}"):
+        arrays(Items(lambda i: fail() if i == 2 else (X[i], Y[i])), tmp_path)
+
+
+def test_dict_items_are_named_through_the_batch(tmp_path):
+    items = Items(lambda i: {"img": X[i], "label": Y[i], "weight": i / 2})
+    dataset = loaded((items, CLIENT), tmp_path, batch={"img": "x", "label": "y", "w": "weight"})
+    np.testing.assert_equal((dataset.x, dataset.y), (X, Y))
+    assert dataset.more["weight"].tolist() == [0, 0.5, 1, 1.5]
+    assert dataset.client.tolist() == [*"5577"]
+
+
+def test_a_mapping_needs_no_x(tmp_path):
+    dataset = loaded({"a": X, "b": -X, "y": Y}, tmp_path, batch={"first": "a", "second": "b"})
+    np.testing.assert_equal((dataset.x, dataset.more), (X, {"b": -X}))
+
+
+@pytest.mark.parametrize("data", [(X,), (X, None), {"x": X}, Items(X.__getitem__)])
+def test_unlabelled_records(data, tmp_path):
+    np.testing.assert_equal(arrays(data, tmp_path, task="unlabelled"), {"x": X})
+
+
+TEXTS = ["ab", "b", "ba", "a"]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        (TEXTS, Y),
+        {"review": TEXTS, "y": Y},
+        pd.DataFrame({"review": TEXTS, "y": Y, "tags": [[1], [], [2, 3], None]}),
+        Items(lambda i: (TEXTS[i], Y[i])),
+    ],
+)
+def test_texts_from_python(data, tmp_path):
+    dataset = loaded(data, tmp_path, text="review", length=2)
+    np.testing.assert_equal((dataset.x, dataset.y), ([[1, 2], [2, 0], [2, 1], [1, 0]], Y))

@@ -208,7 +208,7 @@ def test_labels(values, keys, y, classes):
         (["a", None], {}, "missing.*index 1"),
         ([1, 2], {"classes": [0, 1]}, "'2', which data.classes"),
         (["a", "b"], {"task": "regression"}, "needs numbers"),
-        ([[0, 1], [1, 0]], {"task": "classes"}, "one-hot"),
+        ([[1, 1], [1, 0]], {"task": "classes"}, "not one-hot"),
         (range(500), {}, "500 distinct.*data.task"),
         ([*range(18, 90)] * 9, {}, "72 distinct.*data.task"),
     ],

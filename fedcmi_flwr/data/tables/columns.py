@@ -71,6 +71,14 @@ class Column:
         self._refuse(np.array([not name for name in names])[codes], "is missing")
         return _sorted(names, codes)
 
+    def prose(self, *, allow_empty: bool) -> Text:
+        """The values as free text, in which NA is a word like any other."""
+        distinct, codes = self._distinct
+        names = [text.replace("\r\n", "\n") for text in distinct.to_pylist()]
+        if not allow_empty:
+            self._refuse(np.array([not name for name in names])[codes], "is missing")
+        return _sorted(names, codes)
+
     @cached_property
     def _distinct(self) -> tuple[pa.Array, NDArray[Any]]:
         """The distinct values as text, with "" for null, and each record's place among them."""

@@ -1,16 +1,25 @@
 """A table as a `Dataset`: which column plays which part, and how features are encoded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcmi_flwr.data.batch import batch_of
 from fedcmi_flwr.data.dataset import Dataset
-from fedcmi_flwr.data.labels import FEW_CLASSES, declared_positions, encode_labels
+from fedcmi_flwr.data.labels import (
+    FEW_CLASSES,
+    declared_positions,
+    encode_labels,
+    no_labels,
+    task_of,
+)
 from fedcmi_flwr.data.tables.columns import MISSING, Column, Text
 from fedcmi_flwr.data.tables.files import TableFile, check_cells, read_columns
 from fedcmi_flwr.data.tables.suspects import spelled_alike, suspicion
+from fedcmi_flwr.data.tables.text import with_text
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.data_keys import DataKeys
 
@@ -24,9 +33,10 @@ Numbers = NDArray[np.float64]
 class Roles:
     """Columns as the file spells them."""
 
-    label: str
+    labels: list[str]  # several for multi-label, and none for a task without labels
     client: str | None
-    features: list[str]
+    text: str | None
+    features: list[str]  # none beside a text
     categories: dict[str, list[str] | list[int]]
 
 
@@ -34,42 +44,94 @@ def read_table(path: Path, data: DataKeys) -> Dataset:
     """The records of a .csv, .tsv, .txt or .parquet file, not yet standardized."""
     table = read_columns(path, data)
     roles = _roles(table, data)
-
-    def column(name: str, remedy: str) -> Column:
-        where = f"{table.file}, column {name!r}"
-        return Column(where, table.columns[name], table.rows, data.decimal, remedy)
-
-    label_column = column(roles.label, "choose another label with data.label")
-    label = _label(label_column, data)
-    y, classes = encode_labels(_spelled(label), data, f"The label ({label_column.where})")
+    y, classes, unscaled_label = _labels(table, roles.labels, data)
     client = None
     if roles.client is not None:
-        client = _client(column(roles.client, "choose another column with data.client"))
+        client = _client(
+            _column(table, roles.client, data, "choose another column with data.client")
+        )
     features = {
-        name: _feature(column(name, "leave it out with data.ignore"), roles.categories.get(name))
+        name: _feature(
+            _column(table, name, data, "leave it out with data.ignore"), roles.categories.get(name)
+        )
         for name in roles.features
     }
     names, x = _encode(features, len(y), table.file)
-    scalable = {**features, roles.label: label} if classes is None else features
     suspicions = (suspicion(name, feature, y, client) for name, feature in features.items())
-    return Dataset(
+    numeric = {name: values for name, values in features.items() if not isinstance(values, Text)}
+    aliases = {roles.labels[0]: "y"} if len(roles.labels) == 1 else {}
+    dataset = Dataset(
         x=x,
         y=y,
         classes=classes,
-        task="regression" if classes is None else "classes",
         client=None if client is None else np.array(client.names)[client.codes],
         features=names,
-        label=roles.label,
+        label=", ".join(roles.labels) or "y",
         warnings=(
-            *table.warnings,
+            *(() if roles.text else table.warnings),
             *_unnamed_clients(client),
             *_twin_classes(classes),
+            *_unasked_label(table, data),
             *filter(None, suspicions),
         ),
-        unscaled={
-            name: values for name, values in scalable.items() if not isinstance(values, Text)
-        },
+        unscaled=numeric | unscaled_label,
+        task=task_of(classes, data),
     )
+    if roles.text is None:
+        return replace(dataset, batch=batch_of(data, aliases))
+    dataset = with_text(dataset, _texts(table, roles.text, data), data, table.file)
+    return replace(dataset, batch=batch_of(data, {roles.text: "x", **aliases}, dataset.more))
+
+
+def read_texts(path: Path, data: DataKeys) -> list[str]:
+    """The distinct values of the column data.text."""
+    table = read_columns(path, data)
+    return _texts(table, _roles(table, data).text or "", data).names
+
+
+def _column(table: TableFile, name: str, data: DataKeys, remedy: str) -> Column:
+    where = f"{table.file}, column {name!r}"
+    return Column(where, table.columns[name], table.rows, data.decimal, remedy)
+
+
+def _texts(table: TableFile, name: str, data: DataKeys) -> Text:
+    column = _column(table, name, data, "choose another column with data.text")
+    return column.prose(allow_empty=data.task == "next-token")
+
+
+def _labels(
+    table: TableFile, names: list[str], data: DataKeys
+) -> tuple[NDArray[Any], tuple[str, ...] | None, dict[str, Numbers]]:
+    """A `Dataset`'s `y` and `classes`, and the label's part of its `unscaled`."""
+    columns = [_column(table, name, data, "choose another label with data.label") for name in names]
+    if not columns:
+        return no_labels(len(table.rows)), None, {}
+    if data.task == "multi-label":
+        flags = [encode_labels(_flags(own), data, f"The label ({own.where})")[0] for own in columns]
+        return np.hstack(flags), None, {}
+    label = _label(columns[0], data)
+    y, classes = encode_labels(_spelled(label), data, f"The label ({columns[0].where})")
+    return y, classes, {} if classes or isinstance(label, Text) else {names[0]: label}
+
+
+def _flags(column: Column) -> NDArray[Any]:
+    if (numbers := column.numbers(if_text="write 0 and 1")) is not None:
+        return numbers
+    text = column.text()
+    spelled = _spelled(text)
+    return spelled == "true" if {*text.names} <= {"true", "false"} else spelled
+
+
+def _unasked_label(table: TableFile, data: DataKeys) -> list[str]:
+    if data.task != "unlabelled" or data.label or data.text or data.features is not None:
+        return []
+    unsettled = {"y", "label"} - {name.strip().casefold() for name in data.ignore}
+    return [
+        f"Column {name!r} is taken for a label, and left out. List it in data.features if it is "
+        "an input, or else in data.ignore."
+        for name in table.columns
+        if name.casefold() in unsettled
+    ]
 
 
 def _twin_classes(classes: tuple[str, ...] | None) -> list[str]:
@@ -87,19 +149,22 @@ def _roles(table: TableFile, data: DataKeys) -> Roles:
             )
         return found
 
-    default_label = spelling.get("y") or spelling.get("label")
-    label = find(data.label, "data.label") if data.label else default_label
-    if label is None:
-        raise InputError(
-            f"{table.file} has no column 'y' or 'label': name the label with data.label. "
-            f"{_has(table)}"
-        )
-    if not data.label and {"y", "label"} <= spelling.keys():
-        raise InputError(f"{table.file} has columns 'y' and 'label': choose one with data.label.")
+    text = find(data.text, "data.text") if data.text else None
+    given = [data.label] if data.label and isinstance(data.label, str) else data.label or []
+    if text and not data.has_labels:
+        labels = []
+    elif given:
+        labels = list(dict.fromkeys(find(name, "data.label") for name in given))
+    else:
+        labels = _default_label(table, spelling, data)
     client = find(data.client, "data.client") if data.client else spelling.get("client")
-    if client == label:
-        raise InputError(f"data.label and data.client are both the column {label!r}.")
-    excluded = {label, client, *(find(name, "data.ignore") for name in data.ignore)}
+    if client in labels:
+        raise InputError(f"data.label and data.client are both the column {client!r}.")
+    if text is not None:
+        if text in (*labels, client):
+            raise InputError(f"data.text is the column {text!r}, as is data.label or data.client.")
+        return Roles(labels, client, text, [], {})
+    excluded = {*labels, client, *(find(name, "data.ignore") for name in data.ignore)}
     wanted = table.columns if data.features is None else data.features
     chosen = dict.fromkeys(find(name, "data.features") for name in wanted)
     features = [name for name in chosen if name not in excluded]
@@ -109,9 +174,25 @@ def _roles(table: TableFile, data: DataKeys) -> Roles:
             f"data.features and data.ignore. {_has(table)}"
         )
     categories = {find(name, "data.categories"): values for name, values in data.categories.items()}
-    if label in categories:
-        raise InputError(f"{label!r} is the label: list it in data.classes, not data.categories.")
-    return Roles(label, client, features, categories)
+    if listed := [name for name in labels if name in categories]:
+        raise InputError(
+            f"{listed[0]!r} is the label: list it in data.classes, not data.categories."
+        )
+    return Roles(labels if data.has_labels else [], client, None, features, categories)
+
+
+def _default_label(table: TableFile, spelling: dict[str, str], data: DataKeys) -> list[str]:
+    labels = [spelling[name] for name in ("y", "label") if name in spelling]
+    if not data.has_labels:
+        return labels if data.features is None else []  # to be kept out of the features
+    if not labels:
+        raise InputError(
+            f"{table.file} has no column 'y' or 'label': name the label with data.label, or set "
+            f'data.task = "{"next-token" if data.text else "unlabelled"}". {_has(table)}'
+        )
+    if len(labels) > 1:
+        raise InputError(f"{table.file} has columns 'y' and 'label': choose one with data.label.")
+    return labels
 
 
 def _has(table: TableFile) -> str:
@@ -166,7 +247,8 @@ def _feature(column: Column, declared: list[str] | list[int] | None) -> Numbers 
         raise InputError(
             f"{column.where} has {len(text.names):,} distinct texts, such as "
             f"{text.names[0][:40]!r}: too many to one-hot encode. Leave it out with data.ignore, "
-            "turn it into a number, or list its values in data.categories."
+            "turn it into a number, or list its values in data.categories. If it is the text to "
+            "learn from, name it in data.text."
         )
     return text
 

@@ -23,7 +23,7 @@ def suspicion(
     if len(values) < FEWEST_RECORDS or (values == values[0]).all():
         return None
     whole = not (values % 1).any()
-    if _renames(values, y) if y.ndim == 1 else _rescales(values, y[:, 0]):
+    if _renames(values, y) if y.ndim == 1 else any(_rescales(values, own) for own in y.T):
         likeness = "a copy of the label, which would hide every gap"
     elif whole and _counts_rows(values):
         likeness = "a row number, which says nothing about new records"
@@ -47,7 +47,7 @@ def _renames(values: NDArray[Any], codes: NDArray[np.int64]) -> bool:
 
 
 def _rescales(values: NDArray[Any], target: NDArray[Any]) -> bool:
-    return bool(abs(np.corrcoef(values, target)[0, 1]) > COPY_CORRELATION)
+    return bool(np.ptp(target) and abs(np.corrcoef(values, target)[0, 1]) > COPY_CORRELATION)
 
 
 def _counts_rows(values: NDArray[Any]) -> bool:

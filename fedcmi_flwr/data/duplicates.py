@@ -1,0 +1,64 @@
+"""Records that repeat another. A copy of a training record is no test of a model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcmi_flwr.data.dataset import Dataset
+
+LEAST_SHARE = 0.02  # fewer copies than this move a gap by less than its interval
+FEWEST_INPUTS = 32  # with fewer distinct inputs than this, repeats are in the data's nature
+NEAR_MISS_PARTS = 8
+NEAR_MISS_RATIO = 0.1
+BLOCK_BYTES = 2**24
+
+
+def first_copies(dataset: Dataset) -> NDArray[np.int64]:
+    """The row at which each distinct record first appears, in order, whoever its client is."""
+    arrays = (dataset.x, dataset.y, *dataset.more.values(), *dataset.unscaled.values())
+    return np.sort(np.unique(_fingerprints(arrays), return_index=True)[1])
+
+
+def unlikely_copies(dataset: Dataset) -> int:
+    """How many records repeat another, or 0 if they are few or chance explains them.
+
+    Chance also makes near misses, records that agree in all but a part of their inputs, and
+    copying does not. This needs no assumption that the features are independent.
+    """
+    distinct = first_copies(dataset)
+    copies = len(dataset.y) - len(distinct)
+    share = copies / len(dataset.y)
+    if share < LEAST_SHARE:
+        return 0
+    x, y = dataset.x[distinct].reshape(len(distinct), -1), dataset.y[distinct]
+    more = [array[distinct] for array in dataset.more.values()]
+    if _count([x, *more]) < FEWEST_INPUTS:
+        return 0
+    # A part is adjacent columns, which keeps one-hot groups whole. But a short text would be all
+    # in the first part, so tokens are dealt out in turn.
+    columns = np.arange(x.shape[1])
+    part = columns if dataset.vocabulary else columns * NEAR_MISS_PARTS // len(columns)
+    for left_out in np.unique(part % NEAR_MISS_PARTS):
+        rest = x[:, part % NEAR_MISS_PARTS != left_out]
+        if 1 - _count([rest, y, *more]) / len(distinct) >= NEAR_MISS_RATIO * share:
+            return 0
+    return copies
+
+
+def _count(arrays: Sequence[NDArray[Any]]) -> int:
+    return len(np.unique(_fingerprints(arrays)))
+
+
+def _fingerprints(arrays: Sequence[NDArray[Any]]) -> NDArray[np.int64]:
+    """64 bits for each row of the arrays side by side. Only their equality means anything."""
+    records, width = len(arrays[0]), sum(array[:1].nbytes for array in arrays)
+    step = max(1, BLOCK_BYTES // width)
+    found = []
+    for start in range(0, records, step):
+        blocks = (np.ascontiguousarray(array[start : start + step]) for array in arrays)
+        rows = np.hstack([block.reshape(len(block), -1).view(np.uint8) for block in blocks])
+        as_bytes = np.ascontiguousarray(rows).view(f"V{width}").ravel().tolist()
+        found.append(np.fromiter(map(hash, as_bytes), np.int64))
+    return np.concatenate(found)

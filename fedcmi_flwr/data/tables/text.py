@@ -1,0 +1,77 @@
+"""A column of texts as records of `data.length` token ids."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcmi_flwr.data.dataset import PADDING, Dataset
+from fedcmi_flwr.data.tables.columns import Text
+from fedcmi_flwr.data.tables.files import check_cells
+from fedcmi_flwr.data.tokens import Tokens, tokenize
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.study.data_keys import CHARACTERS, DataKeys
+
+MOST_UNKNOWN = 0.05  # the share of tokens outside the vocabulary that passes without a warning
+
+
+def with_text(rows: Dataset, texts: Text, data: DataKeys, file: str) -> Dataset:
+    """Give a table's rows, which have labels and clients but no inputs yet, their texts."""
+    predicts = data.task == "next-token"
+    tokens = tokenize(texts.names, data, limit=None if predicts else data.length)
+    pieces = [tokens.ids[code] for code in texts.codes]
+    if predicts:
+        rows, pieces = _cut(rows, pieces, data.length, file)
+    x = _padded(pieces, data.length, file)
+    mask = x != PADDING
+    x[~mask] = tokens.padding
+    return replace(
+        rows,
+        x=x,
+        more={"mask": mask.astype(np.int64)},
+        vocabulary=tokens.vocabulary,
+        warnings=(*rows.warnings, *_lost_text(tokens, texts.codes, x[mask], data)),
+    )
+
+
+def _cut(
+    rows: Dataset, texts: list[NDArray[np.int64]], length: int, file: str
+) -> tuple[Dataset, list[NDArray[np.int64]]]:
+    """Rows and inputs such that each token but a text's first is a target exactly once."""
+    starts = [range(0, len(ids) - 1, length) for ids in texts]
+    windows = [
+        ids[start : start + length + 1]
+        for ids, own in zip(texts, starts, strict=True)
+        for start in own
+    ]
+    if not windows:
+        raise InputError(f"{file} has no text of two tokens, so none to predict. Check data.text.")
+    y = _padded([window[1:] for window in windows], length, file)
+    client = None if rows.client is None else rows.client.repeat(list(map(len, starts)))
+    return replace(rows, y=y, client=client), [window[:-1] for window in windows]
+
+
+def _padded(pieces: list[NDArray[np.int64]], length: int, file: str) -> NDArray[np.int64]:
+    check_cells(len(pieces) * length, f"{file}, at data.length = {length},")
+    padded = np.full((len(pieces), length), PADDING, np.int64)
+    for row, piece in zip(padded, pieces, strict=True):
+        row[: len(piece)] = piece
+    return padded
+
+
+def _lost_text(
+    tokens: Tokens, codes: NDArray[np.int64], kept: NDArray[np.int64], data: DataKeys
+) -> list[str]:
+    """Warnings about text that the model will not see."""
+    warnings = []
+    if np.take(tokens.cut, codes).mean() > 0.5:
+        warnings.append(
+            f"Most texts are longer than data.length = {data.length} tokens, and lose their ends. "
+            "Raise data.length to keep more of them."
+        )
+    if tokens.unknown is not None and (kept == tokens.unknown).sum() > MOST_UNKNOWN * len(kept):
+        key = "data.alphabet" if data.tokenizer == CHARACTERS else "data.tokenizer"
+        warnings.append(
+            f"Over {MOST_UNKNOWN:.0%} of the tokens are not in {key}, and all count as one token."
+        )
+    return warnings
