@@ -17,8 +17,7 @@ BLOCK_BYTES = 2**24
 
 def first_copies(dataset: Dataset) -> NDArray[np.int64]:
     """The row at which each distinct record first appears, in order, whoever its client is."""
-    arrays = (dataset.x, dataset.y, *dataset.more.values(), *dataset.unscaled.values())
-    return np.sort(np.unique(_fingerprints(arrays), return_index=True)[1])
+    return np.sort(_distinct(dataset)[0])
 
 
 def unlikely_copies(dataset: Dataset) -> int:
@@ -27,7 +26,7 @@ def unlikely_copies(dataset: Dataset) -> int:
     Chance also makes near misses, records that agree in all but a part of their inputs, and
     copying does not. This needs no assumption that the features are independent.
     """
-    distinct = first_copies(dataset)
+    distinct, counts = _distinct(dataset)
     copies = len(dataset.y) - len(distinct)
     share = copies / len(dataset.y)
     if share < LEAST_SHARE:
@@ -40,15 +39,24 @@ def unlikely_copies(dataset: Dataset) -> int:
     # in the first part, so tokens are dealt out in turn.
     columns = np.arange(x.shape[1])
     part = columns if dataset.vocabulary else columns * NEAR_MISS_PARTS // len(columns)
-    for left_out in np.unique(part % NEAR_MISS_PARTS):
-        rest = x[:, part % NEAR_MISS_PARTS != left_out]
-        if 1 - _count([rest, y, *more]) / len(distinct) >= NEAR_MISS_RATIO * share:
+    part %= NEAR_MISS_PARTS
+    # The second limit is for a few very common records, such as a survey's "no" to everything.
+    enough = min(NEAR_MISS_RATIO * share * len(distinct), int((counts > 1).sum()))
+    for left_out in np.unique(part):
+        rest = x.compress(part != left_out, axis=1)
+        if len(distinct) - _count([rest, y, *more]) >= enough:
             return 0
     return copies
 
 
+def _distinct(dataset: Dataset) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each distinct record's first row, and how often it appears."""
+    arrays = (dataset.x, dataset.y, *dataset.more.values(), *dataset.unscaled.values())
+    return np.unique(_fingerprints(arrays), return_index=True, return_counts=True)[1:]
+
+
 def _count(arrays: Sequence[NDArray[Any]]) -> int:
-    return len(np.unique(_fingerprints(arrays)))
+    return 1 + int(np.count_nonzero(np.diff(np.sort(_fingerprints(arrays)))))
 
 
 def _fingerprints(arrays: Sequence[NDArray[Any]]) -> NDArray[np.int64]:

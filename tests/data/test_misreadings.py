@@ -86,6 +86,13 @@ def test_copies_in_a_table_are_counted_across_clients():
     assert "60 of 300 records repeat" in warning
 
 
+def test_a_placeholder_image_counts_as_copies():
+    images = noise(256, 8, 8)
+    images[::9] = 0
+    (warning,) = arrays(x=images).warnings
+    assert "26 of 240 records repeat" in warning
+
+
 def test_times_that_float32_would_merge_are_not_duplicates():
     frame = pd.DataFrame({"time": 1.7e9 + X[:, 0] + np.arange(240), "y": Y})
     assert len(table(frame, duplicates="drop").y) == 240

@@ -10,8 +10,7 @@ from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.sampling.catalog import Catalog, NodeCatalog
 from fedcmi_flwr.study.data_keys import DataKeys
-from fedcmi_flwr.study.file import read_study
-from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.keys import KEYS, Study
 
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "good", "bad", "film"]
 
@@ -100,15 +99,11 @@ def test_a_hub_name_is_served_from_the_cache(monkeypatch):
         read(file, tokenizer="absent")
 
 
-def test_a_tokenizers_folder_is_relative_to_the_study():
-    def tokenizer(value):
-        Path("in/study.toml").write_text(f'data = {{ text = "text", tokenizer = "{value}" }}')
-        return read_study("in/study.toml", {}).points[0].study.data.tokenizer
-
-    Path("in").mkdir()
-    assert Path(tokenizer("./words")) == Path("in/words").absolute()
-    for name in ("characters", "gpt2", "someone/words-v1.5"):
-        assert tokenizer(name) == name
+def test_a_tokenizer_is_a_name_or_a_path():
+    is_name = KEYS["data.tokenizer"].is_name
+    Path("here").mkdir()
+    assert all(map(is_name, ["characters", "gpt2", "someone/words-v1.5"]))
+    assert not any(map(is_name, ["./words", "/a/b", "a/b/c", "~/a", "tokenizer.json", "here"]))
 
 
 def test_a_batch_names_the_ids_and_the_mask():
