@@ -1,6 +1,7 @@
 """The report as one self-contained HTML page."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -60,7 +61,7 @@ def render(
 
 def _setup(manifest: Manifest) -> dict[str, list[str]]:
     """What was measured, as the distinct values that each fact has among the points."""
-    found: dict[str, dict[str, None]] = {}
+    found: dict[str, Counter[str]] = defaultdict(Counter)
     for entry in manifest.points:
         study, facts = entry.study, entry.facts
         data, model = study["data"], study["model"]
@@ -89,9 +90,12 @@ def _setup(manifest: Manifest) -> dict[str, list[str]]:
         }
         for name, value in rows.items():
             if value:
-                found.setdefault(name, {})[value] = None
+                found[name][value] += 1
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
-    return {name: list(values) for name, values in found.items()} | {"Versions": [versions]}
+    return {
+        name: [*values] + ["not at every point"] * (values.total() < len(manifest.points))
+        for name, values in found.items()
+    } | {"Versions": [versions]}
 
 
 def _named(section: dict[str, Any] | None, usual: str = "") -> str:

@@ -62,7 +62,9 @@ def both_ways(analysis: Analysis) -> Iterator[Picture]:
         return
     figure, (row,) = canvas(1, len(found), width=3.6, height=3.6, sharex=True, sharey=True)
     for axes, (point, losses) in zip(row, found, strict=True):
-        axes.scatter(losses.val, losses.unseen, 12, LOOKS["unseen"][1], alpha=0.5, linewidths=0)
+        size, color = 40 if len(losses) < 30 else 12, LOOKS["unseen"][1]
+        dots = axes.scatter(losses.val, losses.unseen, size, color, alpha=0.5, linewidths=0)
+        dots.set_rasterized(len(losses) > 5000)  # or the PDF grows by megabytes
         axes.axline((losses.val.mean(),) * 2, slope=1, color="#777777", linewidth=0.8)
         axes.set(title=shorten(point.label, 40), xlabel="when it took part")
     ends = [*row[0].get_xlim(), *row[0].get_ylim()]

@@ -77,7 +77,9 @@ class Tables:
         if personal:
             title = "The shared model, without adaptation"
             caption = "It has the participants' mean in place of any personal tensors"
-            yield self._table(title, lambda point: row(point.shared or vars(point)), caption)
+            table = self._table(title, lambda point: row(point.shared or vars(point)), caption)
+            columns = {name: cells for name, cells in table.columns.items() if name != "scored"}
+            yield TextTable(title, columns, table.labels - ("scored" in table.columns), caption)
 
     def bounds(self, *, every: bool) -> Iterator[TextTable]:
         if all(found.value is None for p in self.points for found in p.information.values()):

@@ -250,7 +250,7 @@ def test_sweeps_over_methods_and_optimizers_are_readable(tmp_path):
     usual = {"optimizer": {"name": "SGD", "options": {}}}
     html = page(write(tmp_path, *(with_keys(each, usual) for each in points)))
     assert "Against method = sgd, method = sam (rho = 0.05) makes" in html
-    assert "<dd>sam (rho = 0.05)</dd>" in html
+    assert "<dd>sam (rho = 0.05); not at every point</dd>" in html
     assert "Optimizer" not in html
 
 
