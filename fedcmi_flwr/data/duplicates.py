@@ -40,13 +40,13 @@ def unlikely_copies(dataset: Dataset) -> int:
     columns = np.arange(x.shape[1])
     part = columns if dataset.vocabulary else columns * NEAR_MISS_PARTS // len(columns)
     part %= NEAR_MISS_PARTS
-    # The second limit is for a few very common records, such as a survey's "no" to everything.
-    enough = min(NEAR_MISS_RATIO * share * len(distinct), int((counts > 1).sum()))
-    for left_out in np.unique(part):
-        rest = x.compress(part != left_out, axis=1)
-        if len(distinct) - _count([rest, y, *more]) >= enough:
-            return 0
-    return copies
+    near_misses = [
+        len(distinct) - _count([x.compress(part != left_out, axis=1), y, *more])
+        for left_out in np.unique(part)
+    ]
+    common = max(near_misses) >= NEAR_MISS_RATIO * share * len(distinct)
+    # A few records may make all the repeats, as "no" to everything does in a survey.
+    return 0 if common or sum(near_misses) >= (counts > 1).sum() else copies
 
 
 def _distinct(dataset: Dataset) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
