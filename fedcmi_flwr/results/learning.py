@@ -41,9 +41,9 @@ def learned_nothing(selection: Selection) -> Iterator[Note]:
     )
     if Role.TRAIN in better:
         text = (
-            f"The {model} fits its training records, but on the same clients' held-out records it "
-            f"is {rival}. Its out-of-sample gap shows what it memorised, and a small participation "
-            "gap does not mean that it serves new clients well."
+            f"On held-out records the {model} is {rival}. It does better on its training records, "
+            "so its out-of-sample gap shows what it memorised, and a small participation gap does "
+            "not mean that it serves new clients well."
         )
     else:
         text = (

@@ -46,7 +46,8 @@ class Selection:
     @property
     def prefix(self) -> str:
         """What marks the loss as a twin, or nothing."""
-        return SHARED * (self.facts.scored != "shared" and self.loss.startswith(SHARED))
+        twins = (SHARED + name for name in self.facts.losses)
+        return SHARED * (self.facts.scored != "shared" and self.loss in twins)
 
     @property
     def scored(self) -> str:
