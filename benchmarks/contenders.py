@@ -17,7 +17,7 @@ from fedcmi_flwr.wire.events import Event
 
 
 def fedcmi(name: str, folder: Path) -> None:
-    from fedcmi_flwr.engines.launch import launch
+    from fedcmi_flwr.engines.choice import launch
     from fedcmi_flwr.study.file import read_study
     from fedcmi_flwr.study.job import make_job, make_options
 

@@ -6,22 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import tomli_w
-from flwr.app import ConfigRecord
 from numpy.typing import NDArray
 
-from fedcmi_flwr.clients.app import Site
-from fedcmi_flwr.clients.trainers.group import batches
-from fedcmi_flwr.engines.driver import start_stack
-from fedcmi_flwr.engines.local import LocalGrid
-from fedcmi_flwr.engines.plan import prepare
+from fedcmi_flwr.clients.methods.local import epoch
+from fedcmi_flwr.clients.node import Node
+from fedcmi_flwr.engines.local import Local, LocalGrid
+from fedcmi_flwr.engines.plan import plan_simulation
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import sampler
-from fedcmi_flwr.strategies.placement import SimulatedNodes
+from fedcmi_flwr.strategies.hook import LossHook
+from fedcmi_flwr.strategies.loop import play_round
 from fedcmi_flwr.strategies.selected import SelectedFedAvg
+from fedcmi_flwr.strategies.stack import start_stack
 from fedcmi_flwr.study.file import read_study
 from fedcmi_flwr.study.job import make_job, make_options
 from fedcmi_flwr.study.seeds import Purpose, generator
-from fedcmi_flwr.wire.messages import from_array
 
 
 @dataclass(frozen=True)
@@ -80,20 +78,20 @@ def write_study(workload: Workload, folder: Path) -> None:
 def write_task(folder: Path) -> NDArray[np.float32]:
     """Write run 0 for the rivals, and return the weights at which fedcmi ends it."""
     job = make_job(read_study(folder / "study.toml", {}), None, make_options(device="cpu"), {})
-    site, (study,) = Site(job, Catalog()), job.studies
-    (member,), arrays = start_stack(prepare(job, site.catalog), [(0, 0)])
-    population, size = site.catalog.population(study), study.population.samples
+    catalog, (study,) = Catalog(), job.studies
+    plan = plan_simulation(job, catalog, lambda event: None)
+    (run,) = start_stack(plan.points, [(0, 0)], {})
+    population, size = catalog.population(study), study.population.samples
     x, y = population.dataset.x.astype(np.float32) / 255, population.dataset.y
-    drawn = np.array(population.records(0, range(len(member.roster))))
-    seats, rounds = np.flatnonzero(member.roster.takes_part), range(1, study.train.rounds + 1)
-    rows = np.array([drawn[seat][sampler(study).selected(0, seat, 2 * size)] for seat in seats])
-    order = [
-        [
-            np.concatenate(batches(study.train, size, generator(0, Purpose.TASK, 0, round_, seat)))
-            for seat in seats
-        ]
-        for round_ in rounds
-    ]
+    drawn = np.array(population.records(0, range(len(run.seats))))
+    seats, rounds = np.flatnonzero(run.seats.takes_part), range(1, study.train.rounds + 1)
+    rows = np.array([drawn[seat][run.design.selected(0, seat, 2 * size)] for seat in seats])
+
+    def visits(round_: int, seat: int) -> NDArray[np.int64]:
+        rng, train = generator(0, Purpose.TASK, 0, round_, seat), study.train
+        return np.concatenate([own for _ in range(train.epochs) for own in epoch(train, size, rng)])
+
+    order = [[visits(round_, seat) for seat in seats] for round_ in rounds]
     np.savez(
         folder / "task.npz",
         x=x[rows],
@@ -101,11 +99,10 @@ def write_task(folder: Path) -> NDArray[np.float32]:
         order=order,
         all_x=x[drawn.ravel()],
         all_y=y[drawn.ravel()],
-        weights=from_array(arrays[member.key]),
+        weights=run.state.weights,
     )
-    grid = LocalGrid(site)
-    strategy = SelectedFedAvg([member], SimulatedNodes(list(grid.get_node_ids())), hook=None)
+    _, connection = Local().connect(plan, LocalGrid(Node(job, catalog)), print)
+    strategy = SelectedFedAvg([run], connection.placement, LossHook(lambda point, ended: None))
     for round_ in rounds:
-        sent = strategy.configure_train(round_, arrays, ConfigRecord(), grid)
-        arrays = strategy.aggregate_train(round_, grid.send_and_receive(sent))[0] or arrays
-    return from_array(arrays[member.key])
+        play_round(strategy, connection, round_)
+    return run.state.weights

@@ -1,18 +1,27 @@
 """A process that hosts clients: many in a simulation, one on a real node."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 
-from fedcmi_flwr.clients.records import Records
+from fedcmi_flwr.clients.model import NodeModel
+from fedcmi_flwr.clients.scoring import SeatRows
 from fedcmi_flwr.clients.sizing import Cache
 from fedcmi_flwr.clients.worker import Worker
-from fedcmi_flwr.data.dataset import Dataset, Schema
-from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.models.loader import build_model
+from fedcmi_flwr.data.dataset import Schema
+from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.models.fingerprint import agree, fingerprint
+from fedcmi_flwr.models.loader import build_model, model_key
+from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.sampling.catalog import Catalog
+from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.populations import Population
+from fedcmi_flwr.sampling.summaries import digest
 from fedcmi_flwr.study.job import Job, Options
-from fedcmi_flwr.wire.requests import Reply, Request
+from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.wire.requests import Reply, Request, Setup
 
 # Of a GPU's share, what is left after the data, the allocator's slack and cuDNN's work space.
 GPU_HEADROOM = 0.5
@@ -20,42 +29,90 @@ GPU_HEADROOM = 0.5
 
 class Node:
     def __init__(self, job: Job, catalog: Catalog, processes: int = 1) -> None:
+        """`processes` share this machine's memory budget."""
         self.job, self.catalog = job, catalog
         self.device = choose_device(job.options)
         budget = int(job.options.memory * 2**30 / 2 / processes)  # the server has the other half
         if self.device.type == "cuda":
             budget = _claim_gpu(job.options.gpus_per_client or 1.0)
-        self._memo = Cache(budget // 2)  # and as much again for the group in training
-        self._records: dict[Dataset, Records] = {}
-        self._workers: dict[int, Worker] = {}
-        self._stack = ""
+        self._cache = Cache(budget // 2)  # and as much again for the group in training
+        self._stack: Sequence[Sequence[int]] = ()
+        self._workers: dict[tuple[int, int], Worker] = {}  # by point, and the model's draw
+        self._models: dict[tuple[str, int, str], NodeModel] = {}
+        self._records: dict[str, Records] = {}  # by the data's hash
+        self._seats: dict[tuple[int, int, int], SeatRows] = {}  # by point, run and seat
 
-    def worker(self, point: int) -> Worker:
-        if point not in self._workers:
-            study = self.job.studies[point]
+    def reply(self, requests: list[Request], *, training: bool) -> list[Reply]:
+        alike = defaultdict(list)
+        for request in requests:
+            alike[request.point, request.setup.draw].append(request)
+        replies: dict[Request, Reply] = {}
+        for own in alike.values():
+            worker = self.worker(own[0])
+            replies |= dict(
+                zip(own, (worker.train if training else worker.evaluate)(own), strict=True)
+            )
+        return [replies[request] for request in requests]
+
+    def enter(self, stack: Sequence[Sequence[int]]) -> None:
+        """Forget all that a new stack, of these points and runs, does not use."""
+        if stack == self._stack:
+            return
+        self._stack, points = stack, {point for point, _ in stack}
+        self._cache.clear()
+        self._seats.clear()
+        self._workers = {k: own for k, own in self._workers.items() if k[0] in points and not k[1]}
+        studies = [self.job.studies[point] for point in points]
+        self.catalog.keep(studies)
+        populations = list(map(self.catalog.population, studies))
+        wanted = {
+            (model_key(s, Schema.of(p.dataset)), 0)
+            for s, p in zip(studies, populations, strict=True)
+        }
+        self._models = {key: own for key, own in self._models.items() if key[:2] in wanted}
+        hashes = {population.dataset.hash for population in populations}
+        self._records = {key: own for key, own in self._records.items() if key in hashes}
+
+    def worker(self, request: Request) -> Worker:
+        key, study = (
+            (request.point, request.setup.draw),
+            self.job.study_file.points[request.point].study,
+        )
+        if key not in self._workers:
             population = self.catalog.population(study)
             dataset = population.dataset
-            if dataset not in self._records:
-                self._records[dataset] = Records(dataset, self.device)
-            model = build_model(study, Schema.of(dataset), self.job.code)
-            records = self._records[dataset]
-            self._workers[point] = Worker(study, population, model, records, self._memo)
-        return self._workers[point]
+            if digest(population) != request.setup.data:
+                raise RunError(
+                    f"its data ({study.data.source}) has changed since the study started"
+                )
+            if dataset.hash not in self._records:
+                self._records[dataset.hash] = Records.of(dataset, self.device)
+            records = self._records[dataset.hash]
+            model = self._model(study, records.schema, request.setup)
+            seats_of = partial(self._seats_of, population)
+            self._workers[key] = Worker(
+                study, self.job.code, model, records, seats_of, self._cache, dataset.label_scale
+            )
+        return self._workers[key]
 
-    def train(self, orders: list[Request], stack: str = "") -> list[Reply]:
-        if stack != self._stack:  # what was remembered of earlier runs is of no more use
-            self._stack = stack
-            self._memo.clear()
-            for worker in self._workers.values():
-                worker.forget_runs()
-        by_point = defaultdict(list)
-        for order in orders:
-            by_point[order.point].append(order)
-        answers = {point: iter(self.worker(point).train(own)) for point, own in by_point.items()}
-        return [next(answers[order.point]) for order in orders]
+    def _model(self, study: Study, schema: Schema, setup: Setup) -> NodeModel:
+        key = model_key(study, schema), setup.draw, str(setup.moving)
+        if key not in self._models:
+            module = build_model(study, schema, self.job.code, setup.draw)
+            if setup.fingerprint and not agree(fingerprint(module, schema), setup.fingerprint):
+                raise RunError(f"{study.model.name} builds another model here than on the server")
+            self._models[key] = NodeModel(module, study.model.personal, setup.moving, self.device)
+        return self._models[key]
 
-    def evaluate(self, orders: list[Request]) -> list[Reply]:
-        return [self.worker(order.point).evaluate(order) for order in orders]
+    def _seats_of(self, population: Population, request: Request) -> list[SeatRows]:
+        run, design = (request.point, request.run), sampler(population.study)
+        if new := [seat for seat in request.seats if (*run, seat) not in self._seats]:
+            for seat, rows in zip(
+                new, population.records(design.draw(request.run), new), strict=True
+            ):
+                trained = rows[design.selected(request.run, seat, len(rows))]
+                self._seats[*run, seat] = SeatRows(rows, trained)
+        return [self._seats[*run, seat] for seat in request.seats]
 
 
 def choose_device(options: Options) -> torch.device:

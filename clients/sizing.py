@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedcmi_flwr.clients.records import Records
+from fedcmi_flwr.clients.model import NodeModel
+from fedcmi_flwr.models.objective import Objective
+from fedcmi_flwr.models.records import Records
 
 # On a CPU, larger groups only fall out of the caches. Dense layers are limited by memory traffic
 # and want small groups; under convolutions, a large dense layer is shared by more clients.
@@ -53,25 +55,27 @@ class MemoryEstimate:
     budget: int
 
     @classmethod
-    def of(cls, model: nn.Module, records: Records, budget: int) -> Self:
+    def of(cls, model: NodeModel, objective: Objective, records: Records, budget: int) -> Self:
         """Measure a model's activations on two records."""
-        x, _ = records.take(np.zeros(2, np.int64))
-        values = [x.numel()]
+        batch = records.take(np.zeros(2, np.int64))
+        values = [batch["x"].numel()]
 
         def count(_module: nn.Module, _inputs: Any, output: Any) -> None:
+            output = output[0] if isinstance(output, tuple) and output else output
             values.append(output.numel() if isinstance(output, Tensor) else 0)
 
-        hooks = [module.register_forward_hook(count) for module in model.modules()]
-        with torch.no_grad(), torch.random.fork_rng([]):
-            model.eval()(x)
-        for hook in hooks:
-            hook.remove()
+        with model.borrowed(), model.task(model.built["shared"], None, 0) as module:
+            for layer in module.modules():
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    layer.register_forward_hook(count)  # until the model is put back
+            with torch.no_grad():
+                objective.trained(module.eval(), batch)
         if records.device.type == "cpu":
-            convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
+            convolves = any(isinstance(module, nn.Conv2d) for module in model.module.modules())
             budget = CONVOLUTION_CPU_BYTES if convolves else DENSE_CPU_BYTES
         # Each activation has a gradient, and about one more copy between the two.
-        weights = sum(parameter.numel() for parameter in model.parameters())
-        return cls(record=3 * 4 * sum(values) // len(x), task=4 * weights, budget=budget)
+        weights = model.layout.size("shared", "personal", "frozen")
+        return cls(record=3 * 4 * sum(values) // 2, task=4 * weights, budget=budget)
 
     def tasks_at_once(self, records: int, *, each: bool) -> int:
         return max(1, self.budget // (records * self.record + self.task * (2 if each else 1)))

@@ -1,190 +1,157 @@
-"""One point's model and records in one process: it turns orders into answers."""
+"""One point's model and records in one process: it turns requests into replies."""
 
+import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from fedcmi_flwr.clients.records import Records
+from fedcmi_flwr.clients.model import NodeModel
+from fedcmi_flwr.clients.recipe import recipe_of
+from fedcmi_flwr.clients.scoring import Rows, Scorer, SeatRows
 from fedcmi_flwr.clients.sizing import Cache, MemoryEstimate
-from fedcmi_flwr.clients.trainers.batched import BatchedTrainer
-from fedcmi_flwr.clients.trainers.group import Group, Trainer
-from fedcmi_flwr.clients.trainers.sequential import SequentialTrainer
-from fedcmi_flwr.models.builtin import Network
-from fedcmi_flwr.models.layout import State
-from fedcmi_flwr.models.loader import seeded
-from fedcmi_flwr.sampling.designs import sampler
-from fedcmi_flwr.sampling.populations import Population
+from fedcmi_flwr.clients.trainers import TRAINERS
+from fedcmi_flwr.clients.trainers.group import Group
+from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.study.keys import Study
-from fedcmi_flwr.study.seeds import Purpose, integer
-from fedcmi_flwr.wire.requests import Reply, Request
+from fedcmi_flwr.wire.requests import Arrays, Reply, Request
 
-Rows = NDArray[np.int64]
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class _Seat:
-    records: Rows
-    trained: Rows  # those that U selects
-
-
-@dataclass(frozen=True)
 class _Part:
-    """Those seats of an order that have equally many records."""
+    """Those seats of a request that have equally many records."""
 
-    order: int
-    places: Rows  # in the order's seats
+    request: int
+    places: Rows  # in the request's seats
     rows: Rows  # [seat, record]
 
 
-def choose_trainer(study: Study, model: nn.Module, records: Records, cache: Cache) -> Trainer:
-    if study.privacy.level == "record":
-        from fedcmi_flwr.clients.private import PrivateTrainer
+@dataclass
+class _Gathered:
+    """What the groups have given for one request so far."""
 
-        return PrivateTrainer(study, model, records)
-    if type(model) is Network:
-        # With a fraction of the clients, each round's groups are new.
-        return BatchedTrainer(
-            study, model, records, cache if study.train.fraction == 1 else Cache(0)
-        )
-    return SequentialTrainer(study, model, records)
+    loss: Tensor
+    updates: list[tuple[Rows, Tensor]] = field(default_factory=list)  # with their places
+    by_seat: dict[int, Arrays] = field(default_factory=dict)
 
 
+@dataclass
 class Worker:
-    def __init__(
-        self, study: Study, population: Population, model: nn.Module, records: Records, cache: Cache
-    ) -> None:
-        self.study, self.population, self.records = study, population, records
-        self.model = model.to(records.device)
-        self.state = State(self.model)
-        self.trainer = choose_trainer(study, self.model, records, cache)
-        self.footprint = MemoryEstimate.of(self.model, records, cache.budget)
-        self._memo = cache
-        self._seats: dict[tuple[int, int], _Seat] = {}  # by run and seat
+    study: Study
+    code: Mapping[str, Code]
+    model: NodeModel
+    records: Records
+    seats_of: Callable[[Request], list[SeatRows]]
+    cache: Cache
+    label_scale: float = 1.0
 
-    def forget_runs(self) -> None:
-        self._seats.clear()
+    def __post_init__(self) -> None:
+        study, model, records = self.study, self.model, self.records
+        self.recipe = recipe_of(study, self.code, model, records)
+        self.memory = MemoryEstimate.of(model, self.recipe.objective, records, self.cache.budget)
+        kind = next(kind for kind in TRAINERS if not kind.declines(study, model, records))
+        self.trainer = kind(study, model, self.recipe, records, self.cache)
+        self._scorer = Scorer(study, model, self.recipe, records, self.memory.records_at_once)
+        # Our squared loss is stored in the label's own units.
+        self._scale = 1.0 if study.model.losses else self.label_scale**2
 
-    def train(self, orders: list[Request]) -> list[Reply]:
-        return self._within_memory(lambda: self._train(orders))
+    def train(self, requests: list[Request]) -> list[Reply]:
+        return self._within_memory(lambda: self._train(requests))
 
-    def evaluate(self, order: Request) -> Reply:
-        """The losses of the order's weights on all the records of its seats."""
-        return self._within_memory(lambda: self._evaluate(order))
+    def evaluate(self, requests: list[Request]) -> list[Reply]:
+        return self._within_memory(lambda: list(map(self._evaluate, requests)))
 
     def _within_memory(self, work: Callable[[], Result]) -> Result:
         while True:
             try:
-                return work()
+                with self.model.borrowed():
+                    return work()
             except torch.OutOfMemoryError:
-                self._memo.budget //= 2
-                self._memo.clear()
-                if not self.footprint.shrink():
+                self.cache.budget //= 2
+                self.cache.clear()
+                if not self.memory.shrink():
                     raise
 
-    @torch.no_grad()
-    def _evaluate(self, order: Request) -> Reply:
-        records = [seat.records for seat in self._seats_of(order)]
-        self.state.write(self._tensor([order])[0])
-        self.model.eval()
-        if type(self.model) is Network:
-            parts = self._losses(np.concatenate(records))
-        else:  # a user's model may draw noise outside training too
-            parts = []
-            for seat, rows in zip(order.seats, records, strict=True):
-                seed = integer(self.study.seed, Purpose.NOISE, order.run, order.round, seat)
-                with seeded(seed, self.records.device):
-                    parts += self._losses(rows)
-        losses = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        return {"record": np.concatenate(records), **_answer(losses)}
+    def _evaluate(self, request: Request) -> Reply:
+        seats = self.seats_of(request)
+        losses = self._scorer(request, seats)
+        scaled = {
+            f"loss.{k}": v if self._scale == 1 else v * self._scale for k, v in losses.items()
+        }
+        record = torch.from_numpy(np.concatenate([seat.records for seat in seats]))
+        return _reply({"record": record, **scaled}, {})
 
-    def _losses(self, rows: Rows) -> list[dict[str, Tensor]]:
-        size = self.footprint.records_at_once()
-        batches = (self.records.take(rows[at : at + size]) for at in range(0, len(rows), size))
-        return [self.records.losses(self.model(x), y) for x, y in batches]
-
-    def _train(self, orders: list[Request]) -> list[Reply]:
-        updates: list[list[tuple[Rows, Tensor]]] = [[] for _ in orders]
-        losses = [torch.zeros(len(order.seats), device=self.records.device) for order in orders]
-        for parts in self._groups(orders):
-            first = orders[parts[0].order]
+    def _train(self, requests: list[Request]) -> list[Reply]:
+        device = self.records.device
+        gathered = [_Gathered(torch.zeros(len(own.seats), device=device)) for own in requests]
+        for parts in self._groups(requests):
+            own = [requests[part.request] for part in parts]
             group = Group(
-                weights=self._tensor([orders[part.order] for part in parts]),
+                requests=own,
+                weights=torch.from_numpy(np.stack([r.weights for r in own])).to(device),
+                seats=np.stack([np.take(requests[p.request].seats, p.places) for p in parts]),
                 rows=np.stack([part.rows for part in parts]),
-                runs=[orders[part.order].run for part in parts],
-                seats=np.stack([np.take(orders[part.order].seats, part.places) for part in parts]),
-                round=first.round,
-                rate=self.study.train.rate(first.round, first.lr),
-                proximal_mu=first.proximal_mu,
-                each=first.reduce == "each",
             )
             trained = self.trainer(group)
+            for (run, seat), kept in trained.by_seat.items():
+                gathered[parts[run].request].by_seat |= {seat: kept} if kept else {}
             for part, update, loss in zip(parts, trained.update, trained.loss, strict=True):
-                pieces = updates[part.order]
-                losses[part.order][part.places] = loss
+                gathered[part.request].loss[part.places] = loss
+                updates, size = gathered[part.request].updates, part.rows.shape[1]
                 if group.each:
-                    pieces.append((part.places, update))
-                elif pieces:
-                    pieces[0][1].add_(update, alpha=part.rows.shape[1])
+                    updates.append((part.places, update))
+                elif updates:
+                    updates[0][1].add_(update, alpha=size)
                 else:
-                    pieces.append((part.places[:1], update.double().mul_(part.rows.shape[1])))
-        return [self._finish(*own) for own in zip(orders, updates, losses, strict=True)]
+                    updates.append((part.places[:1], update.double().mul_(size)))
+        return list(map(self._finish, requests, gathered))
 
-    def _finish(self, order: Request, pieces: list[tuple[Rows, Tensor]], loss: Tensor) -> Reply:
-        update = pieces[0][1]
-        if len(pieces) > 1:
-            places, parts = zip(*pieces, strict=True)
+    def _finish(self, request: Request, gathered: _Gathered) -> Reply:
+        update, loss = gathered.updates[0][1], gathered.loss * self._scale
+        if len(gathered.updates) > 1:
+            places, parts = zip(*gathered.updates, strict=True)
             update = torch.cat(parts)[np.argsort(np.concatenate(places))]
         if self.study.train.centralized:  # one task stood for all the seats
             loss = loss[:1].repeat(len(loss))
-        loss = loss * self.records.label_scale**2
-        return _answer({"update": update if order.partial else update.float(), "loss": loss})
+        update = update if request.partial else update.float()
+        return _reply({"update": update, "loss": loss}, gathered.by_seat)
 
-    def _groups(self, orders: list[Request]) -> Iterator[list[_Part]]:
-        """Parts of the same shape and settings, as many at a time as the footprint allows."""
+    def _groups(self, requests: list[Request]) -> Iterator[list[_Part]]:
+        """Parts of the same shape and settings, as many at a time as the memory allows."""
         alike = defaultdict(list)
-        for index, order in enumerate(orders):
-            rows = self._rows(order)
+        for index, request in enumerate(requests):
+            rows = self._rows(request)
             sizes = np.array([len(own) for own in rows])
+            settings = request.round, request.reduce, json.dumps(request.config, default=repr)
             for size in np.unique(sizes).tolist():
                 places = np.flatnonzero(sizes == size)
-                most = self.footprint.tasks_at_once(size, each=order.reduce == "each")
+                most = self.memory.tasks_at_once(size, each=request.reduce == "each")
                 for share in np.array_split(places, math.ceil(len(places) / most)):
-                    key = (most // len(share), share.size, size, order.round, order.reduce)
                     part = _Part(index, share, np.array([rows[place] for place in share]))
-                    alike[*key, order.lr, order.proximal_mu].append(part)
+                    alike[most // len(share), share.size, size, settings].append(part)
         for (together, *_), parts in alike.items():
             for start in range(0, len(parts), together):
                 yield parts[start : start + together]
 
-    def _rows(self, order: Request) -> list[Rows]:
-        """The records that each task trains on. Nothing else of a client reaches a trainer."""
-        tasks = [seat.trained for seat in self._seats_of(order)]
+    def _rows(self, request: Request) -> list[Rows]:
+        """The records that each task trains on. Nothing else of a client reaches a method."""
+        tasks = [seat.trained for seat in self.seats_of(request)]
         return [np.concatenate(tasks)] if self.study.train.centralized else tasks
 
-    def _seats_of(self, order: Request) -> list[_Seat]:
-        run = order.run
-        if new := [seat for seat in order.seats if (run, seat) not in self._seats]:
-            records = self.population.records(sampler(self.study).draw(run), new)
-            for seat, rows in zip(new, records, strict=True):
-                trained = rows[sampler(self.study).selected(run, seat, len(rows))]
-                self._seats[run, seat] = _Seat(rows, trained)
-        return [self._seats[run, seat] for seat in order.seats]
 
-    def _tensor(self, orders: list[Request]) -> Tensor:
-        return torch.from_numpy(np.stack([o.weights for o in orders])).to(self.records.device)
-
-
-def _answer(values: dict[str, Tensor]) -> Reply:
+def _reply(values: dict[str, Tensor], by_seat: dict[int, Arrays]) -> Reply:
     """Divergence is said outright, so that the server can take any NaN for a faulty node."""
     arrays = {name: tensor.cpu().numpy() for name, tensor in values.items()}
-    finite = all(np.isfinite(array).all() for array in arrays.values())
-    arrays = arrays if finite else {name: np.zeros_like(array) for name, array in arrays.items()}
-    return {**arrays, "finite": np.array(finite, np.int64)}  # 8 bytes, so later arrays are aligned
+    # A client's own state may well hold infinity, as the best loss so far does.
+    read = [a for own in by_seat.values() for k, a in own.items() if not k.startswith("state.")]
+    if all(np.isfinite(array).all() for array in (*arrays.values(), *read)):
+        return Reply(arrays, by_seat)
+    return Reply({name: np.zeros_like(array) for name, array in arrays.items()}, finite=False)

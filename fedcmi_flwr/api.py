@@ -1,22 +1,26 @@
-"""`run` from Python."""
+"""The verbs that train, and the one ending of a study. Imports wait, since torch's is slow."""
 
+import shlex
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from numpy.typing import NDArray
 from rich.console import Console
 
-from fedcmi_flwr.data import memory as in_memory
-from fedcmi_flwr.engines.deployment import Outcome
-from fedcmi_flwr.engines.launch import launch
 from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.report.progress import progress_bar
-from fedcmi_flwr.results import Analysis, analyze
-from fedcmi_flwr.results.verbs import divergence
 from fedcmi_flwr.study.code import pack_code
 from fedcmi_flwr.study.file import read_study
 from fedcmi_flwr.study.job import make_job, make_options
+from fedcmi_flwr.study.keys import Study
+
+if TYPE_CHECKING:
+    from fedcmi_flwr.engines.engine import Outcome
+    from fedcmi_flwr.report import Images
+    from fedcmi_flwr.results import Analysis
 
 
 def run(
@@ -27,6 +31,10 @@ def run(
     data: object = None,
     model: Callable[..., Any] | None = None,
     strategy: Callable[..., Any] | None = None,
+    losses: Callable[..., Any] | None = None,
+    optimizer: Callable[..., Any] | None = None,
+    method: Callable[..., Any] | None = None,
+    adapt: Callable[..., Any] | None = None,
     engine: Literal["flower", "local"] = "flower",
     device: Literal["auto", "cpu", "cuda"] = "auto",
     gpus_per_client: float | None = None,
@@ -38,7 +46,7 @@ def run(
     checkpoint_every: float | None = None,
     report: bool = True,
     quiet: bool = False,
-) -> Analysis:
+) -> "Analysis":
     """Train a study, or what its ledger still lacks, and analyze it.
 
     Args:
@@ -47,8 +55,10 @@ def run(
         set: Dotted keys to override, such as {"train.lr": 0.05}.
         data: In place of data.source: a DataFrame, (x, y), (x, y, client), a mapping of arrays,
             a torch Dataset with client ids, or a flwr-datasets partitioner.
-        model: In place of model.name: `build(input_shape, outputs)`, returning an nn.Module.
+        model: In place of model.name: a class or function that builds an nn.Module.
         strategy: In place of strategy.name: a function that returns a new Flower strategy.
+        losses, optimizer, method, adapt: In place of model.losses, optimizer.name, method.name
+            and evaluate.adapt.
         report: Whether to write the figures and the HTML report into the ledger.
         quiet: Whether to hide the progress bar and the notes.
 
@@ -58,6 +68,9 @@ def run(
         InputError: The study cannot be run. Nothing was trained.
         RunError: Training failed or diverged. The ledger keeps what has finished.
     """
+    from fedcmi_flwr.data import memory as in_memory
+    from fedcmi_flwr.engines.choice import launch
+
     options = make_options(
         engine=engine,
         device=device,
@@ -69,32 +82,95 @@ def run(
         timeout=timeout,
         checkpoint_every=checkpoint_every,
     )
+    functions = {
+        "model.name": model,
+        "strategy.name": strategy,
+        "model.losses": losses,
+        "optimizer.name": optimizer,
+        "method.name": method,
+        "evaluate.adapt": adapt,
+    }
     overrides, code = dict(set or {}), {}
-    for section, factory in {"model": model, "strategy": strategy}.items():
-        if factory is None:
+    for key, function in functions.items():
+        if function is None:
             continue
-        is_built = hasattr(factory, "state_dict") and not isinstance(factory, type)
-        if is_built or not callable(factory):
-            raise InputError(
-                f"{section}: pass a function that builds one, as each run needs its own"
-            )
-        name = f"python:{section}"
-        overrides[f"{section}.name"], code[name] = name, pack_code(factory)
+        name = key.removesuffix(".name").rpartition(".")[2]
+        is_built = hasattr(function, "state_dict") and not isinstance(function, type)
+        if (is_built and name != "losses") or not callable(function):
+            wanted = " that builds one, as each run needs its own" * key.endswith(".name")
+            raise InputError(f"{name}: pass a function{wanted * (name != 'method')}")
+        overrides[key] = f"python:{name}"
+        code[overrides[key]] = pack_code(function, by_value=bool(ray_address or superlink))
 
     console = Console(stderr=True, quiet=quiet)
     with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder, progress_bar(console) as listener:
         if data is not None:  # as a file, it reaches Flower's processes like any other source
-            named = read_study(study, overrides).points[0].study.data
-            file = in_memory.save(data, Path(folder), label=named.label, client=named.client)
+            first = read_study(study, overrides).points[0].study
+            file = in_memory.save(data, Path(folder), first.data, first.seed)
             overrides["data.source"] = str(file)
-        ledger = launch(make_job(read_study(study, overrides), out, options, code), listener)
-    if isinstance(ledger, Outcome):
-        raise RunError(f"the study has finished out of reach.\n{ledger.table}\n{ledger.advice}")
-    analysis = analyze(ledger)
-    if report:
+        outcome = launch(make_job(read_study(study, overrides), out, options, code), listener)
+    if analysis := finish(outcome, console, table=False, report=report):
+        return analysis
+    raise RunError(f"the study has finished out of reach.\n{outcome.table}\n{_advice(outcome)}")
+
+
+def finish(
+    outcome: "Outcome", console: Console, *, table: bool = True, report: bool = True
+) -> "Analysis | None":
+    """How every study ends: the table, the report, and an error if it diverged.
+
+    There is no analysis of a ledger that lies on another host.
+    """
+    from fedcmi_flwr.report.terminal import show
+    from fedcmi_flwr.results.verbs import analyze, divergence
+
+    analysis = None if outcome.host else analyze(outcome.path)
+    if analysis is None:
+        console.out(outcome.table, _advice(outcome), sep="\n", highlight=False)
+    elif table:
+        show(analysis, console)
+    else:
+        from fedcmi_flwr.report.words import notes
+
+        for note in notes(analysis):
+            if note.warning:
+                console.out(f"Warning: {note.text}", highlight=False)
+    if analysis and report:
         from fedcmi_flwr.report.files import write_report
 
         console.out(f"Report: {write_report(analysis)}", highlight=False)
-    if problem := divergence(analysis):
+    if problem := divergence(analysis) if analysis else outcome.divergence:
         raise RunError(problem)
     return analysis
+
+
+def _advice(outcome: "Outcome") -> str:
+    remote, name = (
+        shlex.quote(f"{outcome.host}:{outcome.path}"),
+        shlex.quote(Path(outcome.path).name),
+    )
+    return (
+        f"The ledger is {outcome.path} on the ServerApp's host, {outcome.host}. For the report:\n"
+        f"  scp -r {remote} . && fedcmi report {name}"
+    )
+
+
+def images_of(ledger: Path) -> "Images":
+    """Fetches a ledger's records as images, from the data that it was trained on."""
+    from fedcmi_flwr.sampling.catalog import Catalog
+
+    catalog, datasets = Catalog(), []
+    for point in Ledger(ledger).manifest.points:
+        study = Study.model_validate(point.study)
+        dataset = catalog.population(study).dataset
+        if dataset.hash != point.facts.data_hash:
+            raise InputError(f"--data: {study.data.source} is not what the ledger was trained on")
+        if dataset.image_shape is None:
+            raise InputError(f"--data: the records of {study.data.source} are not images")
+        datasets.append((dataset.x, dataset.image_shape))
+
+    def fetch(point: int, records: Sequence[int]) -> NDArray[Any]:
+        x, shape = datasets[point]
+        return x[list(records)].reshape(-1, *shape)
+
+    return fetch

@@ -1,10 +1,17 @@
-"""The `fedcmi` command's arguments and exit codes. `commands` does the work."""
+"""The `fedcmi` command's arguments, printing and exit codes.
+
+Imports are inside each command, so that it loads only what it needs.
+"""
 
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from json import dumps
+from pathlib import Path
+from typing import Any
 
+import fedcmi_flwr
 from fedcmi_flwr import __version__
 from fedcmi_flwr.errors import InputError, RunError
 
@@ -13,9 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     verb = arguments.pop("verb")
     try:
-        from fedcmi_flwr import commands
-
-        getattr(commands, verb)(**arguments)
+        globals()[f"_{verb}"](**arguments)
     except (InputError, RunError) as error:
         print(f"fedcmi: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -46,7 +51,9 @@ def _parser() -> argparse.ArgumentParser:
         add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a study key")
 
     def loss_argument(command: argparse.ArgumentParser) -> None:
-        command.add_argument("--loss", metavar="NAME", help="error, cross_entropy or squared")
+        command.add_argument(
+            "--loss", metavar="NAME", help="one of the losses that the ledger stores"
+        )
 
     def loss_arguments(command: argparse.ArgumentParser) -> None:
         loss_argument(command)
@@ -117,3 +124,95 @@ def _run_options(run: argparse.ArgumentParser) -> None:
     )
     add("--checkpoint-every", type=float, metavar="SECONDS", help="time between checkpoints (30)")
     add("--dry-run", action="store_true", help="check the study and estimate its cost")
+
+
+def _run(study: str, out: str | None, set: list[str], dry_run: bool, **options: Any) -> None:
+    from fedcmi_flwr.engines import choice
+    from fedcmi_flwr.engines import dry_run as dry
+
+    _launch(dry.dry_run if dry_run else choice.launch, study, out, set, options)
+
+
+def _federate(study: str, out: str | None, set: list[str]) -> None:
+    from fedcmi_flwr.engines.federation import run_federation
+
+    _launch(run_federation, study, out, set, {})
+
+
+def _launch(
+    work: Callable[..., Any],
+    study: str,
+    out: str | None,
+    changes: list[str],
+    options: dict[str, Any],
+) -> None:
+    from rich.console import Console
+
+    from fedcmi_flwr.api import finish
+    from fedcmi_flwr.report.progress import progress_bar
+    from fedcmi_flwr.study.file import parse_override, read_study
+    from fedcmi_flwr.study.job import make_job, make_options
+
+    file = read_study(study, dict(map(parse_override, changes)))
+    job = make_job(file, out, make_options(**options), {})
+    with progress_bar(Console(stderr=True)) as listener:
+        outcome = work(job, listener)
+    if isinstance(outcome, str):  # of a dry run
+        print(outcome)
+    else:
+        finish(outcome, Console())
+
+
+def _analyze(source: str, all_bounds: bool, json: bool, **choices: Any) -> None:
+    from rich.console import Console
+
+    from fedcmi_flwr.report.terminal import show
+
+    _print(
+        fedcmi_flwr.analyze(source, **choices),
+        json,
+        lambda own: show(own, Console(), all_bounds=all_bounds),
+    )
+
+
+def _report(ledger: str, data: bool, loss: str | None) -> None:
+    from fedcmi_flwr.api import images_of
+    from fedcmi_flwr.report import write
+
+    print(f"Report: {write(ledger, images=images_of(Path(ledger)) if data else None, loss=loss)}")
+
+
+def _forecast(ledger: str, json: bool) -> None:
+    from rich.console import Console
+
+    from fedcmi_flwr.report.terminal import show_forecast
+
+    _print(fedcmi_flwr.forecast(ledger), json, lambda own: show_forecast(own, Console()))
+
+
+def _export(ledger: str, file: str, **choices: Any) -> None:
+    fedcmi_flwr.export(ledger, file, **choices)
+    print(f"Wrote {file}")
+
+
+def _exact(file: str, json: bool) -> None:
+    _print(
+        fedcmi_flwr.exact(file),
+        json,
+        lambda own: print(own.to_frame().to_string(float_format="{:.4f}".format)),
+    )
+
+
+def _studies() -> None:
+    from fedcmi_flwr.study.file import ready_studies
+
+    for name, file in ready_studies().items():
+        summary = file.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        print(f"{name:<22}{summary}")
+
+
+def _print(result: Any, as_json: bool, show: Callable[[Any], None]) -> None:
+    if as_json:
+        print(dumps(result.to_dict(), indent=1, allow_nan=False))
+    else:
+        show(result)

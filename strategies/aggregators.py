@@ -1,66 +1,69 @@
 """How one run turns its clients' updates into new weights."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol
 
 import numpy as np
 
 from fedcmi_flwr.sampling.designs import Seats
+from fedcmi_flwr.strategies.state import RunState
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, generator
-from fedcmi_flwr.wire.requests import Reduce, Reply, Request, Vector
+from fedcmi_flwr.wire.requests import Reply, Request, Vector
 
-Answered = list[tuple[Request, Reply]]
-
-
-class Aggregator(Protocol):
-    reduce: ClassVar[Reduce]
-    resumable: ClassVar[bool]  # whether the weights are all the state that it has
-
-    def orders(self, plain: Request) -> list[Request]:
-        """This round's orders, given the one that plain FedAvg would send."""
-
-    def combine(self, weights: Vector, answered: Answered) -> Vector:
-        """The next weights. The orders may have been split among nodes since they were made."""
+Replied = list[tuple[Request, Reply]]
 
 
-@dataclass(frozen=True)
-class Average:
-    """FedAvg: the clients' weights, averaged by their numbers of training records."""
-
-    roster: Seats
-    reduce: ClassVar[Reduce] = "sum"
-    resumable: ClassVar[bool] = True
-
-    def orders(self, plain: Request) -> list[Request]:
+class Aggregator:
+    def requests(self, plain: Request) -> list[Request]:
+        """This round's requests, given the one that plain FedAvg would send."""
         return [plain]
 
-    def combine(self, weights: Vector, answered: Answered) -> Vector:
-        records = sum(int(self.roster.trained[order.seats].sum()) for order, _ in answered)
-        first, *others = (answer["update"][0] for _, answer in answered)
-        # Partial sums are float64, so adding them up rounds only once, in whatever groups.
-        return weights + sum(others, first).astype(np.float32, copy=False) / np.float32(records)
+    def combine(self, state: RunState, replied: Replied) -> RunState:
+        """The next weights. The requests may have been split among nodes since they were made."""
+        raise NotImplementedError
+
+    def restore(self, state: RunState) -> None:
+        """Take up from a checkpoint."""
 
 
 @dataclass(frozen=True)
-class ClippedAverage:
+class Average(Aggregator):
+    """FedAvg: the clients' weights, averaged by their numbers of training records."""
+
+    seats: Seats
+
+    def combine(self, state: RunState, replied: Replied) -> RunState:
+        return replace(state, weights=state.weights + mean_update(self.seats, replied))
+
+
+def mean_update(seats: Seats, replied: Replied, start: int = 0) -> Vector:
+    """The weighted mean of the updates, from that place in the vector on."""
+    records, sums = 0, []
+    for request, reply in replied:
+        sizes, update = seats.trained[request.seats], reply.arrays["update"][:, start:]
+        sums.append(sizes @ update if request.reduce == "each" else update[0])
+        records += int(sizes.sum())
+    # Partial sums are float64, so adding them up rounds only once, in whatever groups.
+    return sum(sums[1:], sums[0]).astype(np.float32, copy=False) / np.float32(records)
+
+
+@dataclass(frozen=True)
+class ClippedAverage(Aggregator):
     """Client-level privacy (McMahan et al. 2018): clip each update, and add noise to their sum."""
 
     study: Study
     trainable: int  # buffers lie past this in the vector; they get no noise, so they do not move
-    reduce: ClassVar[Reduce] = "each"
-    resumable: ClassVar[bool] = True
 
-    def orders(self, plain: Request) -> list[Request]:
-        return [replace(plain, reduce=self.reduce)]
+    def requests(self, plain: Request) -> list[Request]:
+        return [replace(plain, reduce="each")]
 
-    def combine(self, weights: Vector, answered: Answered) -> Vector:
-        privacy, order = self.study.privacy, answered[0][0]
-        updates = np.concatenate([answer["update"][:, : self.trainable] for _, answer in answered])
+    def combine(self, state: RunState, replied: Replied) -> RunState:
+        privacy, request = self.study.privacy, replied[0][0]
+        updates = np.concatenate([own.arrays["update"][:, : self.trainable] for _, own in replied])
         norms = np.linalg.norm(updates.astype(np.float64), axis=1)
         total = (privacy.clip / np.maximum(norms, privacy.clip)) @ updates
-        rng = generator(self.study.seed, Purpose.NOISE, order.run, order.round)
+        rng = generator(self.study.seed, Purpose.NOISE, request.run, request.round)
         total += rng.normal(scale=privacy.noise * privacy.clip, size=self.trainable)
-        moved = weights.copy()
+        moved = state.weights.copy()
         moved[: self.trainable] += total / len(updates)
-        return moved
+        return replace(state, weights=moved)

@@ -1,14 +1,18 @@
 """Sending messages until every node has answered, and checking what they say."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from flwr.app import Message
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
+from numpy.typing import NDArray
 
 from fedcmi_flwr.errors import NodeLostError, RunError
-from fedcmi_flwr.strategies.state import RunState
+from fedcmi_flwr.helpers.nesting import prefixed, under
+from fedcmi_flwr.strategies.stack import StackedRun
+from fedcmi_flwr.wire.internals import cause
 from fedcmi_flwr.wire.requests import Reply, Request
 
 ATTEMPTS = 3
@@ -39,37 +43,44 @@ def exchange(
                 replies.append(reply)
                 del waiting[node]
             elif reply.error.code == ErrorCode.CLIENT_APP_RAISED_EXCEPTION:
-                raise RunError(f"{name(node)} failed: {_cause(reply.error.reason)}")
+                raise RunError(f"{name(node)} failed: {cause(reply.error.reason)}")
             elif attempts_left and reply.error.code != ErrorCode.NODE_UNAVAILABLE:
                 waiting[node] = Message(message.content, node, message.metadata.message_type)
             else:
-                raise NodeLostError(f"{name(node)} was lost: {_cause(reply.error.reason)}")
+                raise NodeLostError(f"{name(node)} was lost: {cause(reply.error.reason)}")
     return replies
 
 
-def check_answer(member: RunState, order: Request, answer: Reply, *, training: bool) -> None:
-    """Raise ValueError unless this is an answer that an honest client could give."""
-    ranges = member.pool_info.schema.losses
+def check_reply(run: StackedRun, request: Request, reply: Reply, *, training: bool) -> None:
+    """Raise ValueError unless this is a reply that an honest client could give."""
+    ranges = prefixed("loss.", run.plan.ranges)
     if training:
-        rows = len(order.seats) if order.reduce == "each" else 1
-        shapes = {"update": (rows, order.weights.size), "loss": (len(order.seats),)}
+        rows = len(request.seats) if request.reduce == "each" else 1
+        shapes = {"update": (rows, request.weights.size), "loss": (len(request.seats),)}
     else:
-        records = int(member.roster.sizes[order.seats].sum())
-        shapes = dict.fromkeys(("record", *ranges), (records,))
-    for name, shape in {"finite": (), **shapes}.items():
-        if name not in answer:
-            raise ValueError(f"no {name}")
-        values = answer[name]
-        if values.shape != shape or values.dtype.kind not in "biuf":
-            raise ValueError(f"{name} of shape {values.shape}, not {shape}")
-        if not np.isfinite(values).all():
-            raise ValueError(f"NaN or infinity in {name}")
-        low, high = ranges.get(name, (None, None))
-        if (low is not None and values.min() < low) or (high is not None and values.max() > high):
-            raise ValueError(f"{name} out of range, from {values.min():g} to {values.max():g}")
+        shapes = dict.fromkeys(("record", *ranges), (int(run.seats.sizes[request.seats].sum()),))
+    for name, shape in shapes.items():
+        _check(name.removeprefix("loss."), reply.arrays.get(name), shape, *ranges.get(name, ()))
+    for seat in request.seats if training and reply.finite else ():
+        own = reply.by_seat.get(seat, {})
+        if run.study.model.personal:
+            _check("personal", own.get("personal"), (run.plan.layout.size("personal"),))
+        for name, values in under("send.", own).items():
+            _check(name, values, values.shape)
 
 
-def _cause(reason: str | None) -> str:
-    """Flower and Ray wrap an error in its tracebacks; the last message in them is the cause."""
-    text = (reason or "no reason was given").rpartition("Message: ")[2]
-    return text.partition(":<'")[2].removesuffix("'>").strip() or text.removesuffix("'>").strip()
+def _check(
+    name: str,
+    values: NDArray[Any] | None,
+    shape: tuple[int, ...],
+    low: float | None = None,
+    high: float | None = None,
+) -> None:
+    if values is None:
+        raise ValueError(f"no {name}")
+    if values.shape != shape or values.dtype.kind not in "biuf":
+        raise ValueError(f"{name} of shape {values.shape}, not {shape}")
+    if not np.isfinite(values).all():
+        raise ValueError(f"NaN or infinity in {name}")
+    if (low is not None and values.min() < low) or (high is not None and values.max() > high):
+        raise ValueError(f"{name} out of range, from {values.min():g} to {values.max():g}")

@@ -1,63 +1,64 @@
-"""The server-side hook that gathers per-sample losses and writes finished runs to the ledger."""
+"""The server-side hook that gathers per-sample losses and hands over finished runs."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fedcmi_flwr.ledger import LedgerWriter, Role, Run, Table
-from fedcmi_flwr.sampling.designs import sampler
-from fedcmi_flwr.strategies.state import RunState
-from fedcmi_flwr.wire.requests import Reply
+from fedcmi_flwr.ledger import Role, Run, Table
+from fedcmi_flwr.strategies.aggregators import Replied
+from fedcmi_flwr.strategies.stack import StackedRun
 
 
 @dataclass(frozen=True)
 class LossHook:
-    ledger: LedgerWriter
+    save: Callable[[int, Run], None]  # gets each run as it ends, with its point
 
-    def collect(self, member: RunState, round_: int, answers: list[Reply]) -> None:
-        """Take one evaluation, whose answers cover the run's seats in order."""
-        member.records = np.concatenate([answer["record"] for answer in answers])
-        for name in member.pool_info.schema.losses:
-            member.losses.setdefault(name, []).append(np.concatenate([a[name] for a in answers]))
-        if round_ < member.study.train.rounds:
-            return
-        table = _table(member)
-        schema = member.pool_info.schema
-        guessing = 0.0 if schema.classes is None else math.log(schema.outputs)
-        untrained = max(member.untrained_loss, guessing)
-        rounds = np.array(member.study.evaluated_rounds)
-        losses = {name: np.stack(rows) for name, rows in member.losses.items()}
-        self._finish(
-            member, Run(member.run, member.roster.draw, table, rounds, losses, untrained=untrained)
-        )
+    def collect(self, run: StackedRun, round_: int, replied: Replied) -> None:
+        """Take one evaluation, whose replies cover the run's seats in order."""
 
-    def diverged(self, member: RunState, reason: str) -> None:
-        table = Table(**{name: column[:0] for name, column in vars(_table(member)).items()})
+        def joined(name: str) -> NDArray[Any]:
+            return np.concatenate([reply.arrays[name] for _, reply in replied])
+
+        earlier = run.state.columns
+        columns = {
+            n: np.vstack([*earlier.get(n, ()), joined(f"loss.{n}")]) for n in run.plan.ranges
+        }
+        run.state = replace(run.state, columns=columns)
+        if round_ == run.study.train.rounds:
+            rounds = np.array(run.study.evaluated_rounds)
+            self._finish(
+                run, Run(run.index, run.seats.draw, _table(run, joined("record")), rounds, columns)
+            )
+
+    def diverged(self, run: StackedRun, reason: str) -> None:
         nothing = np.empty(0, np.int64)
-        self._finish(member, Run(member.run, member.roster.draw, table, nothing, {}, reason))
+        table = Table(**{name: column[:0] for name, column in vars(_table(run, nothing)).items()})
+        self._finish(run, Run(run.index, run.seats.draw, table, nothing, {}, reason))
 
-    def _finish(self, member: RunState, run: Run) -> None:
-        self.ledger.save_run(member.point, run)
-        member.losses, member.done = {}, True
+    def _finish(self, run: StackedRun, ended: Run) -> None:
+        untrained = max(run.state.untrained, run.plan.guessing)
+        self.save(run.point, replace(ended, untrained=untrained, warnings=run.state.warnings))
+        run.state, run.done = replace(run.state, by_seat={}, columns={}, server={}), True
 
 
-def _table(member: RunState) -> Table:
-    roster, study = member.roster, member.study
+def _table(run: StackedRun, records: NDArray[Any]) -> Table:
+    seats = run.seats
     chosen = np.concatenate(
         [
-            sampler(study).selected(member.run, seat, size)
-            for seat, size in enumerate(roster.sizes.tolist())
+            run.design.selected(run.index, seat, size)
+            for seat, size in enumerate(seats.sizes.tolist())
         ]
     )
-    seat = np.repeat(np.arange(len(roster)), roster.sizes)
-    sizes, trained = roster.sizes[seat], roster.trained[seat]
-    role = Role.of(roster.takes_part[seat], chosen)
-    place = np.full(len(role), -1) if not study.design.is_supersample else np.arange(len(role))
+    seat = np.repeat(np.arange(len(seats)), seats.sizes)
+    sizes, trained = seats.sizes[seat], seats.trained[seat]
+    place = np.arange(len(seat)) if run.design.facts.supersample else np.full(len(seat), -1)
     return Table(
-        record=member.records.astype(np.int64),
-        client=roster.clients[seat].astype(np.int32),
-        role=role,
+        record=records.astype(np.int64),
+        client=seats.clients[seat].astype(np.int32),
+        role=Role.of(seats.takes_part[seat], chosen),
         weight=(sizes / np.where(chosen, trained, sizes - trained)).astype(np.float32),
         place=place.astype(np.int32),
     )

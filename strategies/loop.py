@@ -1,88 +1,136 @@
-"""The loop of rounds for one stack. Unlike `Strategy.start`, it can stop and go on later."""
+"""The one loop of stacks and rounds. Unlike `Strategy.start`, it can stop and go on later."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
-from numpy.typing import NDArray
 
 from fedcmi_flwr.errors import RunError
-from fedcmi_flwr.ledger import Checkpoint
+from fedcmi_flwr.ledger import Checkpoint, Ledger, LedgerWriter
+from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.strategies.exchange import exchange
+from fedcmi_flwr.strategies.hook import LossHook
+from fedcmi_flwr.strategies.placement import Placement
 from fedcmi_flwr.strategies.selected import SelectedFedAvg
-from fedcmi_flwr.strategies.state import RunState
-from fedcmi_flwr.wire.messages import from_array, to_array
+from fedcmi_flwr.strategies.stack import (
+    PointPlan,
+    RunId,
+    StackedRun,
+    capture,
+    restore,
+    stacks,
+    start_stack,
+)
+from fedcmi_flwr.study.job import Job
+from fedcmi_flwr.wire.events import Event, Listener
+
+# The runs that are still wanted. It is asked again after each stack.
+Pending = Callable[[Ledger], list[RunId]]
 
 
 @dataclass(frozen=True)
-class Rounds:
+class Connection:
+    """How the server reaches the nodes."""
+
     grid: Grid
-    config: ConfigRecord
-    timeout: float | None
-    checkpoint_every: float
-    after_round: Callable[[list[RunState], int], None]
+    placement: Placement
+    config: Mapping[str, Any] = field(default_factory=dict)  # goes with every message
+    timeout: float | None = None
 
-    def play(
-        self, strategy: SelectedFedAvg, arrays: ArrayRecord, checkpoint: Checkpoint | None
-    ) -> None:
-        """Train a stack to its end, from its checkpoint if it has one."""
-        members, ledger = strategy.members, strategy.hook.ledger
-        resumable = all(member.aggregator.resumable for member in members)
-        round_ = _restore(members, arrays, checkpoint) if checkpoint else 0
-        if not checkpoint:  # even an empty one makes a resumed run use the same stack and tiles
-            ledger.save_checkpoint(_capture(members, arrays, 0))
-        saved = time.monotonic()
-        while not all(member.done for member in members):
-            try:
-                trained = self._round(strategy, arrays, round_ + 1)
-            except RunError:
-                if resumable:
-                    with suppress(RunError):  # a full disk, say: the first error is what matters
-                        ledger.save_checkpoint(_capture(members, arrays, round_))
-                raise
-            arrays, round_ = trained, round_ + 1
-            self.after_round(members, round_)
-            if resumable and time.monotonic() - saved >= self.checkpoint_every:
-                ledger.save_checkpoint(_capture(members, arrays, round_))
-                saved = time.monotonic()
 
-    def _round(self, strategy: SelectedFedAvg, arrays: ArrayRecord, round_: int) -> ArrayRecord:
-        name = strategy.placement.name
-        messages = strategy.configure_train(round_, arrays, self.config, self.grid)
-        trained, _ = strategy.aggregate_train(
-            round_, exchange(self.grid, messages, name, self.timeout)
+def train(
+    job: Job,
+    points: Sequence[PointPlan],
+    ledger: LedgerWriter,
+    connection: Connection,
+    pending: Pending,
+    listener: Listener,
+) -> None:
+    progress = _Progress(points, listener)
+    while waiting := pending(ledger):
+        checkpoint = ledger.checkpoint()
+        runs = (
+            checkpoint.members
+            if checkpoint
+            else next(stacks(points, waiting, job.options.memory * 2**30))
         )
-        assert trained is not None
-        messages = strategy.configure_evaluate(round_, trained, self.config, self.grid)
-        strategy.aggregate_evaluate(round_, exchange(self.grid, messages, name, self.timeout))
-        return trained
+        progress.later = sorted(set(waiting) - set(runs))
+        stack = start_stack(points, runs, job.code)
+        strategy = SelectedFedAvg(stack, connection.placement, LossHook(ledger.save_run))
+        _play(strategy, connection, ledger, checkpoint, job.options.checkpoint_every, progress)
+        ledger.clear_checkpoint()
+        del stack, strategy, checkpoint  # before the next is built
+    ledger.clear_checkpoint()  # left by a kill just after its stack's last run was written
 
 
-def _capture(members: list[RunState], arrays: ArrayRecord, round_: int) -> Checkpoint:
-    stored: dict[str, NDArray[Any]] = {}
-    for member in members:
-        if round_ and not member.done:
-            stored[f"{member.key}/weights"] = from_array(arrays[member.key])
-            stored[f"{member.key}/untrained"] = np.array(member.untrained_loss)
-            # A round that failed half way may have added a row already.
-            count = sum(evaluated <= round_ for evaluated in member.study.evaluated_rounds)
-            for name, rows in member.losses.items():
-                stored[f"{member.key}/loss.{name}"] = np.array(rows[:count])
-    return Checkpoint([(member.point, member.run) for member in members], round_, stored)
+def play_round(strategy: SelectedFedAvg, connection: Connection, round_: int) -> None:
+    grid, name, timeout = connection.grid, connection.placement.name, connection.timeout
+    given = round_, ArrayRecord(), ConfigRecord(dict(connection.config)), grid
+    strategy.aggregate_train(
+        round_, exchange(grid, strategy.configure_train(*given), name, timeout)
+    )
+    strategy.aggregate_evaluate(
+        round_, exchange(grid, strategy.configure_evaluate(*given), name, timeout)
+    )
 
 
-def _restore(members: list[RunState], arrays: ArrayRecord, checkpoint: Checkpoint) -> int:
-    stored = checkpoint.arrays
-    for member in members if checkpoint.round else ():
-        member.done = f"{member.key}/weights" not in stored
-        if not member.done:
-            arrays[member.key] = to_array(stored[f"{member.key}/weights"])
-            member.untrained_loss = float(stored[f"{member.key}/untrained"])
-            for name in member.pool_info.schema.losses:
-                member.losses[name] = list(stored.get(f"{member.key}/loss.{name}", ()))
-    return checkpoint.round
+def _play(
+    strategy: SelectedFedAvg,
+    connection: Connection,
+    ledger: LedgerWriter,
+    checkpoint: Checkpoint | None,
+    every: float,
+    after_round: Callable[[list[StackedRun], int], None],
+) -> None:
+    """Train a stack to its end, from its checkpoint if it has one."""
+    stack, round_ = strategy.stack, checkpoint.round if checkpoint else 0
+    if checkpoint:
+        restore(stack, checkpoint)
+    states = [run.state for run in stack]
+
+    def save() -> float:
+        if all(state.server is not None for state in states):
+            ledger.save_checkpoint(capture(stack, states, round_))
+        return time.monotonic()
+
+    saved = time.monotonic() if checkpoint else save()
+    while strategy.active:
+        try:
+            play_round(strategy, connection, round_ + 1)
+        except RunError:
+            with suppress(RunError):  # a full disk, say: the first error is what matters
+                save()
+            raise
+        states, round_ = [run.state for run in stack], round_ + 1
+        after_round(stack, round_)
+        if time.monotonic() - saved >= every:
+            saved = save()
+
+
+class _Progress:
+    """Tells the share of the study that is done, counting a round by its records, and any news."""
+
+    def __init__(self, points: Sequence[PointPlan], listener: Listener) -> None:
+        self._listener, self._said = listener, set[str]()
+        self._records = [int(sampler(p.study).seats(p.pool, 0).sizes.sum()) for p in points]
+        self._work = [
+            own * p.study.train.rounds for own, p in zip(self._records, points, strict=True)
+        ]
+        self._total = sum(
+            own * p.study.design.total_runs for own, p in zip(self._work, points, strict=True)
+        )
+        self.later: list[RunId] = []
+
+    def __call__(self, stack: list[StackedRun], round_: int) -> None:
+        for warning in {text for run in stack for text in run.state.warnings} - self._said:
+            self._said.add(warning)
+            self._listener(Event("note", f"Warning: {warning}"))
+        left = sum(self._work[point] for point, _ in self.later)
+        left += sum(
+            self._work[r.point] - round_ * self._records[r.point] for r in stack if not r.done
+        )
+        self._listener(Event("progress", f"round {round_}", max(0.0, 1 - left / self._total)))

@@ -6,24 +6,25 @@ from typing import Protocol
 
 import numpy as np
 
-from fedcmi_flwr.strategies.state import RunState
+from fedcmi_flwr.strategies.stack import StackedRun
 from fedcmi_flwr.wire.requests import Request
 
-Tiles = dict[int, list[Request]]  # by node
+Tasks = list[tuple[StackedRun, Request]]
+Tiles = dict[int, Tasks]  # by node
 
 # A run with fewer records x weights takes less time than an exchange, so it is never split.
 SPLIT_ABOVE = 2 * 10**7
 
 
 class Placement(Protocol):
-    def tile(self, orders: list[tuple[RunState, Request]]) -> Tiles: ...
+    def tile(self, requests: Tasks) -> Tiles: ...
 
     def name(self, node: int) -> str: ...
 
 
 @dataclass(frozen=True)
 class SimulatedNodes:
-    """Simulated nodes, any of which can host any client.
+    """Any of them can host any client.
 
     The tasks are laid in a row, run by run, and cut into equal shares of work. So a node gets few
     distinct models, and at most two runs that it shares with another.
@@ -32,21 +33,26 @@ class SimulatedNodes:
     nodes: list[int]
     split_above: int = SPLIT_ABOVE
 
-    def tile(self, orders: list[tuple[RunState, Request]]) -> Tiles:
-        costs = [member.roster.sizes[o.seats] * float(o.weights.size) for member, o in orders]
+    def tile(self, requests: Tasks) -> Tiles:
+        costs = [
+            run.seats.sizes[own.seats] * float(run.plan.layout.size("shared", "personal", "frozen"))
+            for run, own in requests
+        ]
         share = sum(cost.sum() for cost in costs) / len(self.nodes)
         tiles: Tiles = defaultdict(list)
         before = 0.0
-        for (member, order), cost in zip(orders, costs, strict=True):
+        for (run, request), cost in zip(requests, costs, strict=True):
             # A task goes to the node in whose share its middle lies.
             middles = before + cost.cumsum() - cost / 2
-            if cost.sum() / 2 <= self.split_above or member.study.train.centralized:
+            if cost.sum() / 2 <= self.split_above or run.study.train.centralized:
                 middles[:] = before + cost.sum() / 2
             places = (middles // share).astype(int)
             for place in dict.fromkeys(places.tolist()):
-                seats = np.compress(places == place, order.seats).tolist()
-                partial = len(seats) < len(order.seats)
-                tiles[self.nodes[place]].append(replace(order, seats=seats, partial=partial))
+                seats = np.compress(places == place, request.seats).tolist()
+                partial = len(seats) < len(request.seats)
+                tiles[self.nodes[place]].append(
+                    (run, replace(request, seats=seats, partial=partial))
+                )
             before += cost.sum()
         return tiles
 
@@ -56,16 +62,19 @@ class SimulatedNodes:
 
 @dataclass(frozen=True)
 class RealNodes:
-    """Real nodes, each of which is one client."""
+    """Each is one client, and sends its own update in float32, for the server to weight."""
 
     nodes: dict[str, int]  # by client name
+    digests: dict[str, list[str]]  # of each one's data at each point, when it joined
 
-    def tile(self, orders: list[tuple[RunState, Request]]) -> Tiles:
+    def tile(self, requests: Tasks) -> Tiles:
         tiles: Tiles = defaultdict(list)
-        for member, order in orders:
-            for seat in order.seats:
-                client = member.pool_info.names[member.roster.clients[seat]]
-                tiles[self.nodes[client]].append(replace(order, seats=[seat], partial=True))
+        for run, request in requests:
+            for seat in request.seats:
+                client = run.plan.pool.names[run.seats.clients[seat]]
+                setup = replace(request.setup, data=self.digests[client][run.point])
+                own = replace(request, seats=[seat], setup=setup, reduce="each")
+                tiles[self.nodes[client]].append((run, own))
         return tiles
 
     def name(self, node: int) -> str:

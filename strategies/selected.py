@@ -1,121 +1,127 @@
 """FedAvg over the clients that V selects, for a whole stack of runs at once."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from logging import INFO
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedcmi_flwr.errors import RunError
-from fedcmi_flwr.sampling.designs import sampler
-from fedcmi_flwr.strategies.aggregators import Answered
-from fedcmi_flwr.strategies.exchange import check_answer
+from fedcmi_flwr.helpers.nesting import prefixed
+from fedcmi_flwr.strategies import by_seat
+from fedcmi_flwr.strategies.aggregators import Replied
+from fedcmi_flwr.strategies.exchange import check_reply
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.placement import Placement, Tiles
-from fedcmi_flwr.strategies.state import RunState
-from fedcmi_flwr.wire.messages import from_array, pack_orders, to_array, unpack_arrays
+from fedcmi_flwr.strategies.stack import StackedRun
+from fedcmi_flwr.wire.messages import pack, unpack_replies
 from fedcmi_flwr.wire.requests import Request
 
 
 class SelectedFedAvg(Strategy):
-    """Its ArrayRecord holds one vector of weights for each run, under the member's key.
+    """Clients that V leaves out are never asked to train, only for their losses.
 
-    Clients that V leaves out get no training order, only those that ask for their losses.
+    Each run has weights of its own, in its state, so Flower's one ArrayRecord goes unused.
     """
 
-    def __init__(self, members: list[RunState], placement: Placement, hook: LossHook) -> None:
-        self.members, self.placement, self.hook = members, placement, hook
-        self._by_run = {(member.point, member.run): member for member in members}
+    def __init__(self, stack: list[StackedRun], placement: Placement, hook: LossHook) -> None:
+        self.stack, self.placement, self.hook = stack, placement, hook
         self._tiles: Tiles = {}
 
+    @property
+    def active(self) -> list[StackedRun]:
+        return [run for run in self.stack if not run.done]
+
     def summary(self) -> None:
-        log(INFO, "\t└──> %d runs, each over the clients that its V selects", len(self.members))
+        log(INFO, "\t└──> %d runs, each over the clients that its V selects", len(self.stack))
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._arrays, orders = arrays, []
-        for member in self._active():
-            seats = sampler(member.study).training_seats(member.roster, member.run, server_round)
-            plain = self._order(member, server_round, seats.tolist(), arrays)
-            orders += [(member, order) for order in member.aggregator.orders(plain)]
-        return self._messages(orders, config, MessageType.TRAIN)
+        requests = []
+        for run in self.active:
+            seats = run.design.training_seats(run.seats, run.index, server_round)
+            plain = plain_request(run, server_round, seats.tolist())
+            requests += [(run, request) for request in run.aggregator.requests(plain)]
+        return self._messages(requests, config, MessageType.TRAIN)
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        answers, arrays = self._answers(replies, training=True), ArrayRecord()
-        for member in self._active():
-            answered = answers[member]
-            if server_round == 1 and answered:
-                losses = np.concatenate([answer["loss"] for _, answer in answered])
-                member.untrained_loss = float(losses.mean())
-            if _all_finite(answered):
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[None, None]:
+        by_run = self._replies(replies, training=True)
+        for run in self.active:
+            replied, state = by_run[run], run.state
+            if server_round == 1 and replied:
+                losses = np.concatenate([reply.arrays["loss"] for _, reply in replied])
+                state = replace(state, untrained=float(losses.mean()))
+            if finite := all(reply.finite for _, reply in replied):
                 with np.errstate(over="ignore", invalid="ignore"):
-                    weights = member.aggregator.combine(
-                        from_array(self._arrays[member.key]), answered
-                    )
-                if np.isfinite(weights).all():
-                    arrays[member.key] = to_array(weights)
-                    continue
-            self.hook.diverged(member, f"its weights overflowed in round {server_round}")
-        return arrays, None
+                    state = run.aggregator.combine(state, replied)
+                run.state = replace(state, by_seat=by_seat.updated(state.by_seat, replied))
+            if not (finite and np.isfinite(state.weights).all()):
+                self.hook.diverged(run, f"its weights overflowed in round {server_round}")
+        return None, None
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        orders = [
-            (member, self._order(member, server_round, [*range(len(member.roster))], arrays))
-            for member in self._active()
-            if server_round in member.study.evaluated_rounds
-        ]
-        return self._messages(orders, config, MessageType.EVALUATE)
+        requests = []
+        for run in self.active:
+            if server_round in run.study.evaluated_rounds:
+                plain = plain_request(run, server_round, [*range(len(run.seats))])
+                mean = prefixed("personal", by_seat.means(run, "personal"))
+                requests.append((run, replace(plain, shared={**plain.shared, **mean})))
+        return self._messages(requests, config, MessageType.EVALUATE)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
-        for member, answered in self._answers(replies, training=False).items():
-            if _all_finite(answered):
-                self.hook.collect(member, server_round, [answer for _, answer in answered])
+        for run, replied in self._replies(replies, training=False).items():
+            if all(reply.finite for _, reply in replied):
+                self.hook.collect(run, server_round, replied)
             else:
-                self.hook.diverged(member, f"its losses overflowed in round {server_round}")
-
-    def _active(self) -> list[RunState]:
-        return [member for member in self.members if not member.done]
-
-    def _order(
-        self, member: RunState, round_: int, seats: list[int], arrays: ArrayRecord
-    ) -> Request:
-        return Request(member.point, member.run, round_, seats, from_array(arrays[member.key]))
+                self.hook.diverged(run, f"its losses overflowed in round {server_round}")
 
     def _messages(
-        self, orders: list[tuple[RunState, Request]], config: ConfigRecord, kind: str
+        self, requests: list[tuple[StackedRun, Request]], config: ConfigRecord, kind: str
     ) -> list[Message]:
-        self._tiles = self.placement.tile(orders)
-        header = {key: str(value) for key, value in config.items()} | {"stack": self.members[0].key}
-        return [Message(pack_orders(own, header), node, kind) for node, own in self._tiles.items()]
+        self._tiles, messages = self.placement.tile(requests), []
+        stack = json.dumps([(run.point, run.index) for run in self.stack])
+        for node, own in self._tiles.items():
+            content = pack([_with_state(run, request, kind) for run, request in own])
+            content["config"] = ConfigRecord({**config, "stack": stack})
+            messages.append(Message(content, node, kind))
+        return messages
 
-    def _answers(self, replies: Iterable[Message], *, training: bool) -> dict[RunState, Answered]:
-        """Each run's answers in the order of its seats, whatever order the replies came in."""
-        by_node = {reply.metadata.src_node_id: reply for reply in replies if not reply.has_error()}
-        answers: dict[RunState, Answered] = defaultdict(list)
-        for node, orders in self._tiles.items():
+    def _replies(self, messages: Iterable[Message], *, training: bool) -> dict[StackedRun, Replied]:
+        """Each run's replies in the order of its seats, whatever order they came in."""
+        by_node = {own.metadata.src_node_id: own for own in messages if not own.has_error()}
+        by_run: dict[StackedRun, Replied] = defaultdict(list)
+        for node, requests in self._tiles.items():
             if node not in by_node:
                 raise RunError(f"{self.placement.name(node)} gave no answer")
             try:
-                unpacked = unpack_arrays(by_node[node].content)
-                for order, answer in zip(orders, unpacked, strict=True):
-                    member = self._by_run[order.point, order.run]
-                    check_answer(member, order, answer, training=training)
-                    answers[member].append((order, answer))
-            except (ValueError, TypeError, LookupError) as error:
+                replies = unpack_replies(by_node[node].content)
+                for (run, request), reply in zip(requests, replies, strict=True):
+                    check_reply(run, request, reply, training=training)
+                    by_run[run].append((request, reply))
+            except (ValueError, TypeError, LookupError, AttributeError) as error:
                 raise RunError(f"{self.placement.name(node)} sent a bad reply: {error}") from None
-        for answered in answers.values():
-            answered.sort(key=lambda pair: pair[0].seats[0])
-        return answers
+        for replied in by_run.values():
+            replied.sort(key=lambda pair: pair[0].seats[0])
+        return by_run
 
 
-def _all_finite(answered: Answered) -> bool:
-    return all(answer["finite"] for _, answer in answered)
+def plain_request(run: StackedRun, round_: int, seats: list[int]) -> Request:
+    shared = {"weights": run.state.weights, **prefixed("received.", by_seat.means(run, "send."))}
+    config = {"lr": run.study.train.lr, "server-round": round_}
+    return Request(run.point, run.index, round_, seats, run.setup, shared, config=config)
+
+
+def _with_state(run: StackedRun, request: Request, kind: str) -> Request:
+    """A node gets the state of its own seats alone, and in evaluation only if they use it."""
+    if not run.state.by_seat or (kind != MessageType.TRAIN and run.study.scored == "shared"):
+        return request
+    return replace(request, by_seat=by_seat.for_clients(run.state.by_seat, request.seats))

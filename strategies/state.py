@@ -1,43 +1,55 @@
-"""One run while it is in a stack."""
+"""All that a run carries from round to round. A checkpoint is exactly these."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcmi_flwr.models.layout import State
-from fedcmi_flwr.sampling.designs import Seats, sampler
-from fedcmi_flwr.sampling.pool_info import PoolInfo
-from fedcmi_flwr.strategies.adapter import StrategyAdapter, make_strategy
-from fedcmi_flwr.strategies.aggregators import Aggregator, Average, ClippedAverage
-from fedcmi_flwr.study.code import Code
-from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.helpers.nesting import prefixed, under
+from fedcmi_flwr.wire.requests import Arrays, Vector
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class RunState:
-    point: int
-    run: int
-    study: Study
-    pool_info: PoolInfo
-    roster: Seats
-    aggregator: Aggregator
-    untrained_loss: float = 0.0  # in round 1; the yardstick for divergence
-    records: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
-    losses: dict[str, list[NDArray[Any]]] = field(default_factory=dict)  # by evaluated round
-    done: bool = False  # finished or diverged, and in the ledger
+    """A run between two rounds. It is replaced and never changed, so a failed round loses nothing.
 
-    @property
-    def key(self) -> str:
-        """The name of its weights in the stack's ArrayRecord."""
-        return f"{self.point}/{self.run}"
+    Example:
+        RunState(weights, by_seat={3: {"state.steps": np.array(5)}})
+    """
 
+    weights: Vector
+    # For each participant that has any: "personal", "state.NAME" and its latest "send.NAME".
+    by_seat: Mapping[int, Arrays] = field(default_factory=dict)
+    server: Arrays | None = field(default_factory=dict)  # the strategy's; None if it cannot be kept
+    columns: Arrays = field(default_factory=dict)  # by loss: [evaluated round so far, record]
+    untrained: float = 0.0  # the training loss in round 1
+    warnings: tuple[str, ...] = ()
 
-def make_aggregator(study: Study, roster: Seats, state: State, code: dict[str, Code]) -> Aggregator:
-    if study.strategy.name != "fedavg":
-        strategy = make_strategy(study, code, len(sampler(study).training_seats(roster, 0, 1)))
-        return StrategyAdapter(study, strategy, roster, state.shapes)
-    if study.privacy.level == "client":
-        return ClippedAverage(study, sum(p.numel() for p in state.trainable.values()))
-    return Average(roster)
+    def to_arrays(self) -> dict[str, NDArray[Any]]:
+        by_seat = {f"{seat}.{k}": v for seat, own in self.by_seat.items() for k, v in own.items()}
+        return {
+            "weights": self.weights,
+            "untrained": np.array(self.untrained),
+            "warnings": np.array(self.warnings, str),
+            **prefixed("seat.", by_seat),
+            **prefixed("server.", self.server or {}),
+            **prefixed("loss.", self.columns),
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        by_seat: dict[int, dict[str, NDArray[Any]]] = {}
+        for key, values in under("seat.", arrays).items():
+            seat, _, name = key.partition(".")
+            by_seat.setdefault(int(seat), {})[name] = values
+        return cls(
+            weights=arrays["weights"],
+            by_seat=by_seat,
+            server=under("server.", arrays),
+            # Format 1 has empty columns before the first evaluation, and no warnings.
+            columns={name: rows for name, rows in under("loss.", arrays).items() if len(rows)},
+            untrained=float(arrays["untrained"]),
+            warnings=tuple(map(str, arrays.get("warnings", ()))),
+        )

@@ -142,7 +142,7 @@ def write(path, *points, panels=None):
         keys = list(entries[0].settings)
         panels = [{"keys": keys, "points": list(range(len(points)))}] if len(points) > 1 else []
     manifest = Manifest("planted", entries, panels, {"numpy": "2"})
-    with LedgerWriter.open(path, manifest, lambda old, new: new) as ledger:
+    with LedgerWriter.open(path, manifest, lambda old: manifest) as ledger:
         for at, (_, runs) in enumerate(points):
             for run in runs:
                 ledger.save_run(at, run)

@@ -47,13 +47,15 @@ def not_a_model(input_shape, outputs):
 
 
 class FailsOnData(nn.Linear):
-    """Passes the check on zeros. In a Ray actor, its error tells what the actor was given."""
+    """Passes the trial. In a Ray actor, its error tells what the actor was given."""
 
     def __init__(self, input_shape, outputs):
         super().__init__(input_shape[0], outputs)
+        self.register_buffer("steps", torch.tensor(0))
 
     def forward(self, x):
-        if x.any():
+        self.steps += self.training
+        if self.steps > 5:
             import ray
 
             given = (

@@ -1,23 +1,27 @@
 """Small studies, and ways to look inside their training."""
 
 import copy
+import textwrap
 from pathlib import Path
 
 import numpy as np
-from flwr.app import ConfigRecord
+from flwr.app import ArrayRecord, ConfigRecord
 
-from fedcmi_flwr.clients.app import Site
-from fedcmi_flwr.engines.driver import start_stack, unfinished
-from fedcmi_flwr.engines.launch import launch
+import fedcmi_flwr
+from fedcmi_flwr.clients.node import Node
+from fedcmi_flwr.engines.choice import launch
 from fedcmi_flwr.engines.local import LocalGrid
-from fedcmi_flwr.engines.plan import prepare
+from fedcmi_flwr.engines.plan import plan_simulation
+from fedcmi_flwr.engines.resuming import unfinished
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.sampling.catalog import Catalog
+from fedcmi_flwr.strategies.exchange import exchange
+from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.placement import SimulatedNodes
-from fedcmi_flwr.strategies.selected import SelectedFedAvg
+from fedcmi_flwr.strategies.selected import SelectedFedAvg, plain_request
+from fedcmi_flwr.strategies.stack import start_stack
 from fedcmi_flwr.study.file import read_study
 from fedcmi_flwr.study.job import make_job, make_options
-from fedcmi_flwr.wire.messages import from_array
 
 SMALL = {
     "population": {"partition": "shards", "clients": 4, "samples": 6},
@@ -35,7 +39,7 @@ def job(keys=None, out=None, **options):
 
 
 def train(keys=None, out="ledger", listener=lambda event: None, **options):
-    return Ledger(launch(job(keys, out, **options), listener))
+    return Ledger(launch(job(keys, out, **options), listener).path)
 
 
 def losses(ledger):
@@ -45,26 +49,59 @@ def losses(ledger):
     return np.concatenate([values.ravel() for run in runs for values in run.losses.values()])
 
 
-def stack(keys=None, *, nodes=1, **options):
-    """A study's runs as one stack: the strategy, the initial weights, the grid and its site."""
-    site = Site(job(keys, **options), Catalog())
-    plan = prepare(site.job, site.catalog)
-    members, arrays = start_stack(plan, unfinished(plan, None))
-    grid = LocalGrid(site, nodes)
-    placement = SimulatedNodes(list(grid.get_node_ids()), split_above=0)
-    return SelectedFedAvg(members, placement, hook=None), arrays, grid, site
+def warned(keys=None, out="ledger", **options):
+    """All the warnings of a study's first point, as one text."""
+    (point, *_) = fedcmi_flwr.analyze(train(keys, out, **options).path).points
+    return " ".join(note.text for note in point.notes if note.warning)
 
 
-def play(strategy, arrays, grid, rounds=1):
-    """The weights [run, weight] after some rounds."""
-    for round_ in range(1, rounds + 1):
-        messages = strategy.configure_train(round_, arrays, ConfigRecord(), grid)
-        arrays, _ = strategy.aggregate_train(round_, grid.send_and_receive(messages))
-    return np.stack([from_array(array) for array in arrays.values()])
+def own(source, name="own.py"):
+    """Write a user's file, with the usual imports, and give its path."""
+    usual = "import numpy as np\nimport torch\nfrom torch import nn\n"
+    Path(name).write_text(usual + textwrap.dedent(source))
+    return str(Path(name).absolute())
+
+
+class Stack:
+    """A study's runs as one stack, to be trained by hand."""
+
+    def __init__(self, keys=None, *, nodes=1, **options):
+        self.job, catalog = job(keys, **options), Catalog()
+        self.plan = plan_simulation(self.job, catalog, lambda event: None)
+        self.runs = start_stack(self.plan.points, unfinished(self.plan, None), self.job.code)
+        self.node = Node(self.job, catalog)
+        self.dataset = catalog.population(self.job.studies[0]).dataset
+        self.grid = LocalGrid(self.node, nodes)
+        placement = SimulatedNodes(list(self.grid.get_node_ids()), split_above=0)
+        self.strategy = SelectedFedAvg(self.runs, placement, LossHook(self._never_ends))
+        self.round = 0
+
+    def _never_ends(self, point, run):
+        raise AssertionError(run.diverged)
+
+    @property
+    def worker(self):
+        return self.node.worker(plain_request(self.runs[0], 1, []))
+
+    @property
+    def weights(self):
+        return np.stack([run.state.weights for run in self.runs])
+
+    def messages(self, phase="train", round_=1):
+        configure = getattr(self.strategy, f"configure_{phase}")
+        return configure(round_, ArrayRecord(), ConfigRecord(), self.grid)
+
+    def play(self, rounds=1):
+        """The weights [run, weight] after some more rounds."""
+        for _ in range(rounds):
+            self.round += 1
+            replies = exchange(self.grid, self.messages("train", self.round), str, None)
+            self.strategy.aggregate_train(self.round, replies)
+        return self.weights
 
 
 def weights(keys=None, *, rounds=1, **options):
-    return play(*stack(keys, **options)[:3], rounds)
+    return Stack(keys, **options).play(rounds)
 
 
 def write_images(path, shape=(12, 12), records=200, **more):

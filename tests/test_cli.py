@@ -11,7 +11,7 @@ from studies import SMALL, train, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr.cli import main
-from fedcmi_flwr.engines.simulation import Resources, resources
+from fedcmi_flwr.engines.simulation import Resources, Simulation
 from fedcmi_flwr.study.job import Options
 from fedcmi_flwr.theory.privacy import GaussianDP
 
@@ -117,6 +117,7 @@ def test_bad_input_exits_with_2_before_anything_starts(arguments, message, capsy
 
 def test_each_gpu_is_shared_by_as_many_actors_as_fit(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    resources = Simulation().resources
     assert resources(Options(gpus_per_client=0.3)) == Resources(6, 1, 0.3, 2)
     assert resources(Options(gpus_per_client=0.3, nodes=4)).nodes == 4
     assert resources(Options()) == Resources(2, 1, 1.0, 2)

@@ -8,15 +8,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcmi_flwr.clients.augment import augment, is_augmented
-from fedcmi_flwr.clients.records import Records, classes_first, training_loss
+from fedcmi_flwr.clients.methods.local import autocast, epoch, is_full_batch
+from fedcmi_flwr.clients.model import NodeModel
+from fedcmi_flwr.clients.recipe import Recipe
 from fedcmi_flwr.clients.sizing import Cache
-from fedcmi_flwr.clients.trainers.group import Group, Trained, batches, is_full_batch
-from fedcmi_flwr.clients.trainers.layers import Batch, Copied, Factored, First, Layer, pick
-from fedcmi_flwr.clients.trainers.sequential import precision
+from fedcmi_flwr.clients.trainers.group import Group, Trained
+from fedcmi_flwr.clients.trainers.layers import Copied, Factored, First, Layer, Picked, pick
 from fedcmi_flwr.clients.trainers.trunks import Trunk
 from fedcmi_flwr.models.builtin import Network
-from fedcmi_flwr.models.layout import State
-from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.models.losses import classes_first, cross_entropy, squared
+from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.study.keys import KEYS, Study
+
+# Of the keys that shape a client's training, these are all that it implements. A new one is
+# declined until it is named here.
+_SECTIONS = ("model", "optimizer", "method", "train")
+_IMPLEMENTED = {
+    *("model.name", "model.hidden", "train.rounds", "train.epochs", "train.batch_size"),
+    *("train.lr", "train.lr_decay", "train.lr_decay_every", "train.fraction"),
+    *("train.centralized", "train.augment", "train.precision", "train.diverged_above"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,11 +44,32 @@ class _Inputs:
 
 
 class BatchedTrainer:
-    def __init__(self, study: Study, model: Network, records: Records, cache: Cache) -> None:
-        self.study, self.model, self.records, self.cache = study, model, records, cache
-        self.shapes = State(model).shapes
+    name = "batched"
+
+    def __init__(
+        self, study: Study, model: NodeModel, recipe: Recipe, records: Records, cache: Cache
+    ) -> None:
+        assert isinstance(model.module, Network)
+        self.study, self.model, self.records = study, model.module, records
+        self.shapes = model.layout.optimized
+        # With a fraction of the clients, each round's groups are new.
+        self.cache = cache if study.train.fraction == 1 else Cache(0)
         # On a CPU, convolutions grouped over clients are slower than one client after another.
         self.vectorize = records.device.type == "cuda"
+
+    @staticmethod
+    def declines(study: Study, model: NodeModel, records: Records) -> str | None:
+        if study.model.name not in ("linear", "mlp", "mnist-cnn", "cifar-cnn"):
+            return "it is for the built-in dense and convolutional models"
+        if records.schema.task not in ("classes", "regression") or records.schema.more:
+            return "it is for classes or regression on one array"
+        if study.privacy.level == "record":
+            return "it has no gradients of single records"
+        for name, key in KEYS.items():
+            is_other = name.partition(".")[0] in _SECTIONS and name not in _IMPLEMENTED
+            if is_other and study.value(name) != key.before:
+                return f"it does not implement {name}"
+        return None
 
     @torch.no_grad()
     def __call__(self, group: Group) -> Trained:
@@ -46,7 +78,9 @@ class BatchedTrainer:
         inputs = self.cache.get((self, size, rows.tobytes()), lambda: self._inputs(rows))
         x, y = inputs.x, inputs.y
         trunk, layers = self._copies(group, inputs)
-        pull = group.rate * group.proximal_mu
+        config = group.requests[0].config
+        rate = self.study.train.rate(group.requests[0].round, config.get("lr"))
+        pull = rate * config.get("proximal-mu", 0)
         is_random = is_augmented(self.study) or not is_full_batch(self.study.train, size)
         rngs = group.generators(self.study.seed) if is_random else []
         loss = None
@@ -55,16 +89,18 @@ class BatchedTrainer:
             a = x if isinstance(layers[0], First) else pick(x, batch)
             if trunk:
                 a = augment(a, rngs) if is_augmented(self.study) else a
-                with precision(self.study, a.device):
+                with autocast(self.study, a.device):
                     a = trunk.forward(a)
             hidden = []
             for layer in layers[:-1]:
                 hidden.append(a := layer.forward(a, batch).relu_())
             outputs, labels = layers[-1].forward(a, batch), pick(y, batch)
             if loss is None:
-                loss = training_loss(outputs, labels).mean(1)
+                loss = (squared if y.is_floating_point() else cross_entropy)(outputs, labels).mean(
+                    1
+                )
 
-            step = _slope(outputs, labels).mul_(-group.rate / outputs.shape[1])
+            step = _slope(outputs, labels).mul_(-rate / outputs.shape[1])
             for layer, active in zip(layers[:0:-1], hidden[::-1], strict=True):
                 below = layer.backward(step)
                 layer.descend(step, pull)
@@ -79,7 +115,8 @@ class BatchedTrainer:
         return Trained(update.unflatten(0, (runs, -1)), loss.view(runs, clients))
 
     def _inputs(self, rows: NDArray[np.int64]) -> _Inputs:
-        x, y = self.records.take(rows)
+        batch = self.records.take(rows.ravel())
+        x, y = batch["x"].float().unflatten(0, rows.shape), batch["y"].unflatten(0, rows.shape)
         if self.model.trunk is not None:
             return _Inputs(x, y, None)
         x, (outputs, inputs) = x.flatten(2), self.shapes["dense.0.weight"]
@@ -111,11 +148,14 @@ class BatchedTrainer:
                 layers.append(Copied(weight, bias, clients))
         return trunk, layers
 
-    def _batches(self, size: int, rngs: list[np.random.Generator]) -> list[Batch]:
+    def _batches(self, size: int, rngs: list[np.random.Generator]) -> list[Picked]:
         train = self.study.train
         if is_full_batch(train, size):
             return [None] * train.epochs
-        steps = zip(*(batches(train, size, rng) for rng in rngs), strict=True)
+        orders = (
+            [rows for _ in range(train.epochs) for rows in epoch(train, size, rng)] for rng in rngs
+        )
+        steps = zip(*orders, strict=True)
         return [torch.from_numpy(np.stack(step)).to(self.records.device) for step in steps]
 
 

@@ -1,34 +1,39 @@
-"""What a trainer is given and gives back, and the order in which it meets the records."""
+"""What a trainer is given and gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedcmi_flwr.study.keys import TrainKeys
+from fedcmi_flwr.clients.model import NodeModel
+from fedcmi_flwr.clients.recipe import Recipe
+from fedcmi_flwr.clients.sizing import Cache
+from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, generator
+from fedcmi_flwr.wire.requests import Arrays, Request
 
 
 @dataclass(frozen=True)
 class Group:
     """Tasks that can train side by side: R runs with B clients each, who all have n records."""
 
+    requests: list[Request]  # [R], alike in round, config and reduce
     weights: Tensor  # [R, weights]
-    rows: NDArray[np.int64]  # [R, B, n]
-    runs: list[int]  # [R]
     seats: NDArray[np.int64]  # [R, B]
-    round: int
-    rate: float
-    proximal_mu: float
-    each: bool
+    rows: NDArray[np.int64]  # [R, B, n]
+
+    @property
+    def each(self) -> bool:
+        return self.requests[0].reduce == "each"
 
     def generators(self, seed: int) -> list[np.random.Generator]:
         """One for each task, run by run, that does not depend on how tasks were grouped."""
         return [
-            generator(seed, Purpose.TASK, run, self.round, seat)
-            for run, seats in zip(self.runs, self.seats.tolist(), strict=True)
+            generator(seed, Purpose.TASK, request.run, request.round, seat)
+            for request, seats in zip(self.requests, self.seats.tolist(), strict=True)
             for seat in seats
         ]
 
@@ -37,22 +42,27 @@ class Group:
 class Trained:
     update: Tensor  # the change: [R, B, weights] if `each`, else summed to [R, 1, weights]
     loss: Tensor  # [R, B]: of the received weights, on the first batch
+    by_seat: dict[tuple[int, int], Arrays] = field(default_factory=dict)  # by (r, seat)
 
 
 class Trainer(Protocol):
+    """Runs a study's method for a group. The first in TRAINERS that does not decline is used.
+
+    Example:
+        class Idle(SequentialTrainer):
+            @staticmethod
+            def declines(study, model, records):
+                return "it is for a rate of 0" if study.train.lr else None
+    """
+
+    name: str
+
+    def __init__(
+        self, study: Study, model: NodeModel, recipe: Recipe, records: Records, cache: Cache
+    ) -> None: ...
+
+    @staticmethod
+    def declines(study: Study, model: NodeModel, records: Records) -> str | None:
+        """Why it cannot, or should not, train this study."""
+
     def __call__(self, group: Group) -> Trained: ...
-
-
-def is_full_batch(train: TrainKeys, size: int) -> bool:
-    return train.batch_size == "full" or train.batch_size >= size - 1
-
-
-def batches(train: TrainKeys, size: int, rng: np.random.Generator) -> list[NDArray[np.int64]]:
-    """One task's batches for all its epochs, as positions among its records."""
-    if is_full_batch(train, size):
-        return [np.arange(size)] * train.epochs
-    # Stopping short of `size - 1` joins a last batch of one record, which BatchNorm rejects, to
-    # the one before.
-    step = int(train.batch_size)
-    cuts = list(range(step, size if step == 1 else size - 1, step))
-    return [part for _ in range(train.epochs) for part in np.split(rng.permutation(size), cuts)]

@@ -13,10 +13,10 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-Batch = Tensor | None  # [task, record] positions among each task's records; None is all of them
+Picked = Tensor | None  # [task, record] positions among each task's records; None is all of them
 
 
-def pick(values: Tensor, batch: Batch) -> Tensor:
+def pick(values: Tensor, batch: Picked) -> Tensor:
     """Each task's batch out of [task, record, ...]."""
     if batch is None:
         return values
@@ -28,7 +28,7 @@ class Layer(ABC):
         self.weight, self.bias = weight, bias  # as received: [R, out, in] and [R, out]
 
     @abstractmethod
-    def forward(self, a: Tensor, batch: Batch) -> Tensor: ...
+    def forward(self, a: Tensor, batch: Picked) -> Tensor: ...
 
     @abstractmethod
     def descend(self, step: Tensor, pull: float) -> None:
@@ -62,7 +62,7 @@ class Copied(Layer):
         super().__init__(weight, bias)
         self._own = [t.repeat_interleave(clients, dim=0) for t in (weight, bias)]
 
-    def forward(self, a: Tensor, batch: Batch) -> Tensor:
+    def forward(self, a: Tensor, batch: Picked) -> Tensor:
         self._a = a
         # Small products are much slower with a transposed right side than the copy is.
         return torch.baddbmm(self._own[1][:, None], a, self._own[0].mT.contiguous())
@@ -95,7 +95,7 @@ class First(Layer):
         self._steps = torch.zeros_like(self._start)
         self._moved = False
 
-    def forward(self, a: Tensor, batch: Batch) -> Tensor:
+    def forward(self, a: Tensor, batch: Picked) -> Tensor:
         self._batch = batch
         start = pick(self._start, batch)
         if not self._moved:
@@ -124,7 +124,7 @@ class Factored(Layer):
         self._steps = weight.new_empty(tasks, visits, weight.shape[1])
         self._seen = 0
 
-    def forward(self, a: Tensor, batch: Batch) -> Tensor:
+    def forward(self, a: Tensor, batch: Picked) -> Tensor:
         self._a = a
         inputs, steps = self._history()
         return self._shared(a).baddbmm_((a @ inputs.mT).add_(1), steps)

@@ -1,70 +1,81 @@
-"""The plain trainer: one client after another, for any `nn.Module`. Fast paths must match it."""
-
-from collections.abc import Sequence
+"""The plain trainer: one task after another, for any model and method. Others must match it."""
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from fedcmi_flwr.clients.augment import augment, is_augmented
-from fedcmi_flwr.clients.records import Records, training_loss
-from fedcmi_flwr.clients.trainers.group import Group, Trained, batches
-from fedcmi_flwr.models.layout import State
-from fedcmi_flwr.models.loader import seeded
+from fedcmi_flwr.clients.methods.own import OwnFunction
+from fedcmi_flwr.clients.model import NodeModel
+from fedcmi_flwr.clients.recipe import Recipe
+from fedcmi_flwr.clients.sizing import Cache
+from fedcmi_flwr.clients.task import arrays, local_of, seed_of, tensors
+from fedcmi_flwr.clients.trainers.group import Group, Trained
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.wire.requests import Arrays, Request
 
-
-def precision(study: Study, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=study.train.precision == "bfloat16")
+FIRST_RECORDS = 32  # that stand for the first batch of a user's function
 
 
 class SequentialTrainer:
-    def __init__(self, study: Study, model: nn.Module, records: Records) -> None:
-        self.study, self.model, self.records = study, model, records
-        self.state = State(model)
-        self.parameters = list(self.state.trainable.values())
+    name = "sequential"
+
+    def __init__(
+        self, study: Study, model: NodeModel, recipe: Recipe, records: Records, cache: Cache
+    ) -> None:
+        self.study, self.model, self.recipe, self.records = study, model, recipe, records
+
+    @staticmethod
+    def declines(study: Study, model: NodeModel, records: Records) -> None:
+        return None
 
     def __call__(self, group: Group) -> Trained:
         runs, clients, _ = group.rows.shape
-        dtype = torch.float32 if group.each else torch.float64
         shape = (runs, clients if group.each else 1, group.weights.shape[1])
-        update = group.weights.new_zeros(shape, dtype=dtype)
-        loss = group.weights.new_zeros(runs, clients)
-        self.model.train()
+        update = group.weights.new_zeros(
+            shape, dtype=torch.float32 if group.each else torch.float64
+        )
+        trained = Trained(update, group.weights.new_zeros(runs, clients))
         tasks = zip(np.ndindex(runs, clients), group.generators(self.study.seed), strict=True)
         for (run, client), rng in tasks:
-            self.state.write(group.weights[run])
-            loss[run, client] = self._train(group, group.rows[run, client], rng)
-            update[run, client if group.each else 0] += self.state.read() - group.weights[run]
-        return Trained(update, loss)
+            seat, records = (
+                int(group.seats[run, client]),
+                self.records.subset(group.rows[run, client]),
+            )
+            weights, trained.loss[run, client], trained.by_seat[run, seat] = self._train(
+                group.requests[run], seat, group.weights[run], records, rng
+            )
+            update[run, client if group.each else 0] += weights - group.weights[run]
+        return trained
 
-    def _train(self, group: Group, rows: NDArray[np.int64], rng: np.random.Generator) -> Tensor:
-        rate = group.rate
-        received = [p.detach().clone() for p in self.parameters] if group.proximal_mu else []
-        losses = []
-        # Spawning leaves `rng` as it was, so the batches are those of the batched trainer.
-        with seeded(int(rng.spawn(1)[0].integers(2**32)), self.records.device):
-            for batch in self._batches(len(rows), rng):
-                x, y = self.records.take(rows[batch])
-                if is_augmented(self.study) and len(x):
-                    x = augment(x[None], [rng])[0]
-                loss, gradients = self._gradients(x, y, len(rows))
-                losses.append(loss.detach())
-                with torch.no_grad():
-                    for parameter, start in zip(self.parameters, received, strict=False):
-                        parameter.lerp_(start, rate * group.proximal_mu)
-                    for parameter, gradient in zip(self.parameters, gradients, strict=True):
-                        if gradient is not None:
-                            parameter.sub_(gradient, alpha=rate)
-        return losses[0]
-
-    def _batches(self, size: int, rng: np.random.Generator) -> list[NDArray[np.int64]]:
-        return batches(self.study.train, size, rng)
-
-    def _gradients(self, x: Tensor, y: Tensor, size: int) -> tuple[Tensor, Sequence[Tensor | None]]:
-        """The loss on one batch of a client that has `size` records, and its gradients."""
-        with precision(self.study, x.device):
-            outputs = self.model(x)
-        loss = training_loss(outputs, y).mean()
-        return loss, torch.autograd.grad(loss, self.parameters, allow_unused=True)
+    def _train(
+        self,
+        request: Request,
+        seat: int,
+        weights: Tensor,
+        records: Records,
+        rng: np.random.Generator,
+    ) -> tuple[Tensor, Tensor | float, Arrays]:
+        """A client's round: its new weights, its first loss, and what the server keeps for it."""
+        own, seed, layout = request.by_seat.get(seat, {}), seed_of(rng), self.model.layout
+        personal = tensors({k: own[k] for k in own.keys() & {"personal"}}, records.device).get(
+            "personal"
+        )
+        loss: Tensor | float = 0.0
+        # The server needs this loss in round 1, and for a strategy. We cannot see a user's.
+        if isinstance(self.recipe.method, OwnFunction) and (
+            request.round == 1 or request.reduce == "each"
+        ):
+            with self.model.task(weights, personal, seed) as model, torch.no_grad():
+                batch = records.take(np.arange(min(len(records), FIRST_RECORDS)))
+                loss = self.recipe.objective.trained(model.eval(), batch).mean()
+        with self.model.task(weights, personal, seed) as model:
+            local = local_of(self.study, self.recipe, model, records, request, seat, rng)
+            self.recipe.method(local)
+        if local.send and self.study.privacy.level != "none":
+            raise InputError("privacy.level: what this method sends is neither clipped nor noised")
+        kept = arrays(local.state, "state") | arrays(local.send, "send")
+        if self.study.model.personal:
+            kept["personal"] = layout.read(model, "personal").cpu().numpy()
+        return layout.read(model), loss if local.first_loss is None else local.first_loss, kept

@@ -119,17 +119,6 @@ class Schema:
         """Undo `json.loads(json.dumps(asdict(schema)))`."""
         return cls(**{name: _tuples(value) for name, value in keys.items()})
 
-    @property
-    def losses(self) -> dict[str, list[float | None]]:
-        """The stored losses with their ranges. The last is the one that training lowers."""
-        if self.classes is None:
-            return {"squared": [0.0, None]}
-        return {"error": [0.0, 1.0], "cross_entropy": [0.0, None]}
-
-    @property
-    def training_loss(self) -> str:
-        return [*self.losses][-1]
-
     def difference(self, other: "Schema") -> str | None:
         # Causes come before their effects: other features also give another input shape.
         hints = {

@@ -25,20 +25,11 @@ SAVEZ_KEYWORDS = ("file", "allow_pickle")
 Named = dict[str, Any]  # arrays, or for "x" perhaps a DataFrame, under their names in the file
 
 
-def save(
-    data: object,
-    folder: Path,
-    keys: DataKeys | None = None,
-    *,
-    seed: int = 0,
-    label: Any = None,
-    client: str | None = None,
-) -> Path:
+def save(data: object, folder: Path, keys: DataKeys, seed: int = 0) -> Path:
     """Write `data` into `folder`, as data.parquet if it is a table and else as data.npz.
 
-    `keys` and `seed` are the study's. `label` and `client` stand in for absent `keys`.
+    `keys` and `seed` are the study's.
     """
-    keys = keys or DataKeys(label=label, client=client)
     if _is(data, "pandas", "DataFrame"):
         return _save_frame(data, folder)
     label, client, _ = array_names(keys)

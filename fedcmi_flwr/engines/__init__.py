@@ -1,1 +1,1 @@
-"""Checking a job, running it in this process or on Flower, and owning what that starts."""
+"""Planning a job, and running it: in this process, or on Flower with processes that we own."""

@@ -5,24 +5,19 @@ import math
 import warnings
 from typing import Any
 
-from torch import nn
-
-from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.models.check import mixes_records
 from fedcmi_flwr.study.keys import PrivacyKeys, Study
 
 LARGEST_EPSILON = 300  # beyond it there is no guarantee to speak of, and delta would underflow
 
 
-def account(study: Study, model: nn.Module, schema: Schema) -> dict[str, Any] | None:
+def account(study: Study) -> dict[str, Any] | None:
     """The ledger's privacy facts. Rounds that a client sits out are counted too, to be safe."""
     privacy, train = study.privacy, study.train
     if privacy.level == "none":
         return None
     chance, steps = 1.0, 1
     if privacy.level == "record":
-        _check_per_record_gradients(model, schema)
         chance, steps = train.poisson_batches(study.population.samples)
     # Replacing one contribution moves a clipped sum by at most twice the clipping norm, and
     # Gaussian mechanisms compose exactly (Dong, Roth and Su 2022). Sampling can only help.
@@ -39,6 +34,10 @@ def _sampled(privacy: PrivacyKeys, chance: float, steps: int) -> float | None:
     Opacus accounts for adding or removing one. Two such changes at (e, d) make a replacement at
     (2e, d (1 + exp e)), so this finds the e at which that second term is the delta asked for.
     """
+    if importlib.util.find_spec("opacus") is None:
+        raise InputError(
+            'privacy.level: accounting for batches needs Opacus: pip install ".[privacy]"'
+        )
     from opacus.accountants import RDPAccountant
     from opacus.accountants.analysis.rdp import compute_rdp, get_privacy_spent
     from scipy.optimize import brentq
@@ -55,20 +54,3 @@ def _sampled(privacy: PrivacyKeys, chance: float, steps: int) -> float | None:
         if excess(LARGEST_EPSILON) > 0:
             return None
         return 2 * brentq(excess, 0, LARGEST_EPSILON) if excess(0) > 0 else 0.0
-
-
-def _check_per_record_gradients(model: nn.Module, schema: Schema) -> None:
-    if importlib.util.find_spec("opacus") is None:
-        raise InputError('privacy.level = "record" needs Opacus: pip install ".[privacy]"')
-    from opacus import GradSampleModule
-    from opacus.validators import ModuleValidator
-
-    if problems := ModuleValidator.validate(model.train()) or GradSampleModule.validate(model):
-        raise InputError(f"privacy.level: Opacus cannot train this model: {problems[0]}")
-    # Opacus looks only at layers that have something to train.
-    if mixes_records(model, schema):
-        raise InputError(
-            "privacy.level: in training, this model's output for a record depends on the rest of "
-            "the batch, as under BatchNorm, so clipping would not limit one record's effect. Use "
-            "GroupNorm or LayerNorm, or override the layer's train() to keep it in eval mode."
-        )

@@ -1,160 +1,182 @@
-"""`--dry-run`: what a study will cost, from a short sample of its real work."""
+"""`--dry-run`: what a study will cost, from two real rounds of a few of each point's runs."""
 
 import math
 import os
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
+from flwr.app import Message, MessageType
 
 from fedcmi_flwr.clients.node import Node
-from fedcmi_flwr.engines.driver import stacks, start_stack, unfinished
-from fedcmi_flwr.engines.local import flower_logging_to
-from fedcmi_flwr.engines.plan import Plan
-from fedcmi_flwr.engines.preflight import check
-from fedcmi_flwr.engines.resuming import merged
-from fedcmi_flwr.engines.simulation import resources
+from fedcmi_flwr.engines.choice import ENGINES
+from fedcmi_flwr.engines.local import Local, LocalGrid
+from fedcmi_flwr.engines.plan import Plan, plan_simulation
+from fedcmi_flwr.engines.resuming import merged, unfinished, with_ledger
+from fedcmi_flwr.engines.simulation import Resources, Simulation
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.ledger import Ledger, Run
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.strategies.hook import LossHook
+from fedcmi_flwr.strategies.loop import Connection, play_round
+from fedcmi_flwr.strategies.placement import SimulatedNodes
+from fedcmi_flwr.strategies.selected import SelectedFedAvg
+from fedcmi_flwr.strategies.stack import stacks, start_stack
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import Event, Listener
-from fedcmi_flwr.wire.messages import from_array
-from fedcmi_flwr.wire.requests import Request
+from fedcmi_flwr.wire.internals import flower_logging_to
 
-SAMPLE_SECONDS, SAMPLE_RUNS = 0.3, 16
+SAMPLE_RUNS, SAMPLE_WORK = 16, 10**9  # the second in records x weights, a round
 # What Flower's simulation adds, as measured on two cores.
 TICK_SECONDS = 0.1  # it hands out messages this often
 SECONDS_PER_BYTE = 4e-9  # through Ray, each way
 FLOWER_BYTES = 1.2 * 2**30  # the SuperLink, the SuperExec and Ray
 # Starting and reporting are mostly imports, so they go by what this process needed to get here.
 START_FACTOR = {"flower": 9, "local": 2}
-SERVER_SECONDS_PER_RUN = 4e-4  # in each round, on both engines
 
 
 @dataclass(frozen=True)
-class Cost:
-    points: int
-    runs: int
-    waiting: int
-    stacks: int
-    where: str
-    memory: float  # bytes
-    disk: float
-    seconds: float
+class Exchange:
+    """For one run."""
 
-    def describe(self) -> str:
-        return (
-            f"Runs:   {self.runs:,} in {self.points} point(s); {self.waiting:,} to train, "
-            f"in {self.stacks} stack(s)\n"
-            f"Memory: about {self.memory / 2**30:.1f} GiB\n"
-            f"Disk:   about {self.disk / 2**20:,.1f} MiB, and a checkpoint while it runs\n"
-            f"Time:   about {timedelta(seconds=round(self.seconds))} {self.where}"
-        )
+    nodes: float = 0.0  # seconds of one node
+    server: float = 0.0
+    traffic: float = 0.0  # bytes, both ways
 
 
-@dataclass(frozen=True)
-class _Sample:
-    """One run of a point."""
+class _TimedGrid(LocalGrid):
+    """Remembers the last exchange of each kind."""
 
-    train: float  # seconds of one worker, in a round
-    evaluate: float
-    traffic: int  # bytes, in a round
-    disk: int
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.last: dict[str, Exchange] = defaultdict(Exchange)
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        sent, start = list(messages), time.perf_counter()
+        replies = list(super().send_and_receive(sent))
+        traffic = sum(own.content.array_records["arrays"].count_bytes() for own in sent + replies)
+        self.last[sent[0].metadata.message_type] = Exchange(time.perf_counter() - start, 0, traffic)
+        return replies
 
 
-def estimate(job: Job, listener: Listener) -> Cost:
-    options = job.options
-    if options.superlink:
+def dry_run(job: Job, listener: Listener) -> str:
+    options, engine, catalog = job.options, ENGINES[job.options.mode], Catalog()
+    if not isinstance(engine, Local):
         raise InputError("--dry-run times the work on this machine, which has no node's data")
-    catalog = Catalog()
-    plan = check(job, catalog, listener)
+    engine.check(job)
+    plan = with_ledger(plan_simulation(job, catalog, listener))
     if ledger := Ledger.find(plan.job.out):
-        merged(ledger, plan.manifest)
-    waiting = unfinished(plan, ledger)
-    on_flower = options.engine == "flower"
-    process = psutil.Process()
-    start = START_FACTOR[options.engine if waiting else "local"] * sum(process.cpu_times()[:2])
-    resident = process.memory_info().rss
+        merged(plan, ledger)
+    waiting, process = unfinished(plan, ledger), psutil.Process()
+    seconds: float = START_FACTOR[options.engine if waiting else "local"] * sum(
+        process.cpu_times()[:2]
+    )
+    resident, on_flower = process.memory_info().rss, isinstance(engine, Simulation)
+    shares = (
+        Simulation().resources(options)
+        if on_flower
+        else Resources(1, torch.get_num_threads(), 0, 0)
+    )
+    torch.set_num_threads(shares.cpus_each)
 
-    shares = resources(options.model_copy(update={"ray_address": None}))
-    workers = shares.nodes if on_flower else 1
-    if on_flower:
-        torch.set_num_threads(shares.cpus_each)
     listener(Event("status", "Timing a sample"))
-    host = Node(job, catalog, workers)
+    node = Node(job, catalog, shares.nodes)
     with flower_logging_to(Path(os.devnull)):
-        samples = [_sample(plan, host, point) for point in range(len(job.studies))]
-    # Actors that share a GPU share its speed too.
-    parallel = shares.gpus if on_flower and shares.gpus else workers
+        samples = [_sample(plan, node, point) for point in range(len(plan.points))]
 
-    def exchange(seconds: float, traffic: float) -> float:
-        if not on_flower or not seconds:
-            return seconds
-        return TICK_SECONDS * math.ceil((seconds + traffic * SECONDS_PER_BYTE) / TICK_SECONDS)
+    def exchange(parts: list[Exchange]) -> float:
+        # Actors that share a GPU share its speed too.
+        busy = sum(own.nodes / (shares.gpus or shares.nodes) + own.server for own in parts)
+        if not on_flower or not parts:
+            return busy
+        moving = SECONDS_PER_BYTE * sum(own.traffic for own in parts)
+        return TICK_SECONDS * math.ceil((busy + moving) / TICK_SECONDS)
 
-    groups = [Counter(point for point, _ in stack) for stack in stacks(plan, waiting)]
-    seconds: float = start
+    studies = job.studies
+    groups = [
+        [point for point, _ in own] for own in stacks(plan.points, waiting, options.memory * 2**30)
+    ]
     for group in groups:
-        for round_ in range(1, max(job.studies[point].train.rounds for point in group) + 1):
-            active = [p for p in group.elements() if round_ <= job.studies[p].train.rounds]
-            due = {p for p in group if round_ in job.studies[p].evaluated_rounds}
-            train = sum(samples[p].train / parallel + SERVER_SECONDS_PER_RUN for p in active)
-            evaluate = sum(samples[p].evaluate * group[p] for p in due) / parallel
-            traffic = sum(samples[p].traffic for p in active)
-            seconds += exchange(train, traffic) + exchange(evaluate, traffic / 2)
+        due = Counter(
+            (round_, point) for point in group for round_ in studies[point].evaluated_rounds
+        )
+        for round_ in range(1, max(studies[point].train.rounds for point in group) + 1):
+            seconds += exchange([samples[p][0] for p in group if round_ <= studies[p].train.rounds])
+            seconds += exchange([samples[p][1] for p in group if due[round_, p]])
 
-    stack = max((sum(plan.run_bytes[p] for p in group.elements()) for group in groups), default=0)
+    stack = max((sum(plan.points[p].run_bytes for p in group) for group in groups), default=0)
     working = process.memory_info().rss
-    memory = stack + (2 * resident + FLOWER_BYTES + workers * working if on_flower else working)
-    counts = [study.design.total_runs for study in job.studies]
-    return Cost(
-        points=len(counts),
-        runs=sum(counts),
-        waiting=len(waiting),
-        stacks=len(groups),
-        where=f"on this machine ({options.engine} engine, {host.device.type})",
-        memory=memory,
-        disk=sum(count * sample.disk for count, sample in zip(counts, samples, strict=True)),
-        seconds=seconds,
+    memory = stack + (
+        2 * resident + FLOWER_BYTES + shares.nodes * working if on_flower else working
+    )
+    traffic = max(sample[0].traffic for sample in samples)
+    runs = [study.design.total_runs for study in studies]
+    disk = sum(count * sample[2] for count, sample in zip(runs, samples, strict=True))
+    trainers = dict.fromkeys(
+        own.trainer + "".join(f" (not {why})" for why in own.declined) for own in plan.trials
+    )
+    return (
+        f"Runs:    {sum(runs):,} in {len(runs)} point(s); {len(waiting):,} to train, "
+        f"in {len(groups)} stack(s)\n"
+        f"Trainer: {'; '.join(trainers)}\n"
+        f"Traffic: up to {traffic:,.0f} bytes a round for each run\n"
+        f"Memory:  about {memory / 2**30:.1f} GiB\n"
+        f"Disk:    about {disk / 2**20:,.1f} MiB, and a checkpoint while it runs\n"
+        f"Time:    about {timedelta(seconds=round(seconds))} on this machine "
+        f"({options.engine} engine, {node.device.type})"
     )
 
 
-def _sample(plan: Plan, host: Node, point: int) -> _Sample:
-    study = plan.job.studies[point]
-    (member,), arrays = start_stack(plan, [(point, 0)])
-    seats = sampler(study).training_seats(member.roster, 0, 1).tolist()
-    plain = Request(point, 0, 1, seats, from_array(arrays[member.key]))
-    order = next(iter(member.aggregator.orders(plain)), plain)  # a strategy may send nothing
-    everyone = replace(plain, seats=list(range(len(member.roster))))
-    runs = min(study.design.total_runs, SAMPLE_RUNS)
-    # A compressed run file: its headers, then for each record its table row and its losses.
-    disk = 2500 + int(member.roster.sizes.sum() * (3 + 3.9 * len(study.evaluated_rounds)))
-    return _Sample(
-        train=_seconds_per_task(host.train, order, runs) * len(seats),
-        evaluate=_seconds_per_task(host.evaluate, everyone, 1) * len(everyone.seats),
-        traffic=plain.weights.nbytes * (1 + (len(seats) if order.reduce == "each" else 1)),
-        disk=disk,
+def _sample(plan: Plan, node: Node, point: int) -> tuple[Exchange, Exchange, float]:
+    """One run's training round and evaluation, and the bytes of its file."""
+    own, study = plan.points[point], plan.points[point].study
+    # The first round also pays for new memory and kernels, so the second is what counts.
+    brief = study.changed(train={"rounds": 2}, evaluate={"count": 1})
+    (first,) = start_stack(plan.points, [(point, 0)], plan.job.code)
+    tasks = first.design.training_seats(first.seats, 0, 1)
+    work = int(first.seats.trained[tasks].sum()) * own.layout.size("shared", "personal", "frozen")
+    count = max(
+        1, min(SAMPLE_RUNS, study.design.total_runs, SAMPLE_WORK // work, 2**28 // own.run_bytes)
     )
+    stack = [
+        first,
+        *start_stack(plan.points, [(point, run) for run in range(1, count)], plan.job.code),
+    ]
+    share = 1.0  # a large run is timed on some of its clients
+    if study.strategy.name == "fedavg" and not study.train.centralized and work > SAMPLE_WORK:
+        share = math.ceil(len(tasks) * SAMPLE_WORK / work) / len(tasks)
+    for run in stack:
+        run.design = replace(
+            run.design, study=study.changed(train={"fraction": share * study.train.fraction})
+        )
+        run.plan = replace(own, study=brief)
 
+    grid, ended = _TimedGrid(node), list[Run]()
+    placement = SimulatedNodes(list(grid.get_node_ids()))
 
-def _seconds_per_task(work: Callable[[list[Request]], Any], order: Request, runs: int) -> float:
-    """Time more and more tasks, since they get cheaper in bulk, until that takes a moment."""
-    tasks, most = 1, len(order.seats) * runs
-    while True:
-        orders = [replace(order, seats=order.seats[:tasks])] * math.ceil(tasks / len(order.seats))
-        seconds = math.inf
-        for _ in range(2):  # the first time also pays for new memory and kernels
-            start = time.perf_counter()
-            work(orders)
-            seconds = min(seconds, time.perf_counter() - start)
-        if seconds > SAMPLE_SECONDS or tasks == most:
-            return seconds / sum(len(own.seats) for own in orders)
-        tasks = min(4 * tasks, most)
+    strategy, connection = (
+        SelectedFedAvg(stack, placement, LossHook(lambda _, run: ended.append(run))),
+        Connection(grid, placement),
+    )
+    play_round(strategy, connection, 1)
+    start = time.perf_counter()
+    play_round(strategy, connection, 2)
+    train, evaluate = grid.last[MessageType.TRAIN], grid.last[MessageType.EVALUATE]
+    server = max(time.perf_counter() - start - train.nodes - evaluate.nodes, 0) / count
+    stored = max((sum(rows.nbytes for rows in run.losses.values()) for run in ended), default=0)
+    by_client = (
+        1 / share if plan.trials[point].reduce == "each" or plan.trials[point].seat_bytes else 1
+    )
+    return (
+        Exchange(train.nodes / count / share, server, train.traffic / count * by_client),
+        Exchange(evaluate.nodes / count, 0, evaluate.traffic / count),
+        # A compressed file: its headers, then for each record its table row and its losses.
+        3000 + 3 * first.seats.sizes.sum() + 0.8 * len(study.evaluated_rounds) * stored,
+    )

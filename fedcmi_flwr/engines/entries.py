@@ -1,67 +1,105 @@
 """What the manifest says of each point: its keys, what makes it this study, and its facts."""
 
-from typing import Any
+import functools
+from collections.abc import Iterator
 
-import numpy as np
-
+from fedcmi_flwr.clients.trial import Trial
+from fedcmi_flwr.engines.accounting import account
+from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Facts, PointEntry
+from fedcmi_flwr.models.losses import BY_TASK
+from fedcmi_flwr.sampling import summaries
 from fedcmi_flwr.sampling.designs import sampler
-from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import Population
+from fedcmi_flwr.strategies.stack import PointPlan
 from fedcmi_flwr.study.identity import digest_of, identity_of
 from fedcmi_flwr.study.job import Job
-from fedcmi_flwr.study.keys import Point, Study
+from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.theory.privacy import limits
 
-PREVIEW_CLIENTS, PREVIEW_RECORDS = 16, 8
+LISTED = 12
+NEVER_ADAPTS = (
+    "With evaluate.adapt = 0, participants are scored with their own personal tensors and unseen "
+    "clients with the mean of those. The participation gap then mostly measures having one's own."
+)
+# The keys that reach a user's function only through one of its arguments.
+_ARGUMENTS = {"train.epochs": "epochs", "train.lr": "lr", "train.lr_decay": "lr"}
 
 
 def entry(
-    job: Job, point: Point, pool_info: PoolInfo, privacy: dict[str, Any] | None
+    job: Job, index: int, plan: PointPlan, trial: Trial, population: Population | None
 ) -> PointEntry:
-    study, keys = point.study, point.study.model_dump()
-    if job.options.superlink:
-        keys["data"]["source"] = "the nodes' own files"
-    identity, facts = (
-        identity_of(study, job.code, pool_info.data_hash),
-        _facts(study, pool_info, privacy),
-    )
-    return PointEntry(
-        point.settings, keys, identity, study.design.total_runs, facts, digest_of(identity)
-    )
-
-
-def preview(population: Population) -> list[dict[str, Any]]:
-    """What the report needs to picture some clients, which is ids and counts but no record."""
-    pool_info, y = population.pool_info, population.dataset.y
-    if pool_info.schema.classes is None:
-        return []
-    clients = sampler(population.study).seats(pool_info, 0).clients[:PREVIEW_CLIENTS]
-    return [
-        {
-            "client": pool_info.names[client] if pool_info.names else str(client),
-            "labels": np.bincount(y[rows], minlength=pool_info.schema.outputs).tolist(),
-            "records": rows[:PREVIEW_RECORDS].tolist(),
-        }
-        for client, rows in zip(clients, population.records(0, range(len(clients))), strict=True)
-    ]
-
-
-def _facts(study: Study, pool_info: PoolInfo, privacy: dict[str, Any] | None) -> Facts:
-    schema, losses = pool_info.schema, pool_info.schema.losses
-    if study.evaluate.loss_range:
-        losses[schema.training_loss] = [*study.evaluate.loss_range]
-    return Facts(
-        data_hash=pool_info.data_hash,
-        losses=losses,
-        training_loss=schema.training_loss,
+    study, pool, schema = plan.study, plan.pool, plan.pool.schema
+    trained = trial.losses[0] if study.model.losses else BY_TASK[schema.task].trained
+    has_labels = population and not study.model.losses
+    trivial = summaries.trivial_risks(population) if population and has_labels else {}
+    warnings = [*job.warnings[index], *pool.warnings, *trial.warnings, *_unasked(job, study, trial)]
+    facts = Facts(
+        data_hash=pool.data_hash,
+        losses=_declared(study, plan, trained),
+        training_loss=trained,
+        sampling=pool.sampling,
         design=sampler(study).facts,
-        sampling=pool_info.sampling,
-        pool=list(pool_info.names) or None,
-        left_out=list(pool_info.left_out),
-        scaling=pool_info.scaling,
-        features=list(schema.features),
+        pool=_listed(pool.names) or None,
+        left_out=_listed(pool.left_out),
+        scaling=pool.scaling,
+        features=_listed(schema.features),
         classes=None if schema.classes is None else list(schema.classes),
         embedding=study.population.embedding if study.population.partition == "semantic" else None,
-        privacy=privacy,
-        warnings=list(pool_info.warnings),
+        preview=summaries.preview(population) if population else [],
+        trivial=trivial,
+        privacy=account(study),
+        scored=study.scored,
+        trainer=trial.trainer,
+        fingerprint=trial.fingerprint,
+        warnings=warnings + [NEVER_ADAPTS] * (study.scored == "personal"),
     )
+    identity = identity_of(study, job.code, pool.data_hash)
+    settings = job.study_file.points[index].settings
+    return PointEntry(
+        settings, study.model_dump(), identity, study.design.total_runs, facts, digest_of(identity)
+    )
+
+
+def notes(point: PointEntry) -> Iterator[str]:
+    """What to say before training."""
+    facts = point.facts
+    lists = {"Features": facts.features, "Clients left out as too small": facts.left_out}
+    for title, names in lists.items():
+        if names:
+            more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
+            yield f"{title} ({len(names)}): {', '.join(names[:LISTED])}{more}"
+    if facts.privacy and facts.scaling != "whole-file" and not point.study["model"]["personal"]:
+        found = limits(facts.privacy, samples=point.study["population"]["samples"])
+        yield (
+            f"Noise {point.study['privacy']['noise']:g} gives epsilon {found.epsilon:.3g} at delta "
+            f"{found.delta:g}, for replacing one {found.level}"
+        )
+    yield from (f"Warning: {warning}" for warning in facts.warnings)
+
+
+def _declared(study: Study, plan: PointPlan, trained: str) -> dict[str, list[float | None]]:
+    declared = {trained: study.evaluate.loss_range, **study.evaluate.ranges}
+    if unknown := declared.keys() - plan.ranges.keys():
+        raise InputError(
+            f"evaluate.ranges: there is no loss `{min(unknown)}`, only {', '.join(plan.ranges)}"
+        )
+    return {
+        name: [*(declared.get(name.removeprefix("shared.")) or own)]
+        for name, own in plan.ranges.items()
+    }
+
+
+def _unasked(job: Job, study: Study, trial: Trial) -> Iterator[str]:
+    if trial.asks is None or study.adapt:
+        return
+    asked = {*trial.asks, *["lr"] * ("config" in trial.asks)}
+    for key, argument in _ARGUMENTS.items():
+        if key in job.study_file.given and argument not in asked:
+            yield f"{key} is ignored: the function of method.name does not ask for `{argument}`."
+
+
+@functools.lru_cache(maxsize=4)
+def _listed(names: tuple[str, ...]) -> list[str]:
+    """One list for all the points that have these names."""
+    return list(names)

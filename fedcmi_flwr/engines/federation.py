@@ -4,13 +4,15 @@ import json
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fedcmi_flwr.data.sources import data_files
 from fedcmi_flwr.engines.credentials import make_certificate, make_node_key
-from fedcmi_flwr.engines.deployment import Outcome, check_deployable, run_on
-from fedcmi_flwr.engines.preflight import check
+from fedcmi_flwr.engines.deployment import Deployment, run_on
+from fedcmi_flwr.engines.engine import Outcome
+from fedcmi_flwr.engines.plan import plan_simulation
 from fedcmi_flwr.engines.processes import Log, ProcessGroup
 from fedcmi_flwr.engines.submit import Submission
 from fedcmi_flwr.engines.superlink import free_port, private_environment, start_link
@@ -20,7 +22,7 @@ from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.study.data_keys import DataKeys
-from fedcmi_flwr.study.job import Job
+from fedcmi_flwr.study.job import ON_NODES, Job
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.wire.events import Event, Listener
 
@@ -60,12 +62,14 @@ class Federation:
         return self._keeper.start(command, {**self.link.env, **own}, self._log)
 
 
-def run_federation(job: Job, listener: Listener) -> Path | Outcome:
+def run_federation(job: Job, listener: Listener) -> Outcome:
     out = job.out or str(Path("ledgers", f"{job.study_file.name}-nodes").absolute())
     catalog = Catalog()
-    check(job, catalog, listener)
-    if len({study.data.model_dump_json() for study in job.studies}) > 1:
-        raise InputError("sweep: the nodes keep one data set, so [data] cannot be swept here")
+    plan_simulation(job, catalog, lambda event: None)  # bad input is refused before Flower starts
+    if len({(own.data.model_dump_json(), own.population.partition) for own in job.studies}) > 1:
+        raise InputError(
+            "sweep: the nodes keep one data set, so it cannot be swept, nor its partition"
+        )
     with ProcessGroup() as group:
         source = Path(job.studies[0].data.source)
         if source.is_dir():
@@ -75,7 +79,7 @@ def run_federation(job: Job, listener: Listener) -> Path | Outcome:
         if len(files) > MOST_NODES:
             raise InputError(f"a local federation has at most {MOST_NODES} nodes, not {len(files)}")
         job = _on_nodes(job, data, out, len(files))
-        check_deployable(job)
+        Deployment().check(job)
         with LedgerWriter.locked(Path(out)):
             pass  # a folder that cannot be a ledger is refused before Flower starts
         listener(Event("status", f"Starting a SuperLink and {len(files)} nodes"))
@@ -96,23 +100,25 @@ def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[P
             "data.source: real nodes scale a table themselves, so name a folder with a file for "
             "each node, and declare data.scaling"
         )
+    if dataset.vocabulary:
+        raise InputError("data.source: real nodes cut texts themselves, so name a folder of files")
     seats = len(sampler(study).seats(population.pool_info, 0))
     for seat, rows in enumerate(population.records(0, range(seats))):
-        y = dataset.y[rows]
+        y = np.take(dataset.classes, dataset.y[rows]) if dataset.classes else dataset.y[rows]
+        arrays: dict[str, Any] = {name: own[rows] for name, own in dataset.more.items()}
         files.append(folder / f"client-{seat:02d}.npz")
-        labels = np.take(dataset.classes, y) if dataset.classes else y
-        np.savez(files[-1], x=dataset.x[rows], y=labels)
-    if dataset.classes:
-        return files, DataKeys(classes=list(dataset.classes))
-    return files, DataKeys(task="regression")
+        np.savez(files[-1], x=dataset.x[rows], y=y, **arrays)
+    keys = DataKeys(
+        task=None if dataset.classes else dataset.task,
+        classes=list(dataset.classes) if dataset.classes else None,
+        inputs=study.data.inputs,
+        duplicates=study.data.duplicates,
+        batch=dict(dataset.batch),
+    )
+    return files, keys
 
 
 def _on_nodes(job: Job, data: DataKeys, out: str, nodes: int) -> Job:
-    def natural(study: Study) -> Study:
-        population = study.population.model_copy(update={"partition": "natural"})
-        return study.model_copy(update={"data": data, "population": population})
-
-    points = [p.model_copy(update={"study": natural(p.study)}) for p in job.study_file.points]
-    study_file = job.study_file.model_copy(update={"points": points})
-    job = job.model_copy(update={"study_file": study_file, "out": out})
-    return job.with_options(superlink="fedcmi", nodes=nodes)
+    keys = dict(data) | {"source": ON_NODES}
+    job = job.with_studies(lambda own: own.changed(data=keys, population={"partition": "natural"}))
+    return job.model_copy(update={"out": out}).with_options(superlink="fedcmi", nodes=nodes)

@@ -1,28 +1,31 @@
 """The engine without processes: the same strategy and ClientApp, joined by function calls."""
 
-import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
-from uuid import uuid4
 
+import torch
 from flwr.app import Context, Message, RecordDict
+from flwr.serverapp import Grid
 
-from fedcmi_flwr.clients.app import Site, make_app
-from fedcmi_flwr.engines.driver import train
-from fedcmi_flwr.engines.plan import Plan
-from fedcmi_flwr.errors import RunError, explain
+from fedcmi_flwr.clients.app import make_app
+from fedcmi_flwr.clients.node import Node, choose_device
+from fedcmi_flwr.engines.engine import Outcome, serve
+from fedcmi_flwr.engines.plan import Plan, plan_simulation
+from fedcmi_flwr.engines.resuming import open_ledger, unfinished, with_ledger
+from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.strategies.grids import FIRST_NODE, StandInGrid
+from fedcmi_flwr.strategies.loop import Connection
 from fedcmi_flwr.strategies.placement import SimulatedNodes
+from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import Listener
+from fedcmi_flwr.wire.internals import FIRST_NODE, StandInGrid, flower_logging_to, stamp
 
 
 class LocalGrid(StandInGrid):
-    def __init__(self, site: Site, nodes: int = 1) -> None:
+    def __init__(self, node: Node, nodes: int = 1) -> None:
         super().__init__(list(range(FIRST_NODE, FIRST_NODE + nodes)))
-        self._app = make_app(lambda message, context: site)
+        self._app = make_app(lambda message, context: node)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -30,30 +33,44 @@ class LocalGrid(StandInGrid):
         return [self._deliver(message) for message in messages]
 
     def _deliver(self, message: Message) -> Message:
-        vars(message.metadata)["_message_id"] = uuid4().hex  # as Flower's own grids do
+        stamp(message)
         context = Context(
             message.metadata.run_id, message.metadata.dst_node_id, {}, RecordDict(), {}
         )
         try:
             return self._app(message, context)
-        except Exception as error:
-            raise RunError(f"a client failed: {explain(error)}") from error
+        except (InputError, RunError) as error:
+            raise RunError(f"a client failed: {error}") from error
 
 
-def run_locally(plan: Plan, catalog: Catalog, listener: Listener) -> None:
-    grid = LocalGrid(Site(plan.job, catalog), plan.job.options.nodes or 1)
-    with flower_logging_to(Path(plan.job.out, LOG)):
-        train(plan, grid, SimulatedNodes(list(grid.get_node_ids())), listener)
+class Local:
+    """Also what all simulations share: the launcher reads the data, and makes the plan."""
 
+    def check(self, job: Job) -> None:
+        choose_device(job.options)
+        if job.options.gpus_per_client and not torch.cuda.device_count():
+            raise InputError(
+                "--gpus-per-client: torch finds no GPU here. Leave it out to use the CPU."
+            )
 
-@contextmanager
-def flower_logging_to(file: Path) -> Iterator[None]:
-    """Flower's strategies log two lines for every run in every round."""
-    logger, handler = logging.getLogger("flwr"), logging.FileHandler(file, "a", "utf-8", delay=True)
-    before = logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [handler], False
-    try:
-        yield
-    finally:
-        logger.handlers, logger.propagate = before
-        handler.close()
+    def launch(self, job: Job, listener: Listener) -> Outcome:
+        catalog = Catalog()
+        plan = with_ledger(plan_simulation(job, catalog, listener))
+        # Whoever trains takes the lock again. This is to refuse a ledger before Flower starts.
+        with open_ledger(plan, listener) as ledger:
+            waiting = unfinished(plan, ledger)
+        try:
+            if waiting:
+                self.run(plan, catalog, listener)
+        except RunError as error:
+            resumes = f"What has finished is in {ledger.path}; the same command resumes."
+            raise RunError(f"{error}\n{resumes}") from error
+        return Outcome(str(ledger.path))
+
+    def run(self, plan: Plan, catalog: Catalog, listener: Listener) -> None:
+        grid = LocalGrid(Node(plan.job, catalog), plan.job.options.nodes or 1)
+        with flower_logging_to(Path(plan.job.out, LOG)):
+            serve(*self.connect(plan, grid, listener), listener)
+
+    def connect(self, given: Plan, grid: Grid, listener: Listener) -> tuple[Plan, Connection]:
+        return given, Connection(grid, SimulatedNodes(list(grid.get_node_ids())))

@@ -1,82 +1,169 @@
 """A job's plan: everything that can be checked and written down before the first round."""
 
-import math
+import os
 import platform
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib import metadata
+from pathlib import Path
+from typing import Any
 
-from torch import nn
+import numpy as np
 
 from fedcmi_flwr import __version__
-from fedcmi_flwr.engines.accounting import account
-from fedcmi_flwr.engines.entries import entry, preview
-from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.ledger import Manifest
-from fedcmi_flwr.models.check import check_fit
-from fedcmi_flwr.models.layout import State
-from fedcmi_flwr.models.loader import build_model
+from fedcmi_flwr.clients.trial import Trial, trial_size, try_recipe
+from fedcmi_flwr.engines.entries import entry, notes
+from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.ledger import Manifest, PointEntry
+from fedcmi_flwr.models import losses
+from fedcmi_flwr.models.fingerprint import exact_digest
+from fedcmi_flwr.models.layout import Layout
+from fedcmi_flwr.models.loader import build_model, model_key
+from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.sampling import summaries
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import Seats, sampler
+from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.sampling.pool_info import PoolInfo
-from fedcmi_flwr.strategies.state import make_aggregator
+from fedcmi_flwr.sampling.populations import Population
+from fedcmi_flwr.strategies.stack import PointPlan, make_aggregator
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.wire.events import Event, Listener
+from fedcmi_flwr.wire.internals import flower_logging_to
+from fedcmi_flwr.wire.requests import Request, Setup, Vector
 
 MAX_RUNS = 100_000
 # A run's weights are held by the server, its messages, Ray's store and the node, on both ways.
 COPIES = 10
+UNBOUNDED: list[float | None] = [None, None]
 
 
 @dataclass(frozen=True)
 class Plan:
     job: Job
-    pools: list[PoolInfo]
+    points: list[PointPlan]
+    trials: list[Trial]
     manifest: Manifest
-    run_bytes: list[int]  # for each point, the memory that one of its runs takes in a stack
 
 
-def prepare(job: Job, catalog: Catalog) -> Plan:
-    """The plan of a simulation. It builds every draw, so too little data shows now."""
-    for study in job.studies:
-        if study.design.total_runs > MAX_RUNS:
-            raise InputError(f"design.runs: a point has at most {MAX_RUNS:,} runs")
-    populations = [catalog.population(study) for study in job.studies]
-    plan = plan_for(job, [population.pool_info for population in populations])
-    points = [
-        replace(point, facts=replace(point.facts, preview=preview(population)))
-        for point, population in zip(plan.manifest.points, populations, strict=True)
-    ]
-    return replace(plan, manifest=replace(plan.manifest, points=points))
+def plan_simulation(job: Job, catalog: Catalog, listener: Listener) -> Plan:
+    """It builds every draw, so too little data shows now. Nothing is started or written."""
+    if any(study.design.total_runs > MAX_RUNS for study in job.studies):
+        raise InputError(f"design.runs: a point has at most {MAX_RUNS:,} runs")
+    listener(Event("status", "Building the draws"))
+    planned, known = [], dict[Any, Any]()
+    for index, study in enumerate(job.studies):
+        catalog.keep([study])
+        population = catalog.population(study)
+        pool = population.pool_info
+        # Points mostly have the same clients, whose names are then held once.
+        lists = {name: getattr(pool, name) for name in ("names", "sizes", "left_out")}
+        pool = replace(pool, **{name: known.setdefault(own, own) for name, own in lists.items()})
+        planned.append(_plan_point(job, index, pool, population))
+    return _plan(job, planned, listener)
 
 
-def plan_for(job: Job, pools: list[PoolInfo]) -> Plan:
-    """The plan from what the server knows, which is all that it has with real nodes."""
-    entries, run_bytes = [], []
-    for point, pool_info in zip(job.study_file.points, pools, strict=True):
-        study, schema = point.study, pool_info.schema
-        roster, model = sampler(study).seats(pool_info, 0), build_model(study, schema, job.code)
-        run_bytes.append(_run_bytes(job, study, roster, model))
-        batch = math.inf if study.train.batch_size == "full" else study.train.batch_size
-        check_fit(model, study.model.name, schema, int(min(batch, roster.trained.min())))
-        entries.append(entry(job, point, pool_info, account(study, model, schema)))
+def plan_for_nodes(job: Job, pools: list[PoolInfo], listener: Listener) -> Plan:
+    """The plan of a server that sees no record."""
+    return _plan(job, [_plan_point(job, at, pool, None) for at, pool in enumerate(pools)], listener)
+
+
+def _plan(job: Job, planned: list[tuple[PointPlan, Trial, PointEntry]], listener: Listener) -> Plan:
+    points, trials, entries = (list(own) for own in zip(*planned, strict=True))
     versions = {"fedcmi": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("flwr", "torch", "numpy")}
     panels = [panel.model_dump() for panel in job.study_file.panels]
-    return Plan(job, pools, Manifest(job.study_file.name, entries, panels, versions), run_bytes)
+    for note in dict.fromkeys(note for own in entries for note in notes(own)):
+        listener(Event("note", note))
+    return Plan(job, points, trials, Manifest(job.study_file.name, entries, panels, versions))
 
 
-def _run_bytes(job: Job, study: Study, roster: Seats, model: nn.Module) -> int:
-    """The memory that one run takes in a stack, which must be within the budget."""
-    state, updates = State(model), 1
-    if make_aggregator(study, roster, state, job.code).reduce == "each":
-        updates = len(sampler(study).training_seats(roster, 0, 1))
-    if job.options.superlink:
-        updates = len(roster)
-    weights = 4 * state.read().numel() * (COPIES + 4 * (updates - 1))
-    size = weights + (64 + 16 * len(study.evaluated_rounds)) * int(roster.sizes.sum())
+def _plan_point(
+    job: Job, index: int, pool: PoolInfo, population: Population | None
+) -> tuple[PointPlan, Trial, PointEntry]:
+    study, schema = job.study_file.points[index].study, pool.schema
+    design = sampler(study)
+    seats = design.seats(pool, 0)
+    first = Request(index, 0, 1, design.training_seats(seats, 0, 1).tolist(), Setup(""), {})
+
+    def request_for(layout: Layout, weights: Vector) -> Request:
+        plain = replace(
+            first, shared={"weights": weights}, config={"lr": study.train.lr, "server-round": 1}
+        )
+        try:
+            with flower_logging_to(Path(os.devnull)):
+                sent = make_aggregator(study, seats, layout, None, job.code).requests(plain)
+        except RunError as error:
+            raise InputError(str(error)) from error
+        return next(iter(sent), plain)  # a strategy may send nothing
+
+    trial = try_recipe(study, job.code, *_trial_records(study, pool, population), request_for)
+    layout, frozen, varies = trial.layout, exact_digest([]), False
+    if layout.names("frozen"):
+        built = (build_model(study, schema, job.code, draw) for draw in (0, 1))
+        frozen, other = (exact_digest(layout.tensors(next(built), "frozen")) for _ in range(2))
+        varies = frozen != other
+
+    # The memory that one run takes in a stack, which must be within the budget.
+    updates = len(first.seats) if trial.reduce == "each" else 1
+    size = 4 * layout.size("shared") * (COPIES + 4 * ((updates if population else len(seats)) - 1))
+    size += trial.seat_bytes * (int(seats.takes_part.sum()) + 4 * len(first.seats))
+    size += 16 * layout.size("frozen") * varies  # a node then builds each draw's model
+    size += (64 + 8 * max(len(trial.losses), 2) * len(study.evaluated_rounds)) * int(
+        seats.sizes.sum()
+    )
     if size > job.options.memory * 2**30:
         raise InputError(
             f"--memory: one run needs about {size / 2**30:.3g} GiB, "
             f"and the budget is {job.options.memory:.3g} GiB"
         )
-    return size
+
+    held = {model_key(study, schema): 4 * layout.size("frozen")} if layout.names("frozen") else {}
+    held |= {pool.data_hash: population.dataset.x.nbytes} if population else {}
+    is_ours = not study.model.losses
+    point = PointPlan(
+        study=study,
+        pool=pool,
+        layout=layout,
+        setup=Setup(
+            summaries.digest(population) if population else "", trial.fingerprint, 0, trial.moving
+        ),
+        frozen=frozen,
+        ranges=_ranges(study, trial.losses),
+        guessing=losses.BY_TASK[schema.task].guessing(schema.outputs) if is_ours else 0.0,
+        reads=_reads(trial.asks),
+        run_bytes=size,
+        held=held,
+    )
+    return point, trial, entry(job, index, point, trial, population)
+
+
+def _trial_records(
+    study: Study, pool: PoolInfo, population: Population | None
+) -> tuple[Records, int]:
+    """Some training records of run 0's smallest and largest clients, and the first's count."""
+    design = sampler(study)
+    trained = design.seats(pool, 0).trained
+    seats = np.argsort(trained, kind="stable")[[0, -1]].tolist()
+    sizes = [min(int(trained[seat]), trial_size(study)) for seat in seats]
+    if population is None:
+        return Records.made_up(pool.schema, sum(sizes)), sizes[0]
+    rows = [
+        own[design.selected(0, seat, len(own))][:size]
+        for seat, size, own in zip(seats, sizes, population.records(0, seats), strict=True)
+    ]
+    return Records.of(population.dataset).subset(np.concatenate(rows)), sizes[0]
+
+
+def _ranges(study: Study, names: list[str]) -> Mapping[str, list[float | None]]:
+    ranges = {name: UNBOUNDED if study.model.losses else losses.RANGES[name] for name in names}
+    twins = {} if study.scored == "shared" else {f"shared.{k}": v for k, v in ranges.items()}
+    if taken := [name for name in names if name.startswith("shared.")]:
+        raise InputError(f"model.losses: names like `{taken[0]}` are kept for the shared model's")
+    return ranges | twins
+
+
+def _reads(asks: tuple[str, ...] | None) -> frozenset[str] | None:
+    if asks is None:
+        return frozenset({"lr", "proximal-mu"})
+    return None if "config" in asks else frozenset(asks) & {"lr"}

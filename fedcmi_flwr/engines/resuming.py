@@ -1,32 +1,83 @@
-"""Whether a ledger holds a plan's study, and what its manifest becomes if so."""
+"""Whether a ledger holds a plan's study, and what it still lacks."""
 
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
+from fedcmi_flwr.engines import format_1
+from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.ledger import Ledger, Manifest
+from fedcmi_flwr.ledger import Ledger, LedgerWriter, Manifest
+from fedcmi_flwr.models.fingerprint import agree
+from fedcmi_flwr.strategies.stack import RunId
 from fedcmi_flwr.study import identity
+from fedcmi_flwr.wire.events import Event, Listener
 
 
-def difference(stored: Manifest, wanted: Manifest) -> str | None:
+@contextmanager
+def open_ledger(plan: Plan, listener: Listener) -> Iterator[LedgerWriter]:
+    with LedgerWriter.open(Path(plan.job.out), plan.manifest, partial(merged, plan)) as ledger:
+        for file in ledger.remove_damaged():
+            listener(Event("note", f"{file} was damaged, so its work is done again"))
+        yield ledger
+
+
+def with_ledger(plan: Plan) -> Plan:
+    """Without --out, use ledgers/NAME, NAME-2 and so on: the first that is free or this study's."""
+    if plan.job.out:
+        return plan
+
+    def fits(path: Path) -> bool:
+        ledger = Ledger.find(path)
+        if ledger is None or _difference(ledger.manifest, plan.manifest):
+            return ledger is None
+        return all(point.facts.gradients != "wrong" for point in ledger.manifest.points)
+
+    name = plan.manifest.name
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    out = next(filter(fits, (Path("ledgers", name).absolute() for name in names)))
+    return replace(plan, job=plan.job.model_copy(update={"out": str(out)}))
+
+
+def unfinished(plan: Plan, ledger: Ledger | None) -> list[RunId]:
+    waiting = []
+    for point, own in enumerate(plan.points):
+        done = (
+            set(ledger.finished(point)) - format_1.to_train_again(ledger, point) if ledger else ()
+        )
+        waiting += [(point, run) for run in range(own.study.design.total_runs) if run not in done]
+    return waiting
+
+
+def merged(plan: Plan, ledger: Ledger) -> Manifest:
+    """The plan's manifest, with what the ledger must remember. It refuses another study."""
+    stored, wanted = ledger.manifest, plan.manifest
+    if found := _difference(stored, wanted):
+        raise InputError(f"{ledger.path} holds a different study: {found}. Choose a new --out.")
+    points = []
+    for at, (old, new) in enumerate(zip(stored.points, wanted.points, strict=True)):
+        facts = replace(format_1.mended_facts(plan, ledger, at), later=old.facts.later)
+        digest = old.digest or new.digest
+        points.append(replace(new, runs=max(old.runs, new.runs), facts=facts, digest=digest))
+    versions = dict(stored.versions)
+    for name, version in wanted.versions.items():
+        earlier = versions[name].split(", ") if name in versions else []
+        versions[name] = ", ".join(dict.fromkeys([*earlier, version]))
+    return replace(wanted, points=points, versions=versions)
+
+
+def _difference(stored: Manifest, wanted: Manifest) -> str | None:
     """The first way in which `wanted` is another study, in words."""
     if len(stored.points) != len(wanted.points):
         return f"it has {len(stored.points)} points, not {len(wanted.points)}"
     for old, new in zip(stored.points, wanted.points, strict=True):
         if found := identity.difference(old.identity, new.identity):
             return found
+        if not agree(old.facts.fingerprint, new.facts.fingerprint):
+            return "its untrained model is another, as after a change in a library or a checkpoint"
+        if list(old.facts.losses) != list(new.facts.losses):
+            return f"its losses are {', '.join(old.facts.losses)}"
     return None
-
-
-def merged(ledger: Ledger, wanted: Manifest) -> Manifest:
-    stored = ledger.manifest
-    if found := difference(stored, wanted):
-        raise InputError(f"{ledger.path} holds a different study: {found}. Choose a new --out.")
-    points = [
-        replace(new, runs=max(old.runs, new.runs), digest=old.digest or new.digest)
-        for old, new in zip(stored.points, wanted.points, strict=True)
-    ]
-    versions = dict(stored.versions)
-    for name, version in wanted.versions.items():
-        earlier = versions[name].split(", ") if name in versions else []
-        versions[name] = ", ".join(dict.fromkeys([*earlier, version]))
-    return replace(wanted, points=points, versions=versions)

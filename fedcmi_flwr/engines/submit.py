@@ -1,25 +1,30 @@
-"""One `flwr run`, followed through its log to its real outcome."""
+"""One `flwr run`: its app, and following it through its log to its real outcome."""
 
 import json
 import queue
 import re
 import subprocess
 import time
+import zlib
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
+import tomli_w
 
-from fedcmi_flwr.engines.bundle import write_app
+import fedcmi_flwr
 from fedcmi_flwr.engines.processes import Log, ProcessGroup, follow
 from fedcmi_flwr.engines.superlink import Link
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import Event, Listener, from_line
+from fedcmi_flwr.wire.job_delivery import JOB_FILE
 
 _ERRORS = {"bad-input": InputError, "node-lost": NodeLostError, "failed": RunError}
 # After a process ends, its last words may still be on their way through the SuperLink.
 GRACE_SECONDS = 3
+LARGEST_JOB = 9 * 2**20  # compressed
 
 
 class Submission:
@@ -31,7 +36,7 @@ class Submission:
         self._server: int | None = None
         self._tail: deque[str] = deque(maxlen=5)
 
-    def run(self, job: Job, flags: list[str], listener: Listener) -> Event:
+    def run(self, job: Job | None, flags: list[str], listener: Listener) -> Event:
         """Return the `done` event, or raise what went wrong."""
         app = write_app(job, self._keeper.scratch / "fedcmi-app")
         command = ["flwr", "run", str(app), self._link.connection, "--stream", *flags]
@@ -109,3 +114,39 @@ class Submission:
             return process.communicate(timeout=30)[0]
         except subprocess.TimeoutExpired:
             return ""
+
+
+def source_files() -> dict[str, Path]:
+    """The package's modules by their installed path, in a wheel, a checkout or a bundle."""
+    package = Path(fedcmi_flwr.__file__).parent
+    files = {file.relative_to(package).as_posix(): file for file in package.rglob("*.py")}
+    for name in ("strategies", "clients", "experiments"):
+        folder = next(Path(r, name) for r in fedcmi_flwr.__path__ if Path(r, name).is_dir())
+        files |= {f"{name}/{f.relative_to(folder).as_posix()}": f for f in folder.rglob("*.py")}
+    return dict(sorted(files.items()))
+
+
+def write_app(job: Job | None, folder: Path) -> Path:
+    """The Flower app to submit: this package's code, and for real nodes the job."""
+    package = folder / "fedcmi_flwr"
+    for name, file in source_files().items():
+        (package / name).parent.mkdir(parents=True, exist_ok=True)
+        (package / name).write_bytes(file.read_bytes())
+    if job:
+        text = job.model_dump_json().encode()
+        if len(zlib.compress(text, 1)) > LARGEST_JOB:
+            raise InputError(
+                "your code and the values that it uses take over 9 MiB, and Flower sends real "
+                "nodes at most 10. Let it load its weights from a file that every node has."
+            )
+        (package / JOB_FILE.parent.name / JOB_FILE.name).write_bytes(text)
+    components = {
+        "serverapp": "fedcmi_flwr.server_app:app",
+        "clientapp": "fedcmi_flwr.client_app:app",
+    }
+    project = {
+        "project": {"name": "fedcmi-flwr", "version": fedcmi_flwr.__version__, "dependencies": []},
+        "tool": {"flwr": {"app": {"publisher": "fedcmi", "components": components}}},
+    }
+    (folder / "pyproject.toml").write_text(tomli_w.dumps(project), encoding="utf-8")
+    return folder

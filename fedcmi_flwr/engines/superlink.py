@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tomli_w
+from flwr.serverapp import Grid
 
 from fedcmi_flwr.data.cache import cache_folder
 from fedcmi_flwr.engines.processes import Log, ProcessGroup
@@ -86,6 +87,15 @@ def start_link(
     trust = ["--root-certificates", str(root_certificates)] if root_certificates else ["--insecure"]
     executor = group.start(["flower-superexec", *trust, "--runtime-api-address", address], env, log)
     return Link("fedcmi", env, {"SuperLink": link, "SuperExec": executor}), address
+
+
+def wait_for_nodes(grid: Grid, count: int, timeout: float) -> list[int]:
+    deadline = time.monotonic() + timeout
+    while len(nodes := sorted(grid.get_node_ids())) < count:
+        if time.monotonic() > deadline:
+            raise RunError(f"only {len(nodes)} of {count} nodes joined within {timeout:g} s")
+        time.sleep(0.2)
+    return nodes
 
 
 def free_port() -> int:

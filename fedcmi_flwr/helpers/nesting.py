@@ -15,6 +15,15 @@ def flatten(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value
 
 
+def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    """The items whose names start with the prefix, without it."""
+    return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
+
+
+def prefixed(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {prefix + name: value for name, value in named.items()}
+
+
 def dig(keys: Any, dotted: str) -> Any:
     """The value at a dotted key of nested tables, or None."""
     for part in dotted.split("."):

@@ -67,7 +67,7 @@ class Facts:
     @classmethod
     def from_keys(cls, keys: dict[str, Any], lists: list[list[str]]) -> Self:
         keys = keys | {name: lists[keys[name]] for name in _LISTS if type(keys.get(name)) is int}
-        known = _known(cls, keys) | {"design": DesignFacts(**_known(DesignFacts, keys["design"]))}
+        known = _known(cls, keys, design=DesignFacts(**_known(DesignFacts, keys["design"])))
         return cls(**known, later={name: keys[name] for name in keys if name not in known})
 
 
@@ -104,13 +104,12 @@ class Manifest:
                 f"{FORMAT}. Upgrade fedcmi to open it."
             )
         points, lists = [], keys.get("lists", [])
-        for point in (
-            map(format_1.upgraded, keys["points"]) if keys["format"] < 2 else keys["points"]
-        ):
+        for stored in keys["points"]:
+            point = format_1.upgraded(stored) if keys["format"] < 2 else stored
             facts = Facts.from_keys(point["facts"], lists)
-            points.append(PointEntry(**_known(PointEntry, point) | {"facts": facts}))
-        return cls(**_known(cls, keys) | {"points": points})
+            points.append(PointEntry(**_known(PointEntry, point, facts=facts)))
+        return cls(**_known(cls, keys, points=points))
 
 
-def _known(kind: Any, keys: dict[str, Any]) -> dict[str, Any]:
-    return {own.name: keys[own.name] for own in fields(kind) if own.name in keys}
+def _known(kind: Any, keys: dict[str, Any], **parsed: Any) -> dict[str, Any]:
+    return {own.name: keys[own.name] for own in fields(kind) if own.name in keys} | parsed

@@ -91,12 +91,12 @@ class LedgerWriter(Ledger):
     @classmethod
     @contextmanager
     def open(
-        cls, path: Path, manifest: Manifest, merge: Callable[[Ledger, Manifest], Manifest]
+        cls, path: Path, manifest: Manifest, merge: Callable[[Ledger], Manifest]
     ) -> Iterator["LedgerWriter"]:
-        """Create the ledger, or reopen it with the manifest that `merge` makes of the two."""
+        """Create the ledger, or reopen it with the manifest that `merge` makes of it."""
         with cls.locked(path):
             if existing := Ledger.find(path):
-                manifest = merge(existing, manifest)
+                manifest = merge(existing)
             with _atomic(path / MANIFEST) as file:
                 file.write(manifest.to_json().encode())
             yield cls(path)

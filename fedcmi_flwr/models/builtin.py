@@ -1,4 +1,4 @@
-"""The built-in models. All have one form, which lets the batched trainer take them apart."""
+"""The built-in models. All but the LSTM have one form, which the batched trainer takes apart."""
 
 import math
 from itertools import pairwise
@@ -6,10 +6,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.keys import ModelKeys
 
+NAMES = ("linear", "mlp", "mnist-cnn", "cifar-cnn", "char-lstm")
 CROP = 24
+EMBEDDING = 8
 
 
 class Network(nn.Module):
@@ -21,6 +24,7 @@ class Network(nn.Module):
         self.dense = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise(widths))
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.float()
         x = self.dense[0]((x if self.trunk is None else self.trunk(x)).flatten(1))
         for layer in self.dense[1:]:
             x = layer(x.relu())
@@ -47,20 +51,51 @@ class CropAndWhiten(nn.Module):
         return (x - mean) / deviation.clamp_min(x[0].numel() ** -0.5)
 
 
-def build(model: ModelKeys, input_shape: tuple[int, ...], outputs: int) -> Network:
+class CharLSTM(nn.Module):
+    """An embedding, LSTMs and a dense layer, as Yuan et al. train on Shakespeare."""
+
+    def __init__(self, vocabulary: int, widths: list[int], outputs: int, *, each: bool) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, EMBEDDING)
+        sizes = [EMBEDDING, *widths]
+        self.lstm = nn.ModuleList(nn.LSTM(*pair, batch_first=True) for pair in pairwise(sizes))
+        self.head = nn.Linear(sizes[-1], outputs)
+        self.each = each  # an output for each token, or one after the last
+
+    def forward(self, x: Tensor, attention_mask: Tensor) -> Tensor:
+        x = self.embedding(x)
+        for layer in self.lstm:
+            x, _ = layer(x)
+        if not self.each:
+            x = x[torch.arange(len(x), device=x.device), attention_mask.sum(1) - 1]
+        return self.head(x)
+
+
+def build(model: ModelKeys, schema: Schema) -> nn.Module:
+    shape, outputs = schema.input_shape, schema.outputs
+    if model.name not in NAMES:
+        raise InputError(
+            f"model.name: {model.name} is not {', '.join(NAMES)}, file.py:function or "
+            "module:function"
+        )
+    if model.options:
+        raise InputError(f"model.options is for your own model, and {model.name} is built in")
+    if (model.name == "char-lstm") != bool(schema.vocabulary):
+        raise InputError(
+            f"model.name: {model.name} does not fit the data. Of the built-in models, char-lstm "
+            "is for data.text, and the others are for numbers."
+        )
     match model.name:
         case "linear":
-            return Network(None, [math.prod(input_shape), outputs])
+            return Network(None, [math.prod(shape), outputs])
         case "mlp":
-            return Network(None, [math.prod(input_shape), *model.hidden, outputs])
+            return Network(None, [math.prod(shape), *model.hidden, outputs])
         case "mnist-cnn":
-            return _mnist_cnn((1, *input_shape) if len(input_shape) == 2 else input_shape, outputs)
+            return _mnist_cnn((1, *shape) if len(shape) == 2 else shape, outputs)
         case "cifar-cnn":
-            return _cifar_cnn(input_shape, outputs)
-    raise InputError(
-        f"model.name: {model.name} is not linear, mlp, mnist-cnn, cifar-cnn, "
-        "file.py:function or module:function"
-    )
+            return _cifar_cnn(shape, outputs)
+    each = schema.task == "next-token"
+    return CharLSTM(schema.vocabulary or 0, model.hidden, outputs, each=each)
 
 
 def _mnist_cnn(shape: tuple[int, ...], outputs: int) -> Network:

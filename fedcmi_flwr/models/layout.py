@@ -1,53 +1,100 @@
-"""A model's parameters and buffers as one float32 vector, trainable parameters first."""
+"""What becomes of each of a model's tensors, and those of one kind as one float32 vector."""
 
 import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedcmi_flwr.errors import InputError
 
+# Shared tensors travel and are aggregated. Personal ones are each client's own. Frozen ones stay
+# at home. The rest is scratch: every task finds it as the model was built.
+Kind = Literal["shared", "personal", "frozen", "scratch"]
 _EXACT_INTEGERS = 2**24
 
 
-class State:
-    def __init__(self, model: nn.Module) -> None:
-        self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        if not self.trainable:
+@dataclass(frozen=True)
+class Layout:
+    """Tensors by name: trainable parameters first, then other parameters, then buffers."""
+
+    kinds: Mapping[str, Kind]
+    shapes: Mapping[str, tuple[int, ...]]
+    trainable: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, personal: Collection[str] = (), moving: Collection[str] = ()
+    ) -> Self:
+        """
+        Args:
+            personal: Patterns of names, such as "head.*".
+            moving: Parameters that change without a gradient, as a running average does.
+        """
+        parameters, saved = dict(model.named_parameters()), model.state_dict().keys()
+        trainable = {name: own for name, own in parameters.items() if own.requires_grad}
+        if not trainable:
             raise InputError("model.name: the model has no trainable parameters")
-        self._model = model
-        saved = model.state_dict()
-        fixed = (*model.named_parameters(), *model.named_buffers())
-        self._others = [name for name, _ in fixed if name in saved and name not in self.trainable]
-        for name, tensor in zip((*self.trainable, *self._others), self._tensors(), strict=True):
-            most = math.inf if tensor.is_floating_point() else _EXACT_INTEGERS
-            if not (tensor.detach().double().abs() < most).all():
+
+        def kind(name: str) -> Kind:
+            if name in parameters and name not in trainable and name not in moving:
+                return "frozen"
+            if any(fnmatchcase(name, pattern) for pattern in personal):
+                return "personal"
+            return "shared" if name in saved or name in parameters else "scratch"
+
+        tensors = trainable | parameters | dict(model.named_buffers())
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        layout = cls({name: kind(name) for name in tensors}, shapes, tuple(trainable))
+        for pattern in personal:
+            if not any(fnmatchcase(name, pattern) for name in layout.names("personal")):
                 raise InputError(
-                    f"model.name: {name} holds NaN, infinity or integers above 2**24, which cannot "
-                    "be averaged. Register such a buffer with persistent=False."
+                    f"model.personal: {pattern!r} matches no tensor that training changes. Those "
+                    f"are {', '.join(layout.names('shared', 'personal')[:40])}."
                 )
+        for name in layout.names("shared", "personal"):
+            _check_averageable(name, tensors[name])
+        return layout
+
+    def names(self, *kinds: Kind) -> list[str]:
+        return [name for name, kind in self.kinds.items() if kind in kinds]
+
+    def size(self, *kinds: Kind) -> int:
+        return sum(math.prod(self.shapes[name]) for name in self.names(*kinds))
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The trainable parameters, in the order in which they open the vector."""
-        return {name: tuple(parameter.shape) for name, parameter in self.trainable.items()}
+    def optimized(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the shared trainable parameters, which open the shared vector."""
+        return {name: self.shapes[name] for name in self.trainable if self.kinds[name] == "shared"}
 
-    @torch.no_grad()
-    def read(self) -> Tensor:
-        return torch.cat([tensor.reshape(-1).float() for tensor in self._tensors()])
-
-    def numpy(self) -> NDArray[np.float32]:
-        return self.read().cpu().numpy()
-
-    @torch.no_grad()
-    def write(self, vector: Tensor) -> None:
-        tensors = self._tensors()
-        for tensor, part in zip(tensors, vector.split([t.numel() for t in tensors]), strict=True):
-            tensor.copy_((part if tensor.is_floating_point() else part.round()).view(tensor.shape))
-
-    def _tensors(self) -> list[Tensor]:
+    def tensors(self, model: nn.Module, kind: Kind) -> list[Tensor]:
         # Looked up each time, since a layer may replace a buffer instead of updating it.
-        current = self._model.state_dict(keep_vars=True) if self._others else {}
-        return [*self.trainable.values(), *(current[name] for name in self._others)]
+        if not (names := self.names(kind)):
+            return []
+        every = dict(model.named_parameters()) | dict(model.named_buffers())
+        return [every[name] for name in names]
+
+    @torch.no_grad()
+    def read(self, model: nn.Module, kind: Kind = "shared") -> Tensor:
+        parts = [tensor.reshape(-1).float() for tensor in self.tensors(model, kind)]
+        return torch.cat(parts) if parts else next(model.parameters()).new_zeros(0).float()
+
+
+@torch.no_grad()
+def write(tensors: list[Tensor], vector: Tensor) -> None:
+    for tensor, part in zip(tensors, vector.split([t.numel() for t in tensors]), strict=False):
+        tensor.copy_((part if tensor.is_floating_point() else part.round()).view(tensor.shape))
+
+
+def _check_averageable(name: str, tensor: Tensor) -> None:
+    if tensor.is_complex():
+        raise InputError(f"model.name: {name} is complex. Store it with torch.view_as_real.")
+    most = math.inf if tensor.is_floating_point() else _EXACT_INTEGERS
+    if not (tensor.detach().double().abs() < most).all():
+        raise InputError(
+            f"model.name: {name} holds NaN, infinity or integers above 2**24, which cannot be "
+            "averaged. Register such a buffer with persistent=False."
+        )

@@ -1,55 +1,68 @@
 """Builds a study's model, with weights that depend on nothing but a seed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from fedcmi_flwr.data.dataset import Schema
-from fedcmi_flwr.errors import InputError, explain
+from fedcmi_flwr.errors import InputError, blaming
+from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.models import builtin
-from fedcmi_flwr.study.code import Code, factory, is_reference
-from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.models.objective import call
+from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.study.code import Code, load
+from fedcmi_flwr.study.keys import Study, is_reference
 from fedcmi_flwr.study.seeds import Purpose, integer
 
 
-@contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's global generator, which layers draw from, and put it back afterwards."""
-    gpus = [device] if device and device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
-        torch.default_generator.manual_seed(seed)
-        if gpus:
-            torch.cuda.manual_seed(seed)
-        yield
+def model_key(study: Study, schema: Schema) -> str:
+    """Equal for points that build the same models, of which a node then needs one copy."""
+    return f"{study.seed} {study.model} {schema}"
 
 
-def build_model(study: Study, schema: Schema, code: dict[str, Code], draw: int = 0) -> nn.Module:
+def build_model(study: Study, schema: Schema, code: Mapping[str, Code], draw: int = 0) -> nn.Module:
     """The untrained model of a draw. Runs that share a draw start from the same weights."""
-    name, shape = study.model.name, schema.input_shape
-    build = factory(name, code.get(name), "model.name") if is_reference(name) else None
-    with seeded(integer(study.seed, Purpose.WEIGHTS, draw)):
-        if build is None:
-            if study.model.options:
-                raise InputError(f"model.options is for your own model, and {name} is built in")
-            return builtin.build(study.model, shape, schema.outputs)
-        try:
-            model = build(shape, schema.outputs, **study.model.options)
-            if isinstance(model, nn.Module):
-                _materialize(model, shape)
-        except Exception as error:
+    name, seed = study.model.name, integer(study.seed, Purpose.WEIGHTS, draw)
+    if not is_reference(name):
+        with seeded(seed):
+            return builtin.build(study.model, schema)
+    build = load(name, code, "model.name")
+    sizes = f"input_shape = {schema.input_shape} and outputs = {schema.outputs}"
+    with blaming(f"model.name: {name} failed for {sizes}"), seeded(seed):
+        given, named = _arguments(build, schema, study.model.options)
+        model = build(*given, **named)
+        if not isinstance(model, nn.Module):
             raise InputError(
-                f"model.name: {name} failed for input_shape = {shape} and "
-                f"outputs = {schema.outputs}: {explain(error)}"
-            ) from error
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model.name: {name} returned {type(model).__name__}, not an nn.Module")
+                f"model.name: {name} returned {type(model).__name__}, not an nn.Module"
+            )
+        if schema.dtype == "uint8" and not schema.pixels:  # which an embedding would reject as ids
+            for layer in (own for own in model.modules() if isinstance(own, nn.Embedding)):
+                layer.register_forward_pre_hook(lambda _, given: given[0].long())
+        # Lazy layers only make their weights on first use.
+        if any(nn.parameter.is_lazy(tensor) for tensor in model.state_dict().values()):
+            with torch.no_grad():
+                call(model.eval(), Records.made_up(schema, 2).take(np.arange(2)), schema)
     return model
 
 
-def _materialize(model: nn.Module, shape: tuple[int, ...]) -> None:
-    """Give lazy layers their weights, which they only make on first use."""
-    if any(nn.parameter.is_lazy(tensor) for tensor in model.state_dict().values()):
-        with torch.no_grad():
-            model.eval()(torch.zeros(2, *shape))
+def _arguments(
+    build: Callable[..., Any], schema: Schema, options: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`input_shape` and `outputs` in order if it can take them, and the rest by name."""
+    signature, sizes = inspect.signature(build), (schema.input_shape, schema.outputs)
+    known = {"input_shape": sizes[0], "outputs": sizes[1], "vocabulary": schema.vocabulary}
+    asked = {name: value for name, value in known.items() if name in signature.parameters}
+    first = next(iter(signature.parameters.values()), None)
+    # `Net(width=64, depth=2)` does not mean its first number for a record's shape.
+    if first and first.name not in ("outputs", "vocabulary"):
+        named = {name: asked[name] for name in asked.keys() & {"vocabulary"}} | options
+        if first.default is first.empty or isinstance(first.default, tuple | list | None):
+            with suppress(TypeError):
+                signature.bind(*sizes, **named)
+                return sizes, named
+    return (), asked | options

@@ -17,7 +17,8 @@ from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, generator
 
-Integers, Mask = NDArray[np.int64], NDArray[np.bool_]
+Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)

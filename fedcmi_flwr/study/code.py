@@ -1,9 +1,10 @@
-"""A user's model or strategy factory: finding it, carrying it to other processes, calling it."""
+"""Users' code: finding it, carrying it to other processes, and loading it there."""
 
 import base64
 import functools
 import importlib
 import inspect
+import json
 import sys
 import types
 from collections.abc import Callable, Mapping
@@ -12,95 +13,124 @@ from typing import Any
 
 import cloudpickle
 
-from fedcmi_flwr.errors import InputError, explain
-from fedcmi_flwr.helpers.digests import callable_digest, is_installed, text_digest
+from fedcmi_flwr.errors import InputError, blaming
+from fedcmi_flwr.helpers.digests import text_digest
+from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.study.callables import callable_digest, is_installed
+from fedcmi_flwr.study.first_digest import first_digest
+from fedcmi_flwr.study.sources import Sources, imported_by, root_of
 from fedcmi_flwr.study.traits import Section
+
+LIBRARY_FILES = 50  # of an installed package, the nearest that count as its function's code
 
 
 class Code(Section):
-    """What a process needs to call a factory without the user's files."""
+    """What a process needs to call a user's function, and a ledger to recognize it."""
 
-    digest: str  # changes when the factory's code does
-    fine_digest: str | None = None  # of a callable: also when the values that it uses do
-    sources_digest: str | None = None
-    source: str | None = None  # of `file.py:build`
+    digest: str  # of its own code
+    fine_digest: str | None = None  # of a callable: also of the values that it uses
+    sources_digest: str | None = None  # also of the files that it imports
+    sources: Sources | None = None  # of `file.py:name`
     packed: str | None = None  # a callable, packed by this program and never read from a file
 
 
-def is_reference(name: str) -> bool:
-    return ":" in name
+def read_code(keys: Mapping[str, str]) -> dict[str, Code]:
+    """The code behind each `file.py:name` or `module:name`, given the study key that names it."""
+    code, files = {}, {}
+    for reference, key in keys.items():
+        place = reference.rpartition(":")[0]
+        if place.endswith(".py"):
+            with blaming(f"{key}: cannot read {place}"):
+                files[reference] = (
+                    Path(place),
+                    imported_by(Path(place), within=root_of(Path(place))),
+                )
+        else:
+            module = inspect.getmodule(load(reference, {}, key))
+            sources = _module_digest(sys.modules[place], module)
+            code[reference] = Code(digest=first_digest(module), sources_digest=sources)
+    for reference, (file, texts) in files.items():
+        # Files under one root share their modules, so that a model's class is the same to all.
+        root = root_of(file)
+        beside = [(other, own) for other, own in files.values() if root_of(other) == root]
+        folders = [other.parent.relative_to(root).as_posix() for other, _ in beside]
+        every = {path: text for _, own in beside for path, text in own.items()}
+        code[reference] = Code(
+            digest=text_digest(texts[file.relative_to(root).as_posix()]),
+            sources_digest=_digest(texts),
+            sources=Sources(root=str(root), folders=[*dict.fromkeys([*folders, "."])], texts=every),
+        )
+    return code
 
 
-def read_code(reference: str, key: str) -> Code:
-    """The code behind `file.py:build` or `module:build`. `key` names the study key in errors."""
-    place = reference.rpartition(":")[0]
-    if not place.endswith(".py"):
-        module = inspect.getmodule(factory(reference, None, key))
-        return Code(digest=text_digest(_describe(module)))
+def pack_code(function: Callable[..., Any], *, by_value: bool = False) -> Code:
+    """A Python callable. `by_value` is for hosts that cannot import the user's own module."""
+    inner = function.func if isinstance(function, functools.partial) else function
+    module, installed = inspect.getmodule(inner), is_installed(inner)
+    copied = by_value and module is not None and not installed
+    if copied:
+        cloudpickle.register_pickle_by_value(module)
     try:
-        source = Path(place).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"{key}: cannot read {place}: {error}") from None
-    return Code(digest=text_digest(source), source=source)
+        packed = base64.b64encode(cloudpickle.dumps(function)).decode()
+    finally:
+        if copied:
+            cloudpickle.unregister_pickle_by_value(module)
+    return Code(
+        digest=first_digest(function),
+        fine_digest=callable_digest(function),
+        sources_digest=_module_digest(module) if installed else None,
+        packed=packed,
+    )
 
 
-def pack_code(function: Callable[..., Any]) -> Code:
-    packed = base64.b64encode(cloudpickle.dumps(function)).decode()
-    coarse = text_digest(_describe(function))
-    return Code(digest=coarse, fine_digest=callable_digest(function), packed=packed)
+def load(reference: str, code: Mapping[str, Code], key: str) -> Callable[..., Any]:
+    """The function or class that a reference names. `key` names the study key in errors."""
+    place, _, name = reference.rpartition(":")
+    own = code.get(reference)
+    with blaming(f"{key}: cannot load {reference}"), seeded(0):
+        if own and own.packed:
+            return cloudpickle.loads(base64.b64decode(own.packed))
+        # A console script does not look in the shell's folder, nor a dynamic import in the file's.
+        folder = str(Path(place).parent if own and own.sources else Path.cwd())
+        if folder not in sys.path:
+            sys.path.append(folder)
+        module = (
+            own.sources.run(Path(place)) if own and own.sources else importlib.import_module(place)
+        )
+        function = getattr(module, name)
+    if not callable(function):
+        raise InputError(f"{key}: {reference} is not a function or a class")
+    if own and not own.sources and own.sources_digest != _loaded_digest(module, function):
+        raise InputError(f"{key}: the code of {place} here is not what the study started with")
+    return function
 
 
-def factory(reference: str, code: Code | None, key: str) -> Callable[..., Any]:
-    place, _, attribute = reference.rpartition(":")
-    try:
-        if code and code.packed:
-            return cloudpickle.loads(base64.b64decode(code.packed))
-        if code and code.source is not None:
-            return getattr(_execute(place, code.source), attribute)
-        if str(Path.cwd()) not in sys.path:  # a console script does not look in the shell's folder
-            sys.path.append(str(Path.cwd()))
-        return getattr(importlib.import_module(place), attribute)
-    except Exception as error:
-        raise InputError(f"{key}: cannot load {reference}: {explain(error)}") from error
+def where(function: Callable[..., Any]) -> str:
+    """A function's name, with its file and line, for a message about it."""
+    inner = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    name = getattr(inner, "__name__", type(inner).__name__)
+    if code := getattr(inner, "__code__", None):
+        return f"{name} ({Path(code.co_filename).name}, line {code.co_firstlineno})"
+    return name
 
 
-@functools.cache
-def _execute(file: str, source: str) -> types.ModuleType:
-    module = types.ModuleType(f"fedcmi_user_{text_digest(source)}")
-    module.__file__ = file
-    sys.modules[module.__name__] = module
-    if str(Path(file).parent) not in sys.path:  # so that it can import its neighbours
-        sys.path.append(str(Path(file).parent))
-    exec(compile(source, file, "exec"), vars(module))
-    return module
+def _loaded_digest(module: types.ModuleType, function: Callable[..., Any]) -> str:
+    return _module_digest(module, inspect.getmodule(function))
 
 
-def _describe(thing: Any, within: tuple[int, ...] = ()) -> str:
-    """A factory's code as text. Ledgers hold its digest, so what it gives must not change."""
+@functools.cache  # what a process has imported does not change with its files
+def _module_digest(*modules: types.ModuleType | None) -> str:
+    texts: dict[str, str] = {}
+    for module in modules:
+        if (file := Path(getattr(module, "__file__", None) or "")).suffix == ".py":
+            root = root_of(file)
+            if is_installed(module):
+                package = root / file.relative_to(root).parts[0]
+                texts |= imported_by(file, within=package, most=LIBRARY_FILES)
+            else:
+                texts |= imported_by(file, within=root)
+    return _digest(texts)
 
-    def inner(*parts: Any) -> str:
-        text = repr([_describe(part, (*within, id(thing))) for part in parts])
-        return text_digest(text) if len(text) > 2**20 else text  # each level doubles backslashes
 
-    if isinstance(thing, str | int | float | Path | None):
-        return repr(thing)
-    if id(thing) in within:
-        return "itself"
-    if isinstance(thing, functools.partial):
-        return inner(thing.func, thing.args, thing.keywords)
-    if isinstance(thing, Mapping):
-        return inner(*thing.items())
-    if isinstance(thing, list | tuple):
-        return inner(*thing)
-    if inspect.iscode(thing):  # there may be no source, as for a function typed at a prompt
-        return thing.co_code.hex() + inner(thing.co_consts, thing.co_names)
-    if is_installed(thing):
-        return getattr(thing, "__name__", type(thing).__name__)
-    if inspect.ismodule(thing):
-        return inspect.getsource(thing)
-    if inspect.isfunction(thing):
-        used = inspect.getclosurevars(thing)
-        return inner(thing.__code__, thing.__defaults__, used.nonlocals, used.globals)
-    if inspect.isclass(thing):
-        return inner(thing.__bases__, [v for v in vars(thing).values() if inspect.isfunction(v)])
-    return inner(type(thing), getattr(thing, "__dict__", None))
+def _digest(texts: Mapping[str, str]) -> str:
+    return text_digest(json.dumps(sorted(texts.values())))  # a file may be renamed

@@ -10,14 +10,13 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.nesting import flatten
-from fedcmi_flwr.study.data_keys import BUILT_IN_SOURCES
-from fedcmi_flwr.study.keys import Panel, Point, Study, is_embedding_file
-from fedcmi_flwr.study.traits import Section
+from fedcmi_flwr.helpers.nesting import dig, flatten
+from fedcmi_flwr.study.keys import KEYS, Panel, Point, Study
+from fedcmi_flwr.study.traits import Key, Section
 
 MAX_POINTS = 1000
 Keys = dict[str, Any]
@@ -27,6 +26,11 @@ class StudyFile(Section):
     name: str
     points: list[Point]
     panels: list[Panel]
+    scopes: list[Panel]  # the keys that each sweep gives, and those given to all points
+
+    @property
+    def given(self) -> set[str]:
+        return {key for scope in self.scopes for key in scope.keys}
 
 
 def ready_studies() -> dict[str, Path]:
@@ -45,34 +49,44 @@ def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, An
     sweeps = overrides.pop("sweep", keys.pop("sweep", []))
     if not isinstance(sweeps, list) or not all(isinstance(table, dict) for table in sweeps):
         raise InputError("sweep: write each sweep as a [[sweep]] table")
+    typed = {key: str(v) if isinstance(v, Path) else v for key, v in overrides.items()}
     # A path typed on the command line is relative to the shell, and one in a file to that file.
-    overrides = {key: _anchored(key, value, Path.cwd()) for key, value in overrides.items()}
+    overrides = {key: _anchored(key, value, Path.cwd()) for key, value in typed.items()}
 
-    settings: list[Keys] = []
+    labels: list[Keys] = []
     studies: list[Study] = []
     places: dict[str, int] = {}
-    panels = []
+    panels, scopes = [], []
     for table in sweeps or [{}]:
-        swept = {key: value for key, value in flatten(table) if key not in overrides}
+        swept = {k: v for k, v in flatten(table) if k not in typed and not _fixes(typed, k)}
         axes = {key: value for key, value in swept.items() if isinstance(value, list)}
-        members = []
+        members, given = [], set[str]()
         for setting in _combinations(swept, axes):
-            point = _validate(_with(_anchored("", _with(keys, setting), folder), overrides))
+            # A table that `--set` replaces still takes the swept keys that it does not name.
+            inside = {k: v for k, v in setting.items() if any(k.startswith(f"{t}.") for t in typed)}
+            own = _with(_anchored("", _with(keys, setting), folder), overrides)
+            point = _validate(_with(own, {k: _anchored(k, v, folder) for k, v in inside.items()}))
             # A point that two sweeps share trains once.
             members.append(places.setdefault(point.model_dump_json(), len(studies)))
             if members[-1] == len(studies):
                 studies.append(point)
-                settings.append({})
-            settings[members[-1]] |= setting
+                labels.append({})
+            trained = _with(_with(_with(keys, setting), typed), inside)
+            labels[members[-1]] |= {key: dig(trained, key) for key in setting}
+            given |= _given(_with({}, setting))
+        members = list(dict.fromkeys(members))
+        scopes.append(Panel(keys=sorted(given), points=members))
         if axes:
-            panels.append(Panel(keys=list(axes), points=list(dict.fromkeys(members))))
+            panels.append(Panel(keys=list(axes), points=members))
+    everywhere = _given(_with(keys, overrides))
+    scopes.append(Panel(keys=sorted(everywhere), points=list(range(len(studies)))))
 
-    varied = dict.fromkeys(key for setting in settings for key in setting)
+    varied = dict.fromkeys(key for label in labels for key in label)
     points = [
-        Point(settings={key: own.get(key, _value(point, key)) for key in varied}, study=point)
-        for own, point in zip(settings, _same_eligibility(studies), strict=True)
+        Point(settings={key: own.get(key, point.value(key)) for key in varied}, study=point)
+        for own, point in zip(labels, _same_eligibility(studies), strict=True)
     ]
-    return StudyFile(name=name, points=points, panels=panels)
+    return StudyFile(name=name, points=points, panels=panels, scopes=scopes)
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -127,11 +141,14 @@ def _with(keys: Keys, dotted: Keys) -> Keys:
     return keys
 
 
-def _value(study: Study, key: str) -> Any:
-    value: Any = study.model_dump()
-    for part in key.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
-    return value
+def _fixes(overrides: Keys, key: str) -> bool:
+    """Whether an overriding table holds the key."""
+    inside = ((key.removeprefix(f"{name}."), table) for name, table in overrides.items())
+    return any(rest != key and dig(table, rest) is not None for rest, table in inside)
+
+
+def _given(keys: Keys) -> set[str]:
+    return {name for name in KEYS if dig(keys, name) not in (None, [], {})}
 
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:
@@ -140,15 +157,9 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
         return {k: _anchored(f"{key}.{k}".lstrip("."), v, folder) for k, v in value.items()}
     if not isinstance(value, str | Path):
         return value
-    text = str(value)
-    is_path = {
-        "data.source": text not in BUILT_IN_SOURCES,
-        "data.root": True,
-        "population.embedding": is_embedding_file(text),
-        "model.name": ".py:" in text,
-        "strategy.name": ".py:" in text,
-    }.get(key, False)
-    return str(folder / Path(text).expanduser()) if is_path else text
+    text, traits = str(value), KEYS.get(key, Key())
+    is_path = {"path": not traits.is_name(text), "code": ".py:" in text, "value": False}
+    return str(folder / Path(text).expanduser()) if is_path[traits.kind] else text
 
 
 def _same_eligibility(studies: list[Study]) -> list[Study]:
@@ -156,12 +167,10 @@ def _same_eligibility(studies: list[Study]) -> list[Study]:
     floor = max(2 * study.population.samples for study in studies)
 
     def with_floor(study: Study) -> Study:
-        population = study.population
-        if not population.is_pool or population.min_records is not None:
+        if not study.population.is_pool or study.population.min_records is not None:
             return study
-        least = 2 if study.design.kind == "split" else floor
-        return study.model_copy(
-            update={"population": population.model_copy(update={"min_records": least})}
+        return study.changed(
+            population={"min_records": floor if study.design.is_supersample else 2}
         )
 
     return [with_floor(study) for study in studies]
@@ -186,7 +195,8 @@ def _explain(detail: ErrorDetails) -> tuple[str, str]:
     if detail["type"] == "value_error":
         return "", str(detail["ctx"]["error"])
     if detail["type"] == "extra_forbidden":
-        known = dict(_known_keys())
+        names = dict.fromkeys(["sweep", *Study.model_fields, *KEYS])
+        known = {name: name.rpartition(".")[2] for name in names}
         siblings = [name for name in known if name.split(".")[:-1] == path[:-1]]
         elsewhere = [name for name, leaf in known.items() if leaf == path[-1].lower()]
         close = elsewhere or difflib.get_close_matches(key.lower(), siblings, cutoff=0.8)
@@ -196,11 +206,3 @@ def _explain(detail: ErrorDetails) -> tuple[str, str]:
         return f"{key}: ", f"should be a table, written [{key}]"
     problem = detail["msg"].removeprefix("Input ")
     return f"{key} = {detail['input']!r}: ", problem
-
-
-def _known_keys() -> Iterator[tuple[str, str]]:
-    yield "sweep", "sweep"
-    for name, field in Study.model_fields.items():
-        yield name, name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from ((f"{name}.{leaf}", leaf) for leaf in field.annotation.model_fields)

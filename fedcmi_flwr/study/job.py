@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,13 +10,13 @@ import psutil
 from pydantic import Field, ValidationError
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.code import Code, is_reference, read_code
+from fedcmi_flwr.study.code import Code, read_code
 from fedcmi_flwr.study.file import StudyFile
-from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.keys import KEYS, Study, is_reference
 from fedcmi_flwr.study.traits import Count, Positive, Section
+from fedcmi_flwr.study.unused import unused
 
-# Where the launcher puts the job in the Flower app that it builds.
-JOB_FILE = Path(__file__).parents[1] / "job.json"
+ON_NODES = "the nodes' own files"  # in place of data.source
 
 
 def _default_memory() -> float:
@@ -36,9 +37,11 @@ class Options(Section):
     timeout: Positive | None = None  # seconds
 
     @property
-    def patience(self) -> float | None:
-        """How long to wait for a node. A simulated one may be given hours of work at once."""
-        return self.timeout or (600.0 if self.superlink else None)
+    def mode(self) -> Literal["local", "simulation", "cluster", "deployment"]:
+        """Which of `engines.choice.ENGINES` these options name."""
+        if self.engine == "local":
+            return "local"
+        return "deployment" if self.superlink else "cluster" if self.ray_address else "simulation"
 
 
 def make_options(**given: Any) -> Options:
@@ -51,6 +54,8 @@ def make_options(**given: Any) -> Options:
         raise InputError(f"--{flag} {first['input']}: {first['msg']}") from None
     if options.engine == "flower" and os.name == "nt":
         raise InputError("fedcmi cannot start Flower's processes on Windows. Use --engine local.")
+    if options.gpus_per_client and options.device == "cpu":
+        raise InputError("--gpus-per-client contradicts --device cpu")
     if options.ray_address and options.superlink:
         raise InputError("--ray-address and --superlink exclude each other")
     if options.engine == "local" and (options.ray_address or options.superlink):
@@ -60,34 +65,45 @@ def make_options(**given: Any) -> Options:
 
 class Job(Section):
     study_file: StudyFile
-    code: dict[str, Code]  # by the model.name or strategy.name that refers to it
+    code: dict[str, Code]  # by the key's value that refers to it
+    warnings: list[list[str]]  # each point's, of keys that it ignores
     out: str  # empty until a default is chosen
     options: Options
     folder: str = Field(default_factory=os.getcwd)
 
+    @property
+    def studies(self) -> list[Study]:
+        return [point.study for point in self.study_file.points]
+
     def with_options(self, **changes: Any) -> Self:
         return self.model_copy(update={"options": self.options.model_copy(update=changes)})
+
+    def with_studies(self, change: Callable[[Study], Study]) -> Self:
+        points = [p.model_copy(update={"study": change(p.study)}) for p in self.study_file.points]
+        file = self.study_file.model_copy(update={"points": points})
+        return self.model_copy(update={"study_file": file})
 
     def enter_folder(self) -> None:
         """Go where the launcher was, since a user's code may open files by relative paths."""
         with contextlib.suppress(OSError):  # a cluster's other hosts need not have it
             os.chdir(self.folder)
 
-    @property
-    def studies(self) -> list[Study]:
-        return [point.study for point in self.study_file.points]
-
 
 def make_job(
-    study_file: StudyFile, out: str | Path | None, options: Options, code: dict[str, Code]
+    file: StudyFile, out: str | Path | None, options: Options, code: dict[str, Code]
 ) -> Job:
     """Gather the users' files that the study refers to, beside the `code` already at hand."""
-    code = dict(code)
-    for point in study_file.points:
-        names = {"model.name": point.study.model.name, "strategy.name": point.study.strategy.name}
-        for key, name in names.items():
-            if is_reference(name) and name not in code:
-                code[name] = read_code(name, key)
+    references = {
+        value: name
+        for name, key in KEYS.items()
+        if key.kind == "code"
+        for point in file.points
+        if is_reference(value := point.study.value(name)) and value not in code
+    }
     # With real nodes the path is another host's, and means nothing here.
     where = str(Path(out).expanduser().absolute() if out and not options.superlink else out or "")
-    return Job(study_file=study_file, code=code, out=where, options=options)
+    code = code | read_code(references)
+    job = Job(study_file=file, code=code, warnings=[], out=where, options=options)
+    if options.superlink:
+        job = job.with_studies(lambda study: study.changed(data={"source": ON_NODES}))
+    return job.model_copy(update={"warnings": unused(file, job.studies)})

@@ -31,6 +31,12 @@ PRIVATE = replace(
     only_with("privacy.level", "record", "client"),
     needs='privacy.level = "record" or "client". As it is, THIS STUDY HAS NO PRIVACY AT ALL',
 )
+OUR_STEPS = Key(
+    applies=lambda study: (
+        not is_reference(study.method.name) or (type(study.adapt) is int and study.adapt > 0)
+    ),
+    needs="a built-in method.name. Your own function takes its own steps",
+)
 
 
 class PopulationKeys(Section):
@@ -93,7 +99,19 @@ class DesignKeys(Section):
 
 class ModelKeys(Section):
     name: Annotated[str, Key("code")] = "mlp"
-    hidden: Annotated[list[Count], only_with("model.name", "mlp")] = [64]
+    hidden: Annotated[list[Count], only_with("model.name", "mlp", "char-lstm")] = [64]
+    options: dict[str, JsonValue] = {}
+    losses: Annotated[str | None, Key("code")] = None
+    personal: list[str] = []
+
+
+class OptimizerKeys(Section):
+    name: Annotated[str, replace(OUR_STEPS, kind="code")] = "SGD"
+    options: Annotated[dict[str, JsonValue], OUR_STEPS] = {}
+
+
+class MethodKeys(Section):
+    name: Annotated[str, Key("code")] = "sgd"
     options: dict[str, JsonValue] = {}
 
 
@@ -111,17 +129,15 @@ class TrainKeys(Section):
     lr_decay_every: Annotated[
         Count, Key(applies=lambda study: study.train.lr_decay < 1, needs="a train.lr_decay below 1")
     ] = 1
+    clip: Annotated[Positive | None, OUR_STEPS] = None
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     centralized: bool = False
     augment: Annotated[bool, only_with("model.name", "cifar-cnn")] = True
     precision: Annotated[
         Literal["float32", "bfloat16"],
         Key(
-            applies=lambda study: (
-                study.train.precision == "float32"
-                or (study.privacy.level != "record" and study.model.name not in ("linear", "mlp"))
-            ),
-            needs="a model other than `linear` and `mlp`, and no record-level privacy",
+            applies=lambda study: study.train.precision == "float32" or study.autocasts,
+            needs="a built-in method, a model other than linear and mlp, and no record privacy",
         ),
     ] = "float32"
     diverged_above: Annotated[float, Field(gt=1), Key(identity=False)] = 10.0
@@ -147,11 +163,17 @@ class PrivacyKeys(Section):
 class EvaluateKeys(Section):
     count: Count = 10
     loss_range: Annotated[Pair | None, Key(identity=False)] = None
+    ranges: Annotated[dict[str, Pair], Key(identity=False)] = {}
+    adapt: Annotated[Annotated[int, Field(ge=0)] | str | None, Key("code")] = None
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
-        if self.loss_range and self.loss_range[0] >= self.loss_range[1]:
-            raise ValueError("evaluate.loss_range is [lowest, highest]")
+        ranges = {f"ranges.{name}": pair for name, pair in self.ranges.items()}
+        for name, pair in {"loss_range": self.loss_range, **ranges}.items():
+            if pair and pair[0] >= pair[1]:
+                raise ValueError(f"evaluate.{name} is [lowest, highest]")
+        if isinstance(self.adapt, str) and not is_reference(self.adapt):
+            raise ValueError("evaluate.adapt is a number of epochs, or file.py:function")
         return self
 
 
@@ -163,6 +185,8 @@ class Study(Section):
     population: PopulationKeys
     design: DesignKeys
     model: ModelKeys = ModelKeys()
+    optimizer: OptimizerKeys = OptimizerKeys()
+    method: MethodKeys = MethodKeys()
     strategy: StrategyKeys = StrategyKeys()
     train: TrainKeys = TrainKeys()
     privacy: PrivacyKeys = PrivacyKeys()
@@ -195,7 +219,31 @@ class Study(Section):
             self.train.centralized or not self.design.is_supersample
         ):
             raise ValueError("privacy.level needs a federated run on a supersample")
+        if self.privacy.level == "record" and self.method.name != "sgd":
+            raise ValueError(
+                'privacy.level = "record" clips and noises each step itself, which it cannot do '
+                'inside another method.name. Use [optimizer] and model.losses, or level = "client".'
+            )
+        if self.model.personal and self.train.centralized:
+            raise ValueError("model.personal needs clients, and train.centralized pools them")
         return self
+
+    @property
+    def adapt(self) -> int | str:
+        """How a client adapts before it is scored: for so many epochs, or by a user's function."""
+        if self.evaluate.adapt is not None:
+            return self.evaluate.adapt
+        return self.train.epochs if self.model.personal else 0
+
+    @property
+    def autocasts(self) -> bool:
+        dense = self.model.name in ("linear", "mlp")
+        exact = dense or self.privacy.level == "record" or is_reference(self.method.name)
+        return self.train.precision == "bfloat16" and not exact
+
+    @property
+    def scored(self) -> Literal["shared", "personal", "adapted"]:
+        return "adapted" if self.adapt else "personal" if self.model.personal else "shared"
 
     @property
     def evaluated_rounds(self) -> list[int]:
@@ -206,6 +254,11 @@ class Study(Section):
     def value(self, key: str) -> Any:
         """A dotted key's value, as the study file would have it."""
         return dig(self.model_dump(include={key.partition(".")[0]}), key)
+
+    def changed(self, **sections: dict[str, Any]) -> Self:
+        """A copy with some keys of some sections replaced, unchecked."""
+        new = {name: getattr(self, name).model_copy(update=own) for name, own in sections.items()}
+        return self.model_copy(update=new)
 
 
 def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Key]]:
@@ -229,7 +282,7 @@ class Point(Section):
 
 
 class Panel(Section):
-    """One `[[sweep]]` table: the keys that it varies, and its points by position."""
+    """Some keys with their points by position, such as those that a `[[sweep]]` table varies."""
 
     keys: list[str]
     points: list[int]

@@ -20,6 +20,7 @@ class Purpose(IntEnum):
     SCALING = 9
     PARTITION = 10
     SOURCE = 11
+    ADAPTATION = 12
 
 
 def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

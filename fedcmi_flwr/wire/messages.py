@@ -1,4 +1,4 @@
-"""Orders and answers as the contents of Flower messages.
+"""Requests and replies as the contents of Flower messages.
 
 A message's arrays travel end to end in one Flower Array. Hundreds of small ones would cost more
 to build than their runs do to train, and real nodes upload each on its own.
@@ -6,55 +6,52 @@ to build than their runs do to train, and real nodes upload each on its own.
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
-from numpy.typing import NDArray
 
-from fedcmi_flwr.wire.requests import Reply, Request
-
-
-def to_array(values: NDArray[Any]) -> Array:
-    # Raw bytes are read back as a view, where Flower's own format is parsed and copied.
-    return Array(values.dtype.str, values.shape, "raw", values.tobytes())
+from fedcmi_flwr.wire.requests import Reply, Request, Setup
 
 
-def from_array(array: Array) -> NDArray[Any]:
-    return np.frombuffer(array.data, array.dtype).reshape(array.shape)
+def pack(parts: Sequence[Request | Reply]) -> RecordDict:
+    chunks: list[bytes | memoryview] = []
+
+    def spell(value: Any) -> Any:
+        """What JSON lacks. Its bytes go aside, each padded so that the next is aligned."""
+        if isinstance(value, Request | Reply | Setup):
+            return vars(value)
+        array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
+        chunks.extend([array.ravel().data, bytes(-array.nbytes % 8)])
+        return {"": ["bytes" if isinstance(value, bytes) else array.dtype.str, array.shape]}
+
+    text = json.dumps(parts, default=spell)
+    data = b"".join(chunks)
+    arrays = ArrayRecord({"bytes": Array("uint8", (len(data),), "raw", data)})
+    return RecordDict({"parts": ConfigRecord({"json": text}), "arrays": arrays})
 
 
-def pack_orders(orders: list[Request], header: dict[str, str]) -> RecordDict:
-    fields = [{k: v for k, v in vars(order).items() if k != "weights"} for order in orders]
-    content = pack_arrays([{"weights": order.weights} for order in orders])
-    content["config"] = ConfigRecord({**header, "orders": json.dumps(fields)})
-    return content
+def unpack_requests(content: RecordDict) -> list[Request]:
+    return [Request(setup=Setup(**own.pop("setup")), **own) for own in _unpack(content)]
 
 
-def unpack_orders(content: RecordDict) -> list[Request]:
-    fields = json.loads(str(content.config_records["config"]["orders"]))
-    pairs = zip(fields, unpack_arrays(content), strict=True)
-    return [Request(**own, weights=arrays["weights"]) for own, arrays in pairs]
+def unpack_replies(content: RecordDict) -> list[Reply]:
+    return [Reply(**own) for own in _unpack(content)]
 
 
-def pack_arrays(parts: list[Reply]) -> RecordDict:
-    layout = [{name: (a.dtype.str, a.shape) for name, a in part.items()} for part in parts]
-    data = b"".join(a.ravel().data for part in parts for a in part.values())
-    return RecordDict(
-        {
-            "layout": ConfigRecord({"tables": json.dumps(layout)}),
-            "arrays": ArrayRecord({"bytes": Array("uint8", (len(data),), "raw", data)}),
-        }
-    )
-
-
-def unpack_arrays(content: RecordDict) -> list[Reply]:
+def _unpack(content: RecordDict) -> list[dict[str, Any]]:
+    """Arrays come back as views of the message, where Flower's own format is parsed and copied."""
     data, offset = content.array_records["arrays"]["bytes"].data, 0
-    parts: list[Reply] = []
-    for layout in json.loads(str(content.config_records["layout"]["tables"])):
-        parts.append({})
-        for name, (dtype, shape) in layout.items():
-            values = np.frombuffer(data, dtype, math.prod(shape), offset)
-            parts[-1][name] = values.reshape(shape)
-            offset += values.nbytes
-    return parts
+
+    def read(keys: dict[str, Any]) -> Any:
+        nonlocal offset
+        if list(keys) != [""]:
+            return keys
+        dtype, shape = keys[""]
+        values = np.frombuffer(data, "u1" if dtype == "bytes" else dtype, math.prod(shape), offset)
+        offset += values.nbytes + -values.nbytes % 8
+        return values.tobytes() if dtype == "bytes" else values.reshape(shape)
+
+    parts = json.loads(str(content.config_records["parts"]["json"]), object_hook=read)
+    return [own | {"by_seat": {int(k): v for k, v in own["by_seat"].items()}} for own in parts]

@@ -1,34 +1,70 @@
-"""What the server asks of the clients, and what they answer."""
+"""What the server asks of the clients, and what they reply."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float32]
+Arrays = Mapping[str, NDArray[Any]]
 Reduce = Literal["sum", "each"]
 
-# Training answers with
-#   "loss" [seats]: the received model's loss on each seat's first batch;
-#   "update": the change in weights, [seats, weights] under `each`, and under `sum` one row, the sum
-#             weighted by the seats' training records;
-#   "finite" []: false if training diverged, in which case the others are zeros.
-# Evaluation answers with "finite", "record" and each loss by name, the seats' records in order.
-Reply = dict[str, NDArray[Any]]
+
+@dataclass(frozen=True)
+class Setup:
+    """What the server found of a run's data and model. A node that finds otherwise refuses."""
+
+    data: str  # the digest of its population
+    fingerprint: list[float] = field(default_factory=list)
+    draw: int = 0  # whose model has the run's frozen weights
+    moving: list[str] = field(default_factory=list)  # see `Layout.of`
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """The tasks of some seats of one run in one round, all starting from the same weights."""
+    """The tasks of some seats of one run in one round, all starting from the same weights.
+
+    Args:
+        shared: For all the seats: "weights", "received.NAME", and in evaluation "personal", the
+            participants' mean.
+        by_seat: For each seat that has any: "personal" and "state.NAME".
+        config: What the strategy sent.
+        reduce: Whether to reply with each seat's update, or with their sum weighted by size.
+        partial: Other nodes have the rest of the run, so a sum must come back as float64.
+
+    Example:
+        Request(0, 3, 1, seats=[0, 3], setup=setup, shared={"weights": w}, config={"lr": 0.1})
+    """
 
     point: int
     run: int
     round: int
     seats: list[int]
-    weights: Vector
+    setup: Setup
+    shared: Arrays
+    by_seat: Mapping[int, Arrays] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)
     reduce: Reduce = "sum"
-    lr: float | None = None  # a strategy's own, in place of train.lr
-    proximal_mu: float = 0.0
-    # Other nodes have the rest of the run's seats, so a sum must come back unrounded, as float64.
     partial: bool = False
+
+    @property
+    def weights(self) -> Vector:
+        return self.shared["weights"]
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    """
+    Args:
+        arrays: After training, "update" (the change in weights: a row for each seat, or one for
+            their sum) and "loss" (for each seat, the received model's on its first batch). After
+            evaluation, "record" and "loss.NAME", with the seats' records in order.
+        by_seat: "personal", "state.NAME" and "send.NAME".
+        finite: False if the run overflowed, in which case the arrays are zeros.
+    """
+
+    arrays: Arrays
+    by_seat: Mapping[int, Arrays] = field(default_factory=dict)
+    finite: bool = True

@@ -1,16 +1,10 @@
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 from opacus.accountants import RDPAccountant
-from studies import job, play, stack, train, weights
-from torch import nn
+from studies import Stack, job, train, weights
 
-from fedcmi_flwr import InputError
-from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.engines.accounting import account
 from fedcmi_flwr.theory.privacy import limits
-from fedcmi_flwr.wire.messages import from_array
 
 ONE_STEP = {"train.epochs": 1, "train.lr": 1.0, "model.name": "linear"}
 
@@ -20,7 +14,7 @@ def private(level, noise, clip, **more):
 
 
 def change(keys):
-    return weights(keys) - np.stack([from_array(array) for array in stack(keys)[1].values()])
+    return weights(keys) - Stack(keys).weights
 
 
 @pytest.mark.parametrize("level", ["record", "client"])
@@ -50,10 +44,9 @@ def test_the_ledger_holds_the_guarantee_composed_over_all_steps():
     assert facts("b", private("client", 4.0, 1.0) | two_epochs)["mu"] == pytest.approx(3**0.5 / 2)
 
 
-def guarantee(keys, model=None):
+def guarantee(keys):
     (study,) = job(keys).studies
-    facts = account(study, model or nn.Linear(5, 2), Schema((5,), 2, ("a", "b"), (), "float32"))
-    return limits(facts, samples=study.population.samples)
+    return limits(account(study), samples=study.population.samples)
 
 
 @pytest.mark.parametrize("noise", [1.0, 4.0])
@@ -75,42 +68,11 @@ def test_poisson_batches_are_never_worse_than_as_many_full_steps(noise, delta):
     assert sampled.delta == delta
 
 
-class Centres(nn.Module):
-    def forward(self, x):
-        return x - x.mean(dim=0)
-
-
-class AlwaysEval(nn.BatchNorm1d):
-    def train(self, mode=True):
-        return super().train(False)
-
-
-@pytest.mark.parametrize(
-    ("layer", "mixes"),
-    [
-        (nn.BatchNorm1d(5, affine=False), True),
-        (nn.BatchNorm1d(5).requires_grad_(False), True),
-        (Centres(), True),
-        (AlwaysEval(5, affine=False), False),
-        (nn.Dropout(), False),
-        (nn.Sequential(nn.Linear(5, 50), nn.RReLU(), nn.Linear(50, 5), nn.RReLU()), False),
-        (nn.LayerNorm(5), False),
-    ],
-)
-def test_a_model_that_mixes_a_batchs_records_gets_no_epsilon(layer, mixes):
-    refusal = pytest.raises(InputError, match="rest of the batch") if mixes else nullcontext()
-    with refusal:
-        assert guarantee(private("record", 1.0, 1.0), nn.Sequential(layer, nn.Linear(5, 2))).epsilon
-
-
 def test_a_strategy_does_not_see_the_unnoised_loss():
-    strategy, arrays, grid, _ = stack(private("record", 1.0, 1.0) | {"strategy.name": "FedAvg"})
+    stack = Stack(private("record", 1.0, 1.0) | {"strategy.name": "FedAvg"})
     seen = []
-    strategy.members[0].aggregator._strategy.train_metrics_aggr_fn = lambda got, _: seen.extend(got)
-    play(strategy, arrays, grid)
+    stack.runs[0].aggregator._kept["strategy"].train_metrics_aggr_fn = lambda got, _: seen.extend(
+        got
+    )
+    stack.play()
     assert {reply["metrics"]["train_loss"] for reply in seen} == {1.0}
-
-
-def test_a_layer_that_opacus_cannot_wrap_is_refused_before_training():
-    with pytest.raises(InputError, match="Opacus cannot train this model"):
-        guarantee(private("record", 1.0, 1.0), nn.utils.spectral_norm(nn.Linear(5, 2)))

@@ -3,22 +3,21 @@
 import numpy as np
 import pytest
 import torch
-from flwr.app import ConfigRecord
-from studies import MODELS, job, losses, play, stack, train, weights, write_clients, write_images
+from studies import MODELS, Stack, job, losses, train, weights, write_clients, write_images
 from torch import nn
 
 import fedcmi_flwr
 from fedcmi_flwr import RunError
 from fedcmi_flwr.clients.augment import augment
+from fedcmi_flwr.clients.methods.local import epoch
 from fedcmi_flwr.clients.trainers.batched import BatchedTrainer
-from fedcmi_flwr.clients.trainers.group import batches
 from fedcmi_flwr.clients.trainers.sequential import SequentialTrainer
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.ledger import Role
 from fedcmi_flwr.models.builtin import build
 from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.study.keys import ModelKeys, TrainKeys
-from fedcmi_flwr.wire.messages import from_array, unpack_orders
+from fedcmi_flwr.wire.messages import unpack_requests
 
 PROX = {"strategy.name": "FedProx", "strategy.options": {"proximal_mu": 0.7}}
 MINI = {"train.batch_size": 4, "population.samples": 9}
@@ -30,18 +29,19 @@ def close(one, other, tolerance=1e-5):
 
 
 def by_reference(keys):
-    strategy, arrays, grid, site = stack(keys, device="cpu")
-    worker = site.host.worker(0)
+    stack = Stack(keys, device="cpu")
+    worker = stack.worker
     assert isinstance(worker.trainer, BatchedTrainer)
-    worker.trainer = SequentialTrainer(worker.study, worker.model, worker.records)
-    return play(strategy, arrays, grid)
+    worker.trainer = SequentialTrainer(
+        worker.study, worker.model, worker.recipe, worker.records, None
+    )
+    return stack.play()
 
 
 def by_hand(keys):
     """One round of textbook FedAvg for run 0, from the records that the ledger says it trained."""
     table = train(keys).run(0, 0).table
-    study, (_, _, _, site) = job(keys).studies[0], stack(keys)
-    data = site.catalog.population(study).dataset
+    study, data = job(keys).studies[0], Stack(keys).dataset
     owners = table.client * (not study.train.centralized)
     total, trained = 0, table.role == Role.TRAIN
     for client in np.unique(owners[trained]):
@@ -92,9 +92,9 @@ def cnn(name, side):
 )
 def test_batched_convolutions_match_the_reference(name, side, more, vectorize):
     keys = cnn(name, side) | more
-    strategy, arrays, grid, site = stack(keys)
-    site.host.worker(0).trainer.vectorize = vectorize
-    close(play(strategy, arrays, grid), by_reference(keys))
+    stack = Stack(keys)
+    stack.worker.trainer.vectorize = vectorize
+    close(stack.play(), by_reference(keys))
 
 
 @needs_cuda
@@ -123,8 +123,8 @@ def test_an_own_model_matches_the_same_built_in():
 
 
 def test_running_out_of_memory_only_shrinks_the_groups():
-    strategy, arrays, grid, site = stack()
-    worker, sizes = site.host.worker(0), []
+    stack = Stack()
+    worker, sizes = stack.worker, []
     trainer = worker.trainer
 
     def small_device(group):
@@ -134,19 +134,19 @@ def test_running_out_of_memory_only_shrinks_the_groups():
         return trainer(group)
 
     worker.trainer = small_device
-    close(play(strategy, arrays, grid), weights())
+    close(stack.play(), weights())
     assert (sizes[0], max(sizes[-4:])) == (8, 2)
 
 
 def test_running_out_of_memory_on_one_task_is_an_error():
-    strategy, arrays, grid, site = stack()
+    stack = Stack()
 
     def tiny_device(group):
         raise torch.OutOfMemoryError
 
-    site.host.worker(0).trainer = tiny_device
+    stack.worker.trainer = tiny_device
     with pytest.raises(RunError, match="OutOfMemoryError"):
-        play(strategy, arrays, grid)
+        stack.play()
 
 
 def test_bfloat16_is_close_but_not_the_default():
@@ -161,32 +161,28 @@ def test_bfloat16_is_close_but_not_the_default():
 def test_only_training_records_reach_the_weights(role, model):
     keys = {"design.runs": 1, "model.name": model}
     table = train(keys).run(0, 0).table
-    strategy, arrays, grid, site = stack(keys)
+    stack = Stack(keys)
     rows = table.record[table.role == role]
-    site.catalog.population(site.job.studies[0]).dataset.x[
-        rows[:1] if role == Role.TRAIN else rows
-    ] += 1
-    unchanged = np.array_equal(play(strategy, arrays, grid, 3), weights(keys, rounds=3))
+    stack.dataset.x[rows[:1] if role == Role.TRAIN else rows] += 1
+    unchanged = np.array_equal(stack.play(3), weights(keys, rounds=3))
     assert unchanged == (role != Role.TRAIN)
 
 
 def test_clients_that_v_leaves_out_report_losses_and_never_train():
-    strategy, arrays, grid, _ = stack({"design.runs": 1})
+    stack = Stack({"design.runs": 1})
 
-    def seats(configure):
-        (message,) = configure(3, arrays, ConfigRecord(), grid)
-        return unpack_orders(message.content)[0].seats
+    def seats(phase):
+        (message,) = stack.messages(phase, 3)
+        return unpack_requests(message.content)[0].seats
 
-    assert seats(strategy.configure_train) == [
-        *np.flatnonzero(strategy.members[0].roster.takes_part)
-    ]
-    assert seats(strategy.configure_evaluate) == [*range(8)]
+    assert seats("train") == [*np.flatnonzero(stack.runs[0].seats.takes_part)]
+    assert seats("evaluate") == [*range(8)]
 
 
 def test_stored_losses_are_those_of_the_trained_model():
-    strategy, arrays, grid, site = stack()
-    model, data = site.host.worker(0).model, site.host.worker(0).population.dataset
-    final = torch.tensor(play(strategy, arrays, grid, 3)[1])
+    stack = Stack()
+    model, data = stack.worker.model.module, stack.dataset
+    final = torch.tensor(stack.play(3)[1])
     nn.utils.vector_to_parameters(final, model.parameters())
     run = train().run(0, 1)
     outputs = model(torch.tensor(data.x[run.table.record])).detach()
@@ -198,10 +194,9 @@ def test_stored_losses_are_those_of_the_trained_model():
 
 
 def test_reply_order_does_not_matter():
-    strategy, arrays, grid, _ = stack(nodes=5)
-    replies = grid.send_and_receive(strategy.configure_train(1, arrays, ConfigRecord(), grid))
-    one, other = (strategy.aggregate_train(1, own)[0] for own in (replies, replies[::-1]))
-    assert np.array_equal(from_array(one["0/0"]), from_array(other["0/0"]))
+    stack = Stack(nodes=5)
+    stack.strategy.aggregate_train(1, stack.grid.send_and_receive(stack.messages())[::-1])
+    assert np.array_equal(stack.weights, weights(nodes=5))
 
 
 def test_results_depend_on_no_global_generator_and_no_stack_size():
@@ -216,7 +211,7 @@ def test_results_depend_on_no_global_generator_and_no_stack_size():
 
 def test_a_last_batch_of_one_joins_the_one_before():
     def sizes(size, batch):
-        own = batches(TrainKeys(epochs=1, batch_size=batch), size, np.random.default_rng(0))
+        own = epoch(TrainKeys(epochs=1, batch_size=batch), size, np.random.default_rng(0))
         assert sorted(np.concatenate(own)) == [*range(size)]
         return [len(part) for part in own]
 
@@ -230,7 +225,10 @@ def test_a_last_batch_of_one_joins_the_one_before():
 
 def test_the_papers_networks_have_its_sizes():
     def size(name, shape):
-        return sum(p.numel() for p in build(ModelKeys(name=name), shape, 10).parameters())
+        return sum(
+            p.numel()
+            for p in build(ModelKeys(name=name), Schema(shape, 10, None, (), "uint8")).parameters()
+        )
 
     assert size("mnist-cnn", (1, 28, 28)) == 1_663_370
     assert size("cifar-cnn", (3, 32, 32)) == 1_068_298
@@ -281,9 +279,9 @@ def test_one_shot_averaging_matches_its_closed_forms():
 
 @pytest.mark.parametrize("fraction", [1.0, 0.5])
 def test_a_node_keeps_no_more_after_many_rounds_than_after_one(fraction):
-    strategy, arrays, grid, site = stack({"train.fraction": fraction})
+    stack = Stack({"train.fraction": fraction})
     kept = []
     for rounds in (1, 20):
-        play(strategy, arrays, grid, rounds)
-        kept.append(len(site.host.worker(0).trainer.cache._values))
+        stack.play(rounds)
+        kept.append(len(stack.worker.trainer.cache._values))
     assert kept[0] == kept[1] == (fraction == 1)

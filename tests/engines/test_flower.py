@@ -120,7 +120,7 @@ def test_a_killed_study_resumes_to_the_same_losses_and_leaves_no_process(victims
 def test_a_failure_in_an_actor_gives_its_cause_and_actors_get_their_gpu_fraction(monkeypatch):
     # Ray only counts GPUs, so it will hand out one that is not there.
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    with pytest.raises(RunError, match=r"simulated node \d+ failed: out of cheese with GPU 0\.5"):
+    with pytest.raises(RunError, match=r"simulated node \d+ failed: .*cheese with GPU 0\.5"):
         train({"model.name": f"{MODELS}:FailsOnData"}, engine="flower", gpus_per_client=0.5)
 
 

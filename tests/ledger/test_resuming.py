@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, Error, Message
-from studies import SMALL, losses, stack, train, write_clients
+from flwr.app import Error, Message
+from studies import SMALL, Stack, losses, train, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
 from fedcmi_flwr.ledger import Ledger, LedgerWriter
 from fedcmi_flwr.strategies.exchange import exchange
-from fedcmi_flwr.wire.messages import pack_arrays, unpack_arrays
+from fedcmi_flwr.wire.messages import pack, unpack_replies
 
 KEYS = {"sweep": [{"train.rounds": [2, 6]}], "train.batch_size": 3}
 
@@ -39,14 +39,6 @@ def test_a_stopped_study_goes_on_to_the_same_losses(stop):
     assert next(event.text for event in events if event.kind == "progress") == f"round {stop}"
     assert np.array_equal(losses(ledger), losses(train(KEYS, "unbroken")))
     assert not Path("ledger/checkpoint.npz").exists()
-
-
-def test_a_foreign_strategy_starts_over():
-    keys = KEYS | {"strategy": {"name": "FedAvgM", "options": {"server_momentum": 0.9}}}
-    stop_at(4, keys)
-    ledger, events = resume(keys)
-    assert next(event.text for event in events if event.kind == "progress") == "round 1"
-    assert np.array_equal(losses(ledger), losses(train(keys, "unbroken")))
 
 
 def test_a_moved_ledger_with_moved_data_takes_more_runs():
@@ -133,20 +125,20 @@ def test_divergence_is_stored_as_such_and_other_points_go_on(rate, reason):
     [
         ("train", "update", lambda a: a * np.nan, "NaN or infinity in update"),
         ("train", "update", lambda a: a[:, 1:], "update of shape"),
-        ("evaluate", "error", lambda a: a + 2, "error out of range"),
-        ("evaluate", "cross_entropy", lambda a: -a, "cross_entropy out of range"),
+        ("evaluate", "loss.error", lambda a: a + 2, "error out of range"),
+        ("evaluate", "loss.cross_entropy", lambda a: -a, "cross_entropy out of range"),
         ("evaluate", "record", lambda a: a[1:], "record of shape"),
     ],
 )
 def test_a_bad_reply_names_its_node(phase, name, spoil, message):
-    strategy, arrays, grid, _ = stack(nodes=2)
-    sent = getattr(strategy, f"configure_{phase}")(3, arrays, ConfigRecord(), grid)
-    replies = grid.send_and_receive(sent)
-    answers = unpack_arrays(replies[1].content)
-    answers[0][name] = spoil(answers[0][name])
-    replies[1].content = pack_arrays(answers)
+    stack = Stack(nodes=2)
+    sent = stack.messages(phase, 3)
+    replies = stack.grid.send_and_receive(sent)
+    answers = unpack_replies(replies[1].content)
+    answers[0].arrays[name] = spoil(answers[0].arrays[name])
+    replies[1].content = pack(answers)
     with pytest.raises(RunError, match=f"node 3 sent a bad reply: {message}"):
-        getattr(strategy, f"aggregate_{phase}")(3, replies)
+        getattr(stack.strategy, f"aggregate_{phase}")(3, replies)
 
 
 @pytest.mark.parametrize(
@@ -160,8 +152,8 @@ def test_a_bad_reply_names_its_node(phase, name, spoil, message):
     ],
 )
 def test_a_missing_reply_is_retried_or_stops_the_study(codes, message):
-    strategy, arrays, grid, _ = stack(nodes=2)
-    deliver, codes = grid.send_and_receive, list(codes)
+    stack = Stack(nodes=2)
+    deliver, codes = stack.grid.send_and_receive, list(codes)
 
     def flaky(messages, timeout):
         replies = deliver(messages)
@@ -171,17 +163,17 @@ def test_a_missing_reply_is_retried_or_stops_the_study(codes, message):
                 replies.append(Message(Error(code, "gone"), reply_to=messages[-1]))
         return replies
 
-    grid.send_and_receive = flaky
-    sent = strategy.configure_train(1, arrays, ConfigRecord(), grid)
+    stack.grid.send_and_receive = flaky
+    sent = stack.messages()
     if message is None:
-        assert len(exchange(grid, sent, strategy.placement.name, 1)) == 2
+        assert len(exchange(stack.grid, sent, stack.strategy.placement.name, 1)) == 2
     else:
         with pytest.raises(RunError, match=f"node 3 .*{message}"):
-            exchange(grid, sent, strategy.placement.name, 1)
+            exchange(stack.grid, sent, stack.strategy.placement.name, 1)
 
 
 def test_the_strategy_itself_never_averages_without_a_node():
-    strategy, arrays, grid, _ = stack(nodes=2)
-    replies = grid.send_and_receive(strategy.configure_train(1, arrays, ConfigRecord(), grid))
+    stack = Stack(nodes=2)
+    replies = stack.grid.send_and_receive(stack.messages())
     with pytest.raises(RunError, match="node 3 gave no answer"):
-        strategy.aggregate_train(1, replies[:1])
+        stack.strategy.aggregate_train(1, replies[:1])

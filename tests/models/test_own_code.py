@@ -13,15 +13,14 @@ import numpy as np
 import own_models
 import pytest
 import torch
-from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import FedProx
-from studies import MODELS, SMALL, losses, play, stack, train, weights
+from studies import MODELS, SMALL, Stack, losses, train, weights
 
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
+from fedcmi_flwr.strategies.selected import plain_request
 from fedcmi_flwr.study.code import pack_code
-from fedcmi_flwr.wire.messages import from_array, unpack_arrays
-from fedcmi_flwr.wire.requests import Request
+from fedcmi_flwr.wire.messages import unpack_replies
 
 STATEFUL = {"model.name": f"{MODELS}:Stateful"}
 
@@ -32,10 +31,10 @@ def named(name, **options):
 
 def clients_weights():
     """Run 0's start, and where each of its clients takes it in round 1."""
-    strategy, arrays, grid, _ = stack(named("FedMedian"))
-    (reply,) = grid.send_and_receive(strategy.configure_train(1, arrays, ConfigRecord(), grid))
-    start = from_array(arrays["0/0"])
-    return start, start + unpack_arrays(reply.content)[0]["update"]
+    stack = Stack(named("FedMedian"))
+    (reply,) = stack.grid.send_and_receive(stack.messages())
+    start = stack.weights[0]
+    return start, start + unpack_replies(reply.content)[0].arrays["update"]
 
 
 def test_fedmedian_takes_the_median():
@@ -60,11 +59,11 @@ def test_fedprox_holds_clients_near_the_server():
 
 
 def state_after(keys):
-    strategy, arrays, grid, site = stack(keys)
-    worker, states = site.host.worker(0), []
-    for vector in (from_array(arrays["0/0"]), play(strategy, arrays, grid, 3)[0]):
-        worker.state.write(torch.tensor(vector))
-        states.append({name: value.clone() for name, value in worker.model.state_dict().items()})
+    stack = Stack(keys)
+    states = []
+    for vector in (stack.weights[0], stack.play(3)[0]):
+        with stack.worker.model.task(torch.tensor(vector), None, 0) as model:
+            states.append(copy.deepcopy(model.state_dict()))
     return states
 
 
@@ -122,12 +121,12 @@ def test_a_strategy_repeats_and_leaves_the_global_generators_alone(keys):
         ({"model.name": "missing:build"}, "No module named 'missing'"),
         ({"model.name": f"{MODELS}:missing"}, "no attribute 'missing'"),
         ({"model.name": f"{MODELS}:not_a_model"}, "returned str"),
-        ({"model.name": f"{MODELS}:wrong_inputs"}, r"fails on a float32 batch of shape \(2, 64\)"),
-        ({"model.name": f"{MODELS}:wrong_outputs"}, r"gives \(2, 11\)"),
+        ({"model.name": f"{MODELS}:wrong_inputs"}, r"fails on a float32 batch of shape \(3, 64\)"),
+        ({"model.name": f"{MODELS}:wrong_outputs"}, r"gives \(3, 11\)"),
         ({"model.name": f"{MODELS}:masked"}, "mask holds NaN, infinity"),
         ({"model.options": {"sizes": (1, 2)}}, "model.options"),
         (STATEFUL | {"train.batch_size": 1}, "more than 1 value per channel"),
-        (STATEFUL | {"privacy.level": "record"}, "Opacus cannot train this model"),
+        (STATEFUL | {"privacy.level": "record"}, "layer `norm`"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_written(keys, message):
@@ -278,10 +277,11 @@ def test_a_strategy_that_never_aggregates_is_no_success():
 
 
 def test_noise_in_evaluation_belongs_to_its_seat():
-    _, arrays, _, site = stack({"model.name": f"{MODELS}:Noisy"})
-    order = Request(0, 0, 1, [0, 1], from_array(arrays["0/0"]))
-    both, second = site.host.evaluate([order, replace(order, seats=[1])])
-    assert np.array_equal(both["cross_entropy"][12:], second["cross_entropy"])
+    stack = Stack({"model.name": f"{MODELS}:Noisy"})
+    request = plain_request(stack.runs[0], 1, [0, 1])
+    replies = stack.node.reply([request, replace(request, seats=[1])], training=False)
+    both, second = (reply.arrays["loss.cross_entropy"] for reply in replies)
+    assert np.array_equal(both[12:], second)
 
 
 def test_a_strategys_log_goes_to_the_ledger(caplog):

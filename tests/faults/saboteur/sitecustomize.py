@@ -11,7 +11,7 @@ ORDERS = Path(os.environ.get("FAULT_FILE", "none"))
 SPOILERS = {
     "nan": ("update", lambda values: values * float("nan")),
     "shape": ("update", lambda values: values[:, 1:]),
-    "range": ("error", lambda values: values + 2),
+    "range": ("loss.error", lambda values: values + 2),
 }
 
 
@@ -25,7 +25,7 @@ def spoil_replies():
     honest = ClientApp.__call__
 
     def call(app, message, context):
-        from fedcmi_flwr.wire.messages import pack_arrays, unpack_arrays
+        from fedcmi_flwr.wire.messages import pack, unpack_replies
 
         if message.metadata.message_type == "query":
             return honest(app, message, context)
@@ -34,10 +34,10 @@ def spoil_replies():
             time.sleep(0.2)
         reply = honest(app, message, context)
         name, spoil = SPOILERS.get(fault(), (None, None))
-        answers = unpack_arrays(reply.content)
-        if name in answers[0]:
-            answers[0][name] = spoil(answers[0][name])
-            reply.content = pack_arrays(answers)
+        answers = unpack_replies(reply.content)
+        if name in answers[0].arrays:
+            answers[0].arrays[name] = spoil(answers[0].arrays[name])
+            reply.content = pack(answers)
         return reply
 
     ClientApp.__call__ = call

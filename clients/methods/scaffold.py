@@ -1,0 +1,32 @@
+"""SCAFFOLD (Karimireddy et al. 2020): correct each step by how this client's gradient differs."""
+
+import torch
+from torch import Tensor
+
+from fedcmi_flwr.clients.methods.local import Local
+from fedcmi_flwr.models.records import Batch
+
+
+def scaffold(local: Local) -> None:
+    """`state` is the client's control variate, and `received` the server's: the mean of all."""
+    sums = {name: torch.zeros_like(own) for name, own in local.parameters.items()}
+    shifts = {
+        name: local.received.get(name, zero) - local.state.get(name, zero)
+        for name, zero in sums.items()
+    }
+    steps = 0
+
+    def backward(batch: Batch) -> Tensor:
+        nonlocal steps
+        steps += 1
+        loss = local.backward(batch)
+        for name, own in local.parameters.items():
+            if own.grad is not None:
+                sums[name] += own.grad
+            own.grad = shifts[name].clone() if own.grad is None else shifts[name] + own.grad
+        return loss
+
+    for batch in local.batches():
+        local.step(backward, batch)
+    # Under SGD the mean gradient is the paper's option II, and it needs no rate to divide by.
+    local.state = local.send = {name: total / steps for name, total in sums.items()}

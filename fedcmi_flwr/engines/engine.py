@@ -1,0 +1,52 @@
+"""Where a study runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from flwr.serverapp import Grid
+
+from fedcmi_flwr.engines.plan import Plan
+from fedcmi_flwr.engines.resuming import open_ledger, unfinished
+from fedcmi_flwr.strategies.loop import Connection, train
+from fedcmi_flwr.study.job import Job
+from fedcmi_flwr.wire.events import Listener
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A finished ledger. If the launcher cannot see its files, the ServerApp says what it holds."""
+
+    path: str
+    host: str = ""  # empty if it can
+    digest: str = ""  # of its manifest
+    table: str = ""
+    divergence: str = ""
+
+
+class Engine(Protocol):
+    """`check` and `launch` run in the launcher, and `connect` wherever the server does.
+
+    Example:
+        class Batch(Simulation):  # then name it in ENGINES, and in `Options.mode`
+            def run(self, plan, catalog, listener):
+                ...  # start a ServerApp somewhere, and hand its events to the listener
+    """
+
+    def check(self, job: Job) -> None:
+        """Refuse options that cannot work, before anything is read or started."""
+
+    def launch(self, job: Job, listener: Listener) -> Outcome:
+        """Train what the job's ledger lacks."""
+
+    def connect(self, given: Any, grid: Grid, listener: Listener) -> tuple[Plan, Connection]:
+        """Wait for the nodes. `given` is what `launch` sent: a plan, or else the job."""
+
+
+def serve(plan: Plan, connection: Connection, listener: Listener) -> Path:
+    """The server's work, on any engine."""
+    with open_ledger(plan, listener) as ledger:
+        train(
+            plan.job, plan.points, ledger, connection, lambda own: unfinished(plan, own), listener
+        )
+    return ledger.path

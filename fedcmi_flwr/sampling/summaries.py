@@ -1,0 +1,62 @@
+"""What a ledger, or a node, needs to know of a population's records without holding any."""
+
+from typing import Any
+
+import numpy as np
+
+from fedcmi_flwr.data.dataset import PADDING
+from fedcmi_flwr.helpers.digests import file_digest
+from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.populations import Population
+from fedcmi_flwr.study.keys import is_embedding_file
+
+PREVIEW_CLIENTS, PREVIEW_RECORDS = 16, 8
+TRIVIAL_DRAWS = 16
+
+
+def digest(population: Population) -> str:
+    """Changes with any file that decides a draw's records."""
+    keys = population.study.population
+    is_file = keys.partition == "semantic" and is_embedding_file(keys.embedding)
+    return population.dataset.hash + (file_digest(keys.embedding) if is_file else "")
+
+
+def preview(population: Population) -> list[dict[str, Any]]:
+    """What the report needs to picture some clients, which is ids and counts but no record."""
+    pool, y = population.pool_info, population.dataset.y
+    if pool.schema.classes is None:
+        return []
+    clients = sampler(population.study).seats(pool, 0).clients[:PREVIEW_CLIENTS]
+    return [
+        {
+            "client": pool.names[client] if pool.names else str(client),
+            "labels": np.bincount(y[rows], minlength=pool.schema.outputs).tolist(),
+            "records": rows[:PREVIEW_RECORDS].tolist(),
+        }
+        for client, rows in zip(clients, population.records(0, range(len(clients))), strict=True)
+    ]
+
+
+def trivial_risks(population: Population) -> dict[str, float]:
+    """By loss, the least risk of a model that ignores its input, on the first draws' records."""
+    study, dataset, design = population.study, population.dataset, sampler(population.study)
+    draws = design.draw(study.design.total_runs - 1) + 1
+    if study.population.is_pool and not study.design.is_supersample:
+        draws = 1  # each has every record
+    seats = range(len(design.seats(population.pool_info, 0)))
+    rows = [
+        own for draw in range(min(draws, TRIVIAL_DRAWS)) for own in population.records(draw, seats)
+    ]
+    y = dataset.y[np.concatenate(rows)]
+    if dataset.task == "regression":
+        return {"squared": float(y.var(axis=0, dtype=np.float64).sum()) * dataset.label_scale**2}
+    if dataset.task == "multi-label":
+        shares = np.stack(
+            [y.mean(axis=0, dtype=np.float64), 1 - y.mean(axis=0, dtype=np.float64)], 1
+        )
+    else:  # each record counts once, however many targets it has
+        y = y.reshape(len(y), -1)
+        weights = (y != PADDING) / (y != PADDING).sum(axis=1, keepdims=True)
+        shares = np.bincount(y.clip(0).ravel(), weights.ravel())[None] / len(y)
+    entropy = -(shares * np.log(np.where(shares > 0, shares, 1))).sum(axis=1)
+    return {"error": float(1 - shares.max(axis=1).mean()), "cross_entropy": float(entropy.mean())}
