@@ -1,6 +1,7 @@
 """Records in memory, whatever they were read from."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +13,9 @@ from numpy.typing import NDArray
 from fedcmi_flwr.study.data_keys import Task as Task
 
 PADDING = -100  # a next-token target that does not count, and torch's default `ignore_index`
+
+# (column, client, count), in the file as it was. The client is "" where the file names none.
+MissingCounts = tuple[tuple[str, str, int], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +40,17 @@ class Dataset:
     warnings: tuple[str, ...] = ()
     # A table's numeric features and regression label by name, until they are standardized:
     # float32 would round a timestamp to two minutes before it could be centred.
+    # Until then a missing value is NaN, here and in x.
     unscaled: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
     task: Task = "classes"
     more: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # further inputs, each [N, ...]
     pixels: bool = False  # x is uint8, and a model gets it as float32 divided by 255
     vocabulary: int | None = None  # how many token ids there are
     batch: tuple[tuple[str, str], ...] = ()  # (a user's key, "x" or "y" or a name in `more`)
+    missing: MissingCounts = ()
+    # What `standardize` did to each column: (mean, sd), so that it holds (value - mean) / sd. A
+    # third number is what stands for a missing value, where that is not this mean.
+    scaling: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if (self.classes is None) == (self.task == "classes"):
@@ -64,6 +73,13 @@ class Dataset:
             unscaled={name: values[rows] for name, values in self.unscaled.items()},
             more={name: array[rows] for name, array in self.more.items()},
         )
+
+    def missing_at(self, client: str) -> MissingCounts:
+        """The counts of missing values, with all records taken for this client's."""
+        totals: Counter[str] = Counter()
+        for column, _, count in self.missing:
+            totals[column] += count
+        return tuple((column, client, count) for column, count in totals.items())
 
     @cached_property
     def hash(self) -> str:

@@ -1,5 +1,6 @@
 """Where records come from: built-in data sets, files, and folders of files."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedcmi_flwr.data import builtin
 from fedcmi_flwr.data.arrays import read_arrays
-from fedcmi_flwr.data.dataset import Dataset, Schema
+from fedcmi_flwr.data.dataset import Dataset, MissingCounts, Schema
 from fedcmi_flwr.data.duplicates import first_copies
 from fedcmi_flwr.data.misreadings import misreadings
 from fedcmi_flwr.data.tokens import alphabet_of
@@ -90,7 +91,7 @@ def _read_folder(folder: Path, data: DataKeys) -> Dataset:
     for file, part in zip(files, parts, strict=True):
         if difference := Schema.of(parts[0]).difference(Schema.of(part)):
             raise InputError(f"{file} does not match {files[0].name}: {difference}")
-    client, warnings = _folder_clients(files, parts, data)
+    client, missing, warnings = _folder_clients(files, parts, data)
     warnings += [warning for part in parts for warning in part.warnings]
     warnings += [warning for file in files for warning in _idle_keys(file, data)]
     if unread := [file.name for file in _files(folder, OTHER_DATA)]:
@@ -103,6 +104,7 @@ def _read_folder(folder: Path, data: DataKeys) -> Dataset:
         x=np.concatenate([part.x for part in parts]),
         y=np.concatenate([part.y for part in parts]),
         client=client,
+        missing=missing,
         more={name: np.concatenate([p.more[name] for p in parts]) for name in parts[0].more},
         unscaled={c: np.concatenate([p.unscaled[c] for p in parts]) for c in parts[0].unscaled},
         warnings=tuple(dict.fromkeys(warnings)),
@@ -111,7 +113,7 @@ def _read_folder(folder: Path, data: DataKeys) -> Dataset:
 
 def _folder_clients(
     files: list[Path], parts: list[Dataset], data: DataKeys
-) -> tuple[NDArray[np.str_], list[str]]:
+) -> tuple[NDArray[np.str_], MissingCounts, list[str]]:
     """Each file is a client, as on real nodes, unless data.client groups the records otherwise."""
     by_file = [np.full(len(part.y), file.stem) for file, part in zip(files, parts, strict=True)]
     by_column = [
@@ -121,13 +123,22 @@ def _folder_clients(
     one_each = all((names == names[0]).all() for names in by_column)
     agree = one_each and len({names[0] for names in by_column}) == len(files)
     if data.client and not agree:
-        return np.concatenate(by_column), []
+        totals: Counter[tuple[str, str]] = Counter()
+        for column, name, count in (entry for part in parts for entry in part.missing):
+            totals[column, name] += count
+        return np.concatenate(by_column), tuple((*key, n) for key, n in totals.items()), []
+    counts = (part.missing_at(file.stem) for file, part in zip(files, parts, strict=True))
+    missing = tuple(entry for own in counts for entry in own)
     if agree or _ignores_client(data):
-        return np.concatenate(by_file), []
-    return np.concatenate(by_file), [
-        "Each file counts as one client, though the column 'client' groups the records otherwise. "
-        'Set data.client = "client" to follow it, or add "client" to data.ignore.'
-    ]
+        return np.concatenate(by_file), missing, []
+    return (
+        np.concatenate(by_file),
+        missing,
+        [
+            "Each file counts as one client, though the column 'client' groups the records otherwise. "
+            'Set data.client = "client" to follow it, or add "client" to data.ignore.'
+        ],
+    )
 
 
 def _ignores_client(data: DataKeys) -> bool:

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fedcmi_flwr.data.dataset import Dataset
-from fedcmi_flwr.data.scaling import is_standardized, standardize, undeclared
+from fedcmi_flwr.data.scaling import is_standardized, known_values, standardize, undeclared
 from fedcmi_flwr.data.sources import lacks_alphabet, load_dataset, load_node
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.sampling.partitions import Rows
@@ -18,6 +19,7 @@ from fedcmi_flwr.study.seeds import Purpose, generator
 
 # Scaling is fitted on one record in ten, kept out of every draw, if that makes enough of them.
 SET_ASIDE_EVERY, SET_ASIDE_LEAST = 10, 30
+FEWEST_KNOWN = 10  # of a column's values among them, when some are missing
 NO_ROWS: Rows = np.empty(0, np.int64)
 
 
@@ -106,12 +108,16 @@ class NodeCatalog(Catalog):
         if missing := sorted(name for name in one_hot if name.casefold() not in declared):
             raise InputError(f"no value may leave a node, so declare data.categories for {missing}")
         _check_scaling(study, dataset)
+        dataset = replace(dataset, missing=dataset.missing_at(self._name))
         if not is_standardized(dataset, study.data):
             return OwnFile(study, dataset, "none", self._name, named)
         if missing := undeclared(dataset, study.data):
+            instead = (
+                "data.standardize = false" if study.data.standardize else 'data.missing = "drop"'
+            )
             raise InputError(
                 f"no one sees all the nodes' records, so declare data.scaling for {missing}, "
-                "or set data.standardize = false"
+                f"or set {instead}"
             )
         scaled = standardize(dataset, study.data, NO_ROWS)
         return OwnFile(study, scaled, "declared", self._name, named)
@@ -133,7 +139,10 @@ def _check_partition(partition: str, dataset: Dataset) -> None:
 
 def _check_scaling(study: Study, dataset: Dataset) -> None:
     if study.data.scaling and not is_standardized(dataset, study.data):
-        raise InputError("data.scaling is for the columns of a table, with data.standardize = true")
+        raise InputError(
+            "data.scaling is for the columns of a table, with data.standardize = true or "
+            'data.missing = "mean"'
+        )
 
 
 def _by_client(owner: np.ndarray | None, study: Study) -> dict[str, Rows]:
@@ -148,10 +157,10 @@ def _by_client(owner: np.ndarray | None, study: Study) -> dict[str, Rows]:
 
 
 def _plan_scaling(study: Study, dataset: Dataset, groups: dict[str, Rows]) -> tuple[Scaling, Rows]:
-    """How a table is scaled, and the records that are set aside to fit that."""
+    """How a table is scaled and filled in, and the records that are set aside to fit that."""
     if not is_standardized(dataset, study.data):
         return "none", NO_ROWS
-    if not undeclared(dataset, study.data):
+    if not (fitted := undeclared(dataset, study.data)):
         return "declared", NO_ROWS
     population = study.population
     if population.partition == "semantic" or (
@@ -166,4 +175,6 @@ def _plan_scaling(study: Study, dataset: Dataset, groups: dict[str, Rows]) -> tu
         spare = len(rows) - needed if len(rows) >= needed else len(rows)
         aside.append(rng.choice(rows, min(len(rows) // SET_ASIDE_EVERY, spare), replace=False))
     rows = np.sort(np.concatenate(aside))
-    return ("set-aside", rows) if len(rows) >= SET_ASIDE_LEAST else ("whole-file", NO_ROWS)
+    known = min(len(known_values(dataset, name, rows)) for name in fitted)
+    enough = len(rows) >= SET_ASIDE_LEAST and known >= FEWEST_KNOWN
+    return ("set-aside", rows) if enough else ("whole-file", NO_ROWS)

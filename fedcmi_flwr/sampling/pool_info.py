@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fedcmi_flwr.data.dataset import Schema
+from fedcmi_flwr.data.dataset import MissingCounts, Schema
 
 Sampling = Literal["independent", "dependent", "pool"]
 Scaling = Literal["none", "declared", "set-aside", "whole-file"]
@@ -20,3 +20,8 @@ class PoolInfo:
     sizes: tuple[int, ...] = ()
     left_out: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    missing: MissingCounts = ()
+
+    def __post_init__(self) -> None:
+        # From a real node the counts come through JSON, as lists.
+        object.__setattr__(self, "missing", tuple(map(tuple, self.missing)))

@@ -18,6 +18,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 CHARACTERS = "characters"
 
 Task = Literal["classes", "regression", "multi-label", "next-token", "unlabelled"]
+Marks = list[int | float | str]
 
 
 def is_tokenizer_name(tokenizer: str) -> bool:
@@ -87,6 +88,8 @@ class DataKeys(Section):
     features: Annotated[list[str] | None, FEATURES] = None
     ignore: Annotated[list[str], TABLES] = []
     categories: Annotated[dict[str, list[str] | list[int]], FEATURES] = {}
+    missing: Annotated[Literal["refuse", "drop", "mean"], _in_the_hash(TABLES)] = "refuse"
+    missing_values: Annotated[dict[str, Marks] | Marks, _in_the_hash(TABLES)] = []
     standardize: Annotated[bool, TABLES] = True
     scaling: Annotated[dict[str, Pair], TABLES] = {}
     separator: Annotated[str | None, _in_the_hash(DELIMITED)] = None

@@ -1,10 +1,11 @@
 """One column of a table as numbers or as text, by the same rules for every file format."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from fedcmi_flwr.data.labels import FLOAT32_MAX, name_of
 from fedcmi_flwr.errors import InputError
 
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 NUMBER = r"^[+-]?(\d+{mark}?\d*|{mark}\d+)([eE][+-]?\d+)?$"
 # A quantity as a spreadsheet displays it: 1,5  1'234.5  12%  $3  (4.20)  −1.
 DISPLAYED_NUMBER = r"^[-+−('\p{Sc}\p{Z}]*[.,]?\d[\d.,'\p{Z}]*([eE][+-]?\d+)?[-%)\p{Sc}]?$"
@@ -23,7 +24,7 @@ DISPLAYED_NUMBER = r"^[-+−('\p{Sc}\p{Z}]*[.,]?\d[\d.,'\p{Z}]*([eE][+-]?\d+)?[-
 @dataclass(frozen=True, eq=False)
 class Text:
     names: list[str]  # the distinct values, sorted
-    codes: NDArray[np.int64]  # each record's position in `names`
+    codes: NDArray[np.int64]  # each record's position in `names`, or -1 if it has none
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,51 +34,85 @@ class Column:
     rows: NDArray[np.int64]
     decimal: str
     remedy: str  # how else to get past a missing value
+    marks: Sequence[int | float | str] = MISSING  # what stands for a missing value
+    fillable: bool = False  # whether a missing value is let through, as NaN or as the code -1
+
+    def take(self, kept: NDArray[np.bool_]) -> Self:
+        return replace(self, values=self.values.filter(kept), rows=self.rows[kept])
+
+    @cached_property
+    def absent(self) -> NDArray[np.bool_]:
+        """Which records have one of the marks: a number in any spelling, a text in any case."""
+        texts = [mark.strip().lower() for mark in self.marks if isinstance(mark, str)]
+        numbers = [float(mark) for mark in self.marks if not isinstance(mark, str)]
+        numbers += [float(text) for text in texts if re.match(NUMBER.format(mark="[.]"), text)]
+        if self._is_stored_exactly:
+            values = self.values.to_numpy().astype(np.float64)
+            return np.isnan(values) | np.isin(values, numbers)
+        distinct, codes = self._distinct
+        marked = pc.is_in(pc.utf8_lower(distinct), pa.array(texts, pa.string()))
+        found = marked.to_numpy(zero_copy_only=False)
+        if numbers:
+            found = found | np.isin(self._parsed, numbers)
+        return found[codes]
 
     def numbers(self, if_text: str) -> NDArray[np.float64] | None:
         """The values if most are numbers, which then all must be. None for a column of text."""
-        if pa.types.is_integer(self.values.type) or pa.types.is_float64(self.values.type):
+        if self._is_stored_exactly:
             numbers = self.values.to_numpy().astype(np.float64)
         else:
             # Narrower floats come this way too, so that 0.1 is the same number as in a CSV.
-            distinct, codes = self._distinct
-            valid = self._is_number(distinct)[codes]
-            if not valid.all():
-                self._refuse_strays(valid, if_text)
+            numbers = self._parsed[self._distinct[1]]
+            if (strays := np.isnan(numbers) & ~self.absent).any():
+                self._refuse_strays(strays, if_text)
                 return None
-            numbers = _parse(distinct)[codes]
-        self._refuse(np.isnan(numbers), "is missing")
-        self._refuse(np.abs(numbers) > FLOAT32_MAX, "is infinite, or too large for float32")
+        self._refuse_missing(self.absent)
+        numbers[self.absent] = np.nan
+        if (huge := np.abs(numbers) > FLOAT32_MAX).any():
+            raise InputError(
+                f"{self.where}, row {self.rows[huge.argmax()]}: the value is infinite, or too "
+                f"large for float32 ({huge.sum():,} in this column). Correct those rows, or "
+                f"{self.remedy}."
+            )
         return numbers + 0.0  # -0.0 would hash unlike 0.0
 
     def text(self, declared: Sequence[int | str] | None = None) -> Text:
-        """The values as categories. NA and the like are missing values unless declared."""
+        """The values as categories."""
+        self._refuse_missing(self.absent)
+        if self.absent.any():
+            codes = np.full(len(self.rows), -1)
+            if self.absent.all():
+                return Text([], codes)
+            known = self.take(~self.absent).text(declared)
+            codes[~self.absent] = known.codes
+            return Text(known.names, codes)
         distinct, codes = self._distinct
         # An accent can be a character of its own, as macOS often writes it.
         names = [unicodedata.normalize("NFC", name) for name in distinct.to_pylist()]
-        allowed = {str(value).casefold() for value in declared or ()}
-        missing = [name.casefold() in MISSING and name.casefold() not in allowed for name in names]
-        self._refuse(np.array(missing)[codes], "is missing")
         if all(name.lower() in ("true", "false") for name in names):
             names = [name.lower() for name in names]
-        elif declared and isinstance(declared[0], int) and self._is_number(distinct).all():
-            names = [name_of(number) for number in _parse(distinct).tolist()]
+        elif declared and isinstance(declared[0], int) and not np.isnan(self._parsed).any():
+            names = [name_of(number) for number in self._parsed.tolist()]
         return _sorted(names, codes)
+
+    def spelled(self) -> Text:
+        """The values exactly as spelled, so that 007 and 7 differ, missing or not."""
+        distinct, codes = self._distinct
+        return _sorted(distinct.to_pylist(), codes)
 
     def identifiers(self) -> Text:
-        """The values exactly as spelled, so that 007 and 7 differ."""
-        distinct, codes = self._distinct
-        names = distinct.to_pylist()
-        self._refuse(np.array([not name for name in names])[codes], "is missing")
-        return _sorted(names, codes)
+        self._refuse_missing(self.absent)
+        return self.spelled()
 
-    def prose(self, *, allow_empty: bool) -> Text:
-        """The values as free text, in which NA is a word like any other."""
+    def prose(self) -> Text:
+        """The values as free text."""
+        self._refuse_missing(self.absent)
         distinct, codes = self._distinct
-        names = [text.replace("\r\n", "\n") for text in distinct.to_pylist()]
-        if not allow_empty:
-            self._refuse(np.array([not name for name in names])[codes], "is missing")
-        return _sorted(names, codes)
+        return _sorted([text.replace("\r\n", "\n") for text in distinct.to_pylist()], codes)
+
+    @property
+    def _is_stored_exactly(self) -> bool:
+        return pa.types.is_integer(self.values.type) or pa.types.is_float64(self.values.type)
 
     @cached_property
     def _distinct(self) -> tuple[pa.Array, NDArray[Any]]:
@@ -94,23 +129,25 @@ class Column:
         used, codes = np.unique(encoded.indices.cast(pa.int64()).fill_null(-1), return_inverse=True)
         return distinct.take(pa.array(used, mask=used < 0)).fill_null(""), codes
 
-    def _is_number(self, distinct: pa.Array) -> NDArray[np.bool_]:
-        stored_as_number = pa.types.is_floating(self.values.type)
-        mark = "." if stored_as_number else self.decimal
-        return _matches(distinct, NUMBER.format(mark=f"[{mark}]"))
+    @cached_property
+    def _parsed(self) -> NDArray[np.float64]:
+        """Each distinct value as a number, or NaN."""
+        distinct = self._distinct[0]
+        mark = "." if pa.types.is_floating(self.values.type) else self.decimal
+        valid = pc.match_substring_regex(distinct, NUMBER.format(mark=f"[{mark}]"))
+        numbers = pc.if_else(valid, pc.replace_substring(distinct, ",", "."), "nan")
+        return numbers.cast(pa.float64()).to_numpy()
 
-    def _refuse_strays(self, valid: NDArray[np.bool_], if_text: str) -> None:
+    def _refuse_strays(self, strays: NDArray[np.bool_], if_text: str) -> None:
         """Stop at a column of numbers with some spelled otherwise: it must not become one-hot."""
         distinct, codes = self._distinct
-        missing = _matches(pc.utf8_lower(distinct), f"^({'|'.join(MISSING)})$")[codes]
         displayed = _matches(distinct, DISPLAYED_NUMBER)[codes]
-        if 2 * (valid | displayed).sum() < (~missing).sum() or missing.all():
+        if 2 * (strays & ~displayed).sum() > (~self.absent).sum():
             return
-        self._refuse(missing, "is missing")
-        first = int(valid.argmin())
+        first = int(strays.argmax())
         value = distinct[int(codes[first])].as_py()
         other = "." if self.decimal == "," else ","
-        advice = "Correct it"
+        advice = "Correct it, list it in data.missing_values if it marks a missing value"
         if displayed[first] and other in value and self.decimal not in value:
             mark = "comma" if other == "," else "point"
             advice = (
@@ -124,20 +161,18 @@ class Column:
             f"in a column of numbers. {advice}, or {if_text} if the values are names."
         )
 
-    def _refuse(self, bad: NDArray[np.bool_], problem: str) -> None:
-        if bad.any():
+    def _refuse_missing(self, absent: NDArray[np.bool_]) -> None:
+        if absent.any() and not self.fillable:
             raise InputError(
-                f"{self.where}, row {self.rows[bad.argmax()]}: the value {problem} "
-                f"({bad.sum():,} in this column). Fill in or remove those rows, or {self.remedy}."
+                f"{self.where}, row {self.rows[absent.argmax()]}: the value is missing "
+                f'({absent.sum():,} in this column). Set data.missing = "drop" to leave such '
+                'records out, or "mean" to fill in their features (data.missing_values names '
+                f"further marks, such as -999), or {self.remedy}."
             )
 
 
 def _matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
     return pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False)
-
-
-def _parse(text: pa.Array) -> NDArray[np.float64]:
-    return pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy()
 
 
 def _sorted(names: list[str], codes: NDArray[Any]) -> Text:

@@ -4,6 +4,7 @@ import csv
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -33,6 +34,10 @@ class TableFile:
     rows: NDArray[np.int64]  # each record's row from 1, as a spreadsheet numbers it
     header_row: int | None = None  # None for Parquet
     warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def spelling(self) -> dict[str, str]:
+        return {name.casefold(): name for name in self.columns}
 
 
 def read_columns(path: Path, data: DataKeys) -> TableFile:

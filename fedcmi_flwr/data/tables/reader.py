@@ -1,6 +1,8 @@
 """A table as a `Dataset`: which column plays which part, and how features are encoded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.batch import batch_of
-from fedcmi_flwr.data.dataset import Dataset
+from fedcmi_flwr.data.dataset import Dataset, MissingCounts
 from fedcmi_flwr.data.labels import (
     FEW_CLASSES,
     declared_positions,
@@ -18,6 +20,7 @@ from fedcmi_flwr.data.labels import (
 )
 from fedcmi_flwr.data.tables.columns import MISSING, Column, Text
 from fedcmi_flwr.data.tables.files import TableFile, check_cells, read_columns
+from fedcmi_flwr.data.tables.missing import kept_records
 from fedcmi_flwr.data.tables.suspects import spelled_alike, suspicion
 from fedcmi_flwr.data.tables.text import with_text
 from fedcmi_flwr.errors import InputError
@@ -44,16 +47,22 @@ def read_table(path: Path, data: DataKeys) -> Dataset:
     """The records of a .csv, .tsv, .txt or .parquet file, not yet standardized."""
     table = read_columns(path, data)
     roles = _roles(table, data)
-    y, classes, unscaled_label = _labels(table, roles.labels, data)
-    client = None
-    if roles.client is not None:
-        client = _client(
-            _column(table, roles.client, data, "choose another column with data.client")
-        )
+    columns = _columns(table, roles, data)
+    missing: MissingCounts = ()
+    losses: tuple[str, ...] = ()
+    if data.missing != "refuse":
+        fillable = [name for name, column in columns.items() if column.fillable]
+        kept = kept_records(columns, fillable, roles.client, table.file)
+        missing, losses = kept.counts, kept.warnings
+        if not kept.rows.all():
+            columns = {name: column.take(kept.rows) for name, column in columns.items()}
+    records = len(next(iter(columns.values())).rows)
+    labels = {name: columns[name] for name in roles.labels}
+    y, classes, unscaled_label = _labels(labels, records, data)
+    client = None if roles.client is None else _client(columns[roles.client])
+    # Each column is let go once it is read, with the copies that reading it made.
     features = {
-        name: _feature(
-            _column(table, name, data, "leave it out with data.ignore"), roles.categories.get(name)
-        )
+        name: _feature(columns.pop(name), roles.categories.get(name), data)
         for name in roles.features
     }
     names, x = _encode(features, len(y), table.file)
@@ -69,43 +78,70 @@ def read_table(path: Path, data: DataKeys) -> Dataset:
         label=", ".join(roles.labels) or "y",
         warnings=(
             *(() if roles.text else table.warnings),
+            *losses,
             *_unnamed_clients(client),
+            *_question_marks(features, classes, roles, data),
             *_twin_classes(classes),
             *_unasked_label(table, data),
             *filter(None, suspicions),
         ),
         unscaled=numeric | unscaled_label,
         task=task_of(classes, data),
+        missing=missing,
     )
     if roles.text is None:
         return replace(dataset, batch=batch_of(data, aliases))
-    dataset = with_text(dataset, _texts(table, roles.text, data), data, table.file)
+    dataset = with_text(dataset, columns[roles.text].prose(), data, table.file)
     return replace(dataset, batch=batch_of(data, {roles.text: "x", **aliases}, dataset.more))
 
 
 def read_texts(path: Path, data: DataKeys) -> list[str]:
     """The distinct values of the column data.text."""
     table = read_columns(path, data)
-    return _texts(table, _roles(table, data).text or "", data).names
+    roles = _roles(table, data)
+    column = _columns(table, roles, data)[roles.text or ""]
+    return (column if data.missing == "refuse" else column.take(~column.absent)).prose().names
 
 
-def _column(table: TableFile, name: str, data: DataKeys, remedy: str) -> Column:
-    where = f"{table.file}, column {name!r}"
-    return Column(where, table.columns[name], table.rows, data.decimal, remedy)
+def _columns(table: TableFile, roles: Roles, data: DataKeys) -> dict[str, Column]:
+    """The columns in use, each with what marks a missing value in it."""
+    given = data.missing_values
+    everywhere, by_name = ([], given) if isinstance(given, dict) else (given, {})
+    own = {_find(table, name, "data.missing_values"): marks for name, marks in by_name.items()}
 
+    def column(name: str, remedy: str, marks: Sequence[int | float | str]) -> Column:
+        where = f"{table.file}, column {name!r}"
+        marks = [*marks, *own.get(name, ())]
+        fillable = data.missing == "mean" and name in roles.features
+        return Column(where, table.columns[name], table.rows, data.decimal, remedy, marks, fillable)
 
-def _texts(table: TableFile, name: str, data: DataKeys) -> Text:
-    column = _column(table, name, data, "choose another column with data.text")
-    return column.prose(allow_empty=data.task == "next-token")
+    def unless(declared: Sequence[int | str] | None) -> list[int | float | str]:
+        real = {str(value).casefold() for value in declared or ()}
+        return [*(mark for mark in MISSING if mark not in real), *everywhere]
+
+    columns = {
+        name: column(name, "choose another label with data.label", unless(data.classes))
+        for name in roles.labels
+    }
+    # In a name or a text, NA is a word like any other.
+    if name := roles.client:
+        columns[name] = column(name, "choose another column with data.client", [""])
+    if name := roles.text:
+        empty = [] if data.task == "next-token" else [""]
+        columns[name] = column(name, "choose another column with data.text", empty)
+    return columns | {
+        name: column(name, "leave it out with data.ignore", unless(roles.categories.get(name)))
+        for name in roles.features
+    }
 
 
 def _labels(
-    table: TableFile, names: list[str], data: DataKeys
+    labels: dict[str, Column], records: int, data: DataKeys
 ) -> tuple[NDArray[Any], tuple[str, ...] | None, dict[str, Numbers]]:
     """A `Dataset`'s `y` and `classes`, and the label's part of its `unscaled`."""
-    columns = [_column(table, name, data, "choose another label with data.label") for name in names]
+    names, columns = list(labels), list(labels.values())
     if not columns:
-        return no_labels(len(table.rows)), None, {}
+        return no_labels(records), None, {}
     if data.task == "multi-label":
         flags = [encode_labels(_flags(own), data, f"The label ({own.where})")[0] for own in columns]
         return np.hstack(flags), None, {}
@@ -139,16 +175,14 @@ def _twin_classes(classes: tuple[str, ...] | None) -> list[str]:
     return [f"The labels {twins[0]!r} and {twins[1]!r} count as two classes."] if twins else []
 
 
+def _find(table: TableFile, name: str, key: str) -> str:
+    if (found := table.spelling.get(name.strip().casefold())) is None:
+        raise InputError(f"{table.file} has no column {name!r}, which {key} names. {_has(table)}")
+    return found
+
+
 def _roles(table: TableFile, data: DataKeys) -> Roles:
-    spelling = {name.casefold(): name for name in table.columns}
-
-    def find(name: str, key: str) -> str:
-        if (found := spelling.get(name.strip().casefold())) is None:
-            raise InputError(
-                f"{table.file} has no column {name!r}, which {key} names. {_has(table)}"
-            )
-        return found
-
+    spelling, find = table.spelling, partial(_find, table)
     text = find(data.text, "data.text") if data.text else None
     given = [data.label] if data.label and isinstance(data.label, str) else data.label or []
     if text and not data.has_labels:
@@ -208,7 +242,34 @@ def _label(column: Column, data: DataKeys) -> Numbers | Text:
     if data.classes and isinstance(data.classes[0], str):
         return column.text(data.classes)
     numbers = column.numbers(if_text="list them as text in data.classes")
-    return column.text() if numbers is None else numbers
+    return _words(column, data) if numbers is None else numbers
+
+
+def _words(column: Column, data: DataKeys) -> Text:
+    """Undeclared categories. Among words, ? is one more until data.missing says what to do."""
+    if data.missing == "refuse" and column.marks.count("?") == 1:
+        column = replace(column, marks=[mark for mark in column.marks if mark != "?"])
+    return column.text()
+
+
+def _question_marks(
+    features: dict[str, Numbers | Text],
+    classes: tuple[str, ...] | None,
+    roles: Roles,
+    data: DataKeys,
+) -> list[str]:
+    found = [
+        (name, "data.categories")
+        for name, feature in features.items()
+        if isinstance(feature, Text) and "?" in feature.names and name not in roles.categories
+    ]
+    if "?" in (classes or ()) and not data.classes:
+        found.append((roles.labels[0], "data.classes"))
+    return [
+        f"In column {name!r}, '?' counts as a value of its own. If it marks a missing one, set "
+        f"data.missing. If not, list the values in {key}."
+        for name, key in found
+    ]
 
 
 def _spelled(values: Numbers | Text) -> NDArray[np.float64 | np.object_]:
@@ -229,20 +290,23 @@ def _client(column: Column) -> Text:
 
 def _unnamed_clients(client: Text | None) -> list[str]:
     return [
-        f"{name!r} counts as one client. If it marks a missing value, remove those rows."
+        f"{name!r} counts as one client. If it marks a missing value, list it for the client's "
+        "column in data.missing_values."
         for name in (client.names if client else ())
         if name.casefold() in MISSING
     ]
 
 
-def _feature(column: Column, declared: list[str] | list[int] | None) -> Numbers | Text:
+def _feature(
+    column: Column, declared: list[str] | list[int] | None, data: DataKeys
+) -> Numbers | Text:
     if declared is not None:
         text = column.text(declared)
         positions = declared_positions(text.names, declared, column.where, "data.categories")
-        return Text([str(value) for value in declared], positions[text.codes])
+        return Text([str(value) for value in declared], np.append(positions, -1)[text.codes])
     if (numbers := column.numbers(if_text="list them in data.categories")) is not None:
         return numbers
-    text = column.text()
+    text = _words(column, data)
     if len(text.names) > min(MOST_CATEGORIES, max(FEW_CLASSES, len(text.codes) // 2)):
         raise InputError(
             f"{column.where} has {len(text.names):,} distinct texts, such as "
@@ -267,7 +331,8 @@ def _encode(
     start = 0
     for group, feature in zip(groups, features.values(), strict=True):
         if isinstance(feature, Text):
-            x[np.arange(records), start + feature.codes] = 1
+            known = np.flatnonzero(feature.codes >= 0)
+            x[known, start + feature.codes[known]] = 1
         else:
             x[:, start] = feature
         start += len(group)

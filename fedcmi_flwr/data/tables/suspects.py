@@ -20,6 +20,8 @@ def suspicion(
 ) -> str | None:
     """Why a feature should perhaps be left out, if there is a reason."""
     values = feature.codes if isinstance(feature, Text) else feature
+    known = values >= 0 if isinstance(feature, Text) else ~np.isnan(values)
+    values, y = values[known], y[known]
     if len(values) < FEWEST_RECORDS or (values == values[0]).all():
         return None
     whole = not (values % 1).any()
@@ -28,7 +30,7 @@ def suspicion(
     elif whole and _counts_rows(values):
         likeness = "a row number, which says nothing about new records"
     # A client's own measurements are also one value each, but are seldom whole numbers.
-    elif whole and client is not None and _renames(values, client.codes):
+    elif whole and client is not None and _renames(values, client.codes[known]):
         likeness = "a copy of the client column, which says nothing about unseen clients"
     elif isinstance(feature, Text) and (alike := spelled_alike(feature.names)):
         return f"Column {name!r} has both {alike[0]!r} and {alike[1]!r}. Each is its own category."
