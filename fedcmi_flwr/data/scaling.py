@@ -38,7 +38,8 @@ def standardize(dataset: Dataset, data: DataKeys, rows: NDArray[Any]) -> Dataset
     A missing value becomes that mean. With data.standardize = false, nothing else is done.
     """
     scaling, warnings = _fit(dataset, data, rows)
-    x, columns = dataset.x.copy(), {}
+    x = dataset.x.copy()
+    columns: dict[str, NDArray[np.float64]] = {}
 
     def prepared(name: str) -> NDArray[np.float64]:
         mean, sd = scaling[name]

@@ -135,8 +135,9 @@ def _folder_clients(
         np.concatenate(by_file),
         missing,
         [
-            "Each file counts as one client, though the column 'client' groups the records otherwise. "
-            'Set data.client = "client" to follow it, or add "client" to data.ignore.'
+            "Each file counts as one client, though the column 'client' groups the records "
+            'otherwise. Set data.client = "client" to follow it, or add "client" to '
+            "data.ignore."
         ],
     )
 
