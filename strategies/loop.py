@@ -120,9 +120,7 @@ class _Progress:
         self._work = [
             own * p.study.train.rounds for own, p in zip(self._records, points, strict=True)
         ]
-        self._total = sum(
-            own * p.study.design.total_runs for own, p in zip(self._work, points, strict=True)
-        )
+        self._total = sum(own * p.runs for own, p in zip(self._work, points, strict=True))
         self.later: list[RunId] = []
 
     def __call__(self, stack: list[StackedRun], round_: int) -> None:

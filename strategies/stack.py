@@ -44,6 +44,10 @@ class PointPlan:
     run_bytes: int  # the memory that one of its runs takes in a stack
     held: Mapping[str, int]  # what a node holds for it, in bytes, by what points may share
 
+    @property
+    def runs(self) -> int:
+        return sampler(self.study).runs(self.pool)
+
 
 @dataclass(eq=False)
 class StackedRun:

@@ -53,7 +53,7 @@ def point(settings=None, *, rates=(0.05, 0.15, 0.4), kind="fresh", runs=8, **fac
     study = Study.model_validate(keys)
     usual = {"data_hash": "h", "losses": LOSSES, "training_loss": "cross_entropy"}
     facts = Facts(**usual | {"sampling": "dependent", "design": sampler(study).facts} | facts)
-    entry = PointEntry(settings or {}, study.model_dump(), {}, study.design.total_runs, facts)
+    entry = PointEntry(settings or {}, study.model_dump(), {}, sampler(study).runs(None), facts)
     return entry, [planted_run(index, study, rates, facts.pool) for index in range(entry.runs)]
 
 

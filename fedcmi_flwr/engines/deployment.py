@@ -19,7 +19,7 @@ from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.helpers.digests import text_digest
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.sampling.pool_info import PoolInfo
-from fedcmi_flwr.sampling.populations import least_clients, least_records
+from fedcmi_flwr.sampling.populations import drops_most, least_clients, least_records
 from fedcmi_flwr.strategies.exchange import exchange
 from fedcmi_flwr.strategies.loop import Connection
 from fedcmi_flwr.strategies.placement import RealNodes
@@ -136,5 +136,8 @@ def _pool(study: Study, nodes: list[PoolInfo]) -> PoolInfo:
         sampling="independent" if study.population.independent else "pool",
         names=tuple(node.names[0] for node in nodes),
         sizes=tuple(node.sizes[0] for node in nodes),
-        warnings=tuple(f"Node {node.names[0]}: {text}" for node in nodes for text in node.warnings),
+        warnings=(
+            *(f"Node {node.names[0]}: {text}" for node in nodes for text in node.warnings),
+            *drops_most(study, [node.sizes[0] for node in nodes]),
+        ),
     )

@@ -117,7 +117,7 @@ def dry_run(job: Job, listener: Listener) -> str:
         2 * resident + FLOWER_BYTES + shares.nodes * working if on_flower else working
     )
     traffic = max(sample[0].traffic for sample in samples)
-    runs = [study.design.total_runs for study in studies]
+    runs = [point.runs for point in plan.points]
     disk = sum(count * sample[2] for count, sample in zip(runs, samples, strict=True))
     trainers = dict.fromkeys(
         own.trainer + "".join(f" (not {why})" for why in own.declined) for own in plan.trials
@@ -142,9 +142,7 @@ def _sample(plan: Plan, node: Node, point: int) -> tuple[Exchange, Exchange, flo
     (first,) = start_stack(plan.points, [(point, 0)], plan.job.code)
     tasks = first.design.training_seats(first.seats, 0, 1)
     work = int(first.seats.trained[tasks].sum()) * own.layout.size("shared", "personal", "frozen")
-    count = max(
-        1, min(SAMPLE_RUNS, study.design.total_runs, SAMPLE_WORK // work, 2**28 // own.run_bytes)
-    )
+    count = max(1, min(SAMPLE_RUNS, own.runs, SAMPLE_WORK // work, 2**28 // own.run_bytes))
     stack = [
         first,
         *start_stack(plan.points, [(point, run) for run in range(1, count)], plan.job.code),

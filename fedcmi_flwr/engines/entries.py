@@ -39,7 +39,7 @@ def entry(
         losses=_declared(study, plan, trained),
         training_loss=trained,
         sampling=pool.sampling,
-        design=sampler(study).facts,
+        design=sampler(study).facts_for(pool),
         pool=_listed(pool.names) or None,
         left_out=_listed(pool.left_out),
         scaling=pool.scaling,
@@ -56,9 +56,7 @@ def entry(
     )
     identity = identity_of(study, job.code, pool.data_hash)
     settings = job.study_file.points[index].settings
-    return PointEntry(
-        settings, study.model_dump(), identity, study.design.total_runs, facts, digest_of(identity)
-    )
+    return PointEntry(settings, study.model_dump(), identity, plan.runs, facts, digest_of(identity))
 
 
 def notes(point: PointEntry) -> Iterator[str]:

@@ -31,7 +31,7 @@ def mended_facts(plan: Plan, ledger: Ledger, point: int) -> Facts:
         old.gradients == "unchecked" and _hooks_were_right(plan, point)
     ):
         return facts
-    if len(ledger.finished(point)) < plan.points[point].study.design.total_runs:
+    if len(ledger.finished(point)) < plan.points[point].runs:
         raise InputError(
             f"{ledger.path} takes no more runs: an older fedcmi trained its private model on wrong "
             "gradients. Train the study again, with a new --out."

@@ -27,7 +27,7 @@ from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.stack import PointPlan, make_aggregator
 from fedcmi_flwr.study.job import Job
-from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.keys import KEYS, Study
 from fedcmi_flwr.wire.events import Event, Listener
 from fedcmi_flwr.wire.internals import flower_logging_to
 from fedcmi_flwr.wire.requests import Request, Setup, Vector
@@ -48,13 +48,12 @@ class Plan:
 
 def plan_simulation(job: Job, catalog: Catalog, listener: Listener) -> Plan:
     """It builds every draw, so too little data shows now. Nothing is started or written."""
-    if any(study.design.total_runs > MAX_RUNS for study in job.studies):
-        raise InputError(f"design.runs: a point has at most {MAX_RUNS:,} runs")
     listener(Event("status", "Building the draws"))
     planned, known = [], dict[Any, Any]()
     for index, study in enumerate(job.studies):
         catalog.keep([study])
         population = catalog.population(study)
+        _check_runs(study, population.pool_info if study.population.is_pool else None)
         pool = population.pool_info
         # Points mostly have the same clients, whose names are then held once.
         lists = {name: getattr(pool, name) for name in ("names", "sizes", "left_out")}
@@ -65,7 +64,15 @@ def plan_simulation(job: Job, catalog: Catalog, listener: Listener) -> Plan:
 
 def plan_for_nodes(job: Job, pools: list[PoolInfo], listener: Listener) -> Plan:
     """The plan of a server that sees no record."""
+    for study, pool in zip(job.studies, pools, strict=True):
+        _check_runs(study, pool)
     return _plan(job, [_plan_point(job, at, pool, None) for at, pool in enumerate(pools)], listener)
+
+
+def _check_runs(study: Study, pool: PoolInfo | None) -> None:
+    if sampler(study).runs(pool) > MAX_RUNS:
+        key = "blocks" if KEYS["design.blocks"].applies(study) else "runs"
+        raise InputError(f"design.{key}: a point has at most {MAX_RUNS:,} runs")
 
 
 def _plan(job: Job, planned: list[tuple[PointPlan, Trial, PointEntry]], listener: Listener) -> Plan:

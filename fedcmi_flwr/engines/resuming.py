@@ -48,7 +48,7 @@ def unfinished(plan: Plan, ledger: Ledger | None) -> list[RunId]:
         done = (
             set(ledger.finished(point)) - format_1.to_train_again(ledger, point) if ledger else ()
         )
-        waiting += [(point, run) for run in range(own.study.design.total_runs) if run not in done]
+        waiting += [(point, run) for run in range(own.runs) if run not in done]
     return waiting
 
 

@@ -21,6 +21,7 @@ class DesignFacts:
     paired: bool = False  # a draw's two runs count only together
     repeats: bool = False  # runs repeat a draw and V, as the paper's estimator needs
     audit: bool = False  # all runs have one draw
+    block: int = 0  # if not 0, the runs of a draw. Together they give every record every role
 
 
 @dataclass(frozen=True)

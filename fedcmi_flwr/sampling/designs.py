@@ -6,7 +6,7 @@ on it without sending it.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -19,13 +19,15 @@ from fedcmi_flwr.study.seeds import Purpose, generator
 
 Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+FOLDS = 5  # of a client's records, and of a large pool's clients
+ONE_AT_A_TIME = 10  # up to this many clients, each is a fold of its own
 
 
 @dataclass(frozen=True)
 class Seats:
     """One run's seats."""
 
-    draw: int
+    draw: int  # runs that share it have the same clients, records and initial weights
     clients: Integers  # each seat's position in the pool; without a pool, the seat itself
     sizes: Integers  # each seat's records, held-out ones included
     trained: Integers  # how many of them it would train on
@@ -48,8 +50,16 @@ class Sampler(ABC):
     study: Study
     facts: ClassVar[DesignFacts] = DesignFacts()  # all that analysis learns of it
 
+    def runs(self, pool: PoolInfo | None) -> int:
+        """How many runs the study asks for. The pool is None where each draw makes new clients."""
+        return self.study.design.runs
+
+    def facts_for(self, pool: PoolInfo) -> DesignFacts:
+        """The facts, with those that depend on the pool."""
+        return self.facts
+
     def draw(self, run: int) -> int:
-        """Runs that share a draw have the same clients, records and initial weights."""
+        """The draw that decides a run's clients and records. A node can work it out alone."""
         return run
 
     @abstractmethod
@@ -129,6 +139,9 @@ class Paper(Fresh):
 
     facts = DesignFacts(repeats=True)
 
+    def runs(self, pool: PoolInfo | None) -> int:
+        return self.study.design.draws * self.study.design.repeats
+
     def draw(self, run: int) -> int:
         return run // self.study.design.repeats
 
@@ -168,12 +181,48 @@ class Split(Sampler):
         return self._rng(Purpose.U, run, seat).permutation(size) >= held_out
 
 
+class Crossval(Split):
+    """Blocks of runs, in which each fold of clients is unseen while each fold of records is held
+    out in turn.
+
+    The records are dealt anew for each fold of clients. So a node needs only the run's number, and
+    not the pool's size, to know which of them to train on.
+    """
+
+    facts = DesignFacts(supersample=False)
+
+    def runs(self, pool: PoolInfo | None) -> int:
+        assert pool
+        return self.study.design.blocks * self.facts_for(pool).block
+
+    def facts_for(self, pool: PoolInfo) -> DesignFacts:
+        clients = len(pool.names)
+        return replace(self.facts, block=FOLDS * (clients if clients <= ONE_AT_A_TIME else FOLDS))
+
+    def draw(self, run: int) -> int:
+        return 0  # every block has the same clients and records
+
+    def seats(self, pool: PoolInfo, run: int) -> Seats:
+        runs, sizes = self.facts_for(pool).block, np.array(pool.sizes)
+        block, unseen = run // runs, run % runs // FOLDS
+        seats = np.arange(len(sizes))
+        fold = self._rng(Purpose.V, block).permutation(len(seats)) % (runs // FOLDS)
+        held_out = sizes // FOLDS + ((run + seats) % FOLDS < sizes % FOLDS)
+        return Seats(block, seats, sizes, sizes - held_out, fold != unseen)
+
+    def selected(self, run: int, seat: int, size: int) -> Mask:
+        # Seats start at different folds, or the last folds would be empty at all small clients.
+        fold = self._rng(Purpose.U, run // FOLDS, seat).permutation(size) % FOLDS
+        return fold != (run + seat) % FOLDS
+
+
 SAMPLERS: dict[str, type[Sampler]] = {
     "fresh": Fresh,
     "mirror": Mirror,
     "paper": Paper,
     "audit": Audit,
     "split": Split,
+    "crossval": Crossval,
 }
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,6 +15,9 @@ from fedcmi_flwr.sampling.partitions import Rows, ShortageError, partition
 from fedcmi_flwr.sampling.pool_info import PoolInfo, Scaling
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, generator
+
+FEW_CLIENTS = 30
+EVERYTHING = 'design.kind = "crossval" uses every client and every record'
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +67,8 @@ class Synthetic(Population):
 
     @property
     def _draws(self) -> range:
-        design = self.study.design
-        return range(sampler(self.study).draw(design.total_runs - 1) + 1)
+        design = sampler(self.study)
+        return range(design.draw(design.runs(None) - 1) + 1)
 
     def _draw(self, draw: int, **sizes: int) -> Rows:
         population = self.study.population.model_copy(update=sizes)
@@ -112,13 +115,21 @@ class Pool(Population):
     def pool_info(self) -> PoolInfo:
         population, eligible = self.study.population, self._eligible
         needed = least_clients(self.study)
+        sizes = np.array([len(rows) for rows in self.clients.values()])
+        if len(eligible) < needed and not self.study.design.is_supersample:
+            raise InputError(
+                f"too little data: design `{self.study.design.kind}` needs {needed} clients with "
+                f"{least_records(self.study)} records each. There are {sizes.sum():,} records in "
+                f"{len(sizes)} clients, and {len(eligible)} have that many."
+            )
         if len(eligible) < needed:
-            sizes = np.array([len(rows) for rows in self.clients.values()])
             advice = what_fits(
                 population.clients,
                 least_records(self.study) // 2,
                 lambda clients, samples: (sizes >= 2 * samples).sum() >= 2 * clients,
             )
+            if (sizes >= 2).sum() >= 2:
+                advice = f"{EVERYTHING}, and gives no bounds. Or keep the design. {advice}"
             raise InputError(
                 f"too little data: population.clients and population.samples need {needed} clients "
                 f"with {least_records(self.study)} records each. There are {sizes.sum():,} records "
@@ -130,6 +141,7 @@ class Pool(Population):
             names=tuple(eligible),
             sizes=tuple(len(rows) for rows in eligible.values()),
             left_out=tuple(name for name in self.clients if name not in eligible),
+            warnings=(*self.dataset.warnings, *drops_most(self.study, sizes.tolist())),
         )
 
 
@@ -160,6 +172,27 @@ def least_records(study: Study) -> int:
     """How many records a pool's client needs to be drawn."""
     needed = 2 if not study.design.is_supersample else 2 * study.population.samples
     return max(needed, study.population.min_records or 0)
+
+
+def drops_most(study: Study, sizes: Sequence[int]) -> Iterator[str]:
+    """A warning if a supersample leaves out most of a pool whose clients have these sizes.
+
+    Drawing a few of many clients is what a supersample is for, and gets none.
+    """
+    if not study.design.is_supersample:
+        return
+    least, seated = least_records(study), least_clients(study)
+    kept, used = [size for size in sizes if size >= least], 2 * study.population.samples * seated
+    if 2 * len(kept) < len(sizes) or 2 * sum(kept) < sum(sizes):
+        yield (
+            f"Only {len(kept):,} of {len(sizes):,} clients, with {sum(kept):,} of {sum(sizes):,} "
+            f"records, are large enough to be drawn. {EVERYTHING}."
+        )
+    elif 2 * used < sum(sizes) and len(kept) < max(FEW_CLIENTS, 2 * seated):
+        yield (
+            f"A run uses {used:,} of the pool's {sum(sizes):,} records, and trains on "
+            f"{used // 4:,}. A model trained on all of them may differ: {EVERYTHING}."
+        )
 
 
 def what_fits(clients: int, samples: int, fits: Callable[[int, int], bool]) -> str:

@@ -40,7 +40,7 @@ def preview(population: Population) -> list[dict[str, Any]]:
 def trivial_risks(population: Population) -> dict[str, float]:
     """By loss, the least risk of a model that ignores its input, on the first draws' records."""
     study, dataset, design = population.study, population.dataset, sampler(population.study)
-    draws = design.draw(study.design.total_runs - 1) + 1
+    draws = design.draw(design.runs(population.pool_info) - 1) + 1
     if study.population.is_pool and not study.design.is_supersample:
         draws = 1  # each has every record
     seats = range(len(design.seats(population.pool_info, 0)))

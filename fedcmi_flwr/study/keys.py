@@ -60,19 +60,21 @@ class PopulationKeys(Section):
 
 
 class DesignKeys(Section):
-    kind: Literal["fresh", "mirror", "paper", "audit", "split"]
+    kind: Literal["fresh", "mirror", "paper", "audit", "split", "crossval"]
     runs: Annotated[
         Count,
         Key(
             identity=False,
-            applies=lambda study: study.design.kind != "paper",
-            needs="another design.kind: `paper` has design.draws times design.repeats runs",
+            applies=lambda study: study.design.kind not in ("paper", "crossval"),
+            needs="another design.kind: `paper` has design.draws times design.repeats runs, and "
+            "`crossval` has design.blocks",
         ),
     ]
     draws: Annotated[Count, only_with("design.kind", "paper", identity=False)] = 3
     repeats: Annotated[Count, only_with("design.kind", "paper")] = 15
     unseen: Annotated[Share, only_with("design.kind", "split")] = 0.2
     holdout: Annotated[Share, only_with("design.kind", "split")] = 0.2
+    blocks: Annotated[Count, only_with("design.kind", "crossval", identity=False)] = 1
 
     @model_validator(mode="before")
     @classmethod
@@ -88,13 +90,9 @@ class DesignKeys(Section):
         return self
 
     @property
-    def total_runs(self) -> int:
-        return self.draws * self.repeats if self.kind == "paper" else self.runs
-
-    @property
     def is_supersample(self) -> bool:
         """Whether runs seat K pairs of clients with n pairs of records, instead of everything."""
-        return self.kind != "split"
+        return self.kind not in ("split", "crossval")
 
 
 class ModelKeys(Section):
@@ -223,6 +221,11 @@ class Study(Section):
             raise ValueError(
                 'privacy.level = "record" clips and noises each step itself, which it cannot do '
                 'inside another method.name. Use [optimizer] and model.losses, or level = "client".'
+            )
+        if self.design.kind == "crossval" and not self.population.is_pool:
+            raise ValueError(
+                'design.kind = "crossval" needs fixed clients, as population.partition = "natural" '
+                'or "semantic" gives. Where each draw makes new clients, use "fresh" or "split".'
             )
         if self.model.personal and self.train.centralized:
             raise ValueError("model.personal needs clients, and train.centralized pools them")

@@ -98,7 +98,7 @@ def test_a_natural_seat_holds_one_clients_records():
 
 def bits(keys):
     own = population({"population.clients": 20, **keys})
-    runs = range(own.study.design.total_runs)
+    runs = range(sampler(own.study).runs(own.pool_info))
     rosters = [sampler(own.study).seats(own.pool_info, run) for run in runs]
     U = np.array(
         [[sampler(own.study).selected(run, seat, 12) for seat in range(40)] for run in runs]

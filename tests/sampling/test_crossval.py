@@ -1,0 +1,110 @@
+"""Design `crossval`: who has which role in a block, in a simulation and on real nodes."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from flwr.app import Context, RecordDict
+from processes import write_node_files
+from studies import job, losses, train, write_clients
+
+from fedcmi_flwr import InputError
+from fedcmi_flwr.clients import app
+from fedcmi_flwr.engines.deployment import Deployment
+from fedcmi_flwr.engines.engine import serve
+from fedcmi_flwr.ledger import Role
+from fedcmi_flwr.sampling.catalog import Catalog
+from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.wire import job_delivery
+from fedcmi_flwr.wire.internals import StandInGrid, stamp
+
+CROSSVAL = {"design": {"kind": "crossval"}, "train.rounds": 2}
+
+
+def pool_info(sizes, keys):
+    (study,) = job(write_clients("d.npz", sizes) | keys).studies
+    return Catalog().population(study).pool_info
+
+
+@pytest.mark.parametrize(("clients", "folds"), [(2, 2), (4, 4), (10, 10), (11, 5), (23, 5)])
+def test_every_record_has_every_role_equally_often_in_a_block(clients, folds):
+    sizes = [2 + client**2 % 13 for client in range(clients)]
+    (study,) = job(write_clients("d.npz", sizes) | CROSSVAL | {"design.blocks": 2}).studies
+    design, pool = sampler(study), SimpleNamespace(names=range(clients), sizes=sizes)
+    assert design.runs(pool) == 2 * design.facts_for(pool).block == 2 * 5 * folds
+    roles = []
+    for run in range(design.runs(pool)):
+        seats = design.seats(pool, run)
+        chosen = [design.selected(run, seat, size) for seat, size in enumerate(sizes)]
+        assert [own.sum() for own in chosen] == seats.trained.tolist()
+        assert seats.trained.min() >= 1
+        assert seats.draw == run // (5 * folds)
+        roles.append(Role.of(seats.takes_part.repeat(sizes), np.concatenate(chosen)))
+    blocks = np.reshape(roles, (2, 5 * folds, -1))
+    for role, times in zip(Role, (4 * (folds - 1), folds - 1, 1, 4), strict=True):
+        assert ((blocks == role).sum(axis=1) == times).all()
+    assert (blocks[0] != blocks[1]).any()
+
+
+def test_more_blocks_are_added_to_a_ledger_and_tiny_clients_have_finite_weights():
+    keys = write_clients("d.npz", [2, 3, 1, 17]) | CROSSVAL
+    first = losses(train(keys))
+    ledger = train(keys | {"design.blocks": 2})
+    (entry,) = ledger.manifest.points
+    assert (entry.runs, entry.facts.design.block, entry.facts.left_out) == (30, 15, ["c2"])
+    np.testing.assert_array_equal(losses(ledger)[: len(first)], first)
+    for run in ledger.runs(0):
+        chosen = np.isin(run.table.role, (Role.TRAIN, Role.SPARE))
+        assert np.isfinite(run.table.weight).all()
+        assert np.bincount(run.table.client, run.table.weight * chosen) == pytest.approx([2, 3, 17])
+
+
+def test_real_nodes_give_a_simulations_losses(monkeypatch):
+    keys = write_node_files(3, records=3) | CROSSVAL | {"design.blocks": 2}
+    del keys["design.runs"]
+    simulated = losses(train(keys, "simulated"))
+    sent = job(keys, "ledger", engine="flower", superlink="lab", timeout=0.1)
+    monkeypatch.setattr(job_delivery, "JOB_FILE", Path("job.json"))
+    Path("job.json").write_text(sent.model_dump_json())
+
+    class Nodes(StandInGrid):
+        def send_and_receive(self, messages, *, timeout=None):
+            return list(map(self.answer, messages))
+
+        def answer(self, message):
+            stamp(message)
+            node = message.metadata.dst_node_id
+            config = {"data": f"nodes/clinic-{node - 2}.npz"}
+            return app.make_app(app.find_node)(message, Context(1, node, config, RecordDict(), {}))
+
+    served = serve(*Deployment().connect(sent, Nodes([2, 3, 4]), print), print)
+    np.testing.assert_allclose(losses(served), simulated, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"population.partition": "iid"}, "needs fixed clients"),
+        ({"sweep": [{"design.blocks": [1, 2]}]}, "cannot be swept"),
+        ({"design.blocks": 10_001}, "design.blocks: a point has at most"),
+        ({"population.min_records": 6}, "needs 2 clients with 6 records each"),
+    ],
+)
+def test_what_it_refuses(keys, message):
+    with pytest.raises(InputError, match=message):
+        train(write_clients("d.npz", [5, 9]) | CROSSVAL | keys)
+
+
+def test_a_supersample_that_drops_most_of_a_pool_points_to_it():
+    keys = {"population.clients": 2, "population.samples": 5}
+    with pytest.raises(InputError, match='"crossval" uses every client'):
+        pool_info([100, 100, 100], keys)
+    (records,) = pool_info([100] * 4, keys).warnings
+    assert "uses 40 of the pool's 400 records" in records
+    (clients,) = pool_info([10] * 4 + [3] * 5, keys).warnings
+    assert "Only 4 of 9 clients" in clients
+    assert "crossval" in records
+    assert "crossval" in clients
+    assert not pool_info([12] * 4, keys).warnings
+    assert not pool_info([12] * 40, keys).warnings
