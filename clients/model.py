@@ -54,7 +54,7 @@ class NodeModel:
         """The model with these weights, and with noise that depends on the seed alone."""
         self._set(shared, self.built["personal"] if personal is None else personal)
         self.snapshot.reseed(seed)
-        with seeded(seed, self.device):
+        with seeded(seed, self.device), torch.enable_grad():
             yield self.module
         frozen = zip(self.layout.names("frozen"), self._frozen, self._guards, strict=True)
         if changed := [name for name, own, guard in frozen if _has_changed(own, guard)]:

@@ -1,6 +1,6 @@
 """From a request to what one task sees, and from what it leaves to arrays."""
 
-from collections.abc import Mapping
+import json
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from fedcmi_flwr.clients.methods.local import Local
 from fedcmi_flwr.clients.recipe import Recipe
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.nesting import under
+from fedcmi_flwr.helpers.nesting import prefixed, under
+from fedcmi_flwr.models import trees
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.wire.requests import Arrays, Request
@@ -26,6 +27,8 @@ def local_of(
     seat: int,
     rng: np.random.Generator,
 ) -> Local:
+    state = under("state.", request.by_seat.get(seat, {}))
+    received = tensors(under("received.", request.shared), records.device)
     return Local(
         study=study,
         model=model.train(),
@@ -37,8 +40,8 @@ def local_of(
         epochs=study.train.epochs,
         lr=study.train.rate(request.round, request.config.get("lr")),
         config=request.config,
-        state=tensors(under("state.", request.by_seat.get(seat, {})), records.device),
-        received=tensors(under("received.", request.shared), records.device),
+        state=trees.from_arrays(state, records.device) if state else {},
+        received={json.loads(key): own for key, own in received.items()},
     )
 
 
@@ -46,19 +49,27 @@ def tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
     return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
 
 
-def arrays(kept: Mapping[Any, Any], name: str) -> dict[str, NDArray[Any]]:
-    """Copies of `state` or `send`, which may hold views of the model's own weights."""
-    found = {}
-    for key, value in kept.items():
-        if not isinstance(key, str) or not isinstance(value, Tensor | int | float):
+def kept_by(local: Local) -> dict[str, NDArray[Any]]:
+    """Copies of its `state` and `send`, which may hold views of the model's own weights."""
+    try:
+        kept = prefixed("state.", trees.to_arrays(local.state)) if local.state else {}
+    except TypeError as error:
+        raise InputError(
+            f"method.name: `state` holds {error}. It keeps tensors, arrays, numbers and text, in "
+            "dicts and lists. Of a model or an optimizer, keep the state_dict()."
+        ) from None
+    for key, value in local.send.items():
+        if not isinstance(key, str | int) or not isinstance(
+            value, Tensor | np.ndarray | int | float
+        ):
             raise InputError(
-                f"method.name: {name}[{key!r}] is a {type(value).__name__}, and `{name}` holds "
-                "tensors under names. Keep a model's weights with a name for each."
+                f"method.name: send[{key!r}] = {type(value).__name__} has no mean over clients. "
+                "Its keys are text or whole numbers, and its values tensors."
             )
         tensor = torch.as_tensor(value).detach()
         tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
-        found[f"{name}.{key}"] = tensor.cpu().numpy().copy()
-    return found
+        kept[f"send.{json.dumps(key)}"] = tensor.cpu().numpy().copy()
+    return kept
 
 
 def seed_of(rng: np.random.Generator) -> int:

@@ -84,7 +84,8 @@ class Worker:
         seats = self.seats_of(request)
         losses = self._scorer(request, seats)
         scaled = {
-            f"loss.{k}": v if self._scale == 1 else v * self._scale for k, v in losses.items()
+            f"loss.{name}": own * self._scale if name.endswith("squared") else own
+            for name, own in losses.items()
         }
         record = torch.from_numpy(np.concatenate([seat.records for seat in seats]))
         return _reply({"record": record, **scaled}, {})

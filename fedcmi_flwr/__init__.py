@@ -8,11 +8,22 @@ from fedcmi_flwr.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from fedcmi_flwr.api import run
+    from fedcmi_flwr.models.model_file import load_model
     from fedcmi_flwr.results import Analysis, analyze, export, forecast
     from fedcmi_flwr.theory import exact
 
 __version__ = "0.1.0"
-__all__ = ["Analysis", "InputError", "RunError", "analyze", "exact", "export", "forecast", "run"]
+__all__ = [
+    "Analysis",
+    "InputError",
+    "RunError",
+    "analyze",
+    "exact",
+    "export",
+    "forecast",
+    "load_model",
+    "run",
+]
 
 # A checkout or a Flower app bundle is never built, so strategies/, clients/ and experiments/ lie
 # beside this package instead of inside it.
@@ -27,5 +38,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"run": "api", "exact": "theory"}.get(name, "results")
+    module = {"run": "api", "exact": "theory", "load_model": "models.model_file"}.get(
+        name, "results"
+    )
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

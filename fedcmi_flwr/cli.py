@@ -204,11 +204,10 @@ def _exact(file: str, json: bool) -> None:
 
 
 def _studies() -> None:
-    from fedcmi_flwr.study.file import ready_studies
+    from fedcmi_flwr.study.file import opening_comment, ready_studies
 
     for name, file in ready_studies().items():
-        summary = file.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
-        print(f"{name:<22}{summary}")
+        print(f"{name:<22}{opening_comment(file).splitlines()[0]}")
 
 
 def _print(result: Any, as_json: bool, show: Callable[[Any], None]) -> None:

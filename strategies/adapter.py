@@ -58,7 +58,7 @@ class StrategyAdapter(Aggregator):
             strategy = make_strategy(study, code, len(sampler(study).training_seats(seats, 0, 1)))
         config = ConfigRecord({"lr": study.train.lr})
         self._kept: dict[str, Any] = {"strategy": strategy, "config": config, "has_moved": False}
-        self._keepable = Keepable(self._kept)
+        self._keepable = Keepable(strategy)
         self._warnings = dict.fromkeys(warnings_about(strategy))
         self._sent: dict[int, Message] = {}
 

@@ -1,6 +1,6 @@
 """How one run turns its clients' updates into new weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,6 +21,10 @@ class Aggregator:
     def combine(self, state: RunState, replied: Replied) -> RunState:
         """The next weights. The requests may have been split among nodes since they were made."""
         raise NotImplementedError
+
+    def scored(self, plain: Request) -> list[Request]:
+        """An evaluation's requests, given the one for all the seats."""
+        return [plain]
 
     def restore(self, state: RunState) -> None:
         """Take up from a checkpoint."""
@@ -45,6 +49,37 @@ def mean_update(seats: Seats, replied: Replied, start: int = 0) -> Vector:
         records += int(sizes.sum())
     # Partial sums are float64, so adding them up rounds only once, in whatever groups.
     return sum(sums[1:], sums[0]).astype(np.float32, copy=False) / np.float32(records)
+
+
+@dataclass
+class Alone(Aggregator):
+    """Each participant goes on from its own weights, and is scored on them. Nobody else is."""
+
+    seats: Seats
+    weights: dict[str, Vector] = field(default_factory=dict)  # by seat, once it has trained
+
+    def requests(self, plain: Request) -> list[Request]:
+        return [
+            replace(
+                plain,
+                seats=[seat],
+                shared={"weights": self.weights.get(str(seat), plain.weights)},
+                reduce="each",
+            )
+            for seat in np.flatnonzero(self.seats.takes_part).tolist()
+        ]
+
+    scored = requests
+
+    def combine(self, state: RunState, replied: Replied) -> RunState:
+        self.weights = {
+            str(request.seats[0]): request.weights + reply.arrays["update"][0]
+            for request, reply in replied
+        }
+        return replace(state, server=self.weights)
+
+    def restore(self, state: RunState) -> None:
+        self.weights = dict(state.server or {})
 
 
 @dataclass(frozen=True)

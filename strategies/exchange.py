@@ -59,6 +59,10 @@ def check_reply(run: StackedRun, request: Request, reply: Reply, *, training: bo
         shapes = {"update": (rows, request.weights.size), "loss": (len(request.seats),)}
     else:
         shapes = dict.fromkeys(("record", *ranges), (int(run.seats.sizes[request.seats].sum()),))
+        if run.study.evaluate.scores:
+            (count,), schema = shapes["record"], run.plan.pool.schema
+            scores = count, schema.outputs
+            shapes |= {"loss.scores": scores, "loss.labels": (count,) if schema.classes else scores}
     for name, shape in shapes.items():
         _check(name.removeprefix("loss."), reply.arrays.get(name), shape, *ranges.get(name, ()))
     for seat in request.seats if training and reply.finite else ():

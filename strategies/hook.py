@@ -15,6 +15,7 @@ from fedcmi_flwr.strategies.stack import StackedRun
 @dataclass(frozen=True)
 class LossHook:
     save: Callable[[int, Run], None]  # gets each run as it ends, with its point
+    keep: Callable[[StackedRun], None] = lambda run: None  # gets those whose weights are asked for
 
     def collect(self, run: StackedRun, round_: int, replied: Replied) -> None:
         """Take one evaluation, whose replies cover the run's seats in order."""
@@ -22,16 +23,26 @@ class LossHook:
         def joined(name: str) -> NDArray[Any]:
             return np.concatenate([reply.arrays[name] for _, reply in replied])
 
-        earlier = run.state.columns
+        study, earlier = run.study, run.state.columns
+        names = [*run.plan.ranges, *["scores"] * study.evaluate.scores]
         columns = {
-            n: np.vstack([*earlier.get(n, ()), joined(f"loss.{n}")]) for n in run.plan.ranges
+            name: np.stack([*earlier.get(name, ()), joined(f"loss.{name}")]) for name in names
         }
         run.state = replace(run.state, columns=columns)
-        if round_ == run.study.train.rounds:
-            rounds = np.array(run.study.evaluated_rounds)
-            self._finish(
-                run, Run(run.index, run.seats.draw, _table(run, joined("record")), rounds, columns)
-            )
+        if round_ < study.train.rounds:
+            return
+        losses = {name: columns[name] for name in run.plan.ranges}
+        table, rounds = _table(run, joined("record")), np.array(study.evaluated_rounds)
+        ended = Run(run.index, run.seats.draw, table, rounds, losses)
+        if study.evaluate.scores:
+            scores, labels = columns["scores"], joined("loss.labels")
+            if run.plan.pool.schema.task == "regression":
+                mean, sd = run.plan.description["label_scaling"]
+                scores, labels = (mean + sd * own.astype(np.float64) for own in (scores, labels))
+            ended = replace(ended, scores=scores, labels=labels)
+        if study.evaluate.keeps_weights(run.index):
+            self.keep(run)
+        self._finish(run, ended)
 
     def diverged(self, run: StackedRun, reason: str) -> None:
         nothing = np.empty(0, np.int64)
@@ -53,8 +64,11 @@ def _table(run: StackedRun, records: NDArray[Any]) -> Table:
         ]
     )
     seat = np.repeat(np.arange(len(seats)), seats.sizes)
+    if run.study.train.alone:
+        seat, chosen = seat[seats.takes_part[seat]], chosen[seats.takes_part[seat]]
     sizes, trained = seats.sizes[seat], seats.trained[seat]
-    place = np.arange(len(seat)) if run.design.facts.supersample else np.full(len(seat), -1)
+    is_supersample = run.design.facts.supersample and not run.study.train.alone
+    place = np.arange(len(seat)) if is_supersample else np.full(len(seat), -1)
     return Table(
         record=records.astype(np.int64),
         client=seats.clients[seat].astype(np.int32),

@@ -14,6 +14,7 @@ from fedcmi_flwr.ledger import Checkpoint, Ledger, LedgerWriter
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.strategies.exchange import exchange
 from fedcmi_flwr.strategies.hook import LossHook
+from fedcmi_flwr.strategies.kept_weights import model_arrays
 from fedcmi_flwr.strategies.placement import Placement
 from fedcmi_flwr.strategies.selected import SelectedFedAvg
 from fedcmi_flwr.strategies.stack import (
@@ -51,6 +52,10 @@ def train(
     listener: Listener,
 ) -> None:
     progress = _Progress(points, listener)
+
+    def keep(run: StackedRun) -> None:
+        ledger.save_model(run.point, run.index, model_arrays(run, job.code))
+
     while waiting := pending(ledger):
         checkpoint = ledger.checkpoint()
         runs = (
@@ -60,7 +65,7 @@ def train(
         )
         progress.later = sorted(set(waiting) - set(runs))
         stack = start_stack(points, runs, job.code)
-        strategy = SelectedFedAvg(stack, connection.placement, LossHook(ledger.save_run))
+        strategy = SelectedFedAvg(stack, connection.placement, LossHook(ledger.save_run, keep))
         _play(strategy, connection, ledger, checkpoint, job.options.checkpoint_every, progress)
         ledger.clear_checkpoint()
         del stack, strategy, checkpoint  # before the next is built

@@ -74,7 +74,8 @@ class SelectedFedAvg(Strategy):
             if server_round in run.study.evaluated_rounds:
                 plain = plain_request(run, server_round, [*range(len(run.seats))])
                 mean = prefixed("personal", by_seat.means(run, "personal"))
-                requests.append((run, replace(plain, shared={**plain.shared, **mean})))
+                plain = replace(plain, shared={**plain.shared, **mean})
+                requests += [(run, request) for request in run.aggregator.scored(plain)]
         return self._messages(requests, config, MessageType.EVALUATE)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:

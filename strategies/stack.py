@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.sampling.designs import Sampler, Seats, sampler
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.strategies.adapter import StrategyAdapter
-from fedcmi_flwr.strategies.aggregators import Aggregator, Average, ClippedAverage
+from fedcmi_flwr.strategies.aggregators import Aggregator, Alone, Average, ClippedAverage
 from fedcmi_flwr.strategies.state import RunState
 from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.study.keys import Study
@@ -41,6 +42,7 @@ class PointPlan:
     ranges: Mapping[str, Sequence[float | None]]  # each loss's, that no honest client leaves
     guessing: float  # the training loss of a model that knows nothing
     reads: frozenset[str] | None  # the keys of a strategy's config that clients use; None is all
+    description: Mapping[str, Any]  # what it takes to use one of its models: see `model_file`
     run_bytes: int  # the memory that one of its runs takes in a stack
     held: Mapping[str, int]  # what a node holds for it, in bytes, by what points may share
 
@@ -125,7 +127,7 @@ def make_aggregator(
         return StrategyAdapter(study, seats, layout.optimized, reads, code)
     if study.privacy.level == "client":
         return ClippedAverage(study, sum(map(math.prod, layout.optimized.values())))
-    return Average(seats)
+    return Alone(seats) if study.train.alone else Average(seats)
 
 
 def capture(stack: Sequence[StackedRun], states: Sequence[RunState], round_: int) -> Checkpoint:

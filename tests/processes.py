@@ -25,7 +25,7 @@ OFFLINE = "FEDCMI_OFFLINE" in os.environ
 
 def write_study(keys, file="study.toml"):
     (study,) = job(keys).studies
-    Path(file).write_text(tomli_w.dumps(study.model_dump(exclude_none=True)))
+    Path(file).write_text(tomli_w.dumps(study.model_dump(exclude_none=True, exclude_defaults=True)))
     return file
 
 

@@ -26,6 +26,7 @@ _SECTIONS = ("model", "optimizer", "method", "train")
 _IMPLEMENTED = {
     *("model.name", "model.hidden", "train.rounds", "train.epochs", "train.batch_size"),
     *("train.lr", "train.lr_decay", "train.lr_decay_every", "train.fraction"),
+    "train.alone",
     *("train.centralized", "train.augment", "train.precision", "train.diverged_above"),
 }
 

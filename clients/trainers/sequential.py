@@ -8,7 +8,7 @@ from fedcmi_flwr.clients.methods.own import OwnFunction
 from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.clients.recipe import Recipe
 from fedcmi_flwr.clients.sizing import Cache
-from fedcmi_flwr.clients.task import arrays, local_of, seed_of, tensors
+from fedcmi_flwr.clients.task import kept_by, local_of, seed_of, tensors
 from fedcmi_flwr.clients.trainers.group import Group, Trained
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.models.records import Records
@@ -75,7 +75,7 @@ class SequentialTrainer:
             self.recipe.method(local)
         if local.send and self.study.privacy.level != "none":
             raise InputError("privacy.level: what this method sends is neither clipped nor noised")
-        kept = arrays(local.state, "state") | arrays(local.send, "send")
+        kept = kept_by(local)
         if self.study.model.personal:
             kept["personal"] = layout.read(model, "personal").cpu().numpy()
         return layout.read(model), loss if local.first_loss is None else local.first_loss, kept

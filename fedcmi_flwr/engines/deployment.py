@@ -136,6 +136,7 @@ def _pool(study: Study, nodes: list[PoolInfo]) -> PoolInfo:
         sampling="independent" if study.population.independent else "pool",
         names=tuple(node.names[0] for node in nodes),
         sizes=tuple(node.sizes[0] for node in nodes),
+        missing=tuple(counts for node in nodes for counts in node.missing),
         warnings=(
             *(f"Node {node.names[0]}: {text}" for node in nodes for text in node.warnings),
             *drops_most(study, [node.sizes[0] for node in nodes]),

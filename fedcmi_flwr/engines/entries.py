@@ -23,7 +23,13 @@ NEVER_ADAPTS = (
     "clients with the mean of those. The participation gap then mostly measures having one's own."
 )
 # The keys that reach a user's function only through one of its arguments.
-_ARGUMENTS = {"train.epochs": "epochs", "train.lr": "lr", "train.lr_decay": "lr"}
+_ARGUMENTS = {
+    "train.epochs": "epochs",
+    "train.lr": "lr",
+    "train.lr_decay": "lr",
+    "optimizer.name": "optimizer",
+    "optimizer.options": "optimizer",
+}
 
 
 def entry(
@@ -50,6 +56,9 @@ def entry(
         trivial=trivial,
         privacy=account(study),
         scored=study.scored,
+        alone=study.train.alone,
+        scores=study.evaluate.scores,
+        missing=[list(counts) for counts in pool.missing],
         trainer=trial.trainer,
         fingerprint=trial.fingerprint,
         warnings=warnings + [NEVER_ADAPTS] * (study.scored == "personal"),

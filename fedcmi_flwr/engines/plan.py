@@ -19,6 +19,7 @@ from fedcmi_flwr.models import losses
 from fedcmi_flwr.models.fingerprint import exact_digest
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model, model_key
+from fedcmi_flwr.models.model_file import describe
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.sampling import summaries
 from fedcmi_flwr.sampling.catalog import Catalog
@@ -26,6 +27,7 @@ from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.stack import PointPlan, make_aggregator
+from fedcmi_flwr.study.data_keys import CHARACTERS
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import KEYS, Study
 from fedcmi_flwr.wire.events import Event, Listener
@@ -105,6 +107,15 @@ def _plan_point(
         return next(iter(sent), plain)  # a strategy may send nothing
 
     trial = try_recipe(study, job.code, *_trial_records(study, pool, population), request_for)
+    if study.train.alone and (study.method.name == "scaffold" or "send" in (trial.asks or ())):
+        raise InputError("method.name: under train.alone, a client has nobody to send to")
+    if (
+        study.evaluate.weights != "none"
+        and study.data.text
+        and study.data.tokenizer == CHARACTERS
+        and not study.data.alphabet
+    ):
+        raise InputError("data.alphabet: declare it, or nobody could use the weights on new text")
     layout, frozen, varies = trial.layout, exact_digest([]), False
     if layout.names("frozen"):
         built = (build_model(study, schema, job.code, draw) for draw in (0, 1))
@@ -118,6 +129,13 @@ def _plan_point(
     size += 16 * layout.size("frozen") * varies  # a node then builds each draw's model
     size += (64 + 8 * max(len(trial.losses), 2) * len(study.evaluated_rounds)) * int(
         seats.sizes.sum()
+    )
+    size += (
+        4
+        * schema.outputs
+        * len(study.evaluated_rounds)
+        * int(seats.sizes.sum())
+        * study.evaluate.scores
     )
     if size > job.options.memory * 2**30:
         raise InputError(
@@ -139,6 +157,7 @@ def _plan_point(
         ranges=_ranges(study, trial.losses),
         guessing=losses.BY_TASK[schema.task].guessing(schema.outputs) if is_ours else 0.0,
         reads=_reads(trial.asks),
+        description=describe(study, schema, population.dataset if population else None),
         run_bytes=size,
         held=held,
     )

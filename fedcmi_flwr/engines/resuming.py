@@ -43,11 +43,15 @@ def with_ledger(plan: Plan) -> Plan:
 
 
 def unfinished(plan: Plan, ledger: Ledger | None) -> list[RunId]:
+    """The runs to train. One whose weights are asked for only now is trained again."""
     waiting = []
     for point, own in enumerate(plan.points):
-        done = (
-            set(ledger.finished(point)) - format_1.to_train_again(ledger, point) if ledger else ()
-        )
+        done = set()
+        if ledger:
+            done = set(ledger.finished(point)) - format_1.to_train_again(ledger, point)
+            wanted = filter(own.study.evaluate.keeps_weights, done)
+            lacking = [run for run in wanted if not ledger.model_file(point, run).is_file()]
+            done -= {run for run in lacking if not ledger.run(point, run).diverged}
         waiting += [(point, run) for run in range(own.runs) if run not in done]
     return waiting
 

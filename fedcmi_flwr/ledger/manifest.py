@@ -53,6 +53,9 @@ class Facts:
     # Each client is scored on the shared model, with its personal tensors, or after adapting. In
     # the last two cases every loss NAME has a twin `shared.NAME`, which is the shared model's.
     scored: Literal["shared", "personal", "adapted"] = "shared"
+    alone: bool = False  # each participant trained by itself, and runs hold no other client
+    scores: bool = False  # whether runs hold scores and labels
+    missing: list[list[Any]] = field(default_factory=list)  # [column, client, values it lacks]
     trainer: str = ""
     fingerprint: list[float] = field(default_factory=list)  # of the untrained model
     warnings: list[str] = field(default_factory=list)

@@ -46,13 +46,18 @@ class Run:
     untrained: float = 0.0
     warnings: tuple[str, ...] = ()  # of what showed only in training
     digest: str = ""  # of its point's identity
+    # Only where the study asks for them.
+    scores: NDArray[Any] | None = None  # [evaluated round, record, output]: chances or predictions
+    labels: NDArray[Any] | None = None  # [record] classes, or [record, output]
 
     def at(self, loss: str, round_: int) -> NDArray[Any]:
         """Each record's loss at an evaluated round."""
         return self.losses[loss][self.rounds.tolist().index(round_)]
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
+        kept = {"scores": self.scores, "labels": self.labels}
         return {
+            **{name: values for name, values in kept.items() if values is not None},
             "index": np.array(self.index),
             "draw": np.array(self.draw),
             "diverged": np.array(self.diverged),
@@ -77,6 +82,8 @@ class Run:
             untrained=float(arrays.get("untrained", 0.0)),
             warnings=tuple(map(str, arrays.get("warnings", ()))),
             digest=str(arrays.get("digest", "")),
+            scores=None if loss else arrays.get("scores"),
+            labels=None if loss else arrays.get("labels"),
         )
 
 

@@ -3,7 +3,7 @@
 import io
 import os
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -57,6 +57,9 @@ class Ledger:
 
     def run_file(self, point: int, run: int) -> Path:
         return self.path / "runs" / f"point-{point}" / f"run-{run:05d}.npz"
+
+    def model_file(self, point: int, run: int) -> Path:
+        return self.path / "models" / f"point-{point}" / f"run-{run:05d}.npz"
 
     def finished(self, point: int) -> list[int]:
         folder = self.run_file(point, 0).parent
@@ -124,7 +127,7 @@ class LedgerWriter(Ledger):
     def remove_damaged(self) -> list[Path]:
         """Delete unreadable files, so that their work is done again, and return them."""
         damaged = []
-        for file in [*self.path.glob("runs/*/run-*.npz"), *self.path.glob(CHECKPOINT)]:
+        for file in [*self.path.glob("*/point-*/run-*.npz"), *self.path.glob(CHECKPOINT)]:
             content = _read(file)
             try:
                 with zipfile.ZipFile(content) as archive:
@@ -140,6 +143,10 @@ class LedgerWriter(Ledger):
         run = replace(run, digest=self.manifest.points[point].digest)
         with _atomic(self.run_file(point, run.index)) as file:
             np.savez_compressed(file, allow_pickle=False, **run.to_arrays())
+
+    def save_model(self, point: int, run: int, arrays: Mapping[str, NDArray[Any]]) -> None:
+        with _atomic(self.model_file(point, run)) as file:
+            np.savez(file, allow_pickle=False, **arrays)
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         head = {"members": np.array(checkpoint.members), "round": np.array(checkpoint.round)}

@@ -22,7 +22,7 @@ def check_fit(
     try:
         with seeded(0):
             trained = objective.trained(model.train(), {k: v.clone() for k, v in batch.items()})
-            stored = list(objective(model.eval(), batch))
+            stored = list(objective(model.eval(), batch))[: -2 if study.evaluate.scores else None]
     except InputError:
         raise
     except (Exception, SystemExit) as error:

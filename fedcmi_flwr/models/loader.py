@@ -41,8 +41,8 @@ def build_model(study: Study, schema: Schema, code: Mapping[str, Code], draw: in
                 f"model.name: {name} returned {type(model).__name__}, not an nn.Module"
             )
         if schema.dtype == "uint8" and not schema.pixels:  # which an embedding would reject as ids
-            for layer in (own for own in model.modules() if isinstance(own, nn.Embedding)):
-                layer.register_forward_pre_hook(lambda _, given: given[0].long())
+            for layer in (own for own in model.modules() if type(own) is nn.Embedding):
+                layer.register_forward_pre_hook(lambda _, ids: tuple(own.long() for own in ids))
         # Lazy layers only make their weights on first use.
         if any(nn.parameter.is_lazy(tensor) for tensor in model.state_dict().values()):
             with torch.no_grad():

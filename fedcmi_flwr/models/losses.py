@@ -68,13 +68,16 @@ class Losses:
     stored: dict[str, Callable[[Tensor, Tensor], Tensor]]
     trained: str = "cross_entropy"
     guessing: Callable[[int], float] = math.log  # the trained loss of equal logits for each output
+    scores: Callable[[Tensor], Tensor] = lambda logits: _each_class(logits).softmax(-1)
 
 
 BY_TASK: dict[Task, Losses] = {
     "classes": Losses({"error": error, "cross_entropy": cross_entropy}),
-    "regression": Losses({"squared": squared}, "squared", lambda _: 0.0),
+    "regression": Losses({"squared": squared}, "squared", lambda _: 0.0, lambda values: values),
     "multi-label": Losses(
-        {"error": label_error, "cross_entropy": label_entropy}, guessing=lambda _: math.log(2)
+        {"error": label_error, "cross_entropy": label_entropy},
+        guessing=lambda _: math.log(2),
+        scores=torch.sigmoid,
     ),
     "next-token": Losses({"error": token_error, "cross_entropy": token_entropy}),
 }

@@ -40,11 +40,13 @@ class TaskLosses:
 
     schema: Schema
     name: str  # the model's, for messages
+    keeps_scores: bool = False  # whether to give "scores" and "labels" too
 
     def __call__(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
         outputs = self.outputs(model, batch)
-        stored = losses.BY_TASK[self.schema.task].stored
-        return {name: loss(outputs, batch["y"]) for name, loss in stored.items()}
+        task = losses.BY_TASK[self.schema.task]
+        kept = {"scores": task.scores(outputs), "labels": batch["y"]} if self.keeps_scores else {}
+        return {name: loss(outputs, batch["y"]) for name, loss in task.stored.items()} | kept
 
     def trained(self, model: nn.Module, batch: Batch) -> Tensor:
         task = losses.BY_TASK[self.schema.task]
@@ -107,7 +109,7 @@ def objective_of(study: Study, schema: Schema, code: Mapping[str, Code]) -> Obje
         return OwnLosses(schema, load(study.model.losses, code, "model.losses"))
     if schema.task not in losses.BY_TASK:
         raise InputError(f'data.task = "{schema.task}" has no usual loss, so give model.losses')
-    return TaskLosses(schema, study.model.name)
+    return TaskLosses(schema, study.model.name, study.evaluate.scores)
 
 
 def call(model: nn.Module, batch: Batch, schema: Schema) -> Any:

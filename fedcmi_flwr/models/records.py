@@ -70,6 +70,6 @@ class Records:
         return batch
 
 
-def for_user(batch: Batch, schema: Schema) -> tuple[Tensor, Tensor] | dict[str, Tensor]:
-    """A batch as users' functions get it: (x, y), or with the keys of `data.batch`."""
-    return {key: batch[name] for key, name in schema.batch} or (batch["x"], batch["y"])
+def for_user(batch: Batch, schema: Schema) -> list[Tensor] | dict[str, Tensor]:
+    """A batch as a DataLoader gives it to users' functions: [x, y], or by `data.batch`'s keys."""
+    return {key: batch[name] for key, name in schema.batch} or [batch["x"], batch["y"]]

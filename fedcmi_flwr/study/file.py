@@ -27,6 +27,7 @@ class StudyFile(Section):
     points: list[Point]
     panels: list[Panel]
     scopes: list[Panel]  # the keys that each sweep gives, and those given to all points
+    about: str = ""  # a ready study's opening comment
 
     @property
     def given(self) -> set[str]:
@@ -38,13 +39,22 @@ def ready_studies() -> dict[str, Path]:
     return {file.stem: file for file in sorted(folder.glob("*.toml"))}
 
 
+def opening_comment(file: Path) -> str:
+    lines = file.read_text(encoding="utf-8").splitlines()
+    return "\n".join(
+        line[1:].strip() for line in itertools.takewhile(lambda s: s[:1] == "#", lines)
+    )
+
+
 def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, Any]) -> StudyFile:
     """Expand a study file, a ready study's name or a mapping, with dotted keys overridden."""
     if isinstance(study, Mapping):
         name, keys, folder = "study", copy.deepcopy(dict(study)), Path.cwd()
+        about = ""
     else:
         file = _find(study)
         name, keys, folder = file.stem, _read(file), file.parent
+        about = opening_comment(file) if file in ready_studies().values() else ""
     overrides = dict(overrides)
     sweeps = overrides.pop("sweep", keys.pop("sweep", []))
     if not isinstance(sweeps, list) or not all(isinstance(table, dict) for table in sweeps):
@@ -86,7 +96,7 @@ def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, An
         Point(settings={key: own.get(key, point.value(key)) for key in varied}, study=point)
         for own, point in zip(labels, _same_eligibility(studies), strict=True)
     ]
-    return StudyFile(name=name, points=points, panels=panels, scopes=scopes)
+    return StudyFile(name=name, points=points, panels=panels, scopes=scopes, about=about)
 
 
 def parse_override(text: str) -> tuple[str, Any]:

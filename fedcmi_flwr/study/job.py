@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.code import Code, read_code
-from fedcmi_flwr.study.file import StudyFile
+from fedcmi_flwr.study.file import StudyFile, ready_studies
 from fedcmi_flwr.study.keys import KEYS, Study, is_reference
 from fedcmi_flwr.study.traits import Count, Positive, Section
 from fedcmi_flwr.study.unused import unused
@@ -106,4 +106,11 @@ def make_job(
     job = Job(study_file=file, code=code, warnings=[], out=where, options=options)
     if options.superlink:
         job = job.with_studies(lambda study: study.changed(data={"source": ON_NODES}))
+    for source in (Path(study.data.source) for study in job.studies):
+        if (
+            file.about
+            and source.parent == ready_studies()[file.name].parent
+            and not source.exists()
+        ):
+            raise InputError(f"{file.name} needs data that does not come with it.\n{file.about}")
     return job.model_copy(update={"warnings": unused(file, job.studies)})

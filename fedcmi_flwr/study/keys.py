@@ -104,8 +104,8 @@ class ModelKeys(Section):
 
 
 class OptimizerKeys(Section):
-    name: Annotated[str, replace(OUR_STEPS, kind="code")] = "SGD"
-    options: Annotated[dict[str, JsonValue], OUR_STEPS] = {}
+    name: Annotated[str, Key("code")] = "SGD"
+    options: dict[str, JsonValue] = {}
 
 
 class MethodKeys(Section):
@@ -130,6 +130,7 @@ class TrainKeys(Section):
     clip: Annotated[Positive | None, OUR_STEPS] = None
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     centralized: bool = False
+    alone: bool = False
     augment: Annotated[bool, only_with("model.name", "cifar-cnn")] = True
     precision: Annotated[
         Literal["float32", "bfloat16"],
@@ -163,6 +164,11 @@ class EvaluateKeys(Section):
     loss_range: Annotated[Pair | None, Key(identity=False)] = None
     ranges: Annotated[dict[str, Pair], Key(identity=False)] = {}
     adapt: Annotated[Annotated[int, Field(ge=0)] | str | None, Key("code")] = None
+    scores: bool = False
+    weights: Annotated[Literal["none", "first", "all"], Key(identity=False)] = "none"
+
+    def keeps_weights(self, run: int) -> bool:
+        return self.weights == "all" or (self.weights == "first" and run == 0)
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -229,6 +235,18 @@ class Study(Section):
             )
         if self.model.personal and self.train.centralized:
             raise ValueError("model.personal needs clients, and train.centralized pools them")
+        together = {
+            "strategy.name": self.strategy.name != "fedavg",
+            "train.centralized": self.train.centralized,
+            "train.fraction": self.train.fraction < 1,
+            "privacy.level": self.privacy.level != "none",
+            "evaluate.weights": self.evaluate.weights != "none",
+            "model.personal or evaluate.adapt": self.scored != "shared",
+        }
+        for key in (key for key, is_given in together.items() if is_given and self.train.alone):
+            raise ValueError(f"{key} has no meaning with train.alone, where clients share nothing")
+        if self.evaluate.scores and (self.model.losses or not self.data.has_labels):
+            raise ValueError("evaluate.scores needs a label and the usual losses, not model.losses")
         return self
 
     @property

@@ -26,7 +26,8 @@ def services(name):
 @pytest.mark.parametrize("name", ["simulation", "ray", "nodes"])
 def test_ports_stay_on_loopback_and_ledgers_on_a_volume(name):
     own = services(name).values()
-    assert all(port.startswith("127.0.0.1:") for s in own for port in s.get("ports", []))
+    hosts = {port.partition(":")[0] for service in own for port in service.get("ports", [])}
+    assert hosts == ({"127.0.0.1"} if name == "nodes" else set())
     assert any("ledgers:/ledgers" in service.get("volumes", []) for service in own)
 
 

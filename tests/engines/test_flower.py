@@ -29,7 +29,7 @@ from processes import (
     write_node_files,
     write_study,
 )
-from studies import MODELS, SMALL, losses, train, write_clients
+from studies import MODELS, SMALL, losses, own, train, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr import RunError
@@ -124,14 +124,15 @@ def test_a_failure_in_an_actor_gives_its_cause_and_actors_get_their_gpu_fraction
         train({"model.name": f"{MODELS}:FailsOnData"}, engine="flower", gpus_per_client=0.5)
 
 
-@pytest.mark.slow
 def test_arrays_a_callable_and_a_strategy_from_python_agree_on_both_engines():
     write_clients("d.npz", [15] * 10)
 
+    table = torch.rand(2**22)  # more than a Flower app may hold
+
     def build(input_shape, outputs):
-        return torch.nn.Sequential(
-            torch.nn.BatchNorm1d(5), torch.nn.Dropout(), torch.nn.Linear(5, 3)
-        )
+        last = torch.nn.Linear(5, 3)
+        last.table = torch.nn.Parameter(table, requires_grad=False)
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(5), torch.nn.Dropout(), last)
 
     keys = {"strategy.name": "FedMedian", "population.partition": "natural"}
     for engine in ("flower", "local"):
@@ -156,18 +157,34 @@ def test_plain_flwr_run_works_in_a_checkout():
             command.wait_for("Report:")
         finally:
             # The SuperLink that `flwr run` starts is meant to outlive it.
-            kill([own for root in command.processes() for own in tree(root.pid)])
+            kill([child for root in command.processes() for child in tree(root.pid)])
     assert "participation" in command.output
     assert Path("ledger/report.html").is_file()
     np.testing.assert_allclose(losses("ledger"), losses(train({}, "local")), atol=1e-5)
 
 
-@pytest.mark.slow
-def test_four_real_nodes_agree_with_a_simulation_on_their_files():
-    keys = write_node_files(4) | {"model.name": f"{MODELS}:plain"}
+def stateful_recipe():
+    """A user's function, with client state, whose model lies in the file beside it."""
+    own("def build(shape, outputs): return nn.Linear(shape[0], outputs)", "layers.py")
+    source = """
+        from layers import build
+        def train(net, loader, lr, state, send, received):
+            state["rounds"] = state.get("rounds", 0) + 1
+            for x, y in loader:
+                nn.functional.cross_entropy(net(x) + received.get("bias", 0), y).backward()
+            for parameter in net.parameters():
+                parameter.data -= lr / state["rounds"] * parameter.grad
+            send["bias"] = net.bias
+        """
+    return {"model.name": f"{own(source)}:build", "method.name": f"{own(source)}:train"}
+
+
+@pytest.mark.parametrize("nodes", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_real_nodes_agree_with_a_simulation_on_their_files(nodes):
+    keys = write_node_files(nodes) | stateful_recipe() | {"train.rounds": 2, "evaluate.count": 1}
     command = Command("federate", write_study(keys), "--out", "ledger")
     assert command.finish() == 0, command.output
-    assert "fixed pool of 4" in " ".join(command.output.split())
+    assert f"pool of {nodes}" in " ".join(command.output.split())
     np.testing.assert_allclose(losses("ledger"), losses(train(keys, "simulated")), atol=1e-5)
 
 
@@ -194,9 +211,8 @@ def test_a_superlink_refuses_an_unknown_key_and_says_where_an_unseen_ledger_lies
 
 
 @needs_namespace
-@pytest.mark.slow
 def test_two_ray_hosts_share_the_work_and_are_checked_first():
-    keys = {"model.name": f"{shutil.copy(MODELS, 'mine.py')}:plain", "design.runs": 4}
+    keys = stateful_recipe() | {"design.runs": 4}
     with Cluster() as cluster:
         flags = ["--ray-address", cluster.address]
         command = Command("run", write_study(keys), "--out", "ledger", *flags)
@@ -205,7 +221,7 @@ def test_two_ray_hosts_share_the_work_and_are_checked_first():
         def note_who_works():
             for host in (cluster.head, cluster.worker):
                 # An actor loads torch only when it is given a task.
-                if any("libtorch" in own.path for a in cluster.actors(host) for own in maps(a)):
+                if any("libtorch" in lib.path for a in cluster.actors(host) for lib in maps(a)):
                     working.add(host.pid)
             return len(working) == 2 or command.process.poll() is not None
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import stored_studies
-from studies import losses
+from studies import losses, train, write_clients
 
 import fedcmi_flwr
+from fedcmi_flwr.ledger import Ledger
 
 STORED = Path(stored_studies.__file__).with_name("1")
 
@@ -53,3 +54,50 @@ def test_a_stored_checkpoint_goes_on_from_its_round(capsys):
     stored_studies.run("checkpoint", stored("checkpoint-stopped"), quiet=False)
     assert capsys.readouterr().err.count("Training, round") == 1
     same_losses("ledger", "checkpoint")
+
+
+def warnings_of(ledger):
+    return " ".join(n.text for n in fedcmi_flwr.analyze(ledger).points[0].notes if n.warning)
+
+
+@pytest.mark.parametrize("name", ["private-cnn", "private-patches"])
+def test_a_ledger_of_wrong_private_gradients_warns_and_takes_no_more_runs(name):
+    assert "gradients" in warnings_of(stored(name))
+    with pytest.raises(fedcmi_flwr.InputError, match="takes no more runs"):
+        stored_studies.run(name, "ledger", {"design.runs": 6})
+    assert stored_studies.run(name, "ledger").points[0].privacy is None
+    assert Ledger("ledger").manifest.points[0].facts.gradients == "wrong"
+    same_losses("ledger", name)
+
+
+def test_a_private_model_that_format_1_got_right_is_cleared_by_resuming():
+    assert "gradients" in warnings_of(stored("own-record-privacy"))
+    assert stored_studies.run("own-record-privacy", "ledger").points[0].privacy.epsilon > 0
+    assert "gradients" not in warnings_of("ledger")
+
+
+def test_runs_that_format_1_threw_away_are_trained_again_once_the_limit_admits_them():
+    with pytest.raises(fedcmi_flwr.RunError, match="4 runs diverged"):
+        stored_studies.run("discarded", stored("discarded"))
+    assert not Ledger("ledger").run(0, 0).losses
+    assert (
+        stored_studies.run("discarded", "ledger", {"train.diverged_above": 1e4}).points[0].runs == 4
+    )
+
+
+def test_labels_that_format_1_got_wrong_are_mended_as_they_are_read():
+    points = fedcmi_flwr.analyze(stored("mislabelled")).points
+    assert [point.settings for point in points] == [
+        {"privacy.noise": 0.25, "train.lr": lr} for lr in (0.1, 0.2)
+    ]
+
+
+def test_a_later_releases_facts_are_kept_and_a_pool_is_stored_once():
+    keys = write_clients("d.npz", [15] * 10) | {"sweep": [{"train.lr": [0.1, 0.2, 0.3]}]}
+    file = train(keys).path / "manifest.json"
+    manifest = json.loads(file.read_text())
+    assert json.dumps(manifest["lists"]).count('"c7"') == 1
+    manifest["points"][0]["facts"]["weather"] = "fair"
+    file.write_text(json.dumps(manifest))
+    assert len(train(keys).manifest.points[2].facts.pool) == 10
+    assert json.loads(file.read_text())["points"][0]["facts"]["weather"] == "fair"

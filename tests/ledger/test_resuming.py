@@ -115,7 +115,7 @@ def test_divergence_is_stored_as_such_and_other_points_go_on(rate, reason):
     keys |= {"model.name": "linear", "sweep": [{"train.lr": [0.01, rate]}]}
     with pytest.raises(RunError, match=f"At train.lr = .*: 2 runs diverged .*{reason}"):
         fedcmi_flwr.run(SMALL, set=keys, engine="local", out="ledger")
-    assert all(bool(run.losses) == (rate < 1) for run in Ledger("ledger").runs(1))
+    assert [bool(run.losses) for run in Ledger("ledger").runs(1)] == [rate < 1] * 2
     good, bad = fedcmi_flwr.analyze("ledger").points
     assert (good.runs, bad.runs, bad.diverged) == (2, 0, 2)
 

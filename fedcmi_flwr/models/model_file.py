@@ -1,0 +1,137 @@
+"""A trained model as an .npz file: its tensors, and what it takes to use them, with no pickle."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from fedcmi_flwr.data.arrays import channels_first
+from fedcmi_flwr.data.dataset import Dataset, Schema
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.nesting import prefixed, under
+from fedcmi_flwr.helpers.npz import read_npz
+from fedcmi_flwr.models import builtin, losses
+from fedcmi_flwr.models.objective import TaskLosses
+from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.models.rows import table_inputs
+from fedcmi_flwr.study.keys import ModelKeys, Study, is_reference
+
+FORMAT = 1
+AT_ONCE = 1024
+
+
+def describe(study: Study, schema: Schema, dataset: Dataset | None) -> dict[str, Any]:
+    """Without a dataset, as on real nodes, the scaling is the declared one."""
+    data, features = study.data, {name.casefold(): name for name in schema.features}
+    if dataset:
+        scaling = dict(dataset.scaling)
+    else:
+        scaling = {
+            features.get(name.strip().casefold(), name): (mean, sd)
+            if data.standardize
+            else (0, 1, mean)
+            for name, (mean, sd) in data.scaling.items()
+        }
+    label = [own[:2] for name, own in scaling.items() if name not in schema.features]
+    return {
+        "format": FORMAT,
+        "model": study.model.model_dump(include={"hidden", "options"})
+        | {"name": Path(study.model.name).name},
+        **asdict(schema),
+        "scaling": {name: own for name, own in scaling.items() if name in schema.features},
+        "label_scaling": label[0] if label else (0.0, 1.0),
+        **data.model_dump(include={"missing", "missing_values"}),
+        "text": data.model_dump(include={"tokenizer", "alphabet", "length"}) if data.text else None,
+    }
+
+
+def to_arrays(model: nn.Module, description: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    tensors = {k: t for k, t in model.state_dict().items() if isinstance(t, torch.Tensor)}
+    arrays = {
+        k: (t.float() if t.dtype == torch.bfloat16 else t).cpu().numpy().copy()
+        for k, t in tensors.items()
+    }
+    return {"description": np.array(json.dumps(description)), **prefixed("weights.", arrays)}
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    module: nn.Module
+    description: dict[str, Any]
+
+    @property
+    def classes(self) -> list[str] | None:
+        return self.description["classes"]
+
+    @torch.no_grad()
+    def predict(self, records: Any) -> NDArray[Any]:
+        """Each class's probability, or a regression's prediction in the label's own units.
+
+        Args:
+            records: For a table, a DataFrame with its columns, unscaled. Otherwise an array like
+                the study's `x`, or a mapping with that and any further inputs.
+        """
+        schema = _schema(self.description)
+        if schema.features:
+            records = table_inputs(records, self.description)
+        given = records if isinstance(records, Mapping) else {"x": records}
+        if absent := {"x", *(name for name, _, _ in schema.more)} - given.keys():
+            raise InputError(f"the model also needs the input `{min(absent)}`: pass a mapping")
+        x = np.asarray(given["x"])
+        if schema.pixels and x.dtype != np.uint8:
+            raise InputError(f"the model takes uint8 pixels, which it scales itself, not {x.dtype}")
+        x = channels_first(x) if x.shape[1:] != schema.input_shape else x
+        if x.shape[1:] != schema.input_shape:
+            raise InputError(f"a record has shape {schema.input_shape}, not {x.shape[1:]}")
+        arrays = {name: np.asarray(given[name], dtype) for name, _, dtype in schema.more}
+        arrays |= {"x": x.astype(schema.dtype), "y": np.zeros(len(x))}
+        known = Records({name: torch.tensor(array) for name, array in arrays.items()}, schema)
+        batches = map(known.take, np.array_split(np.arange(len(x)), len(x) // AT_ONCE + 1))
+        outputs = torch.cat(
+            [TaskLosses(schema, "").outputs(self.module.eval(), own) for own in batches]
+        )
+        mean, sd = self.description["label_scaling"]
+        return mean + sd * losses.BY_TASK[schema.task].scores(outputs).double().numpy()
+
+
+def load_model(
+    file: str | os.PathLike[str], model: nn.Module | None = None, *, client: str | None = None
+) -> TrainedModel:
+    """Read what `fedcmi fit` or `evaluate.weights` wrote. No code that the file names is run.
+
+    Args:
+        model: For a model of your own, a new instance, which is given the weights.
+        client: Whose personal tensors to use, in place of the participants' mean.
+    """
+    arrays, _ = read_npz(Path(file), read_npz(Path(file), [])[1])
+    try:
+        description = json.loads(str(arrays["description"]))
+        keys, is_newer = ModelKeys(**description["model"]), description["format"] > FORMAT
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{file} is not a model that fedcmi wrote") from None
+    if is_newer:
+        raise InputError(f"{file} is of a later fedcmi. Upgrade to read it.")
+    if model is None and is_reference(keys.name):
+        raise InputError(f"{file} holds the weights of {keys.name}: pass a new one as `model`")
+    module = builtin.build(keys, _schema(description)) if model is None else model
+    own = under(f"personal.{client}/", arrays) if client is not None else {}
+    if client is not None and not own:
+        raise InputError(f"{file} has no personal tensors of a client {client!r}")
+    try:
+        module.load_state_dict(
+            {k: torch.tensor(a) for k, a in (under("weights.", arrays) | own).items()}
+        )
+    except RuntimeError as error:
+        raise InputError(f"{file} does not fit that model: {error}") from None
+    return TrainedModel(module.eval(), description)
+
+
+def _schema(description: Mapping[str, Any]) -> Schema:
+    return Schema.from_keys({own.name: description[own.name] for own in fields(Schema)})

@@ -1,0 +1,37 @@
+"""A finished run's model, for a study that asks to keep it."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from fedcmi_flwr.models import model_file
+from fedcmi_flwr.models.layout import write
+from fedcmi_flwr.models.loader import build_model
+from fedcmi_flwr.strategies import by_seat
+from fedcmi_flwr.strategies.stack import StackedRun
+from fedcmi_flwr.study.code import Code
+from fedcmi_flwr.wire.requests import Arrays
+
+
+def model_arrays(run: StackedRun, code: Mapping[str, Code]) -> Arrays:
+    """Its personal tensors are the participants' mean, and each one's own lie beside them."""
+    pool, layout = run.plan.pool, run.plan.layout
+    model = build_model(run.study, pool.schema, code, run.seats.draw)
+    tensors = layout.tensors(model, "shared") + layout.tensors(model, "personal")
+    built = torch.cat([layout.read(model, kind) for kind in ("shared", "personal")])
+    write(
+        tensors,
+        torch.tensor(np.concatenate([run.state.weights, *by_seat.means(run, "personal").values()])),
+    )
+    arrays = model_file.to_arrays(model, run.plan.description)
+    write(tensors, built)  # a factory may give this object again
+    names = layout.names("personal")
+    ends = np.cumsum([math.prod(layout.shapes[name]) for name in names], dtype=int)
+    for seat, own in run.state.by_seat.items() if names else ():
+        client = pool.names[run.seats.clients[seat]] if pool.names else seat
+        for name, part in zip(names, np.split(own["personal"], ends), strict=False):
+            if f"weights.{name}" in arrays:
+                arrays[f"personal.{client}/{name}"] = part.reshape(layout.shapes[name])
+    return arrays

@@ -1,0 +1,259 @@
+"""A run's losses depend on its study and index alone, whatever users' code keeps or draws."""
+
+import copy
+import sys
+from pathlib import Path
+from uuid import uuid4
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from studies import MODELS, SMALL, Stack, losses, own, train, warned, write_clients
+
+import fedcmi_flwr
+from fedcmi_flwr import InputError, RunError
+from fedcmi_flwr.cli import main
+from fedcmi_flwr.ledger import Ledger
+
+CENTRED = """
+import random
+class Box:
+    mean = None
+class Net(nn.Linear):
+    def __init__(self, shape, outputs):
+        super().__init__(shape[0], outputs)
+        {init}
+    def forward(self, x):
+        {forward}
+        return super().forward(x)
+"""
+
+
+def net(init, forward, above=""):
+    return {"model.name": own(above + CENTRED.format(init=init, forward=forward)) + ":Net"}
+
+
+def first_run(keys, **options):
+    return train(keys, uuid4().hex, **options).run(0, 0).losses["cross_entropy"]
+
+
+def does_not_depend_on_other_runs(keys):
+    alone = first_run(keys | {"design.runs": 1})
+    np.testing.assert_allclose(first_run(keys | {"design.runs": 3}, nodes=2), alone, atol=1e-5)
+    np.testing.assert_allclose(first_run(keys | {"design.runs": 1}), alone, atol=1e-5)
+    return alone
+
+
+@pytest.mark.parametrize(
+    ("init", "forward"),
+    [
+        (
+            "self.register_buffer('mean', torch.zeros(64), persistent=False)",
+            "x = x - self.mean.lerp_(x.mean(0), 0.5)",
+        ),
+        ("self.mean = torch.zeros(64)", "self.mean.data.lerp_(x.mean(0), 0.5); x = x - self.mean"),
+        ("self.mean = 0.0", "self.mean = (self.mean + x.mean(0)) / 2; x = x - self.mean"),
+        ("self.seen = []", "self.seen.append(x.mean(0)); x = x - self.seen[0]"),
+        ("self.seen = {'n': np.zeros(1)}", "self.seen['n'] += 1; x = x / self.seen['n'].item()"),
+        (
+            "self.box = Box()",
+            "self.box.mean = (self.box.mean or 0) + 1; x = x / self.box.mean",
+        ),
+        ("pass", "self.first = getattr(self, 'first', x.mean(0)); x = x - self.first"),
+        ("pass", "self.training and self.weight.register_hook(lambda g: g / 2)"),
+        ("pass", "x = x + np.random.rand() + random.random()"),
+        ("self.rng = np.random.default_rng()", "x = x + self.rng.random()"),
+        ("self.rng = random.Random()", "x = x + self.rng.random()"),
+        ("self.rng = torch.Generator()", "x = x + torch.rand(64, generator=self.rng)"),
+    ],
+)
+def test_nothing_passes_between_tasks_through_a_model(init, forward):
+    does_not_depend_on_other_runs(net(init, forward))
+
+
+def test_a_models_own_generator_gives_each_task_other_noise():
+    keys = net("self.rng = np.random.default_rng(0)", "x = x + self.rng.random()")
+    first, second = first_run(keys | {"train.lr": 0.0})
+    assert not np.allclose(first, second)
+
+
+@pytest.mark.parametrize(
+    ("above", "init", "forward"),
+    [
+        ("SEEN = []", "pass", "SEEN.append(1); x = x / len(SEEN)"),
+        ("", "pass", "Box.mean = (Box.mean or 0) + 1; x = x / Box.mean"),
+        ("RNG = np.random.default_rng(0)", "pass", "x = x + RNG.random()"),
+        ("", "self.bias.data += np.random.default_rng().random()", "pass"),
+        ("RNG = np.random.default_rng(0)", "pass", "x = x + RNG.random() * self.training"),
+    ],
+)
+def test_a_model_that_cannot_repeat_is_refused_with_the_reason(above, init, forward):
+    with pytest.raises(InputError, match="a global or a class attribute"):
+        train(net(init, forward, above))
+    assert not Path("ledger").exists()
+
+
+ONE_OBJECT = """
+import copy
+NET = nn.Sequential(nn.Linear(64, 8), nn.BatchNorm1d(8), nn.Linear(8, 10))
+def same(shape, outputs): return NET
+def copied(shape, outputs): return copy.deepcopy(NET)
+def same_body(shape, outputs): return nn.Sequential(NET, nn.Linear(10, 10))
+def copied_body(shape, outputs): return nn.Sequential(copy.deepcopy(NET), nn.Linear(10, 10))
+"""
+
+
+@pytest.mark.parametrize("part", ["", "_body"])
+def test_a_factory_that_gives_one_object_equals_one_that_copies_it(part):
+    keys = {"design.runs": 3}
+    copied = losses(train(keys | {"model.name": f"{own(ONE_OBJECT)}:copied{part}"}, "copied"))
+    for out in ("same", "again"):
+        same = train(keys | {"model.name": f"{own(ONE_OBJECT)}:same{part}"}, out, memory=1e-4)
+        np.testing.assert_allclose(losses(same), copied, atol=1e-5)
+
+
+def test_the_callers_own_model_is_left_as_it_was(monkeypatch):
+    own(ONE_OBJECT, "holds_one.py")
+    monkeypatch.syspath_prepend(".")
+    model = __import__("holds_one").NET
+    before = copy.deepcopy(model.state_dict())
+    train({"model.name": "holds_one:same"})
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert model.training
+    del sys.modules["holds_one"]
+
+
+def test_a_frozen_parameter_that_the_model_moves_is_averaged_like_a_buffer():
+    forward = "self.training and self.slow.data.lerp_(self.bias.data, 0.5); x = x + self.slow.sum()"
+    parameter = "self.slow = nn.Parameter(self.bias.data.clone(), requires_grad=False)"
+    buffer = "self.register_buffer('slow', self.bias.data.clone())"
+    moved, averaged = first_run(net(parameter, forward)), first_run(net(buffer, forward))
+    np.testing.assert_allclose(moved, averaged, atol=1e-5)
+
+
+def test_torchscript_trains_like_the_plain_module():
+    file = own(
+        """
+        def plain(shape, outputs): return nn.Sequential(nn.BatchNorm1d(64), nn.Linear(64, outputs))
+        def script(shape, outputs): return torch.jit.script(plain(shape, outputs))
+        """
+    )
+    script, plain = (first_run({"model.name": f"{file}:{name}"}) for name in ("script", "plain"))
+    np.testing.assert_allclose(script, plain, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("above", "init", "forward"),
+    [("exit(0)", "pass", "pass"), ("", "exit(0)", "pass"), ("", "pass", "exit(0)")],
+)
+def test_sys_exit_in_users_code_is_a_failure(above, init, forward, capsys):
+    (name,) = net(init, forward, f"from sys import exit\n{above}").values()
+    assert main(["run", "--engine", "local", "--set", f"model.name={name}"]) == 2
+    assert "it called sys.exit(0) (own.py, line" in capsys.readouterr().err
+
+
+def test_sys_exit_in_a_later_round_or_a_strategy_is_a_failure():
+    file = own(
+        """
+        import sys
+        from flwr.serverapp.strategy import FedAvg
+        def train(net, loader, round): round < 3 or sys.exit(0)
+        class Quits(FedAvg):
+            def aggregate_train(self, server_round, replies): sys.exit(0)
+        """
+    )
+    for key, name in {"method.name": "train", "strategy.name": "Quits"}.items():
+        with pytest.raises(RunError, match=r"sys\.exit\(0\) \(own\.py, line"):
+            train({key: f"{file}:{name}"}, name)
+
+
+@pytest.mark.parametrize("last", ["nn.Softmax(1)", "nn.Sigmoid()"])
+def test_a_model_that_ends_in_probabilities_gets_a_warning(last):
+    def keys(last):
+        source = f"def build(s, o): return nn.Sequential(nn.Linear(64, o), {last})"
+        return {"model.name": own(source) + ":build"}
+
+    assert "are probabilities" in warned(keys(last), "a")
+    assert "are probabilities" not in warned(keys("nn.LogSoftmax(1)"), "b")
+
+
+def test_a_node_refuses_data_or_a_model_that_changed_after_the_plan():
+    keys = write_clients("d.npz", [15] * 10)
+    torch.save(torch.zeros(3), "bias.pt")
+    source = """
+        def build(s, o):
+            model = nn.Linear(5, 3)
+            model.bias.data = torch.load("bias.pt")
+            return model
+        """
+    keys |= {"model.name": own(source) + ":build"}
+    train(keys)
+    stack = Stack(keys)
+    torch.save(torch.ones(3), "bias.pt")
+    with pytest.raises(RunError, match="builds another model here"):
+        stack.play()
+    with pytest.raises(InputError, match="its untrained model is another"):
+        train(keys)
+    stack = Stack(keys)
+    write_clients("d.npz", [16] * 10)
+    stack.node.catalog.keep([])  # as in a process of its own
+    with pytest.raises(RunError, match=r"d\.npz\) has changed since the study started"):
+        stack.play()
+
+
+CONSTANT = """
+class Constant(nn.Module):
+    def __init__(self, shape, outputs):
+        super().__init__()
+        self.unused = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        return x[:, :3] + 0 * self.unused
+"""
+_studies = given(
+    kind=st.sampled_from(["fresh", "mirror", "paper", "audit", "split"]),
+    sizes=st.lists(st.integers(8, 60), min_size=6, max_size=9),
+    recipe=st.sampled_from(
+        [
+            {},
+            {"model.name": f"{MODELS}:plain"},
+            {"model.name": f"{MODELS}:Stateful", "train.batch_size": 3},
+            {"optimizer.name": "Adam", "train.lr": 0.01},
+            {"method.name": "scaffold", "train.fraction": 0.7},
+            {"evaluate.adapt": 1},
+        ]
+    ),
+)
+_quick = settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def uneven(kind, sizes):
+    keys = write_clients(f"{uuid4().hex}.npz", sizes) | {"design.kind": kind, "design.repeats": 2}
+    return keys | {"population.clients": 3, "population.samples": 4, "data.classes": [0, 1, 2]}
+
+
+@_quick
+@_studies
+def test_run_0_depends_on_no_run_count_budget_or_earlier_call(kind, sizes, recipe):
+    keys = uneven(kind, sizes) | recipe
+    first = first_run(keys | {"design.runs": 2, "design.draws": 1})
+    torch.manual_seed(sum(sizes))
+    later = first_run(keys | {"design.runs": 4, "design.draws": 2}, memory=2e-4, nodes=2)
+    np.testing.assert_allclose(later, first, atol=1e-4)
+
+
+@_quick
+@_studies
+def test_a_constant_model_has_no_gap(kind, sizes, recipe):
+    keys = uneven(kind, sizes) | recipe | {"design.runs": 24, "design.draws": 12}
+    keys |= {"train.rounds": 1, "train.epochs": 1}
+    keys |= (
+        {"model.name": own(CONSTANT) + ":Constant"} if "model.name" in recipe else {"train.lr": 0.0}
+    )
+    ledger = fedcmi_flwr.run(SMALL, set=keys, engine="local", out=uuid4().hex, report=False).ledger
+    (point,) = fedcmi_flwr.analyze(ledger, loss="cross_entropy").points
+    assert len(Ledger(ledger).finished(0)) == point.runs == 24
+    for gap in point.gap.values():
+        assert abs(gap.value) <= 4 * gap.se + 1e-6

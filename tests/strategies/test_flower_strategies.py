@@ -1,0 +1,114 @@
+"""What Flower's strategies do that would falsify a result, and how they resume."""
+
+import numpy as np
+import pytest
+from flwr.serverapp.strategy import DifferentialPrivacyServerSideAdaptiveClipping
+from studies import MODELS, Stack, losses, own, train, warned, weights
+
+STRATEGIES = """
+from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.serverapp.strategy import *
+
+class Configures(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        if server_round > 2:
+            config["momentum"] = 0.9
+        return super().configure_train(server_round, arrays, config, grid)
+
+class Uneven(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        first, *others = super().configure_train(server_round, arrays, config, grid)
+        halved = ArrayRecord({name: Array(own.numpy() / 2) for name, own in arrays.items()})
+        first.content = RecordDict({"arrays": halved, "config": config})
+        return [first, *others]
+
+class Counts(FedAvg):
+    rounds = []
+    def configure_train(self, server_round, *given):
+        self.rounds.append(server_round)
+        return super().configure_train(server_round, *given)
+
+class Opaque(FedAvgM):
+    def __init__(self):
+        super().__init__(server_momentum=0.9)
+        self.numbers = iter(range(100))
+
+def adaptive():
+    return DifferentialPrivacyServerSideAdaptiveClipping(
+        FedAvg(), 0.0, 4, 0.01, clipped_count_stddev=0.0
+    )
+
+ONE = FedAvgM(server_momentum=0.9)
+def always_one(): return ONE
+
+def train(net, loader, lr): net.dense[0].bias.data += lr
+"""
+
+
+def strategy(name):
+    return {"strategy.name": f"{own(STRATEGIES)}:{name}"}
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("Configures", "sends `momentum`, which no client reads"),
+        ("Uneven", "sends its clients different weights"),
+        ("Counts", "outside its instance"),
+        ("adaptive", "moves its norm the wrong way"),
+    ],
+)
+def test_what_would_mislead_gets_a_warning_at_once_and_in_the_results(name, words):
+    events = []
+    assert words in warned(strategy(name), listener=events.append)
+    assert any(words in event.text for event in events)
+
+
+def test_fedprox_warns_only_where_no_client_reads_its_mu():
+    prox = {"strategy": {"name": "FedProx", "options": {"proximal_mu": 0.1}}}
+    assert "strategy" not in warned(prox)
+    assert "`proximal-mu`" in warned(prox | {"method.name": f"{own(STRATEGIES)}:train"}, "own")
+
+
+def test_flowers_adaptive_clipping_still_has_its_sign_wrong():
+    stack = Stack(strategy("adaptive"))
+    stack.play(3)
+    wrapper = stack.runs[0].aggregator._kept["strategy"]
+    assert isinstance(wrapper, DifferentialPrivacyServerSideAdaptiveClipping)
+    assert wrapper.clipping_norm < 0.01  # although every update was clipped
+
+
+def test_a_factory_that_gives_one_strategy_twice_shares_no_momentum():
+    apart = weights(
+        {"strategy": {"name": "FedAvgM", "options": {"server_momentum": 0.9}}}, rounds=3
+    )
+    assert np.array_equal(weights(strategy("always_one"), rounds=3), apart)
+
+
+@pytest.mark.parametrize(
+    ("keys", "first"),
+    [
+        ({"strategy": {"name": "FedAvgM", "options": {"server_momentum": 0.9}}}, 3),
+        ({"strategy.name": "FedAdam"}, 3),
+        ({"strategy.name": "FedYogi"}, 3),
+        ({"strategy": {"name": "QFedAvg", "options": {"client_learning_rate": 0.3}}}, 3),
+        ({"strategy.name": f"{MODELS}:HalvesTheRate"}, 3),
+        ({"strategy.name": f"{MODELS}:clips_on_server"}, 3),
+        ({"strategy.name": "own.py:Opaque"}, 1),
+        ({"method.name": "scaffold", "train.fraction": 0.5, "strategy.name": "FedAdam"}, 3),
+        ({"model.personal": ["dense.1.*"], "evaluate.scores": True, "evaluate.count": 5}, 3),
+        ({"train.alone": True}, 3),
+    ],
+)
+def test_state_goes_through_a_checkpoint_or_else_the_stack_starts_over(keys, first):
+    def stop(event):
+        if event.text == "round 3":
+            raise KeyboardInterrupt
+
+    own(STRATEGIES)
+    keys, events = keys | {"train.rounds": 5}, []
+    with pytest.raises(KeyboardInterrupt):
+        train(keys, listener=stop, checkpoint_every=0)
+    resumed = train(keys, listener=events.append)
+    assert next(event.text for event in events if event.kind == "progress") == f"round {first}"
+    assert np.array_equal(losses(resumed), losses(train(keys, "unbroken")))
