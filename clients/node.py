@@ -91,7 +91,14 @@ class Node:
             model = self._model(study, records.schema, request.setup)
             seats_of = partial(self._seats_of, population)
             self._workers[key] = Worker(
-                study, self.job.code, model, records, seats_of, self._cache, dataset.label_scale
+                study,
+                self.job.code,
+                model,
+                records,
+                seats_of,
+                self._cache,
+                request.setup.trainer,
+                dataset.label_scale,
             )
         return self._workers[key]
 

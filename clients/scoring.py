@@ -34,12 +34,13 @@ class Scorer:
     recipe: Recipe
     records: Records
     at_once: Callable[[], int]
+    is_proven: bool  # in eval mode, to draw no noise, keep nothing and take each record by itself
 
     def __call__(self, request: Request, seats: Sequence[SeatRows]) -> Losses:
         shared = tensors(request.shared, self.records.device)
         study = self.study
-        if study.scored == "shared" and not (is_reference(study.model.name) or study.model.losses):
-            # Our own models draw no noise and keep nothing, so all the seats go together.
+        is_ours = not (is_reference(study.model.name) or study.model.losses)
+        if study.scored == "shared" and (is_ours or self.is_proven):  # all the seats go together
             with self.model.task(shared["weights"], None, 0) as model:
                 return self._losses(model, np.concatenate([rows.records for rows in seats]))
         pairs = zip(request.seats, seats, strict=True)

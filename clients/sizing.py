@@ -52,7 +52,9 @@ class Cache:
 class MemoryEstimate:
     record: int  # bytes that training takes for each record
     task: int  # and for each client's weights and their change
+    shared: int  # and for one copy of the weights that travel
     budget: int
+    is_cpu: bool
 
     @classmethod
     def of(cls, model: NodeModel, objective: Objective, records: Records, budget: int) -> Self:
@@ -70,12 +72,13 @@ class MemoryEstimate:
                     layer.register_forward_hook(count)  # until the model is put back
             with torch.no_grad():
                 objective.trained(module.eval(), batch)
-        if records.device.type == "cpu":
+        if is_cpu := records.device.type == "cpu":
             convolves = any(isinstance(module, nn.Conv2d) for module in model.module.modules())
             budget = CONVOLUTION_CPU_BYTES if convolves else DENSE_CPU_BYTES
         # Each activation has a gradient, and about one more copy between the two.
         weights = model.layout.size("shared", "personal", "frozen")
-        return cls(record=3 * 4 * sum(values) // 2, task=4 * weights, budget=budget)
+        shared = model.layout.size("shared")
+        return cls(3 * 4 * sum(values) // 2, 4 * weights, 4 * shared, budget, is_cpu)
 
     def tasks_at_once(self, records: int, *, each: bool) -> int:
         return max(1, self.budget // (records * self.record + self.task * (2 if each else 1)))

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from torch import nn
 
 from fedcmi_flwr.clients.methods.own import OwnFunction
 from fedcmi_flwr.clients.model import FrozenChangedError, NodeModel
-from fedcmi_flwr.clients.scoring import SeatRows
+from fedcmi_flwr.clients.scoring import Rows, SeatRows
 from fedcmi_flwr.clients.sizing import Cache
-from fedcmi_flwr.clients.trainers import TRAINERS
+from fedcmi_flwr.clients.trainers.batched import BatchedTrainer
+from fedcmi_flwr.clients.trainers.choice import Choice, choose
 from fedcmi_flwr.clients.worker import Worker
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError, blaming
@@ -43,9 +44,8 @@ class Trial:
     moving: list[str]  # see `Layout.of`
     fingerprint: list[float]  # empty for a built-in model
     losses: list[str]
-    trainer: str
-    declined: list[str]  # why each faster trainer did
     warnings: list[str]
+    choice: Choice = field(default_factory=lambda: Choice({"sequential": None}))
     reduce: Reduce = "sum"
     asks: tuple[str, ...] | None = None  # the arguments that a user's function names
     seat_bytes: int = 0  # that the server keeps for a client
@@ -62,12 +62,14 @@ def try_recipe(
     code: Mapping[str, Code],
     records: Records,
     first: int,
+    sizes: Rows,
     request_for: Callable[[Layout, Vector], Request],
     moving: tuple[str, ...] = (),
 ) -> Trial:
     """
     Args:
         records: Two clients' training records, of which the smaller has the `first`.
+        sizes: How many records each of a run's tasks has.
         request_for: What the strategy sends with these weights.
     """
     schema = records.schema
@@ -82,22 +84,24 @@ def try_recipe(
             _refuse_mixing(layer)
             model.snapshot.restore()
         losses, warnings = check_fit(module, objective, study, records, int(min(batch, first)))
-    reasons = [kind.declines(study, model, records) for kind in TRAINERS]
-    place = reasons.index(None)
-    declined = [f"{kind.name}: {why}" for kind, why in zip(TRAINERS, reasons[:place], strict=False)]
-    trial = Trial(
-        model.layout, list(moving), mark, losses, TRAINERS[place].name, declined, warnings
-    )
-    trial = replace(trial, keeps_values=is_reused)
     request = request_for(model.layout, model.built["shared"].numpy())
-    trial = replace(trial, reduce=request.reduce)
-    if not declined and study.scored == "shared":  # all of it is ours, and tested
-        return trial
+    trial = Trial(
+        model.layout,
+        list(moving),
+        mark,
+        losses,
+        warnings,
+        reduce=request.reduce,
+        keeps_values=is_reused,
+    )
     try:
         with blaming("a trial before training failed"):
-            return _try_tasks(trial, study, code, model, records, first, request.config)
+            # What the built-in models' trainer takes is all ours, and tested.
+            if BatchedTrainer.declines(study, model, records) or study.scored != "shared":
+                trial = _try_tasks(trial, study, code, model, records, first, request.config)
+            return replace(trial, choice=choose(study, code, model, records, sizes))
     except FrozenChangedError as error:
-        return try_recipe(study, code, records, first, request_for, (*moving, *error.names))
+        return try_recipe(study, code, records, first, sizes, request_for, (*moving, *error.names))
 
 
 def _built_twice(
@@ -130,7 +134,9 @@ def _try_tasks(
     """Client 0, then client 1 in round 2, then client 0 again, which must give the same."""
     rows = [SeatRows(own, own) for own in np.split(np.arange(len(records)), [first])]
     brief = study.changed(train={"epochs": min(study.train.epochs, 2), "centralized": False})
-    worker = Worker(brief, code, model, records, lambda own: [rows[own.seats[0]]], Cache(0))
+    worker = Worker(
+        brief, code, model, records, lambda own: [rows[own.seats[0]]], Cache(0), "sequential"
+    )
     shared = {"weights": model.built["shared"].numpy()}
     one = Request(0, 0, 1, [0], Setup(""), shared, config=config)
 

@@ -16,29 +16,30 @@ from fedcmi_flwr.clients.recipe import recipe_of
 from fedcmi_flwr.clients.scoring import Rows, Scorer, SeatRows
 from fedcmi_flwr.clients.sizing import Cache, MemoryEstimate
 from fedcmi_flwr.clients.trainers import TRAINERS
-from fedcmi_flwr.clients.trainers.group import Group
+from fedcmi_flwr.clients.trainers.group import Group, Trained
+from fedcmi_flwr.clients.trainers.vectorized import VectorizedTrainer
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.study.keys import Study
-from fedcmi_flwr.wire.requests import Arrays, Reply, Request
+from fedcmi_flwr.wire.requests import Arrays, Reply, Request, Vector
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class _Part:
-    """Those seats of a request that have equally many records."""
+    """Those seats of a request that may share a group."""
 
     request: int
     places: Rows  # in the request's seats
-    rows: Rows  # [seat, record]
+    tasks: list[Rows]
 
 
 @dataclass
 class _Gathered:
     """What the groups have given for one request so far."""
 
-    loss: Tensor
+    loss: Vector
     updates: list[tuple[Rows, Tensor]] = field(default_factory=list)  # with their places
     by_seat: dict[int, Arrays] = field(default_factory=dict)
 
@@ -51,15 +52,17 @@ class Worker:
     records: Records
     seats_of: Callable[[Request], list[SeatRows]]
     cache: Cache
+    trainer_name: str
     label_scale: float = 1.0
 
     def __post_init__(self) -> None:
         study, model, records = self.study, self.model, self.records
         self.recipe = recipe_of(study, self.code, model, records)
         self.memory = MemoryEstimate.of(model, self.recipe.objective, records, self.cache.budget)
-        kind = next(kind for kind in TRAINERS if not kind.declines(study, model, records))
-        self.trainer = kind(study, model, self.recipe, records, self.cache)
-        self._scorer = Scorer(study, model, self.recipe, records, self.memory.records_at_once)
+        self._kind = TRAINERS[self.trainer_name]
+        self.trainer = self._kind(study, model, self.recipe, records, self.cache)
+        is_proven, at_once = issubclass(self._kind, VectorizedTrainer), self.memory.records_at_once
+        self._scorer = Scorer(study, model, self.recipe, records, at_once, is_proven)
         # Our squared loss is stored in the label's own units.
         self._scale = 1.0 if study.model.losses else self.label_scale**2
 
@@ -92,31 +95,21 @@ class Worker:
 
     def _train(self, requests: list[Request]) -> list[Reply]:
         device = self.records.device
-        gathered = [_Gathered(torch.zeros(len(own.seats), device=device)) for own in requests]
+        gathered = [_Gathered(np.zeros(len(own.seats), np.float32)) for own in requests]
         for parts in self._groups(requests):
             own = [requests[part.request] for part in parts]
             group = Group(
                 requests=own,
                 weights=torch.from_numpy(np.stack([r.weights for r in own])).to(device),
-                seats=np.stack([np.take(requests[p.request].seats, p.places) for p in parts]),
-                rows=np.stack([part.rows for part in parts]),
+                runs=np.repeat(np.arange(len(parts)), [len(part.tasks) for part in parts]),
+                seats=np.concatenate([np.take(requests[p.request].seats, p.places) for p in parts]),
+                tasks=[task for part in parts for task in part.tasks],
             )
-            trained = self.trainer(group)
-            for (run, seat), kept in trained.by_seat.items():
-                gathered[parts[run].request].by_seat |= {seat: kept} if kept else {}
-            for part, update, loss in zip(parts, trained.update, trained.loss, strict=True):
-                gathered[part.request].loss[part.places] = loss
-                updates, size = gathered[part.request].updates, part.rows.shape[1]
-                if group.each:
-                    updates.append((part.places, update))
-                elif updates:
-                    updates[0][1].add_(update, alpha=size)
-                else:
-                    updates.append((part.places[:1], update.double().mul_(size)))
+            _gather(group, self.trainer(group), parts, gathered)
         return list(map(self._finish, requests, gathered))
 
     def _finish(self, request: Request, gathered: _Gathered) -> Reply:
-        update, loss = gathered.updates[0][1], gathered.loss * self._scale
+        update, loss = gathered.updates[0][1], torch.from_numpy(gathered.loss) * self._scale
         if len(gathered.updates) > 1:
             places, parts = zip(*gathered.updates, strict=True)
             update = torch.cat(parts)[np.argsort(np.concatenate(places))]
@@ -127,25 +120,57 @@ class Worker:
 
     def _groups(self, requests: list[Request]) -> Iterator[list[_Part]]:
         """Parts of the same shape and settings, as many at a time as the memory allows."""
-        alike = defaultdict(list)
+        alike, study, kind = defaultdict(list), self.study, self._kind
         for index, request in enumerate(requests):
             rows = self._rows(request)
-            sizes = np.array([len(own) for own in rows])
+            sizes, each = [len(own) for own in rows], request.reduce == "each"
+            by_size = {size: kind.width(study, size) for size in set(sizes)}
+            widths = np.array([by_size[size] for size in sizes])
             settings = request.round, request.reduce, json.dumps(request.config, default=repr)
-            for size in np.unique(sizes).tolist():
-                places = np.flatnonzero(sizes == size)
-                most = self.memory.tasks_at_once(size, each=request.reduce == "each")
+            for width in sorted(set(by_size.values())):
+                places = np.flatnonzero(widths == width)
+                most = kind.tasks_at_once(study, self.memory, width, each=each)
                 for share in np.array_split(places, math.ceil(len(places) / most)):
-                    part = _Part(index, share, np.array([rows[place] for place in share]))
-                    alike[most // len(share), share.size, size, settings].append(part)
-        for (together, *_), parts in alike.items():
-            for start in range(0, len(parts), together):
-                yield parts[start : start + together]
+                    part = _Part(index, share, [rows[place] for place in share.tolist()])
+                    alike[most, kind.is_ragged or share.size, width, settings].append(part)
+        for (most, *_), parts in alike.items():
+            group, count = list[_Part](), 0
+            for part in parts:
+                if count + len(part.tasks) > most:
+                    yield group
+                    group, count = [], 0
+                group.append(part)
+                count += len(part.tasks)
+            yield group
 
     def _rows(self, request: Request) -> list[Rows]:
         """The records that each task trains on. Nothing else of a client reaches a method."""
         tasks = [seat.trained for seat in self.seats_of(request)]
         return [np.concatenate(tasks)] if self.study.train.centralized else tasks
+
+
+def _gather(group: Group, trained: Trained, parts: list[_Part], gathered: list[_Gathered]) -> None:
+    for (run, seat), kept in trained.by_seat.items():
+        gathered[parts[run].request].by_seat |= {seat: kept} if kept else {}
+    update, losses = trained.update.flatten(0, -2), trained.loss.flatten().cpu().numpy()
+    counts = [len(part.tasks) for part in parts]
+    is_summed = len(update) < len(group.tasks)
+    rows = [1] * len(parts) if is_summed else counts
+    sizes = [len(own) for own in ([part.tasks[0] for part in parts] if is_summed else group.tasks)]
+    weights = torch.from_numpy(np.array(sizes, np.float64)).to(update.device)
+    by_part = update.split(rows), weights.split(rows), np.split(losses, np.cumsum(counts)[:-1])
+    for part, changes, weight, loss in zip(parts, *by_part, strict=True):
+        gathered[part.request].loss[part.places] = loss
+        updates = gathered[part.request].updates
+        if group.each:
+            updates.append((part.places, changes))
+            continue
+        wide = changes.double()
+        total = wide.mul_(weight) if len(wide) == 1 else weight[None] @ wide
+        if updates:
+            updates[0][1].add_(total)
+        else:
+            updates.append((part.places[:1], total))
 
 
 def _reply(values: dict[str, Tensor], by_seat: dict[int, Arrays]) -> Reply:

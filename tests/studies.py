@@ -2,6 +2,7 @@
 
 import copy
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +79,12 @@ class Stack:
 
     def _never_ends(self, point, run):
         raise AssertionError(run.diverged)
+
+    def using(self, trainer):
+        """With this trainer, whatever the plan chose."""
+        for run in self.runs:
+            run.setup = replace(run.setup, trainer=trainer)
+        return self
 
     @property
     def worker(self):

@@ -4,6 +4,7 @@ The model only ever sees one record at a time, and keeps nothing of it. So whate
 one record moves the sum by at most the clipping norm.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -22,6 +23,7 @@ from fedcmi_flwr.models.snapshot import Snapshot
 # For some records at a time: their losses, and by parameter their flat gradients [record, values].
 Chunks = Iterator[tuple[Tensor, list[Tensor]]]
 CHUNK_BYTES = 64 * 2**20
+UNBATCHED = "There is a performance drop"  # how vmap warns that it loops over an operation
 
 
 def private_method(model: nn.Module, objective: Objective, batch: Batch) -> Method:
@@ -85,21 +87,24 @@ def _together(
     snapshot: Snapshot,
     randomness: str = "different",
 ) -> Chunks:
-    whole = _WithLoss(model, objective)
+    whole = WithLoss(model, objective)
     weights = {name: own.detach() for name, own in whole.named_parameters() if own.requires_grad}
 
     def loss(weights: dict[str, Tensor], record: Batch) -> Tensor:
-        return functional_call(whole, weights, ({k: t[None].clone() for k, t in record.items()},))
+        alone = {name: own[None].clone() for name, own in record.items()}
+        return functional_call(whole, weights, (alone,)).sum()
 
     each = vmap(grad_and_value(loss), in_dims=(None, 0), randomness=randomness)
     size = max(1, CHUNK_BYTES // sum(own.nbytes for own in weights.values()))
     for at in range(0, len(batch["y"]), size):
-        gradients, losses = each(weights, {name: t[at : at + size] for name, t in batch.items()})
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", UNBATCHED)
+            gradients, losses = each(weights, {k: t[at : at + size] for k, t in batch.items()})
         snapshot.restore()
         yield losses, [own.reshape(len(losses), -1) for own in gradients.values()]
 
 
-class _WithLoss(nn.Module):
+class WithLoss(nn.Module):
     """`functional_call` swaps weights only for a module's forward, and losses may read them too."""
 
     def __init__(self, model: nn.Module, objective: Objective) -> None:
@@ -107,4 +112,4 @@ class _WithLoss(nn.Module):
         self.model, self.objective = model, objective
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.objective.trained(self.model, batch).sum()
+        return self.objective.trained(self.model, batch)

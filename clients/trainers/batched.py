@@ -12,23 +12,13 @@ from fedcmi_flwr.clients.methods.local import autocast, epoch, is_full_batch
 from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.clients.recipe import Recipe
 from fedcmi_flwr.clients.sizing import Cache
-from fedcmi_flwr.clients.trainers.group import Group, Trained
+from fedcmi_flwr.clients.trainers.group import PLAIN_KEYS, Group, Trained, Trainer, other_key
 from fedcmi_flwr.clients.trainers.layers import Copied, Factored, First, Layer, Picked, pick
 from fedcmi_flwr.clients.trainers.trunks import Trunk
 from fedcmi_flwr.models.builtin import Network
 from fedcmi_flwr.models.losses import classes_first, cross_entropy, squared
 from fedcmi_flwr.models.records import Records
-from fedcmi_flwr.study.keys import KEYS, Study
-
-# Of the keys that shape a client's training, these are all that it implements. A new one is
-# declined until it is named here.
-_SECTIONS = ("model", "optimizer", "method", "train")
-_IMPLEMENTED = {
-    *("model.name", "model.hidden", "train.rounds", "train.epochs", "train.batch_size"),
-    *("train.lr", "train.lr_decay", "train.lr_decay_every", "train.fraction"),
-    "train.alone",
-    *("train.centralized", "train.augment", "train.precision", "train.diverged_above"),
-}
+from fedcmi_flwr.study.keys import Study
 
 
 @dataclass(frozen=True)
@@ -44,7 +34,7 @@ class _Inputs:
         return sum(tensor.nbytes for tensor in vars(self).values() if tensor is not None)
 
 
-class BatchedTrainer:
+class BatchedTrainer(Trainer):
     name = "batched"
 
     def __init__(
@@ -66,10 +56,8 @@ class BatchedTrainer:
             return "it is for classes or regression on one array"
         if study.privacy.level == "record":
             return "it has no gradients of single records"
-        for name, key in KEYS.items():
-            is_other = name.partition(".")[0] in _SECTIONS and name not in _IMPLEMENTED
-            if is_other and study.value(name) != key.before:
-                return f"it does not implement {name}"
+        if key := other_key(study, PLAIN_KEYS):
+            return f"it does not implement {key}"
         return None
 
     @torch.no_grad()

@@ -1,6 +1,8 @@
 """What a trainer is given and gives back."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -9,21 +11,35 @@ from torch import Tensor
 
 from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.clients.recipe import Recipe
-from fedcmi_flwr.clients.sizing import Cache
+from fedcmi_flwr.clients.sizing import Cache, MemoryEstimate
 from fedcmi_flwr.models.records import Records
-from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.keys import KEYS, Study
 from fedcmi_flwr.study.seeds import Purpose, generator
 from fedcmi_flwr.wire.requests import Arrays, Request
+
+# The keys that shape a client's training, and those of them that plain SGD needs.
+_SECTIONS = ("model", "optimizer", "method", "train")
+PLAIN_KEYS = {
+    *("model.name", "model.hidden", "train.rounds", "train.epochs", "train.batch_size"),
+    *("train.lr", "train.lr_decay", "train.lr_decay_every", "train.fraction", "train.alone"),
+    *("train.centralized", "train.augment", "train.precision", "train.diverged_above"),
+}
 
 
 @dataclass(frozen=True)
 class Group:
-    """Tasks that can train side by side: R runs with B clients each, who all have n records."""
+    """Tasks that can train side by side: T of them from R runs, run by run."""
 
     requests: list[Request]  # [R], alike in round, config and reduce
     weights: Tensor  # [R, weights]
-    seats: NDArray[np.int64]  # [R, B]
-    rows: NDArray[np.int64]  # [R, B, n]
+    runs: NDArray[np.int64]  # [T], as places in `requests`
+    seats: NDArray[np.int64]  # [T]
+    tasks: list[NDArray[np.int64]]  # [T]: the records that each trains on
+
+    @cached_property
+    def rows(self) -> NDArray[np.int64]:
+        """[R, B, n], unless the trainer is ragged: each run has B clients, with n records each."""
+        return np.concatenate(self.tasks).reshape(len(self.requests), -1, len(self.tasks[0]))
 
     @property
     def each(self) -> bool:
@@ -32,16 +48,17 @@ class Group:
     def generators(self, seed: int) -> list[np.random.Generator]:
         """One for each task, run by run, that does not depend on how tasks were grouped."""
         return [
-            generator(seed, Purpose.TASK, request.run, request.round, seat)
-            for request, seats in zip(self.requests, self.seats.tolist(), strict=True)
-            for seat in seats
+            generator(seed, Purpose.TASK, self.requests[run].run, self.requests[run].round, seat)
+            for run, seat in zip(self.runs.tolist(), self.seats.tolist(), strict=True)
         ]
 
 
 @dataclass(frozen=True)
 class Trained:
-    update: Tensor  # the change: [R, B, weights] if `each`, else summed to [R, 1, weights]
-    loss: Tensor  # [R, B]: of the received weights, on the first batch
+    # The change: [T, weights], or without `each` and for equal sizes, summed to [R, weights].
+    # Tasks may also take two axes, [R, B], here and in `loss`.
+    update: Tensor
+    loss: Tensor  # [T]: of the received weights, on the first batch
     by_seat: dict[tuple[int, int], Arrays] = field(default_factory=dict)  # by (r, seat)
 
 
@@ -56,6 +73,8 @@ class Trainer(Protocol):
     """
 
     name: str
+    is_ragged: bool = False  # whether a group's runs may have unequal numbers of tasks
+    pads: bool = False  # whether its tasks may have unequal numbers of records
 
     def __init__(
         self, study: Study, model: NodeModel, recipe: Recipe, records: Records, cache: Cache
@@ -63,6 +82,30 @@ class Trainer(Protocol):
 
     @staticmethod
     def declines(study: Study, model: NodeModel, records: Records) -> str | None:
-        """Why it cannot, or should not, train this study."""
+        """Why it cannot train this study."""
+        return None
+
+    @staticmethod
+    def slows(study: Study, model: NodeModel, memory: MemoryEstimate, size: int) -> str | None:
+        """Why it should not, where the usual task has `size` records."""
+        return None
+
+    @staticmethod
+    def width(study: Study, size: int) -> int:
+        """Equal for the sizes of tasks that may share a group."""
+        return size
+
+    @staticmethod
+    def tasks_at_once(study: Study, memory: MemoryEstimate, width: int, *, each: bool) -> int:
+        return memory.tasks_at_once(width, each=each)
 
     def __call__(self, group: Group) -> Trained: ...
+
+
+def other_key(study: Study, implemented: Collection[str]) -> str | None:
+    """One that is set and shapes a client's training. So a new key is declined until named."""
+    for name, key in KEYS.items():
+        is_other = name.partition(".")[0] in _SECTIONS and name not in implemented
+        if is_other and study.value(name) != key.before:
+            return name
+    return None

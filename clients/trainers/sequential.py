@@ -9,7 +9,7 @@ from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.clients.recipe import Recipe
 from fedcmi_flwr.clients.sizing import Cache
 from fedcmi_flwr.clients.task import kept_by, local_of, seed_of, tensors
-from fedcmi_flwr.clients.trainers.group import Group, Trained
+from fedcmi_flwr.clients.trainers.group import Group, Trained, Trainer
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.study.keys import Study
@@ -18,7 +18,7 @@ from fedcmi_flwr.wire.requests import Arrays, Request
 FIRST_RECORDS = 32  # that stand for the first batch of a user's function
 
 
-class SequentialTrainer:
+class SequentialTrainer(Trainer):
     name = "sequential"
 
     def __init__(
@@ -26,27 +26,18 @@ class SequentialTrainer:
     ) -> None:
         self.study, self.model, self.recipe, self.records = study, model, recipe, records
 
-    @staticmethod
-    def declines(study: Study, model: NodeModel, records: Records) -> None:
-        return None
-
     def __call__(self, group: Group) -> Trained:
-        runs, clients, _ = group.rows.shape
-        shape = (runs, clients if group.each else 1, group.weights.shape[1])
-        update = group.weights.new_zeros(
-            shape, dtype=torch.float32 if group.each else torch.float64
-        )
-        trained = Trained(update, group.weights.new_zeros(runs, clients))
-        tasks = zip(np.ndindex(runs, clients), group.generators(self.study.seed), strict=True)
-        for (run, client), rng in tasks:
-            seat, records = (
-                int(group.seats[run, client]),
-                self.records.subset(group.rows[run, client]),
-            )
-            weights, trained.loss[run, client], trained.by_seat[run, seat] = self._train(
+        count, each = len(group.tasks), group.each
+        shape = (count if each else len(group.requests), group.weights.shape[1])
+        update = group.weights.new_zeros(shape, dtype=torch.float32 if each else torch.float64)
+        trained = Trained(update, group.weights.new_zeros(count))
+        for at, rng in enumerate(group.generators(self.study.seed)):
+            run, seat = int(group.runs[at]), int(group.seats[at])
+            records = self.records.subset(group.tasks[at])
+            weights, trained.loss[at], trained.by_seat[run, seat] = self._train(
                 group.requests[run], seat, group.weights[run], records, rng
             )
-            update[run, client if group.each else 0] += weights - group.weights[run]
+            update[at if each else run] += weights.sub_(group.weights[run])
         return trained
 
     def _train(

@@ -17,7 +17,7 @@ from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.engines.choice import ENGINES
 from fedcmi_flwr.engines.local import Local, LocalGrid
 from fedcmi_flwr.engines.plan import Plan, plan_simulation
-from fedcmi_flwr.engines.resuming import merged, unfinished, with_ledger
+from fedcmi_flwr.engines.resuming import as_begun, merged, unfinished, with_ledger
 from fedcmi_flwr.engines.simulation import Resources, Simulation
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger, Run
@@ -74,6 +74,7 @@ def dry_run(job: Job, listener: Listener) -> str:
     plan = with_ledger(plan_simulation(job, catalog, listener))
     if ledger := Ledger.find(plan.job.out):
         merged(plan, ledger)
+        plan = as_begun(plan, ledger)
     waiting, process = unfinished(plan, ledger), psutil.Process()
     seconds: float = START_FACTOR[options.engine if waiting else "local"] * sum(
         process.cpu_times()[:2]
@@ -120,7 +121,8 @@ def dry_run(job: Job, listener: Listener) -> str:
     runs = [point.runs for point in plan.points]
     disk = sum(count * sample[2] for count, sample in zip(runs, samples, strict=True))
     trainers = dict.fromkeys(
-        own.trainer + "".join(f" (not {why})" for why in own.declined) for own in plan.trials
+        own.choice.trainer + "".join(f" (not {why})" for why in own.choice.declined)
+        for own in plan.trials
     )
     return (
         f"Runs:    {sum(runs):,} in {len(runs)} point(s); {len(waiting):,} to train, "

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from flwr.serverapp import Grid
 
 from fedcmi_flwr.engines.plan import Plan
-from fedcmi_flwr.engines.resuming import open_ledger, unfinished
+from fedcmi_flwr.engines.resuming import as_begun, open_ledger, unfinished
 from fedcmi_flwr.strategies.loop import Connection, train
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import Listener
@@ -46,6 +46,7 @@ class Engine(Protocol):
 def serve(plan: Plan, connection: Connection, listener: Listener) -> Path:
     """The server's work, on any engine."""
     with open_ledger(plan, listener) as ledger:
+        plan = as_begun(plan, ledger)
         train(
             plan.job, plan.points, ledger, connection, lambda own: unfinished(plan, own), listener
         )

@@ -59,7 +59,7 @@ def entry(
         alone=study.train.alone,
         scores=study.evaluate.scores,
         missing=[list(counts) for counts in pool.missing],
-        trainer=trial.trainer,
+        trainer=trial.choice.trainer,
         fingerprint=trial.fingerprint,
         warnings=warnings + [NEVER_ADAPTS] * (study.scored == "personal"),
     )

@@ -106,7 +106,11 @@ def _plan_point(
             raise InputError(str(error)) from error
         return next(iter(sent), plain)  # a strategy may send nothing
 
-    trial = try_recipe(study, job.code, *_trial_records(study, pool, population), request_for)
+    pooled = seats.trained[seats.takes_part].sum(keepdims=True)
+    sizes = pooled if study.train.centralized else seats.trained
+    trial = try_recipe(
+        study, job.code, *_trial_records(study, pool, population), sizes, request_for
+    )
     if study.train.alone and (study.method.name == "scaffold" or "send" in (trial.asks or ())):
         raise InputError("method.name: under train.alone, a client has nobody to send to")
     if (
@@ -151,7 +155,11 @@ def _plan_point(
         pool=pool,
         layout=layout,
         setup=Setup(
-            summaries.digest(population) if population else "", trial.fingerprint, 0, trial.moving
+            summaries.digest(population) if population else "",
+            trial.fingerprint,
+            0,
+            trial.moving,
+            trial.choice.trainer,
         ),
         frozen=frozen,
         ranges=_ranges(study, trial.losses),

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from fedcmi_flwr.clients.trainers.choice import Choice
 from fedcmi_flwr.engines import format_1
 from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.errors import InputError
@@ -14,6 +15,7 @@ from fedcmi_flwr.ledger import Ledger, LedgerWriter, Manifest
 from fedcmi_flwr.models.fingerprint import agree
 from fedcmi_flwr.strategies.stack import RunId
 from fedcmi_flwr.study import identity
+from fedcmi_flwr.study.keys import is_reference
 from fedcmi_flwr.wire.events import Event, Listener
 
 
@@ -63,7 +65,11 @@ def merged(plan: Plan, ledger: Ledger) -> Manifest:
         raise InputError(f"{ledger.path} holds a different study: {found}. Choose a new --out.")
     points = []
     for at, (old, new) in enumerate(zip(stored.points, wanted.points, strict=True)):
-        facts = replace(format_1.mended_facts(plan, ledger, at), later=old.facts.later)
+        facts = replace(
+            format_1.mended_facts(plan, ledger, at),
+            later=old.facts.later,
+            trainer=_trainer(plan, ledger, at),
+        )
         digest = old.digest or new.digest
         points.append(replace(new, runs=max(old.runs, new.runs), facts=facts, digest=digest))
     versions = dict(stored.versions)
@@ -71,6 +77,34 @@ def merged(plan: Plan, ledger: Ledger) -> Manifest:
         earlier = versions[name].split(", ") if name in versions else []
         versions[name] = ", ".join(dict.fromkeys([*earlier, version]))
     return replace(wanted, points=points, versions=versions)
+
+
+def as_begun(plan: Plan, ledger: Ledger) -> Plan:
+    """The plan with the ledger's trainers, since another would round and drop out otherwise."""
+    points, trials = [], []
+    for at, (point, trial) in enumerate(zip(plan.points, plan.trials, strict=True)):
+        name, reasons = _trainer(plan, ledger, at), trial.choice.reasons
+        name = trial.choice.trainer if reasons.get(name, "") is not None else name
+        kept = {own: f"the ledger began with {name}" for own in reasons if own != name}
+        choice = Choice({own: why or kept.get(own) for own, why in reasons.items()})
+        points.append(replace(point, setup=replace(point.setup, trainer=name)))
+        trials.append(replace(trial, choice=choice))
+    return replace(plan, points=points, trials=trials)
+
+
+def _trainer(plan: Plan, ledger: Ledger, point: int) -> str:
+    """The one that a point began with. If that now declines, the point can take no more runs."""
+    study = plan.points[point].study
+    is_plain = not is_reference(study.model.name) and study.privacy.level != "record"
+    in_format_1 = "batched" if is_plain else "sequential"
+    name = ledger.manifest.points[point].facts.trainer or in_format_1
+    why = plan.trials[point].choice.reasons.get(name, "this fedcmi has no such trainer")
+    if why and len(ledger.finished(point)) < plan.manifest.points[point].runs:
+        raise InputError(
+            f"{ledger.path} began with the {name} trainer, which now declines: {why}. "
+            "Choose a new --out."
+        )
+    return name
 
 
 def _difference(stored: Manifest, wanted: Manifest) -> str | None:

@@ -20,6 +20,7 @@ class Setup:
     fingerprint: list[float] = field(default_factory=list)
     draw: int = 0  # whose model has the run's frozen weights
     moving: list[str] = field(default_factory=list)  # see `Layout.of`
+    trainer: str = "sequential"  # chosen once, in the plan
 
 
 @dataclass(frozen=True, eq=False)

@@ -111,7 +111,8 @@ def test_the_node_count_does_not_matter(nodes):
 
 def test_the_reference_trainer_repeats_to_the_bit_on_any_node_count():
     keys = {"model.name": f"{MODELS}:Stateful", **MINI}
-    assert np.array_equal(weights(keys, rounds=3, nodes=3), weights(keys, rounds=3))
+    one, other = (Stack(keys, nodes=nodes).using("sequential").play(3) for nodes in (1, 3))
+    assert np.array_equal(one, other)
 
 
 def test_sum_matches_flowers_own_fedavg_over_each():

@@ -1,0 +1,51 @@
+"""Which trainer a point gets. It follows from the study and its data, and never from a timing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedcmi_flwr.clients.model import NodeModel
+from fedcmi_flwr.clients.recipe import recipe_of
+from fedcmi_flwr.clients.sizing import MemoryEstimate
+from fedcmi_flwr.clients.trainers import TRAINERS
+from fedcmi_flwr.clients.trainers.proof import disproof
+from fedcmi_flwr.clients.trainers.steps import Rows
+from fedcmi_flwr.clients.trainers.vectorized import VectorizedTrainer
+from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.study.code import Code
+from fedcmi_flwr.study.keys import Study, is_reference
+
+
+@dataclass(frozen=True)
+class Choice:
+    reasons: dict[str, str | None]  # why each trainer is not used, if so, the fastest first
+
+    @property
+    def trainer(self) -> str:
+        return next(name for name, why in self.reasons.items() if why is None)
+
+    @property
+    def declined(self) -> list[str]:
+        faster = list(self.reasons)[: list(self.reasons).index(self.trainer)]
+        return [f"{name}: {self.reasons[name]}" for name in faster]
+
+
+def choose(
+    study: Study, code: Mapping[str, Code], model: NodeModel, records: Records, sizes: Rows
+) -> Choice:
+    """`sizes` are those of a run's tasks."""
+    recipe = recipe_of(study, code, model, records)
+    memory = MemoryEstimate.of(model, recipe.objective, records, 0)
+    is_ours = not (is_reference(study.model.name) or study.model.losses)  # and so tested
+    reasons: dict[str, str | None] = {}
+    for name, kind in TRAINERS.items():
+        if kind.pads and sizes.min() == sizes.max():
+            continue
+        with model.borrowed():
+            why = kind.declines(study, model, records)
+        why = why or kind.slows(study, model, memory, int(np.median(sizes)))
+        if not why and not is_ours and issubclass(kind, VectorizedTrainer):
+            why = disproof(kind, study, model, recipe, records)
+        reasons[name] = why
+    return Choice(reasons)

@@ -1,0 +1,151 @@
+"""The fast trainers for any model: `vmap` takes each step for all the tasks of a group."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedcmi_flwr.clients.augment import is_augmented
+from fedcmi_flwr.clients.methods.local import is_full_batch
+from fedcmi_flwr.clients.model import NodeModel
+from fedcmi_flwr.clients.recipe import Recipe
+from fedcmi_flwr.clients.sizing import Cache, MemoryEstimate
+from fedcmi_flwr.clients.trainers.copies import Copies
+from fedcmi_flwr.clients.trainers.descent import ELEMENTWISE, Descent
+from fedcmi_flwr.clients.trainers.group import PLAIN_KEYS, Group, Trained, Trainer, other_key
+from fedcmi_flwr.clients.trainers.private import private_gradients
+from fedcmi_flwr.clients.trainers.steps import Rows, padded_width, steps
+from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.seeds import Purpose, generator
+
+_IMPLEMENTED = {
+    *PLAIN_KEYS,
+    *("model.options", "model.losses", "optimizer.name", "optimizer.options", "train.clip"),
+}
+# The gain is in Python's time for each step. Past these, arithmetic and memory traffic outweigh it.
+MOST_WEIGHTS, MOST_STEP_BYTES, MOST_STEP_PRODUCTS = 100_000, 8 * 2**20, 10**7
+CPU_BYTES = 32 * 2**20  # of a group, beyond which it only falls out of the caches
+
+
+class VectorizedTrainer(Trainer):
+    name = "vectorized"
+    is_ragged = True
+    drops = True  # but for its proof
+
+    def __init__(
+        self, study: Study, model: NodeModel, recipe: Recipe, records: Records, cache: Cache
+    ) -> None:
+        self.study, self.model, self.objective = study, model, recipe.objective
+        self.records = records
+
+    @staticmethod
+    def declines(study: Study, model: NodeModel, records: Records) -> str | None:
+        if key := other_key(study, _IMPLEMENTED):
+            return f"it does not implement {key}"
+        if study.optimizer.name.lower() not in ELEMENTWISE:
+            return "it is for those of torch's optimizers that treat each weight by itself"
+        if study.autocasts or is_augmented(study):
+            return "it implements neither bfloat16 nor augmentation"
+        trained = [own for own in model.module.parameters() if own.requires_grad]
+        if any(own.dtype != torch.float32 for own in trained):
+            return "it is for weights in float32"
+        for layer in model.module.modules():
+            if isinstance(layer, nn.RNNBase | torch.jit.ScriptModule):
+                return f"vmap cannot batch {type(layer).__name__}"
+        return None
+
+    @staticmethod
+    def slows(study: Study, model: NodeModel, memory: MemoryEstimate, size: int) -> str | None:
+        if any(isinstance(layer, nn.modules.conv._ConvNd) for layer in model.module.modules()):
+            return "convolutions gain nothing from it"
+        weights, batch = model.layout.size("shared"), _batch(study, size)
+        if weights > MOST_WEIGHTS:
+            return f"it gains nothing above {MOST_WEIGHTS:,} weights"
+        if batch * memory.record > MOST_STEP_BYTES or batch * weights > MOST_STEP_PRODUCTS:
+            return f"it gains nothing on batches of {batch:,} records with this model"
+        return None
+
+    @staticmethod
+    def tasks_at_once(study: Study, memory: MemoryEstimate, width: int, *, each: bool) -> int:
+        # A task's weights, their gradient, two of the optimizer's and the change.
+        batch, weights = _batch(study, width), 5 * memory.shared
+        weights += 2 * batch * memory.shared * (study.privacy.level == "record")
+        budget = min(memory.budget, CPU_BYTES) if memory.is_cpu else memory.budget
+        return max(1, budget // (batch * memory.record + weights))
+
+    def __call__(self, group: Group) -> Trained:
+        study, device, first = self.study, self.records.device, group.requests[0]
+        # With the largest first, the tasks that have steps left are always the first.
+        order = np.argsort([-len(own) for own in group.tasks], kind="stable")
+        tasks = [group.tasks[at] for at in order]
+        is_random = study.privacy.level == "record" or not is_full_batch(study.train, len(tasks[0]))
+        rngs = group.generators(study.seed) if is_random else []
+        rngs = [rngs[at] for at in order] if rngs else []
+        by_task = np.stack([group.runs[order], self._keys(group)[order], np.argsort(order)])
+        runs, keys, places = torch.from_numpy(by_task).to(device)
+
+        with self.model.task(self.model.built["shared"], None, 0) as module, torch.no_grad():
+            module.train()
+            copies = Copies.of(self.model, self.objective, group.weights, runs)
+            rate = study.train.rate(first.round, first.config.get("lr"))
+            descent = Descent(study, copies.parameters, rate, first.config.get("proximal-mu", 0))
+            losses: list[Tensor] = []
+            for loss, slopes in self._gradients(copies, tasks, rngs, keys.int() | 1):
+                descent.keep(len(loss))
+                descent.step(slopes)
+                losses = losses or [loss]
+        update = copies.read().sub_(group.weights.index_select(0, runs))
+        if len(tasks[0]) == len(tasks[-1]):
+            return Trained(update, losses[0])
+        return Trained(update.index_select(0, places), losses[0][places])
+
+    def _gradients(
+        self, copies: Copies, tasks: list[Rows], rngs: list[np.random.Generator], keys: Tensor
+    ) -> Iterator[tuple[Tensor, Sequence[Tensor | None]]]:
+        study, records, own_keys = self.study, self.records, keys if self.drops else None
+        if study.privacy.level == "record":
+            yield from private_gradients(study, copies, records, tasks, rngs, own_keys)
+            return
+        width = self.width(study, len(tasks[0])) if self.pads else None
+        for number, step in enumerate(steps(study.train, tasks, rngs, width)):
+            flat, live = records.take(step.rows.ravel()), slice(len(step.rows))
+            batch = {name: own.unflatten(0, step.rows.shape) for name, own in flat.items()}
+            shares = torch.from_numpy(step.shares).to(records.device)
+            yield copies.of_tasks(live).gradients(
+                batch, shares, None if own_keys is None else own_keys[live], number
+            )
+
+    def _keys(self, group: Group) -> Rows:
+        """For each task's dropout: its seat's place in one stream for its run and round."""
+        keys = []
+        for run, own in enumerate(group.requests):
+            seats = group.seats[group.runs == run]
+            rng = generator(self.study.seed, Purpose.TASK, own.run, own.round)
+            keys.append(rng.integers(2**32, size=seats.max() + 1)[seats])
+        return np.concatenate(keys)
+
+
+class PaddedTrainer(VectorizedTrainer):
+    """Clients of uneven size share its groups, with padding whose losses have no weight."""
+
+    name = "padded"
+    pads = True
+
+    @staticmethod
+    def declines(study: Study, model: NodeModel, records: Records) -> str | None:
+        layers = model.module.train().modules()
+        if any(isinstance(own, nn.modules.batchnorm._BatchNorm) and own.training for own in layers):
+            return "padding would enter BatchNorm's statistics"
+        if study.privacy.level == "record":
+            return "its batches are not private"
+        return VectorizedTrainer.declines(study, model, records)
+
+    @staticmethod
+    def width(study: Study, size: int) -> int:
+        return padded_width(study.train, size)
+
+
+def _batch(study: Study, size: int) -> int:
+    return size if study.train.batch_size == "full" else min(size, study.train.batch_size)
