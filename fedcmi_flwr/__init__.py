@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fedcmi_flwr.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from fedcmi_flwr.api import run
+    from fedcmi_flwr.api import fit, run
     from fedcmi_flwr.models.model_file import load_model
     from fedcmi_flwr.results import Analysis, analyze, export, forecast
     from fedcmi_flwr.theory import exact
@@ -20,6 +20,7 @@ __all__ = [
     "analyze",
     "exact",
     "export",
+    "fit",
     "forecast",
     "load_model",
     "run",
@@ -38,7 +39,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"run": "api", "exact": "theory", "load_model": "models.model_file"}.get(
+    module = {"run": "api", "fit": "api", "exact": "theory", "load_model": "models.model_file"}.get(
         name, "results"
     )
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

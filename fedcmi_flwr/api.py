@@ -2,20 +2,21 @@
 
 import shlex
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from numpy.typing import NDArray
 from rich.console import Console
 
-from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.errors import InputError, RunError, blaming
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.report.progress import progress_bar
 from fedcmi_flwr.study.code import pack_code
 from fedcmi_flwr.study.file import read_study
-from fedcmi_flwr.study.job import make_job, make_options
-from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.job import Job, Options, make_job, make_options
+from fedcmi_flwr.study.keys import KEYS, Study
 
 if TYPE_CHECKING:
     from fedcmi_flwr.engines.engine import Outcome
@@ -68,7 +69,6 @@ def run(
         InputError: The study cannot be run. Nothing was trained.
         RunError: Training failed or diverged. The ledger keeps what has finished.
     """
-    from fedcmi_flwr.data import memory as in_memory
     from fedcmi_flwr.engines.choice import launch
 
     options = make_options(
@@ -82,36 +82,82 @@ def run(
         timeout=timeout,
         checkpoint_every=checkpoint_every,
     )
-    functions = {
-        "model.name": model,
-        "strategy.name": strategy,
-        "model.losses": losses,
-        "optimizer.name": optimizer,
-        "method.name": method,
-        "evaluate.adapt": adapt,
-    }
-    overrides, code = dict(set or {}), {}
-    for key, function in functions.items():
-        if function is None:
-            continue
-        name = key.removesuffix(".name").rpartition(".")[2]
-        is_built = hasattr(function, "state_dict") and not isinstance(function, type)
-        if (is_built and name != "losses") or not callable(function):
-            wanted = " that builds one, as each run needs its own" * key.endswith(".name")
-            raise InputError(f"{name}: pass a function{wanted * (name != 'method')}")
-        overrides[key] = f"python:{name}"
-        code[overrides[key]] = pack_code(function, by_value=bool(ray_address or superlink))
-
+    functions = {"model": model, "strategy": strategy, "losses": losses}
+    functions |= {"optimizer": optimizer, "method": method, "adapt": adapt}
     console = Console(stderr=True, quiet=quiet)
-    with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder, progress_bar(console) as listener:
-        if data is not None:  # as a file, it reaches Flower's processes like any other source
-            first = read_study(study, overrides).points[0].study
-            file = in_memory.save(data, Path(folder), first.data, first.seed)
-            overrides["data.source"] = str(file)
-        outcome = launch(make_job(read_study(study, overrides), out, options, code), listener)
+    with _job(study, set, data, functions, out, options) as job, progress_bar(console) as listener:
+        outcome = launch(job, listener)
     if analysis := finish(outcome, console, table=False, report=report):
         return analysis
     raise RunError(f"the study has finished out of reach.\n{outcome.table}\n{_advice(outcome)}")
+
+
+def fit(
+    study: str | Path | Mapping[str, Any],
+    file: str | Path,
+    *,
+    set: Mapping[str, Any] | None = None,
+    point: int | None = None,
+    data: object = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    quiet: bool = False,
+    **functions: Callable[..., Any],
+) -> Path:
+    """Train a study's recipe once, in this process, on all its clients and records.
+
+    The model goes to an .npz `file`, which `load_model` reads. A sweep needs `point`, counted from
+    0. The other arguments, such as `model=`, are those of `run`.
+    """
+    from fedcmi_flwr.engines import fitting
+
+    options, console = (
+        make_options(engine="local", device=device),
+        Console(stderr=True, quiet=quiet),
+    )
+    with _job(study, set, data, functions, None, options) as job, progress_bar(console) as listener:
+        summary = fitting.fit(job, Path(file), point, listener)
+    console.out(summary, highlight=False)
+    return Path(file)
+
+
+@contextmanager
+def _job(
+    study: str | Path | Mapping[str, Any],
+    changes: Mapping[str, Any] | None,
+    data: object,
+    functions: Mapping[str, Callable[..., Any] | None],
+    out: str | Path | None,
+    options: Options,
+) -> Iterator[Job]:
+    """The job, with Python's objects in forms that can reach other processes."""
+    from fedcmi_flwr.data import memory
+
+    keys = {
+        k.removesuffix(".name").rpartition(".")[2]: k
+        for k, own in KEYS.items()
+        if own.kind == "code"
+    }
+    overrides, code = dict(changes or {}), {}
+    for name, function in functions.items():
+        if name not in keys:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if function is None:
+            continue
+        builds = name in ("model", "strategy", "optimizer")
+        is_built = hasattr(function, "state_dict") and not isinstance(function, type)
+        if (builds and is_built) or not callable(function):
+            why = " that builds one, as each run needs its own"
+            raise InputError(f"{name}: pass a function{why * builds}")
+        reference = overrides[keys[name]] = f"python:{name}"
+        with blaming(f"{name}: it cannot be sent to other processes"):
+            code[reference] = pack_code(
+                function, by_value=options.mode in ("cluster", "deployment")
+            )
+    with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder:
+        if data is not None:
+            first = read_study(study, overrides).points[0].study
+            overrides["data.source"] = str(memory.save(data, Path(folder), first.data, first.seed))
+        yield make_job(read_study(study, overrides), out, options, code)
 
 
 def finish(

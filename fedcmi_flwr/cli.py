@@ -48,6 +48,10 @@ def _parser() -> argparse.ArgumentParser:
         add = command.add_argument
         add("study", nargs="?", default=default, help=f"a TOML file or a ready study ({default})")
         add("--out", metavar="DIR", help="the ledger's folder (ledgers/STUDY)")
+        set_argument(command)
+
+    def set_argument(command: argparse.ArgumentParser) -> None:
+        add = command.add_argument
         add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a study key")
 
     def loss_argument(command: argparse.ArgumentParser) -> None:
@@ -89,6 +93,13 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("file", metavar="FILE.npz")
     export.add_argument("--point", type=int, metavar="N", help="which point of a sweep, from 0")
     loss_arguments(export)
+
+    fit = verb("fit", "train a study's recipe on all its data, and write the model")
+    fit.add_argument("study", help="a TOML file or a ready study")
+    fit.add_argument("file", metavar="MODEL.npz")
+    set_argument(fit)
+    fit.add_argument("--point", type=int, metavar="N", help="which point of a sweep, from 0")
+    fit.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
 
     exact = verb("exact", "enumerate small problems for their true gaps and bounds")
     exact.add_argument("file", metavar="FILE.json")
@@ -137,6 +148,12 @@ def _federate(study: str, out: str | None, set: list[str]) -> None:
     from fedcmi_flwr.engines.federation import run_federation
 
     _launch(run_federation, study, out, set, {})
+
+
+def _fit(study: str, file: str, set: list[str], **choices: Any) -> None:
+    from fedcmi_flwr.study.file import parse_override
+
+    fedcmi_flwr.fit(study, file, set=dict(map(parse_override, set)), **choices)
 
 
 def _launch(

@@ -216,6 +216,17 @@ class Crossval(Split):
         return fold != (run + seat) % FOLDS
 
 
+class Everything(Split):
+    """Every client trains on every record. It measures nothing, and only `fedcmi fit` uses it."""
+
+    def seats(self, pool: PoolInfo, run: int) -> Seats:
+        seats = super().seats(pool, run)
+        return replace(seats, trained=seats.sizes, takes_part=np.ones(len(seats), bool))
+
+    def selected(self, run: int, seat: int, size: int) -> Mask:
+        return np.ones(size, bool)
+
+
 SAMPLERS: dict[str, type[Sampler]] = {
     "fresh": Fresh,
     "mirror": Mirror,
@@ -223,6 +234,7 @@ SAMPLERS: dict[str, type[Sampler]] = {
     "audit": Audit,
     "split": Split,
     "crossval": Crossval,
+    "all": Everything,
 }
 
 

@@ -92,7 +92,7 @@ class DesignKeys(Section):
     @property
     def is_supersample(self) -> bool:
         """Whether runs seat K pairs of clients with n pairs of records, instead of everything."""
-        return self.kind not in ("split", "crossval")
+        return self.kind in ("fresh", "mirror", "paper", "audit")
 
 
 class ModelKeys(Section):

@@ -1,0 +1,58 @@
+"""`fedcmi fit`: one training of a study's recipe, with nothing held out, and its model's file."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from fedcmi_flwr.engines.choice import launch
+from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.results.objects import describe
+from fedcmi_flwr.results.selection import select
+from fedcmi_flwr.study.job import Job
+from fedcmi_flwr.wire.events import Listener
+
+
+def fit(job: Job, file: Path, point: int | None, listener: Listener) -> str:
+    """Write the model, and say what it was trained on."""
+    if file.is_dir() or not file.absolute().parent.is_dir():
+        raise InputError(f"cannot write {file}: name a file in a folder that exists")
+    if file.exists() and any(Path(own.data.source) == file.absolute() for own in job.studies):
+        raise InputError(f"{file} is the study's data. Name another file for the model.")
+    with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder:
+        launch(_on_everything(job, point, folder), listener)
+        ledger = Ledger(folder)
+        if diverged := select(ledger, 0, None, None).diverged:
+            raise RunError(f"training diverged: {diverged[0].diverged}. Try a lower train.lr.")
+        try:
+            shutil.copyfile(ledger.model_file(0, 0), file)
+        except OSError as error:
+            raise RunError(f"cannot write {file}: {error.strerror}") from None
+        run = ledger.run(0, 0)
+    name, losses = next(iter(run.losses.items()))
+    return (
+        f"Wrote {file}, trained on {len(run.table.record):,} records of "
+        f"{len(set(run.table.client)):,} clients. Its {name} on those is {losses[-1].mean():.4g}; "
+        "`fedcmi run` tells how it does on others."
+    )
+
+
+def _on_everything(job: Job, point: int | None, out: str) -> Job:
+    points = job.study_file.points
+    if not 0 <= (at := (0 if len(points) == 1 else -1) if point is None else point) < len(points):
+        choices = "".join(f"\n  {at}: {describe(own.settings)}" for at, own in enumerate(points))
+        raise InputError(f"choose one of the study's points with --point:{choices}")
+    study = points[at].study
+    if study.privacy.level != "none":
+        raise InputError("privacy.level: its noise is seeded, so the model would not be private")
+    if study.train.alone:
+        raise InputError("train.alone gives no shared model. Choose another point.")
+    is_given = "population.min_records" in job.study_file.given
+    study = study.changed(
+        design={"kind": "all", "runs": 1},
+        population={} if is_given else {"min_records": None},
+        evaluate={"count": 1, "weights": "first", "scores": False},
+    )
+    only = [points[at].model_copy(update={"study": study})]
+    file = job.study_file.model_copy(update={"points": only, "panels": []})
+    return job.model_copy(update={"study_file": file, "warnings": [job.warnings[at]], "out": out})
