@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fedcmi_flwr.data.batch import batch_of
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.labels import encode_labels, no_labels, task_of
+from fedcmi_flwr.data.notes import NOTES, Notes
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.npz import read_npz
 from fedcmi_flwr.study.data_keys import DataKeys
@@ -32,7 +33,9 @@ def read_arrays(path: Path, data: DataKeys) -> Dataset:
         raise InputError(f'data.task = "next-token" needs a table of texts, which {path} is not.')
     label, client, further = array_names(data)
     labels = [label] if data.has_labels else []
-    arrays, stored = read_npz(path, ["x", *further, *labels, client])
+    arrays, stored = read_npz(path, ["x", *further, *labels, client, NOTES])
+    notes = Notes.read(arrays.pop(NOTES).tobytes() if NOTES in arrays else None)
+    data = notes.applied_to(data)
     first, *more = further if further and "x" not in stored else ["x", *further]
     needed = (first, *more, *labels, data.client)
     if missing := [name for name in needed if name and name not in arrays]:
@@ -67,7 +70,7 @@ def read_arrays(path: Path, data: DataKeys) -> Dataset:
         client=_client_names(arrays[client], f"{path}: {client}") if client in arrays else None,
         label=label,
         image_shape=image_shape(x),
-        warnings=() if raw else _rounding(given, first),
+        warnings=(*notes.warnings, *(() if raw else _rounding(given, first))),
         task=task_of(classes, data),
         more={name: _for_torch(arrays[name], f"{path}: {name}") for name in more},
         pixels=pixels,

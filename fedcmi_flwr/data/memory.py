@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.arrays import array_names
+from fedcmi_flwr.data.hugging_face import Records, partitioned, records_of
+from fedcmi_flwr.data.notes import NOTES, Notes
 from fedcmi_flwr.errors import InputError, blaming
 from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.study.data_keys import DataKeys
@@ -17,7 +18,8 @@ from fedcmi_flwr.study.seeds import Purpose, generator
 
 ACCEPTED = (
     "a pandas DataFrame, a tuple (x, y) or (x, y, client), a mapping of those arrays, a torch "
-    "Dataset, a pair (Dataset, client ids), or a flwr-datasets Partitioner"
+    "Dataset, a pair (Dataset, client ids), a Hugging Face Dataset, or a flwr-datasets "
+    "Partitioner"
 )
 
 SAVEZ_KEYWORDS = ("file", "allow_pickle")
@@ -31,7 +33,7 @@ def save(data: object, folder: Path, keys: DataKeys, seed: int = 0) -> Path:
     `keys` and `seed` are the study's.
     """
     if _is(data, "pandas", "DataFrame"):
-        return _save_frame(data, folder)
+        return _save_frame(data, folder, Notes())
     label, client, _ = array_names(keys)
     if len({"x", label, client, *SAVEZ_KEYWORDS}) < 3 + len(SAVEZ_KEYWORDS):
         taken = ", ".join(("x", *SAVEZ_KEYWORDS))
@@ -41,6 +43,7 @@ def save(data: object, folder: Path, keys: DataKeys, seed: int = 0) -> Path:
     if taken_too := [name for name in keys.batch.values() if name in SAVEZ_KEYWORDS]:
         raise InputError(f"data.batch cannot name an array {taken_too[0]!r}. Rename it.")
     parts = _named(data, keys, int(generator(seed, Purpose.SOURCE).integers(2**32)))
+    notes: Notes = parts.pop(NOTES, Notes())
     table = parts.pop("x") if _is(parts.get("x"), "pandas", "DataFrame") else None
     if keys.text and table is None:
         table = _text_table(parts, keys.text)
@@ -52,7 +55,9 @@ def save(data: object, folder: Path, keys: DataKeys, seed: int = 0) -> Path:
             f"The arrays need one row for each record, but their lengths are {lengths}."
         )
     if table is not None:
-        return _save_frame(_with_columns(table, arrays), folder)
+        return _save_frame(_with_columns(table, arrays), folder, notes)
+    if notes != Notes():
+        arrays[NOTES] = np.frombuffer(notes.model_dump_json().encode(), np.uint8)
     folder.mkdir(parents=True, exist_ok=True)
     np.savez(folder / "data.npz", **arrays)  # type: ignore[arg-type]
     return folder / "data.npz"
@@ -60,14 +65,17 @@ def save(data: object, folder: Path, keys: DataKeys, seed: int = 0) -> Path:
 
 def _is(value: object, module: str, name: str) -> bool:
     """`isinstance` without the import: whoever holds such a value has imported its library."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    # A user's own module may be called `datasets`.
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _named(data: Any, keys: DataKeys, seed: int) -> Named:
     _, client, _ = array_names(keys)
     if _is(data, "flwr_datasets.partitioner", "Partitioner"):
         with seeded(seed):
-            return _from_partitioner(data, keys)
+            return _from_hugging_face(partitioned(data, keys), keys)
+    if _is(data, "datasets", "Dataset"):
+        return _from_hugging_face(records_of(data, keys), keys)
     if _is(data, "torch.utils.data", "Dataset"):
         return _from_torch(data, keys, seed)
     if isinstance(data, Mapping):
@@ -173,45 +181,29 @@ def _bytes(record: Mapping[str, NDArray[Any]]) -> list[object]:
     return [repr(array) if array.dtype.hasobject else array.tobytes() for array in record.values()]
 
 
-def _from_partitioner(partitioner: Any, keys: DataKeys) -> Named:
-    """Each partition is a client. Image or array columns are inputs; else all are a table."""
-    datasets = import_module("datasets")  # Hugging Face's, which comes with flwr-datasets
-    if not partitioner.is_dataset_assigned():
-        raise InputError("The partitioner has no data: set `partitioner.dataset` first.")
-    partitions = [partitioner.load_partition(i) for i in range(partitioner.num_partitions)]
-    label, client, further = array_names(keys)
-    named = {client: np.repeat(np.arange(len(partitions)), list(map(len, partitions)))}
-    records = datasets.concatenate_datasets(partitions).with_format(None)
-    columns = records.column_names
-    if keys.has_labels:
-        own = label if keys.label or label in columns else "label"
-        if own not in columns:
-            raise InputError(
-                f"The partitioner's dataset has no column {own!r}. Set data.label to one of "
-                f"{', '.join(columns)}."
-            )
-        named = {label: records.select_columns(own)[:][own], **named}
-        records = records.remove_columns(own)
-    arrays = [
-        name
-        for name, feature in records.features.items()
-        if isinstance(feature, datasets.Image) or isinstance(records[0][name], list)
-    ]
+def _from_hugging_face(records: Records, keys: DataKeys) -> Named:
+    """Image or array columns are the inputs. Without any, all columns are a table."""
+    named, arrays = {**records.beside, NOTES: records.notes}, records.arrays
     if keys.text or not arrays:
-        return {"x": records.remove_columns(arrays).to_pandas(), **named}
+        return {"x": records.table(), **named}
+    columns, further = records.inputs.column_names, array_names(keys)[2]
     if further:
         inputs = _chosen(columns, keys.model_copy(update={"task": "unlabelled", "client": None}))
     elif len(arrays) == 1:
         inputs = {"x": arrays[0]}
     else:
         raise InputError(
-            f"The partitioner's dataset has several image or array columns: {', '.join(arrays)}. "
+            f"The Hugging Face dataset has several image or array columns: {', '.join(arrays)}. "
             "Name them in data.batch, or keep one, with `dataset.remove_columns`."
         )
-    return {
-        name: _stack((record[own] for record in records.select_columns(own)), own)
-        for name, own in inputs.items()
-    } | named
+
+    def column(own: str) -> NDArray[Any]:
+        values = (record[own] for record in records.inputs.select_columns(own))
+        if records.is_uint8(own):
+            values = (_numpy(value, own).astype(np.uint8) for value in values)
+        return _stack(values, own)
+
+    return {name: column(own) for name, own in inputs.items()} | named
 
 
 def _text_table(parts: Named, column: str) -> Any:
@@ -279,17 +271,19 @@ def _with_columns(frame: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
     return frame.assign(**{name: array.ravel() for name, array in arrays.items()})
 
 
-def _save_frame(frame: Any, folder: Path) -> Path:
+def _save_frame(frame: Any, folder: Path, notes: Notes) -> Path:
     import pyarrow as pa
+    import pyarrow.parquet as pq
 
     # A named index, such as the client, is data. An unnamed one only counts rows.
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(named) if named else frame
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        frame.set_axis(list(map(str, frame.columns)), axis=1).to_parquet(
-            folder / "data.parquet", index=False
-        )
+        frame = frame.set_axis(list(map(str, frame.columns)), axis=1)
+        table = pa.Table.from_pandas(frame, preserve_index=False)
+        metadata = {**table.schema.metadata, NOTES: notes.model_dump_json()}
+        pq.write_table(table.replace_schema_metadata(metadata), folder / "data.parquet")
     except (ValueError, pa.ArrowException) as error:
         raise InputError(
             "The DataFrame needs distinct column names, and numbers or text in each column: "

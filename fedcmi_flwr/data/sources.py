@@ -14,10 +14,18 @@ from fedcmi_flwr.data.duplicates import first_copies
 from fedcmi_flwr.data.misreadings import misreadings
 from fedcmi_flwr.data.tokens import alphabet_of
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.data_keys import BUILT_IN_SOURCES, CHARACTERS, TABLE_SUFFIXES, DataKeys
+from fedcmi_flwr.study.data_keys import (
+    BUILT_IN_SOURCES,
+    CHARACTERS,
+    TABLE_SUFFIXES,
+    DataKeys,
+    format_of,
+)
 
 READABLE = (".npz", *TABLE_SUFFIXES)
-OTHER_DATA = (".dat", ".data", ".gz", ".jsonl", ".npy", ".xls", ".xlsx", ".zip")
+# Beside these in a folder, the other formats are more often originals or codebooks than clients.
+PREFERRED = (".npz", ".csv", ".tsv", ".txt", ".parquet")
+UNREADABLE = (".gz", ".npy", ".xls", ".zip")
 
 
 def load_dataset(data: DataKeys) -> Dataset:
@@ -54,16 +62,20 @@ def read_file(path: Path, data: DataKeys) -> Dataset:
         from fedcmi_flwr.data.tables.reader import read_table
 
         return read_table(path, data)
-    raise InputError(f"data.source: {path} is none of {', '.join(READABLE)}")
+    raise InputError(f"data.source: {path} is none of {', '.join(READABLE)}, nor text as .gz")
 
 
 def data_files(folder: Path) -> list[Path]:
-    files = _files(folder, READABLE)
+    files = _files(folder, PREFERRED, plain=True) or _files(folder, READABLE)
     if not files:
         raise InputError(f"data.source: {folder} holds no data files")
-    if len({file.stem for file in files}) < len(files):
+    if len(set(map(client_name, files))) < len(files):
         raise InputError(f"data.source: two files in {folder} have one name, and so one client")
     return files
+
+
+def client_name(file: Path) -> str:
+    return Path(file.stem).stem if file.suffix.lower() == ".gz" else file.stem
 
 
 def lacks_alphabet(file: Path, data: DataKeys) -> bool:
@@ -73,11 +85,14 @@ def lacks_alphabet(file: Path, data: DataKeys) -> bool:
 
 
 def _is_table(file: Path) -> bool:
-    return file.suffix.lower() in TABLE_SUFFIXES
+    return format_of(file) in TABLE_SUFFIXES
 
 
-def _files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    return sorted(file for file in folder.glob("[!.]*") if file.suffix.lower() in suffixes)
+def _files(folder: Path, suffixes: tuple[str, ...], *, plain: bool = False) -> list[Path]:
+    files = sorted(folder.glob("[!.~]*" if not plain else "[!.]*"))  # Excel's locks start with ~
+    return [
+        file for file in files if (file.suffix.lower() if plain else format_of(file)) in suffixes
+    ]
 
 
 def _read_folder(folder: Path, data: DataKeys) -> Dataset:
@@ -94,10 +109,12 @@ def _read_folder(folder: Path, data: DataKeys) -> Dataset:
     client, missing, warnings = _folder_clients(files, parts, data)
     warnings += [warning for part in parts for warning in part.warnings]
     warnings += [warning for file in files for warning in _idle_keys(file, data)]
-    if unread := [file.name for file in _files(folder, OTHER_DATA)]:
+    if unread := [
+        file.name for file in _files(folder, (*READABLE, *UNREADABLE)) if file not in files
+    ]:
         warnings.append(
             f"data.source has files in other formats, such as {unread[0]}, which are left out. "
-            f"Save them as one of {', '.join(READABLE)}, or move them."
+            "Save them in the format of the rest, or move them."
         )
     return replace(
         parts[0],
@@ -115,7 +132,9 @@ def _folder_clients(
     files: list[Path], parts: list[Dataset], data: DataKeys
 ) -> tuple[NDArray[np.str_], MissingCounts, list[str]]:
     """Each file is a client, as on real nodes, unless data.client groups the records otherwise."""
-    by_file = [np.full(len(part.y), file.stem) for file, part in zip(files, parts, strict=True)]
+    by_file = [
+        np.full(len(part.y), client_name(file)) for file, part in zip(files, parts, strict=True)
+    ]
     by_column = [
         own if part.client is None else part.client
         for own, part in zip(by_file, parts, strict=True)
@@ -127,7 +146,7 @@ def _folder_clients(
         for column, name, count in (entry for part in parts for entry in part.missing):
             totals[column, name] += count
         return np.concatenate(by_column), tuple((*key, n) for key, n in totals.items()), []
-    counts = (part.missing_at(file.stem) for file, part in zip(files, parts, strict=True))
+    counts = (part.missing_at(client_name(file)) for file, part in zip(files, parts, strict=True))
     missing = tuple(entry for own in counts for entry in own)
     if agree or _ignores_client(data):
         return np.concatenate(by_file), missing, []

@@ -14,7 +14,9 @@ from fedcmi_flwr.study.traits import Count, Key, Pair, Section, only_with
 DOWNLOADS = ("mnist", "fashion-mnist", "cifar10", "qmnist")
 SOURCES_WITHOUT_CLIENTS = ("digits", "mnist", "fashion-mnist", "cifar10")
 BUILT_IN_SOURCES = (*SOURCES_WITHOUT_CLIENTS, "qmnist", "gaussian")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
+JSON_LINES = (".jsonl", ".ndjson")
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", *JSON_LINES)
+TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".xlsx")
 CHARACTERS = "characters"
 
 Task = Literal["classes", "regression", "multi-label", "next-token", "unlabelled"]
@@ -27,10 +29,14 @@ def is_tokenizer_name(tokenizer: str) -> bool:
     return tokenizer == CHARACTERS or bool(hub_name and not Path(tokenizer).is_dir())
 
 
+def format_of(file: Path) -> str:
+    """A file's suffix, or that of the text which a .gz holds."""
+    suffix, inner = file.suffix.lower(), Path(file.stem).suffix.lower() or ".csv"
+    return inner if suffix == ".gz" and inner in TEXT_SUFFIXES else suffix
+
+
 def _is_file(data: "DataKeys", *other_than: str) -> bool:
-    return (
-        data.source not in BUILT_IN_SOURCES and Path(data.source).suffix.lower() not in other_than
-    )
+    return data.source not in BUILT_IN_SOURCES and format_of(Path(data.source)) not in other_than
 
 
 def _has_features(data: "DataKeys") -> bool:
@@ -44,8 +50,19 @@ def _where(applies: Callable[["DataKeys"], bool], needs: str) -> Key:
 FILES = _where(_is_file, "a data.source that is a file or a folder")
 TABLES = _where(lambda data: _is_file(data, ".npz"), "a data.source that is a table")
 FEATURES = _where(_has_features, f"{TABLES.needs}, and no data.text")
+ENCODED = _where(
+    lambda data: _is_file(data, ".npz", ".parquet", ".xlsx"), "a data.source that is a text file"
+)
 DELIMITED = _where(
-    lambda data: _is_file(data, ".npz", ".parquet"), "a data.source that is a delimited table"
+    lambda data: _is_file(data, ".npz", ".parquet", ".xlsx", *JSON_LINES),
+    "a data.source that is a delimited table",
+)
+GRID = _where(
+    lambda data: _is_file(data, ".npz", ".parquet", *JSON_LINES),
+    "a data.source that is a delimited table or a workbook",
+)
+WORKBOOK = _where(
+    lambda data: _is_file(data, ".npz", ".parquet", *TEXT_SUFFIXES), "a data.source that is .xlsx"
 )
 ARRAYS = _where(
     lambda data: data.source in DOWNLOADS or (_is_file(data, *TABLE_SUFFIXES) and not data.text),
@@ -88,14 +105,18 @@ class DataKeys(Section):
     features: Annotated[list[str] | None, FEATURES] = None
     ignore: Annotated[list[str], TABLES] = []
     categories: Annotated[dict[str, list[str] | list[int]], FEATURES] = {}
+    quantities: Annotated[list[str], _in_the_hash(TABLES)] = []
     missing: Annotated[Literal["refuse", "drop", "mean"], _in_the_hash(TABLES)] = "refuse"
     missing_values: Annotated[dict[str, Marks] | Marks, _in_the_hash(TABLES)] = []
     standardize: Annotated[bool, TABLES] = True
     scaling: Annotated[dict[str, Pair], TABLES] = {}
     separator: Annotated[str | None, _in_the_hash(DELIMITED)] = None
-    decimal: Annotated[Literal[".", ","], _in_the_hash(TABLES)] = "."
-    header_row: Annotated[Count | None, _in_the_hash(DELIMITED)] = None
-    encoding: Annotated[str, _in_the_hash(DELIMITED)] = "utf-8-sig"
+    decimal: Annotated[Literal[".", ","] | None, _in_the_hash(TABLES)] = None
+    header_row: Annotated[Count | None, _in_the_hash(GRID)] = None
+    columns: Annotated[list[str], _in_the_hash(GRID)] = []
+    skip_rows: Annotated[list[int] | None, _in_the_hash(TABLES)] = None
+    sheet: Annotated[str | None, _in_the_hash(WORKBOOK)] = None
+    encoding: Annotated[str, _in_the_hash(ENCODED)] = "utf-8-sig"
     duplicates: Annotated[Literal["keep", "drop"] | None, _in_the_hash(FILES)] = None
     inputs: Annotated[Literal["pixels", "raw"] | None, _in_the_hash(ARRAYS)] = None
     batch: dict[str, str] = {}

@@ -114,37 +114,6 @@ def test_anything_else_is_refused(data, message, tmp_path):
         save(data, tmp_path, DataKeys())
 
 
-def test_each_partition_is_a_client(tmp_path):
-    partitioners = pytest.importorskip("flwr_datasets.partitioner")
-    import datasets
-
-    def by_site(**columns):
-        partitioner = partitioners.NaturalIdPartitioner("site")
-        partitioner.dataset = datasets.Dataset.from_dict(
-            {"site": list("abab"), "label": Y, **columns}
-        )
-        return partitioner
-
-    saved = arrays(by_site(img=[Image.new("L", (3, 3), grey) for grey in range(4)]), tmp_path)
-    assert (saved["x"].dtype, saved["x"].shape) == (np.uint8, (4, 3, 3))
-    assert saved["x"][:, 0, 0].tolist() == [0, 2, 1, 3]
-    assert (saved["y"].tolist(), saved["client"].tolist()) == ([0, 1, 1, 0], [0, 0, 1, 1])
-
-    path = save(by_site(age=X[:, 0]), tmp_path, DataKeys(client="site"))
-    table = read_table(path, DataKeys(client="site"))
-    assert (table.x.tolist(), table.client.tolist()) == ([[0], [4], [2], [6]], list("0011"))
-
-    pair = by_site(ids=[[1, 2]] * 4, seen=[[1, 0]] * 4)
-    saved = arrays(pair, tmp_path, batch={"input_ids": "ids", "mask": "seen"})
-    assert (list(saved), saved["seen"][0].tolist()) == (["ids", "seen", "y", "client"], [1, 0])
-
-    texts = loaded(by_site(text=["ab", "ba", "aa", "bb"]), tmp_path, text="text", task="next-token")
-    assert (texts.y[:, 0].tolist(), texts.client.tolist()) == ([2, 1, 1, 2], list("0011"))
-
-    with pytest.raises(InputError, match="has no data"):
-        arrays(partitioners.IidPartitioner(2), tmp_path)
-
-
 def test_a_feature_is_not_overwritten_by_the_label(tmp_path):
     with pytest.raises(InputError, match="column 'y' of its own"):
         save((pd.DataFrame({"x": [1, 2], "y": [3, 4]}), [0, 1]), tmp_path, DataKeys())

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from fedcmi_flwr.data.labels import encode_labels
-from fedcmi_flwr.data.tables import files as table_files
+from fedcmi_flwr.data.tables import table as table_files
 from fedcmi_flwr.data.tables.reader import read_table
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.data_keys import DataKeys
@@ -76,10 +76,10 @@ def test_a_saved_frame_equals_the_clean_table(read, name):
 
 
 REFUSED = [
-    (CLEAN.replace(",", ";").replace(".", ","), {}, "row 2: '31,5'.*data.decimal = \",\""),
+    (CLEAN.replace(",", "\t").replace(".", ","), {}, "row 2: '31,5'.*data.decimal = \",\""),
     (CLEAN, {"decimal": ","}, "row 2: '31.5'.*decimal point"),
-    ("Survey\n" + CLEAN, {}, "row 1 is a title, set data.header_row"),
-    ("Survey,,,,\n" + CLEAN, {}, "row 1 is a title, set data.header_row"),
+    ("Survey,of,May,2024\n" + CLEAN, {}, "row 1 is a title, set data.header_row"),
+    ("Survey,,,,\n" + CLEAN, {"label": "sick"}, "row 1 is a title, set data.header_row"),
     (CLEAN.replace("town", "Age"), {}, "2 columns named 'age'"),
     (CLEAN.replace("-2,", ""), {}, "row 4 has 4 cells.*data.separator"),
     (CLEAN.replace("-2,", "-2,5,"), {}, "row 4 has 6 cells"),

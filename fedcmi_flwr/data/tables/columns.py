@@ -47,8 +47,7 @@ class Column:
         numbers = [float(mark) for mark in self.marks if not isinstance(mark, str)]
         numbers += [float(text) for text in texts if re.match(NUMBER.format(mark="[.]"), text)]
         if self._is_stored_exactly:
-            values = self.values.to_numpy().astype(np.float64)
-            return np.isnan(values) | np.isin(values, numbers)
+            return np.isnan(self.parsed) | np.isin(self.parsed, numbers)
         distinct, codes = self._distinct
         marked = pc.is_in(pc.utf8_lower(distinct), pa.array(texts, pa.string()))
         found = marked.to_numpy(zero_copy_only=False)
@@ -56,16 +55,20 @@ class Column:
             found = found | np.isin(self._parsed, numbers)
         return found[codes]
 
+    @property
+    def parsed(self) -> NDArray[np.float64]:
+        """Each record's number, or NaN for anything else."""
+        if self._is_stored_exactly:
+            return self.values.to_numpy().astype(np.float64)
+        # Narrower floats come this way too, so that 0.1 is the same number as in a CSV.
+        return self._parsed[self._distinct[1]]
+
     def numbers(self, if_text: str) -> NDArray[np.float64] | None:
         """The values if most are numbers, which then all must be. None for a column of text."""
-        if self._is_stored_exactly:
-            numbers = self.values.to_numpy().astype(np.float64)
-        else:
-            # Narrower floats come this way too, so that 0.1 is the same number as in a CSV.
-            numbers = self._parsed[self._distinct[1]]
-            if (strays := np.isnan(numbers) & ~self.absent).any():
-                self._refuse_strays(strays, if_text)
-                return None
+        numbers = self.parsed
+        if (strays := np.isnan(numbers) & ~self.absent).any():
+            self._refuse_strays(strays, if_text)
+            return None
         self._refuse_missing(self.absent)
         numbers[self.absent] = np.nan
         if (huge := np.abs(numbers) > FLOAT32_MAX).any():
@@ -109,6 +112,12 @@ class Column:
         self._refuse_missing(self.absent)
         distinct, codes = self._distinct
         return _sorted([text.replace("\r\n", "\n") for text in distinct.to_pylist()], codes)
+
+    @property
+    def has_leading_zeros(self) -> bool:
+        return not self._is_stored_exactly and bool(
+            _matches(self._distinct[0], r"^0+[1-9]\d*$").any()
+        )
 
     @property
     def _is_stored_exactly(self) -> bool:
@@ -169,6 +178,23 @@ class Column:
                 'records out, or "mean" to fill in their features (data.missing_values names '
                 f"further marks, such as -999), or {self.remedy}."
             )
+
+
+def decimal_mark(columns: Sequence[pa.ChunkedArray]) -> str:
+    """A comma if no number has a point, and some comma cannot be a thousands separator."""
+
+    def count(pattern: str) -> int:
+        found = (pc.sum(pc.match_substring_regex(column, pattern)).as_py() for column in columns)
+        return sum(filter(None, found))
+
+    commas = count(r"^[+-]?\d*,\d+([eE][+-]?\d+)?$")
+    if (
+        commas
+        and commas > count(r"^[+-]?[1-9]\d{0,2},\d{3}$")
+        and not count(r"^[+-]?(\d+\.\d*|\.\d+)([eE][+-]?\d+)?$")
+    ):
+        return ","
+    return "."
 
 
 def _matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:

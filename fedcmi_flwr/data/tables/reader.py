@@ -18,10 +18,13 @@ from fedcmi_flwr.data.labels import (
     no_labels,
     task_of,
 )
-from fedcmi_flwr.data.tables.columns import MISSING, Column, Text
-from fedcmi_flwr.data.tables.files import TableFile, check_cells, read_columns
+from fedcmi_flwr.data.tables.codes import code_as_categories, code_as_quantity, missing_code
+from fedcmi_flwr.data.tables.columns import MISSING, Column, Text, decimal_mark
+from fedcmi_flwr.data.tables.files import read_columns
 from fedcmi_flwr.data.tables.missing import kept_records
+from fedcmi_flwr.data.tables.odd_rows import check_totals, refuse_units
 from fedcmi_flwr.data.tables.suspects import spelled_alike, suspicion
+from fedcmi_flwr.data.tables.table import TableFile, check_cells
 from fedcmi_flwr.data.tables.text import with_text
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.data_keys import DataKeys
@@ -42,12 +45,19 @@ class Roles:
     features: list[str]  # none beside a text
     categories: dict[str, list[str] | list[int]]
 
+    @property
+    def undeclared(self) -> list[str]:
+        """The columns that may hold quantities."""
+        return [*self.labels, *(name for name in self.features if name not in self.categories)]
+
 
 def read_table(path: Path, data: DataKeys) -> Dataset:
-    """The records of a .csv, .tsv, .txt or .parquet file, not yet standardized."""
+    """The records of a table's file, not yet standardized."""
     table = read_columns(path, data)
+    data = table.notes.applied_to(data)
     roles = _roles(table, data)
     columns = _columns(table, roles, data)
+    totals = _odd_rows(table, [columns[name] for name in roles.undeclared], data)
     missing: MissingCounts = ()
     losses: tuple[str, ...] = ()
     if data.missing != "refuse":
@@ -60,13 +70,22 @@ def read_table(path: Path, data: DataKeys) -> Dataset:
     labels = {name: columns[name] for name in roles.labels}
     y, classes, unscaled_label = _labels(labels, records, data)
     client = None if roles.client is None else _client(columns[roles.client])
-    # Each column is let go once it is read, with the copies that reading it made.
-    features = {
-        name: _feature(columns.pop(name), roles.categories.get(name), data)
-        for name in roles.features
-    }
+    quantities = {_find(table, name, "data.quantities") for name in data.quantities}
+    features: dict[str, Numbers | Text] = {}
+    suspicions = [
+        missing_code(name, np.where(column.absent, np.nan, column.parsed))
+        for name, column in labels.items()
+        if name not in quantities and not data.classes and data.task != "classes"
+    ]
+    for name in roles.features:
+        column = columns.pop(name)  # and with it go the copies that reading it makes
+        features[name] = feature = _feature(column, roles.categories.get(name), data)
+        settled = name in quantities or name in roles.categories
+        suspicions.append(
+            suspicion(name, feature, y, client)
+            or (None if settled else _code(name, column, feature))
+        )
     names, x = _encode(features, len(y), table.file)
-    suspicions = (suspicion(name, feature, y, client) for name, feature in features.items())
     numeric = {name: values for name, values in features.items() if not isinstance(values, Text)}
     aliases = {roles.labels[0]: "y"} if len(roles.labels) == 1 else {}
     dataset = Dataset(
@@ -77,11 +96,19 @@ def read_table(path: Path, data: DataKeys) -> Dataset:
         features=names,
         label=", ".join(roles.labels) or "y",
         warnings=(
-            *(() if roles.text else table.warnings),
+            *table.warnings,
+            *(
+                f"Column {place} of {table.file} has no name and is left out."
+                for place in table.unnamed
+                if not roles.text
+            ),
+            *table.notes.warnings,
+            *totals,
             *losses,
             *_unnamed_clients(client),
             *_question_marks(features, classes, roles, data),
-            *_twin_classes(classes),
+            *_twins(classes or (), "labels", "classes"),
+            *_twins(client.names if client and not roles.text else (), "names", "clients"),
             *_unasked_label(table, data),
             *filter(None, suspicions),
         ),
@@ -103,17 +130,31 @@ def read_texts(path: Path, data: DataKeys) -> list[str]:
     return (column if data.missing == "refuse" else column.take(~column.absent)).prose().names
 
 
+def _code(name: str, column: Column, feature: Numbers | Text) -> str | None:
+    if isinstance(feature, Text):
+        return code_as_categories(name, feature)
+    return missing_code(name, feature) or code_as_quantity(name, column, feature)
+
+
+def _odd_rows(table: TableFile, columns: list[Column], data: DataKeys) -> list[str]:
+    refuse_units(table, columns)
+    return check_totals(table, columns) if data.skip_rows is None else []
+
+
 def _columns(table: TableFile, roles: Roles, data: DataKeys) -> dict[str, Column]:
     """The columns in use, each with what marks a missing value in it."""
     given = data.missing_values
     everywhere, by_name = ([], given) if isinstance(given, dict) else (given, {})
     own = {_find(table, name, "data.missing_values"): marks for name, marks in by_name.items()}
+    decimal: str = data.decimal or "."
+    if data.decimal is None and table.separator == ";":
+        decimal = decimal_mark([table.columns[name] for name in roles.undeclared])
 
     def column(name: str, remedy: str, marks: Sequence[int | float | str]) -> Column:
         where = f"{table.file}, column {name!r}"
         marks = [*marks, *own.get(name, ())]
         fillable = data.missing == "mean" and name in roles.features
-        return Column(where, table.columns[name], table.rows, data.decimal, remedy, marks, fillable)
+        return Column(where, table.columns[name], table.rows, decimal, remedy, marks, fillable)
 
     def unless(declared: Sequence[int | str] | None) -> list[int | float | str]:
         real = {str(value).casefold() for value in declared or ()}
@@ -170,9 +211,9 @@ def _unasked_label(table: TableFile, data: DataKeys) -> list[str]:
     ]
 
 
-def _twin_classes(classes: tuple[str, ...] | None) -> list[str]:
-    twins = spelled_alike(list(classes or ()))
-    return [f"The labels {twins[0]!r} and {twins[1]!r} count as two classes."] if twins else []
+def _twins(names: Sequence[str], what: str, parts: str) -> list[str]:
+    twins = spelled_alike(list(names))
+    return [f"The {what} {twins[0]!r} and {twins[1]!r} count as two {parts}."] if twins else []
 
 
 def _find(table: TableFile, name: str, key: str) -> str:
@@ -235,7 +276,11 @@ def _has(table: TableFile) -> str:
     if table.header_row is None:
         return f"Its columns are {listed}."
     key = "data.separator or data.header_row" if len(names) == 1 else "data.header_row"
-    return f"Row {table.header_row} gives the names {listed}. If those are wrong, set {key}."
+    key = key if table.separator else "data.sheet or data.header_row"
+    return (
+        f"Row {table.header_row} gives the names {listed}. If those are wrong, set {key}, "
+        "or data.columns for a file without names."
+    )
 
 
 def _label(column: Column, data: DataKeys) -> Numbers | Text:

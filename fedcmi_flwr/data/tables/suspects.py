@@ -1,6 +1,7 @@
 """Warnings about features that are probably in a table by accident."""
 
 import unicodedata
+from math import lgamma
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from fedcmi_flwr.data.tables.columns import Text
 
 FEWEST_RECORDS = 8  # in fewer, any column can look like anything
 COPY_CORRELATION = 0.9999
+RECORDS_A_VALUE = 10  # with fewer, repeated records alone would tie values to labels
+CHANCE = 1e-6
 
 
 def suspicion(
@@ -32,6 +35,11 @@ def suspicion(
     # A client's own measurements are also one value each, but are seldom whole numbers.
     elif whole and client is not None and _renames(values, client.codes[known]):
         likeness = "a copy of the client column, which says nothing about unseen clients"
+    elif _determines(values, y, ordered=not isinstance(feature, Text)):
+        return (
+            f"Column {name!r} by itself determines the label, which hides every gap. If it is not "
+            f'known before the label is, add "{name}" to data.ignore.'
+        )
     elif isinstance(feature, Text) and (alike := spelled_alike(feature.names)):
         return f"Column {name!r} has both {alike[0]!r} and {alike[1]!r}. Each is its own category."
     else:
@@ -46,6 +54,25 @@ def _renames(values: NDArray[Any], codes: NDArray[np.int64]) -> bool:
     return bool((value_of[codes] == values).all()) and (
         len(np.unique(values)) == len(np.unique(codes))
     )
+
+
+def _determines(values: NDArray[Any], y: NDArray[Any], *, ordered: bool) -> bool:
+    """Whether, beyond chance, each value has one label, or thresholds part the classes."""
+    if y.ndim == 2:
+        return any(_determines(values, own, ordered=False) for own in y.T)
+    order = np.argsort(values)
+    new_value, new_label = np.diff(values[order]) != 0, np.diff(y[order]) != 0
+    if (new_label & ~new_value).any() or not new_label.any():
+        return False
+    counts = np.unique(y, return_counts=True)[1]
+    shares, groups = counts / len(y), 1 + new_value.sum()
+    if ordered and new_label.sum() == len(counts) - 1:
+        # Of the orders that the labels could have, only those with each class in one run count.
+        orders = lgamma(len(y) + 1) - sum(lgamma(count + 1) for count in counts)
+        if lgamma(len(counts) + 1) - orders < np.log(CHANCE):
+            return True
+    by_chance = shares.max() ** (len(y) - groups)
+    return bool(groups * RECORDS_A_VALUE <= len(y) and by_chance < CHANCE)
 
 
 def _rescales(values: NDArray[Any], target: NDArray[Any]) -> bool:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fedcmi_flwr.data.dataset import PADDING, Dataset
 from fedcmi_flwr.data.tables.columns import Text
-from fedcmi_flwr.data.tables.files import check_cells
+from fedcmi_flwr.data.tables.table import check_cells
 from fedcmi_flwr.data.tokens import Tokens, tokenize
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.data_keys import CHARACTERS, DataKeys
