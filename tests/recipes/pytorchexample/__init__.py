@@ -1,0 +1,1 @@
+"""An app laid out as Flower's PyTorch quickstart is."""
