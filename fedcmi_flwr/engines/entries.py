@@ -14,8 +14,7 @@ from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.stack import PointPlan
 from fedcmi_flwr.study.identity import digest_of, identity_of
 from fedcmi_flwr.study.job import Job
-from fedcmi_flwr.study.keys import Study
-from fedcmi_flwr.theory.privacy import limits
+from fedcmi_flwr.study.keys import KEYS, Study
 
 LISTED = 12
 NEVER_ADAPTS = (
@@ -77,6 +76,8 @@ def notes(point: PointEntry) -> Iterator[str]:
             more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
             yield f"{title} ({len(names)}): {', '.join(names[:LISTED])}{more}"
     if facts.privacy and facts.scaling != "whole-file" and not point.study["model"]["personal"]:
+        from fedcmi_flwr.theory.privacy import limits  # scipy is slow to import
+
         found = limits(facts.privacy, samples=point.study["population"]["samples"])
         yield (
             f"Noise {point.study['privacy']['noise']:g} gives epsilon {found.epsilon:.3g} at delta "
@@ -98,12 +99,15 @@ def _declared(study: Study, plan: PointPlan, trained: str) -> dict[str, list[flo
 
 
 def _unasked(job: Job, study: Study, trial: Trial) -> Iterator[str]:
-    if trial.asks is None or study.adapt:
+    if trial.asks is None:
         return
     asked = {*trial.asks, *["lr"] * ("config" in trial.asks)}
-    for key, argument in _ARGUMENTS.items():
+    arguments = _ARGUMENTS | ({"train.clip": ""} if KEYS["train.clip"].applies(study) else {})
+    effect = "reaches at most the adaptation" if study.adapt else "is ignored"
+    for key, argument in arguments.items():
         if key in job.study_file.given and argument not in asked:
-            yield f"{key} is ignored: the function of method.name does not ask for `{argument}`."
+            why = f"does not ask for `{argument}`" if argument else "takes its own steps"
+            yield f"{key} {effect}: the function of method.name {why}."
 
 
 @functools.lru_cache(maxsize=4)

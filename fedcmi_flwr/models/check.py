@@ -1,10 +1,12 @@
 """Finding out before training that a model does not fit the data, or its losses."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedcmi_flwr.errors import InputError, explain
+from fedcmi_flwr.errors import InputError, blaming, explain
 from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.models.objective import Objective, TaskLosses
 from fedcmi_flwr.models.records import Records
@@ -40,12 +42,14 @@ def check_fit(
     if not trained.requires_grad and (study.adapt or not is_reference(study.method.name)):
         what = f"the first loss, `{stored[0]}`," if study.model.losses else f"the output of {name}"
         raise InputError(f"model.name: {what} depends on no trainable parameter")
+    is_own = is_reference(name) or study.model.losses
+    warnings = list(_depends_on_batch(model, objective, records)) if is_own else []
     if not isinstance(objective, TaskLosses) or records.schema.task == "regression":
-        return stored, []
+        return stored, warnings
     with seeded(0):
         outputs = [objective.outputs(model.train(mode), batch) for mode in (True, False)]
     if not any(map(_are_chances, outputs)):
-        return stored, []
+        return stored, warnings
     problem = (
         f"The outputs of {name.rpartition('/')[2]} are probabilities, and the losses take them for "
         "logits, which hampers training and falsifies the losses. Drop its last softmax or "
@@ -53,7 +57,20 @@ def check_fit(
     )
     if outputs[0].shape[-1] == 1 or records.schema.task == "multi-label":
         raise InputError(f"model.name: {problem}")  # every prediction would be positive
-    return stored, [problem]
+    return stored, [*warnings, problem]
+
+
+def _depends_on_batch(model: nn.Module, objective: Objective, records: Records) -> Iterator[str]:
+    with blaming("the model fails in evaluation"):
+        layer = (
+            mixing_layer(model, objective, records, training=False) if len(records) > 3 else None
+        )
+    if layer:
+        yield (
+            f"Even in evaluation, what {layer} gives for a record depends on the rest of its "
+            "batch. A client's trained and held-out records are scored together, so they shape "
+            "each other's losses."
+        )
 
 
 def _are_chances(outputs: Tensor) -> bool:
@@ -67,9 +84,11 @@ def _are_chances(outputs: Tensor) -> bool:
 
 
 @torch.no_grad()
-def mixing_layer(model: nn.Module, objective: Objective, records: Records) -> str | None:
-    """The layer at which, in training, one record of a batch changes what another gets."""
-    layers = {f"layer `{name}`": own for name, own in model.train().named_modules() if name}
+def mixing_layer(
+    model: nn.Module, objective: Objective, records: Records, *, training: bool = True
+) -> str | None:
+    """The layer at which one record of a batch changes what another gets."""
+    layers = {f"layer `{name}`": own for name, own in model.train(training).named_modules() if name}
     for name, layer in layers.items():
         # Behind a layer that starts at zero, the trial below would not see these.
         is_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm)
@@ -92,7 +111,7 @@ def mixing_layer(model: nn.Module, objective: Objective, records: Records) -> st
                 layer.register_forward_hook(keep)
         snapshot.reseed(0)
         with seeded(0):
-            seen["its forward or its losses"] = objective.trained(
+            seen["the forward or the loss"] = objective.trained(
                 model, records.take(np.array(rows))
             )[:2]
         snapshot.restore()  # which also removes the hooks

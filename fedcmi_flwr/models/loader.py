@@ -19,6 +19,8 @@ from fedcmi_flwr.study.code import Code, load
 from fedcmi_flwr.study.keys import Study, is_reference
 from fedcmi_flwr.study.seeds import Purpose, integer
 
+_COUNTS = {"outputs", "num_classes", "n_classes"}
+
 
 def model_key(study: Study, schema: Schema) -> str:
     """Equal for points that build the same models, of which a node then needs one copy."""
@@ -57,9 +59,11 @@ def _arguments(
     signature, sizes = inspect.signature(build), (schema.input_shape, schema.outputs)
     known = {"input_shape": sizes[0], "outputs": sizes[1], "vocabulary": schema.vocabulary}
     asked = {name: value for name, value in known.items() if name in signature.parameters}
+    needed = {name for name, own in signature.parameters.items() if own.default is own.empty}
+    asked |= dict.fromkeys(needed & _COUNTS, schema.outputs)
     first = next(iter(signature.parameters.values()), None)
     # `Net(width=64, depth=2)` does not mean its first number for a record's shape.
-    if first and first.name not in ("outputs", "vocabulary"):
+    if first and first.name not in (*_COUNTS, "vocabulary"):
         named = {name: asked[name] for name in asked.keys() & {"vocabulary"}} | options
         if first.default is first.empty or isinstance(first.default, tuple | list | None):
             with suppress(TypeError):

@@ -61,11 +61,20 @@ class TaskLosses:
         each = schema.input_shape if schema.task == "next-token" else ()
         one_logit = schema.task == "classes" and schema.outputs == 2
         shapes = [(count, *each, schema.outputs)] + [(count, 1)] * one_logit
-        for output in found if isinstance(found, tuple | list) else [found]:
-            for shape in shapes:
-                # A model may squeeze away an axis of one output, or of one record.
-                if isinstance(output, Tensor) and _squeezed(output.shape) == _squeezed(shape):
-                    return output.reshape(shape).float()
+        fitting = {
+            id(output): output.reshape(shape).float()
+            for output in (found if isinstance(found, tuple | list) else [found])
+            for shape in shapes
+            # A model may squeeze away an axis of one output, or of one record.
+            if isinstance(output, Tensor) and _squeezed(output.shape) == _squeezed(shape)
+        }
+        if len(fitting) > 1:
+            raise InputError(
+                f"model.name: {self.name} returns {len(fitting)} tensors that could be its "
+                "logits. Say which with model.losses."
+            )
+        if fitting:
+            return next(iter(fitting.values()))
         gives = tuple(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
         what = "a prediction" if schema.task == "regression" else "logits"
         raise InputError(

@@ -257,3 +257,19 @@ def test_a_constant_model_has_no_gap(kind, sizes, recipe):
     assert len(Ledger(ledger).finished(0)) == point.runs == 24
     for gap in point.gap.values():
         assert abs(gap.value) <= 4 * gap.se + 1e-6
+
+
+def test_a_model_whose_score_depends_on_the_batch_gets_a_warning():
+    def keys(tracks):
+        norm = f"nn.BatchNorm1d(64, track_running_stats={tracks})"
+        source = f"def build(num_classes): return nn.Sequential({norm}, nn.Linear(64, num_classes))"
+        return {"model.name": own(source) + ":build"}
+
+    assert "what layer `0` gives for a record depends" in warned(keys(False), "a")
+    assert "depends on the rest" not in warned(keys(True), "b")
+
+
+def test_two_outputs_that_could_both_be_the_logits_are_refused():
+    source = "class Net(nn.Linear):\n def forward(self, x): return x[:, :10], super().forward(x)"
+    with pytest.raises(InputError, match="2 tensors that could be its logits"):
+        train({"model.name": own(f"{source}\ndef build(): return Net(64, 10)") + ":build"})
