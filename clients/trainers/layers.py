@@ -13,6 +13,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 Picked = Tensor | None  # [task, record] positions among each task's records; None is all of them
 
 
@@ -21,6 +22,24 @@ def pick(values: Tensor, batch: Picked) -> Tensor:
     if batch is None:
         return values
     return values[torch.arange(len(batch), device=batch.device)[:, None], batch]
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right + bias` for each of some matrices.
+
+    On a CPU large ones go through oneDNN, since torch's usual library takes twice as long on AMD's.
+    """
+    _, rows, inner = left.shape
+    is_large = min(rows, inner, right.shape[2]) >= 64 and rows * inner * right.shape[2] > 10**7
+    if not (is_large and _HAS_ONEDNN and left.device.type == "cpu"):
+        return left @ right if bias is None else torch.baddbmm(bias[:, None], left, right)
+    parts = [
+        torch.ops.mkldnn._linear_pointwise(
+            own, right[at].T, None if bias is None else bias[at], "none", [], ""
+        )
+        for at, own in enumerate(left)
+    ]
+    return parts[0][None] if len(parts) == 1 else torch.stack(parts)
 
 
 class Layer(ABC):
@@ -46,13 +65,13 @@ class Layer(ABC):
         return values.reshape(len(self.weight), -1, values.shape[-1])
 
     def _shared(self, a: Tensor) -> Tensor:
-        outputs = torch.baddbmm(self.bias[:, None], self._by_run(a), self.weight.mT)
+        outputs = product(self._by_run(a), self.weight.mT, self.bias)
         return outputs.view(*a.shape[:2], -1)
 
     def _from_factors(self, inputs: Tensor, steps: Tensor, each: bool) -> list[Tensor]:
         if not each:
             inputs, steps = self._by_run(inputs), self._by_run(steps)
-        return [steps.mT @ inputs, steps.sum(1)]
+        return [product(steps.mT, inputs), steps.sum(1)]
 
 
 class Copied(Layer):
@@ -131,7 +150,7 @@ class Factored(Layer):
 
     def backward(self, step: Tensor) -> Tensor:
         inputs, steps = self._history()
-        shared = (self._by_run(step) @ self.weight).view(*step.shape[:2], -1)
+        shared = product(self._by_run(step), self.weight).view(*step.shape[:2], -1)
         return shared.baddbmm_(step @ steps.mT, inputs)
 
     def descend(self, step: Tensor, pull: float) -> None:
