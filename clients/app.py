@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedcmi_flwr.data.sources import client_name
 from fedcmi_flwr.errors import InputError, RunError, blaming
+from fedcmi_flwr.helpers.imports import quickly
 from fedcmi_flwr.sampling.catalog import Catalog, NodeCatalog
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire import job_delivery
@@ -53,13 +55,14 @@ def own_data(context: Context) -> tuple[Job, Catalog]:
     if "data" not in context.node_config:
         raise InputError("""it has no data: start it with --node-config 'data="/path/file.npz"'""")
     file = Path(str(context.node_config["data"]))
-    name = str(context.node_config.get("name", file.stem))
+    name = str(context.node_config.get("name", client_name(file)))
     return job_delivery.from_app(), NodeCatalog(file, name)
 
 
 def find_node(message: Message, context: Context) -> "Node":
     # Importing torch takes seconds, which Ray's start and a real node's query need not wait for.
-    from fedcmi_flwr.clients.node import Node
+    with quickly():
+        from fedcmi_flwr.clients.node import Node
 
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():

@@ -4,6 +4,8 @@ Imports are inside each command, so that it loads only what it needs.
 """
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -19,6 +21,7 @@ from fedcmi_flwr.errors import InputError, RunError
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     verb = arguments.pop("verb")
+    atexit.register(gc.freeze)  # collecting torch's objects on the way out takes a second
     try:
         globals()[f"_{verb}"](**arguments)
     except (InputError, RunError) as error:
@@ -138,10 +141,12 @@ def _run_options(run: argparse.ArgumentParser) -> None:
 
 
 def _run(study: str, out: str | None, set: list[str], dry_run: bool, **options: Any) -> None:
-    from fedcmi_flwr.engines import choice
-    from fedcmi_flwr.engines import dry_run as dry
-
-    _launch(dry.dry_run if dry_run else choice.launch, study, out, set, options)
+    work: Callable[..., Any]
+    if dry_run:
+        from fedcmi_flwr.engines.dry_run import dry_run as work
+    else:
+        from fedcmi_flwr.engines.choice import launch as work
+    _launch(work, study, out, set, options)
 
 
 def _federate(study: str, out: str | None, set: list[str]) -> None:

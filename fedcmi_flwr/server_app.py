@@ -14,12 +14,10 @@ from flwr.serverapp import Grid, ServerApp
 from rich.console import Console
 
 from fedcmi_flwr.api import finish
-from fedcmi_flwr.engines.choice import ENGINES
-from fedcmi_flwr.engines.engine import Outcome, serve
-from fedcmi_flwr.engines.plan import plan_simulation
-from fedcmi_flwr.engines.resuming import with_ledger
-from fedcmi_flwr.engines.simulation import sent_plan
+from fedcmi_flwr.engines.choice import engine_of
+from fedcmi_flwr.engines.flower_run import sent_plan
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError, explain
+from fedcmi_flwr.helpers.imports import quickly
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.study.file import read_study
@@ -53,11 +51,14 @@ def main(grid: Grid, context: Context) -> None:
 
 def _serve_launcher(grid: Grid) -> str:
     """Run what the launcher sent. If that may not see the ledger, give the outcome as JSON."""
+    with quickly():
+        from fedcmi_flwr.engines.engine import Outcome, serve
+
     if plan := sent_plan():
-        serve(*ENGINES[plan.job.options.mode].connect(plan, grid, _emit), _emit)
+        serve(*engine_of(plan.job.options).connect(plan, grid, _emit), _emit)
         return ""
     job, table, divergence = job_delivery.from_app(), io.StringIO(), ""
-    path = str(serve(*ENGINES[job.options.mode].connect(job, grid, _emit), _emit))
+    path = str(serve(*engine_of(job.options).connect(job, grid, _emit), _emit))
     try:
         finish(Outcome(path), Console(file=table, width=TABLE_WIDTH), report=False)
     except RunError as error:
@@ -68,6 +69,10 @@ def _serve_launcher(grid: Grid) -> str:
 
 def _serve_plainly(grid: Grid, config: Mapping[str, Any]) -> None:
     """Run the study that the run config names, and write for a person who reads the log."""
+    from fedcmi_flwr.engines.engine import Outcome, serve
+    from fedcmi_flwr.engines.plan import plan_simulation
+    from fedcmi_flwr.engines.resuming import with_ledger
+
     address = os.environ.get("RAY_ADDRESS", "local")
     options = make_options(
         device=config["device"], ray_address=None if address == "local" else address
@@ -82,7 +87,7 @@ def _serve_plainly(grid: Grid, config: Mapping[str, Any]) -> None:
             print(f"{event.value:4.0%} of {job.study_file.name}, {event.text}")
 
     plan = with_ledger(plan_simulation(job, Catalog(), say))
-    path = serve(*ENGINES[options.mode].connect(plan, grid, say), say)
+    path = serve(*engine_of(options).connect(plan, grid, say), say)
     finish(Outcome(str(path)), Console(width=TABLE_WIDTH, color_system=None))
 
 

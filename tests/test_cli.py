@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import tomli_w
 import torch
@@ -11,7 +12,8 @@ from studies import SMALL, train, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr.cli import main
-from fedcmi_flwr.engines.simulation import Resources, Simulation
+from fedcmi_flwr.engines.flower_run import Resources
+from fedcmi_flwr.engines.simulation import Simulation
 from fedcmi_flwr.study.job import Options
 from fedcmi_flwr.theory.privacy import GaussianDP
 
@@ -108,11 +110,15 @@ def test_exact_and_studies(capsys):
         pytest.param(["--gpus-per-client", "0.5"], "no GPU", marks=no_gpu),
     ],
 )
-def test_bad_input_exits_with_2_before_anything_starts(arguments, message, capsys, monkeypatch):
-    monkeypatch.setattr("fedcmi_flwr.engines.processes.ProcessGroup.__enter__", pytest.fail)
+def test_bad_input_exits_with_2_before_training_and_leaves_nothing(
+    arguments, message, capsys, monkeypatch
+):
+    monkeypatch.setattr("fedcmi_flwr.engines.flower_run.FlowerRun.send", pytest.fail)
+    before = set(psutil.Process().children(recursive=True))
     assert main(["run", *arguments]) == 2
     assert message in capsys.readouterr().err
     assert not Path("ledgers").exists()
+    assert set(psutil.Process().children(recursive=True)) <= before
 
 
 def test_each_gpu_is_shared_by_as_many_actors_as_fit(monkeypatch):

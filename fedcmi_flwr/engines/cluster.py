@@ -7,8 +7,9 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedcmi_flwr import __version__
+from fedcmi_flwr.engines.flower_run import Resources
 from fedcmi_flwr.engines.plan import Plan
-from fedcmi_flwr.engines.simulation import Resources, Simulation
+from fedcmi_flwr.engines.simulation import Simulation
 from fedcmi_flwr.engines.submit import source_files
 from fedcmi_flwr.engines.superlink import is_listening
 from fedcmi_flwr.errors import InputError, NodeLostError

@@ -58,10 +58,10 @@ class Deployment:
         if "FLWR_HOME" in link.env:  # `flwr` is started in another folder
             link.env["FLWR_HOME"] = str(Path(link.env["FLWR_HOME"]).absolute())
         cache_folder().mkdir(parents=True, exist_ok=True)
-        log = Log(cache_folder() / "superlink.log")
-        log.path.unlink(missing_ok=True)
+        log = cache_folder() / "superlink.log"
+        log.unlink(missing_ok=True)
         with ProcessGroup() as group:
-            return run_on(Submission(group, link, log), job, listener)
+            return run_on(Submission(group, link, Log(log)), job, listener)
 
     def connect(self, given: Job, grid: Grid, listener: Listener) -> tuple[Plan, Connection]:
         """Each point's pool is the nodes in order of their names."""
@@ -93,7 +93,7 @@ class Deployment:
 
 def run_on(submission: Submission, job: Job, listener: Listener) -> Outcome:
     listener(Event("status", "Submitting the study"))
-    far = Outcome(**json.loads(submission.run(job, [], listener).text))
+    far = Outcome(**json.loads(submission.start(job, []).follow(listener).text))
     here = Ledger.find(job.out)
     return Outcome(job.out) if here and here.digest == far.digest else far
 

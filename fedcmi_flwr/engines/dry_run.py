@@ -14,11 +14,12 @@ import torch
 from flwr.app import Message, MessageType
 
 from fedcmi_flwr.clients.node import Node
-from fedcmi_flwr.engines.choice import ENGINES
+from fedcmi_flwr.engines.choice import engine_of
+from fedcmi_flwr.engines.flower_run import Resources
 from fedcmi_flwr.engines.local import Local, LocalGrid
 from fedcmi_flwr.engines.plan import Plan, plan_simulation
 from fedcmi_flwr.engines.resuming import as_begun, merged, unfinished, with_ledger
-from fedcmi_flwr.engines.simulation import Resources, Simulation
+from fedcmi_flwr.engines.simulation import Simulation
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger, Run
 from fedcmi_flwr.sampling.catalog import Catalog
@@ -33,11 +34,11 @@ from fedcmi_flwr.wire.internals import flower_logging_to
 
 SAMPLE_RUNS, SAMPLE_WORK = 16, 10**9  # the second in records x weights, a round
 # What Flower's simulation adds, as measured on two cores.
-TICK_SECONDS = 0.1  # it hands out messages this often
+EXCHANGE_SECONDS = 0.01
 SECONDS_PER_BYTE = 4e-9  # through Ray, each way
 FLOWER_BYTES = 1.2 * 2**30  # the SuperLink, the SuperExec and Ray
 # Starting and reporting are mostly imports, so they go by what this process needed to get here.
-START_FACTOR = {"flower": 9, "local": 2}
+START_FACTOR = {"flower": 4, "local": 2}
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class _TimedGrid(LocalGrid):
 
 
 def dry_run(job: Job, listener: Listener) -> str:
-    options, engine, catalog = job.options, ENGINES[job.options.mode], Catalog()
+    options, engine, catalog = job.options, engine_of(job.options), Catalog()
     if not isinstance(engine, Local):
         raise InputError("--dry-run times the work on this machine, which has no node's data")
     engine.check(job)
@@ -98,7 +99,7 @@ def dry_run(job: Job, listener: Listener) -> str:
         if not on_flower or not parts:
             return busy
         moving = SECONDS_PER_BYTE * sum(own.traffic for own in parts)
-        return TICK_SECONDS * math.ceil((busy + moving) / TICK_SECONDS)
+        return EXCHANGE_SECONDS + busy + moving
 
     studies = job.studies
     groups = [

@@ -28,7 +28,7 @@ class Engine(Protocol):
     """`check` and `launch` run in the launcher, and `connect` wherever the server does.
 
     Example:
-        class Batch(Simulation):  # then name it in ENGINES, and in `Options.mode`
+        class Batch(Simulation):  # then name it in `choice.engine_of`, and in `Options.mode`
             def run(self, plan, catalog, listener):
                 ...  # start a ServerApp somewhere, and hand its events to the listener
     """

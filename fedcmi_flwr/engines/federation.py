@@ -31,7 +31,7 @@ MOST_NODES = 16  # each is three processes
 
 class Federation:
     def __init__(self, group: ProcessGroup, log: Log) -> None:
-        self._keeper, self._log = group, log
+        self._group, self._log = group, log
         self._certificate = make_certificate(group.scratch)
         public, private = str(self._certificate.public), str(self._certificate.private)
         flags = ["--ssl-ca-certfile", public, "--ssl-certfile", public, "--ssl-keyfile", private]
@@ -41,9 +41,9 @@ class Federation:
 
     def new_keys(self, count: int) -> list[Path]:
         """Private keys whose public halves the SuperLink knows."""
-        keys = [self._keeper.scratch / f"node-{number}" for number in range(count)]
+        keys = [self._group.scratch / f"node-{number}" for number in range(count)]
         commands = [["flwr", "supernode", "register", str(make_node_key(key))] for key in keys]
-        for process in [self._keeper.start(c, self.link.env, self._log) for c in commands]:
+        for process in [self._group.start(c, self.link.env, self._log) for c in commands]:
             if process.wait():
                 raise RunError(f"a node's key could not be registered. See {self._log.path}")
         return keys
@@ -59,7 +59,7 @@ class Federation:
             *("--auth-supernode-private-key", str(key), "--node-config", str(config)),
         ]
         own = {"FLWR_HOME": f"{key}-home", "OMP_NUM_THREADS": "1", **(env or {})}
-        return self._keeper.start(command, {**self.link.env, **own}, self._log)
+        return self._group.start(command, {**self.link.env, **own}, self._log)
 
 
 def run_federation(job: Job, listener: Listener) -> Outcome:

@@ -16,21 +16,28 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import psutil
 
 
-@dataclass(frozen=True)
 class Log:
     """Where processes' output goes. It passes through here so that a full disk cannot stop them."""
 
-    path: Path
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path
+        self._early: list[str] = []  # from before the ledger was chosen
+
+    def write_to(self, path: Path) -> None:
+        self.path = path
+        for line in self._early:
+            self.write(line)
 
     def write(self, line: str) -> None:
-        if "[uvicorn.access]" not in line:  # one for every poll
+        if self.path is None:
+            self._early.append(line)
+        elif "[uvicorn.access]" not in line:  # one for every poll
             with contextlib.suppress(OSError), self.path.open("a", encoding="utf-8") as file:
                 file.write(re.sub(r"\x1b\[[\d;]*m", "", line))
 
@@ -50,7 +57,7 @@ def follow(process: "subprocess.Popen[str]", take: Callable[[str], None]) -> thr
 
 
 class ProcessGroup:
-    def __enter__(self) -> Self:
+    def __init__(self) -> None:
         # Ray puts sockets under it, and a socket's path has at most about 100 characters.
         short = None if len(tempfile.gettempdir()) <= 16 else "/tmp"
         self.scratch = Path(tempfile.mkdtemp(prefix="fedcmi-", dir=short))
@@ -62,6 +69,9 @@ class ProcessGroup:
             start_new_session=True,
             text=True,
         )
+        self._lock, self._has_ended = threading.Lock(), False
+
+    def __enter__(self) -> Self:
         return self
 
     def start(
@@ -69,24 +79,31 @@ class ProcessGroup:
     ) -> "subprocess.Popen[str]":
         """Start one of this environment's programs, in a folder with nothing to import."""
         path = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", os.defpath)])
-        child = subprocess.Popen(
-            command,
-            env={**env, "PATH": path, "PYTHONUNBUFFERED": "1"},
-            cwd=self.scratch,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            encoding="utf-8",
-            errors="replace",
-        )
-        self._children.append(child)
-        print(child.pid, file=self._watcher.stdin, flush=True)
+        with self._lock:  # another thread may be ending the group
+            if self._has_ended:
+                raise ProcessLookupError("the group has ended")
+            child = subprocess.Popen(
+                command,
+                env={**env, "PATH": path, "PYTHONUNBUFFERED": "1"},
+                cwd=self.scratch,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                encoding="utf-8",
+                errors="replace",
+            )
+            self._children.append(child)
+            print(child.pid, file=self._watcher.stdin, flush=True)
         if log:  # otherwise the caller reads the output
             follow(child, log.write)
         return child
 
     def __exit__(self, *_: object) -> None:
+        with self._lock:
+            if self._has_ended:
+                return
+            self._has_ended = True
         kill_sessions(child.pid for child in self._children)
         self._watcher.communicate()
         for child in self._children:

@@ -9,6 +9,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 import psutil
 import tomli_w
@@ -31,17 +32,21 @@ class Submission:
     """`flwr run` exits with 0 whatever happened, so the ServerApp's events are what counts."""
 
     def __init__(self, group: ProcessGroup, link: Link, log: Log) -> None:
-        self._keeper, self._link, self._log = group, link, log
+        self._group, self._link, self._log = group, link, log
         self._run_id: str | None = None
         self._server: int | None = None
         self._tail: deque[str] = deque(maxlen=5)
 
-    def run(self, job: Job | None, flags: list[str], listener: Listener) -> Event:
-        """Return the `done` event, or raise what went wrong."""
-        app = write_app(job, self._keeper.scratch / "fedcmi-app")
+    def start(self, job: Job | None, flags: list[str]) -> Self:
+        app = write_app(job, self._group.scratch / "fedcmi-app")
         command = ["flwr", "run", str(app), self._link.connection, "--stream", *flags]
+        self._stream = self._group.start(command, self._link.env, None)
+        return self
+
+    def follow(self, listener: Listener) -> Event:
+        """Return the `done` event, or raise what went wrong."""
         try:
-            for event in self._events(self._keeper.start(command, self._link.env, None)):
+            for event in self._events(self._stream):
                 if event.kind in _ERRORS:
                     raise _ERRORS[event.kind](event.text)
                 if event.kind == "done":
@@ -109,7 +114,7 @@ class Submission:
         return f"the Flower run is {run['status']}: {run['status-details']}"
 
     def _flwr(self, *arguments: str) -> str:
-        process = self._keeper.start(["flwr", *arguments], self._link.env, None)
+        process = self._group.start(["flwr", *arguments], self._link.env, None)
         try:
             return process.communicate(timeout=30)[0]
         except subprocess.TimeoutExpired:

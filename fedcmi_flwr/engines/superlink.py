@@ -1,19 +1,24 @@
 """A private SuperLink on loopback, and the environment that keeps Flower and Ray to themselves."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import tomli_w
-from flwr.serverapp import Grid
 
 from fedcmi_flwr.data.cache import cache_folder
 from fedcmi_flwr.engines.processes import Log, ProcessGroup
 from fedcmi_flwr.errors import RunError
+
+if TYPE_CHECKING:
+    from flwr.serverapp import Grid
 
 QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -43,6 +48,7 @@ def private_environment(scratch: Path) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     return {
         "XDG_CACHE_HOME": str(Path.home() / ".cache"),  # torch's and Hugging Face's models
+        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.3",
         **KEEP_MEMORY,
         **inherited,
         **QUIET,
@@ -66,6 +72,9 @@ def start_link(
     root_certificates: Path | None = None,
 ) -> tuple[Link, str]:
     """Start a SuperLink and its SuperExec, and give the link and its address."""
+    places = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", "")])
+    if not shutil.which("flower-superlink", path=places):
+        raise RunError("Flower's commands are not on PATH. Add them, or use --engine local.")
     port = free_port()
     address = f"127.0.0.1:{port}"
     security = (
@@ -89,7 +98,7 @@ def start_link(
     return Link("fedcmi", env, {"SuperLink": link, "SuperExec": executor}), address
 
 
-def wait_for_nodes(grid: Grid, count: int, timeout: float) -> list[int]:
+def wait_for_nodes(grid: "Grid", count: int, timeout: float) -> list[int]:
     deadline = time.monotonic() + timeout
     while len(nodes := sorted(grid.get_node_ids())) < count:
         if time.monotonic() > deadline:

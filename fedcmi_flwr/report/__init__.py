@@ -8,7 +8,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fedcmi_flwr.ledger import Ledger
-from fedcmi_flwr.results import analyze
 
 # (point, record ids) -> those records as [m, channels, height, width], uint8 or float
 Images = Callable[[int, Sequence[int]], NDArray[Any]]
@@ -23,5 +22,6 @@ def write(
     chooses among the stored losses.
     """
     from fedcmi_flwr.report.files import write_report  # matplotlib is slow to import
+    from fedcmi_flwr.results import analyze
 
     return write_report(analyze(Ledger(ledger).path, loss=loss), images)

@@ -35,10 +35,15 @@ class Population(ABC):
     def pool_info(self) -> PoolInfo:
         """What the server may know. Raises InputError if the study's draws do not all fit."""
 
-    def _bare_census(self) -> PoolInfo:
+    def _bare_info(self) -> PoolInfo:
         dataset = self.dataset
         return PoolInfo(
-            Schema.of(dataset), dataset.hash, "pool", self.scaling, warnings=dataset.warnings
+            Schema.of(dataset),
+            dataset.hash,
+            "pool",
+            self.scaling,
+            warnings=dataset.warnings,
+            missing=dataset.missing,
         )
 
 
@@ -63,7 +68,7 @@ class Synthetic(Population):
                 f"population.samples = {population.samples} {shortage}. {self._what_fits()}"
             ) from None
         tied = population.partition == "shards" or any(ran_out)
-        return replace(self._bare_census(), sampling="dependent" if tied else "independent")
+        return replace(self._bare_info(), sampling="dependent" if tied else "independent")
 
     @property
     def _draws(self) -> range:
@@ -136,7 +141,7 @@ class Pool(Population):
                 f"in {len(sizes)} clients, and {len(eligible)} have that many. {advice}"
             )
         return replace(
-            self._bare_census(),
+            self._bare_info(),
             sampling="independent" if population.independent else "pool",
             names=tuple(eligible),
             sizes=tuple(len(rows) for rows in eligible.values()),
@@ -157,7 +162,7 @@ class OwnFile(Population):
 
     @cached_property
     def pool_info(self) -> PoolInfo:
-        own = self._bare_census()
+        own = self._bare_info()
         return replace(
             own, names=(self.name,), sizes=(len(self.dataset.y),), warnings=self.warnings
         )

@@ -38,7 +38,7 @@ class Options(Section):
 
     @property
     def mode(self) -> Literal["local", "simulation", "cluster", "deployment"]:
-        """Which of `engines.choice.ENGINES` these options name."""
+        """Which engine these options name."""
         if self.engine == "local":
             return "local"
         return "deployment" if self.superlink else "cluster" if self.ray_address else "simulation"

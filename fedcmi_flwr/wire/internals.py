@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,11 +11,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 from uuid import uuid4
 
-from flwr.app import Message
+from flwr.app import Context, Message
 from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
 
 FIRST_NODE = 2  # Flower keeps 0 and 1 for itself
+_PUSHED, _SEATING = threading.Event(), threading.Lock()
 
 
 class StandInGrid(Grid):
@@ -49,19 +51,52 @@ def stamp(message: Message) -> None:
     vars(message.metadata)["_message_id"] = uuid4().hex
 
 
-def poll_often(grid: Grid) -> None:
-    """By default the simulation's grid looks for replies only ten times a second."""
-    vars(grid)["pull_interval"] = 0.005
+def wake_on_messages(grid: Grid) -> None:
+    """The simulation hands out messages, and its grid looks for replies, ten times a second."""
+    vars(grid)["pull_interval"], push = 0.002, grid.push_messages
+
+    def push_and_wake(messages: Iterable[Message]) -> Iterable[str]:
+        ids = push(messages)
+        _PUSHED.set()
+        return ids
+
+    vars(grid)["push_messages"] = push_and_wake
 
 
-def feed_every_actor() -> None:
-    """Widen the pool of threads that feed Ray's actors, or most of a cluster would stand idle.
+def tune_simulation() -> None:
+    """Flower loads the ClientApp, which calls this, just before it starts what is changed here."""
+    simulation: Any = sys.modules.get("flwr.server.superlink.fleet.vce.vce_api")
+    if simulation is None:
+        return
+    from flwr.server.superlink.fleet.vce.backend.raybackend import RayBackend
 
-    It has four more than this machine has cores. Flower loads the ClientApp just before it makes
-    that pool, which starts only the threads that it needs.
-    """
-    if simulation := sys.modules.get("flwr.server.superlink.fleet.vce.vce_api"):
-        vars(simulation)["ThreadPoolExecutor"] = partial(ThreadPoolExecutor, max_workers=2**16)
+    # Each actor is fed by a thread, and Flower's pool of them has four more than this machine has
+    # cores, so most of a cluster would stand idle. A pool starts only the threads that it needs.
+    simulation.ThreadPoolExecutor = partial(ThreadPoolExecutor, max_workers=2**16)
+    simulation.add_messages_to_queue = _hand_out
+    RayBackend.process_message = _on_own_actor  # type: ignore[method-assign]
+
+
+def _hand_out(state: Any, queue: Any, nodes: Iterable[int], stop: threading.Event) -> None:
+    while not stop.is_set():
+        _PUSHED.wait(0.1)
+        _PUSHED.clear()
+        for node in nodes:
+            for message in state.get_message_ins(node_id=node, limit=1):
+                queue.put(message)
+
+
+def _on_own_actor(self: Any, message: Message, context: Context) -> tuple[Message, Context]:
+    """Flower takes any idle actor, so each would come to cache every node's inputs and models."""
+    import ray
+
+    with _SEATING:
+        places = vars(self).setdefault("places", {})
+        place = places.setdefault(message.metadata.dst_node_id, len(places))
+    actor = self.pool.pool[place % len(self.pool.pool)]
+    partition = str(context.node_config["partition-id"])
+    _, reply, context = ray.get(actor.run.remote(self.app_fn, message, partition, context))
+    return reply, context
 
 
 def check_connection(name: str) -> str | None:

@@ -74,7 +74,7 @@ def test_an_installed_quickstart_matches_the_local_engine_and_stays_on_loopback(
     Path("home").mkdir()
     clean = {"HOME": str(Path("home").absolute()), "RAY_ADDRESS": "127.0.0.1:1"}
     clean |= dict.fromkeys(["FLWR_TELEMETRY_ENABLED", "RAY_USAGE_STATS_ENABLED"], "1")
-    arguments = [f"--set={key}={value}" for key, value in keys.items()]
+    arguments = ["--nodes=2", *(f"--set={key}={value}" for key, value in keys.items())]
     command = Command("run", *arguments, env=clean, program=[*trace.split(), install(kind)])
     assert command.finish() == 0, command.output
     assert "INFO" not in command.output
@@ -245,7 +245,8 @@ def maps(process):
 def test_the_simulation_feeds_more_actors_than_this_machine_has_cores(monkeypatch):
     from flwr.server.superlink.fleet.vce import vce_api
 
-    monkeypatch.setattr(vce_api, "ThreadPoolExecutor", vce_api.ThreadPoolExecutor)  # to restore it
+    for name in ("ThreadPoolExecutor", "add_messages_to_queue"):  # to restore them
+        monkeypatch.setattr(vce_api, name, getattr(vce_api, name))
     runpy.run_module("fedcmi_flwr.client_app")
     actors, stop = os.cpu_count() + 40, threading.Event()
     everyone = threading.Barrier(actors, timeout=20)

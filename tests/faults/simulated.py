@@ -30,7 +30,7 @@ def recovers(command, unbroken):
 
 def actor_killed():
     arguments, unbroken = study()
-    command = Command(*arguments).wait_for("s left")
+    command = Command(*arguments, "--nodes", "2").wait_for("s left")
     kill(named(command.processes(), "ClientAppActor")[:1])
     return recovers(command, unbroken)
 

@@ -1,0 +1,90 @@
+"""One simulation's processes. They need no plan to start, so they start while it is being made."""
+
+import math
+import os
+import pickle
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from fedcmi_flwr.engines.processes import Log, ProcessGroup
+from fedcmi_flwr.engines.submit import Submission
+from fedcmi_flwr.engines.superlink import private_environment, start_link
+from fedcmi_flwr.study.job import Options
+from fedcmi_flwr.wire.events import Listener
+
+MOST_NODES = 32  # on one machine; with more cores, each actor gets several
+PLAN = "FEDCMI_PLAN"  # names the file in which the launcher leaves its plan for the ServerApp
+
+
+@dataclass(frozen=True)
+class Resources:
+    nodes: int
+    cpus_each: int
+    gpus_each: float
+    gpus: int | None  # on this machine; None for a cluster, which has its own
+
+    @classmethod
+    def of_cores(cls, options: Options) -> Self:
+        has_affinity = hasattr(os, "sched_getaffinity")
+        cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+        nodes = options.nodes or cores // math.ceil(cores / MOST_NODES)
+        return cls(nodes, max(1, cores // nodes), 0.0, 0)
+
+    @property
+    def flags(self) -> list[str]:
+        keys = {
+            "num-supernodes": self.nodes,
+            "client-resources-num-cpus": self.cpus_each,
+            "client-resources-num-gpus": self.gpus_each,
+        }
+        if self.gpus is not None:
+            keys["init-args-num-cpus"] = self.nodes * self.cpus_each
+            keys["init-args-num-gpus"] = self.gpus
+        return ["--federation-config", " ".join(f"{key}={value}" for key, value in keys.items())]
+
+
+class FlowerRun:
+    """A SuperLink, Ray, and a ServerApp that waits for its plan."""
+
+    def __init__(self, resources: Resources, environment: dict[str, str] | None = None) -> None:
+        self.resources, self._environment = resources, environment or {}
+        self._group, self._log = ProcessGroup(), Log()
+        self._file = self._group.scratch / "plan.pickle"
+        self._thread = ThreadPoolExecutor(1)
+        self._started = self._thread.submit(self._start)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def _start(self) -> Submission:
+        env = private_environment(self._group.scratch) | self._environment | {PLAN: str(self._file)}
+        link, _ = start_link(self._group, env, self._log, ["--insecure", "--simulation"])
+        return Submission(self._group, link, self._log).start(None, self.resources.flags)
+
+    def send(self, plan: Any, log: Path) -> None:
+        """Beside the app, not in it: Flower allows an app 10 MiB, and a model may be larger."""
+        self._log.write_to(log)
+        partial = self._file.with_suffix(".partial")
+        partial.write_bytes(pickle.dumps(plan))
+        partial.replace(self._file)
+
+    def follow(self, listener: Listener) -> None:
+        self._started.result().follow(listener)
+
+    def __exit__(self, *_: object) -> None:
+        self._group.__exit__()  # which also ends the thread's wait for the SuperLink
+        self._thread.shutdown()
+        shutil.rmtree(self._group.scratch, ignore_errors=True)  # the thread may have written since
+
+
+def sent_plan() -> Any:
+    """In the ServerApp. Only this program writes that file, where only its user can read it."""
+    if PLAN not in os.environ:
+        return None
+    while not Path(os.environ[PLAN]).is_file():
+        time.sleep(0.05)
+    return pickle.loads(Path(os.environ[PLAN]).read_bytes())
