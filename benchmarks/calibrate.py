@@ -133,29 +133,36 @@ def calibrate(population: Simulated | Trained) -> Iterator[pd.DataFrame]:
                 yield rows.assign(design=design, runs=runs, of=what)
 
 
+def parser(description: str | None) -> argparse.ArgumentParser:
+    command = argparse.ArgumentParser(description=description)
+    command.add_argument("--keep", type=Path, help="a folder that keeps the trained runs")
+    command.add_argument("--hospitals", type=Path, help="the four heart disease tables, as one CSV")
+    command.add_argument("--schools", type=Path, help="Hsb82 of the R package mlmRev, as CSV")
+    command.add_argument("--only", default="", help="the populations whose name holds this")
+    return command
+
+
+def every_population(options: argparse.Namespace, scratch: Path) -> dict[str, Simulated | Trained]:
+    folder = options.keep or scratch
+    cases = SIMULATED | {
+        "digit shards": populations.digit_shards(folder / "digits"),
+        "stocks": populations.stocks(folder / "stocks"),
+    }
+    for name in ("hospitals", "schools"):
+        if file := getattr(options, name):
+            cases[name] = getattr(populations, name)(file, folder / name)
+    return {name: population for name, population in cases.items() if options.only in name}
+
+
 def main() -> None:
     def show(name: str, table: pd.DataFrame) -> None:
         print(f"\n{name}\n{table.to_string(float_format='{:.4f}'.format)}", flush=True)
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the trained runs")
-    parser.add_argument("--hospitals", type=Path, help="the four heart disease tables, as one CSV")
-    parser.add_argument("--schools", type=Path, help="Hsb82 of the R package mlmRev, as CSV")
-    parser.add_argument("--only", default="", help="the populations whose name holds this")
-    options = parser.parse_args()
+    options = parser(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = options.keep or Path(scratch)
-        cases = SIMULATED | {
-            "digit shards": populations.digit_shards(folder / "digits"),
-            "stocks": populations.stocks(folder / "stocks"),
-        }
-        for name in ("hospitals", "schools"):
-            if file := getattr(options, name):
-                cases[name] = getattr(populations, name)(file, folder / name)
-        for name, population in cases.items():
-            if options.only in name:
-                table = pd.concat(calibrate(population))
-                show(name, table.set_index(["design", "runs", "of", "quantity"]))
+        for name, population in every_population(options, Path(scratch)).items():
+            table = pd.concat(calibrate(population))
+            show(name, table.set_index(["design", "runs", "of", "quantity"]))
     if options.only in "attack":
         attacks = {shift: score_attack(shift, ATTACK_TRIALS) for shift in (0, 1, 2)}
         show("the audit's attack", pd.concat(attacks, names=["shift"]))

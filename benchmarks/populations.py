@@ -55,7 +55,7 @@ class Simulated:
         return OF_A_POOL if self.sizes else EVERY_DESIGN
 
     def runs(self, kind: str, count: int) -> Selection:
-        population = {"clients": self.clients, "samples": self.samples}
+        population = {"clients": self.clients, "samples": self.samples, "partition": "natural"}
         study = Study.model_validate({"population": population, "design": _design(kind, count)})
         design, rng = sampler(study), np.random.default_rng([*kind.encode()])
         pool = SimpleNamespace(names=list(map(str, range(len(self.sizes)))), sizes=self.sizes)
@@ -87,7 +87,7 @@ class Simulated:
             table = Table(record, client, role, weight, place[: len(role)])
             runs.append(Run(index, seats.draw, table, np.array([1]), {"loss": loss[None]}))
         losses, names = {"loss": [0.0, self.highest]}, pool.names or None
-        facts = Facts("", losses, "loss", "dependent", design.facts, names)
+        facts = Facts("", losses, "loss", "dependent", design.facts_for(pool), names)
         return Selection(study.model_dump(), facts, "loss", 1, runs)
 
 

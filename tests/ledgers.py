@@ -1,6 +1,7 @@
 """Ledgers with planted gaps, for the tests of the analyzer and the report."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -147,3 +148,70 @@ def write(path, *points, panels=None):
             for run in runs:
                 ledger.save_run(at, run)
     return path
+
+
+def scored_point(sizes, chance, settings=None, *, design=None, names=None, **facts):
+    """A pool's runs as the product's sampler lays them out, with two classes and stored scores.
+
+    `chance(rng, client, role, label)` is the second class's. Records are numbered within their
+    client, as on real nodes. Nine in ten of site 0's labels are 1, and half of the others'.
+    """
+    keys = {"population.partition": "natural", "population.clients": 1, "population.samples": 10}
+    keys |= {f"design.{key}": value for key, value in (design or {"kind": "crossval"}).items()}
+    study = Study.model_validate({"train": {"rounds": 10}} | _nested(keys))
+    pool = SimpleNamespace(names=names or [f"site {at}" for at in range(len(sizes))], sizes=sizes)
+    plan, starts, alone = sampler(study), np.cumsum([0, *sizes]), facts.get("alone", False)
+    truth = np.random.default_rng(0).random(sum(sizes)) < np.repeat(
+        [0.9] + [0.5] * (len(sizes) - 1), sizes
+    )
+    runs = []
+    for index in range(plan.runs(pool)):
+        seats = plan.seats(pool, index)
+        seat = np.repeat(range(len(seats)), seats.sizes)
+        own = [plan.records(sizes[c], seats.draw, at) for at, c in enumerate(seats.clients)]
+        chosen = np.concatenate([plan.selected(index, at, len(r)) for at, r in enumerate(own)])
+        weight = seats.sizes[seat] / np.where(
+            chosen, seats.trained[seat], (seats.sizes - seats.trained)[seat]
+        )
+        role = Role.of(seats.takes_part[seat], chosen)
+        place = (
+            np.arange(len(seat)) if plan.facts.supersample and not alone else np.full(len(seat), -1)
+        )
+        rows = seats.takes_part[seat] | (not alone)
+        columns = np.concatenate(own), seats.clients[seat].astype(np.int32), role, weight, place
+        table = Table(*(column[rows] for column in columns))
+        labels = truth[starts[table.client] + table.record].astype(np.int64)
+        second = chance(np.random.default_rng([4, index]), table.client, table.role, labels)
+        scores = np.stack([1 - second, second], axis=1).astype(np.float32)[None]
+        losses = {"error": (scores.argmax(axis=2) != labels).astype(np.uint8)}
+        runs.append(Run(index, seats.draw, table, ROUNDS[1:], losses, scores=scores, labels=labels))
+    known = {"pool": pool.names, "classes": ["no", "yes"], "scores": True} | facts
+    facts = Facts("h", {"error": [0.0, 1.0]}, "error", "pool", plan.facts_for(pool), **known)
+    entry = PointEntry({}, study.model_dump(), {}, len(runs), facts)
+    return with_keys((entry, runs), settings or {}, swept=True)
+
+
+def _nested(dotted):
+    keys = {}
+    for key, value in dotted.items():
+        section, name = key.split(".")
+        keys.setdefault(section, {})[name] = value
+    return keys
+
+
+def informed(*strength):
+    """A model that sees the label through noise, as strongly as each role's number says."""
+
+    def chance(rng, client, role, label):
+        signal = np.array([*strength, strength[-1]])[role] * (2 * label - 1)
+        return np.round(1 / (1 + np.exp(-signal - rng.normal(size=len(role)))), 2)  # with ties
+
+    return chance
+
+
+def with_twins(sizes, federated, alone, **options):
+    """A federated point, and its twin that trains alone."""
+    return (
+        scored_point(sizes, federated, {"train.alone": False}, **options),
+        scored_point(sizes, alone, {"train.alone": True}, alone=True, **options),
+    )

@@ -10,7 +10,8 @@ from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.intervals import Estimate, mean_replicates, satterthwaite
 
 RISKS = ("train", "val", "unseen")
-GAPS = ("participation", "out_of_sample", "total")
+GAP_SIGNS = {"participation": (0, -1, 1), "out_of_sample": (-1, 1, 0), "total": (-1, 0, 1)}
+GAPS = tuple(GAP_SIGNS)
 
 
 def select(loss: NDArray[Any], V: NDArray[Any], U: NDArray[Any]) -> Floats:
@@ -36,6 +37,19 @@ def select(loss: NDArray[Any], V: NDArray[Any], U: NDArray[Any]) -> Floats:
     )
 
 
+def contrast(risks: Floats, signs: ArrayLike) -> Floats:
+    """A signed sum of each row of risks [row, 3]. One that it does not use may be NaN."""
+    terms = _signed(risks, signs)
+    found = terms.sum(axis=1)
+    # Rounding alone can give a gap of 1e-17 with no spread, which would be told from zero.
+    found[np.abs(found) <= 1e-12 * np.abs(terms).sum(axis=1)] = 0
+    return found
+
+
+def _signed(risks: Floats, signs: ArrayLike) -> Floats:
+    return np.where(signs, risks * np.asarray(signs), 0)
+
+
 @dataclass(frozen=True)
 class Risks:
     """The three risks with their jackknife, from which each risk and gap gets its interval.
@@ -46,6 +60,8 @@ class Risks:
 
     replicates: Floats  # [1 + draw, 3]: from all the draws, then without each. No row, no run
     freedom: Floats | None = None  # [3]: each risk's degrees of freedom, if not the draws' own
+    sign: int = 1  # -1 where higher is better, so that a positive gap is always worse
+    centred: Floats | None = None  # steadier replicates, which then give the gaps
 
     @classmethod
     def of_runs(cls, by_run: Floats, draw: ArrayLike) -> Self:
@@ -54,27 +70,32 @@ class Risks:
 
     def __sub__(self, other: Self) -> Self:
         """The paired difference from other risks of the same runs."""
-        return replace(self, replicates=self.replicates - other.replicates)
+        replicates, centred = self.replicates - other.replicates, self._steady - other._steady
+        return replace(self, replicates=replicates, centred=centred)
+
+    @property
+    def _steady(self) -> Floats:
+        return self.replicates if self.centred is None else self.centred
 
     @property
     def risk(self) -> dict[str, Estimate]:
-        return dict(zip(RISKS, map(self._contrast, np.eye(3)), strict=True))
+        rows = zip(RISKS, np.eye(3), strict=True)
+        return {name: self._contrast(self.replicates, signs) for name, signs in rows}
 
     @property
     def gap(self) -> dict[str, Estimate]:
-        signs = (0, -1, 1), (-1, 1, 0), (-1, 0, 1)
-        return dict(zip(GAPS, map(self._contrast, signs), strict=True))
+        return {
+            name: self._contrast(self._steady, self.sign * np.array(own))
+            for name, own in GAP_SIGNS.items()
+        }
 
     @property
     def gap_difference(self) -> Estimate:
         """The participation gap less the out-of-sample gap."""
-        return self._contrast((1, -2, 1))
+        return self._contrast(self._steady, self.sign * np.array([1, -2, 1]))
 
-    def _contrast(self, signs: ArrayLike) -> Estimate:
-        terms, freedom = self.replicates * np.asarray(signs), np.inf
-        found = terms.sum(axis=1)
-        # Rounding alone can give a gap of 1e-17 with no spread, which would be told from zero.
-        found[np.abs(found) <= 1e-12 * np.abs(terms).sum(axis=1)] = 0
+    def _contrast(self, replicates: Floats, signs: ArrayLike) -> Estimate:
+        terms, freedom = _signed(replicates, signs), np.inf
         if self.freedom is not None and len(terms) > 1 and (spread := terms[1:].var(axis=0)).any():
             freedom = satterthwaite(spread, self.freedom)
-        return Estimate.from_replicates(found, freedom=freedom)
+        return Estimate.from_replicates(contrast(replicates, signs), freedom=freedom)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 from fedcmi_flwr.analysis.information import Floats
+from fedcmi_flwr.analysis.metrics import ratio
 
 CONFIDENCE = 0.95
 _DRAWS_FOR_SKEW = 8
@@ -44,12 +45,14 @@ class Estimate:
         """
         replicates = np.asarray(without_each, dtype=float)
         draws, value = len(replicates), float(value)
-        if draws < 2:
+        if np.isnan(value):
+            return cls()
+        if draws < 2 or np.isnan(replicates).any():
             return cls(value)
         se = float(np.sqrt((draws - 1) * replicates.var()))
         t = float(stdtrit(draws - 1, (1 + CONFIDENCE) / 2))
         # A draw that raises the statistic lowers it when left out, hence the sign.
-        shift = _skewness(-replicates) * (2 * t**2 + 1) / (6 * draws**0.5)
+        shift = skewness(-replicates) * (2 * t**2 + 1) / (6 * draws**0.5)
         t = float(stdtrit(min(draws - 1, freedom), (1 + CONFIDENCE) / 2))
         bias = 2 * (draws - 1) * max(float(replicates.mean()) - value, 0.0) * inflated
         low = value - bias - se * (t - min(shift, 0))
@@ -98,9 +101,10 @@ def sum_by_draw(values: ArrayLike, draw: ArrayLike) -> Floats:
 
 
 def mean_replicates(values: ArrayLike, draw: ArrayLike) -> Floats:
-    """The mean of one row for each run, followed by the mean without each draw."""
-    runs = leave_each_out(np.unique(draw, return_counts=True)[1])
-    return (leave_each_out(sum_by_draw(values, draw)).T / runs).T
+    """The mean of one row for each run, followed by the mean without each draw. NaN is skipped."""
+    known = ~np.isnan(values)
+    sums = (leave_each_out(sum_by_draw(own, draw)) for own in (np.where(known, values, 0), known))
+    return ratio(*sums)
 
 
 def mean(values: ArrayLike, draw: ArrayLike | None = None) -> Estimate:
@@ -120,6 +124,9 @@ def percentile(values: Floats, rank: float) -> Estimate:
     values below it, read back through the percentiles.
     """
     known = ~np.isnan(values)
+    if not known.any():
+        return Estimate()
+    values, known = values[known.any(axis=1)], known[known.any(axis=1)]
     value = float(np.percentile(values[known], rank))
     below = (values < value) + (values == value) / 2
     share = mean(100 * below.sum(axis=1) / known.sum(axis=1))
@@ -156,7 +163,7 @@ def draws_needed(estimate: Estimate, draws: int, *, most: int = 5000) -> int | N
     return int(enough[0]) if len(enough) else None
 
 
-def _skewness(values: Floats) -> float:
+def skewness(values: Floats) -> float:
     """The adjusted sample skewness, or 0 where the values cannot show it."""
     count, spread = len(values), values.std()
     if count < _DRAWS_FOR_SKEW or not spread > 0:

@@ -1,7 +1,7 @@
 """Figures of gaps and bounds: against a sweep, against epsilon, and over the rounds."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,9 +71,13 @@ def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -
         ["Risks"] * with_risks + ["Gaps"] + [f"Bounds, {a.estimator} estimator" for a in bounded]
     )
     _finish(grid, titles, AXIS_NAMES.get(key, key))
-    yield Picture(
-        f"sweep-{number}", f"Against {key}{where}. {BARS}{CHANCE * (len(bounded) > 1)}{cut}", figure
-    )
+    caption = f"Against {key}{where}. {BARS}{_scope(points)}{CHANCE * (len(bounded) > 1)}{cut}"
+    yield Picture(f"sweep-{number}", caption, figure)
+
+
+def _scope(points: Sequence[PointResult]) -> str:
+    blocks = any(point._in_blocks for point in points)
+    return " For a design of blocks they are beyond the pool, each client counting once." * blocks
 
 
 def _x_axis(
@@ -84,7 +88,8 @@ def _x_axis(
     numeric = all(type(each) in (int, float) for each in value.values())
     members = sorted(members, key=value.__getitem__) if numeric else members
     x = np.array([value[at] for at in members]) if numeric else np.arange(len(members))
-    labels = _ticks([spell(value[at]) for at in members])
+    every = {spell(point.settings.get(key)) for point in points}
+    labels = _ticks([spell(value[at]) for at in members], every)
     tight = sum(max(map(len, label.split("\n"))) + 2 for label in labels) > 42
     for axes in row:
         if numeric and x[0] > 0 and x[-1] >= 8 * x[0]:
@@ -96,8 +101,9 @@ def _x_axis(
     return members, x, numeric
 
 
-def _ticks(labels: list[str]) -> list[str]:
-    """Short labels that still tell the values apart. A name's options go under it, if needed.
+def _ticks(labels: list[str], others: Iterable[str] = ()) -> list[str]:
+    """Short labels that still tell the values apart, also from the `others` of other panels.
+    A name's options go under it, if needed.
 
     >>> _ticks(["sgd", "sam (rho = 0.1)"]), _ticks(["sam (rho = 0.1)", "sam (rho = 0.2)"])
     (['sgd', 'sam'], ['sam\\nrho = 0.1', 'sam\\nrho = 0.2'])
@@ -105,7 +111,7 @@ def _ticks(labels: list[str]) -> list[str]:
     parts = [
         label.removesuffix(")").split(" (", 1) if " (" in label else [label] for label in labels
     ]
-    names = Counter(name for name, *_ in parts)
+    names = Counter(label.partition(" (")[0] for label in {*labels, *others})
     lines = [
         [name, *", ".join(rest).split(", ")] if names[name] > 1 else [name] for name, *rest in parts
     ]
@@ -149,8 +155,8 @@ def _finish(grid: NDArray[Any], titles: Sequence[str], x_label: str) -> None:
     for column, title in zip(grid.T, titles, strict=True):
         column[0].set_title(title)
         low, high = column[0].get_ylim()
-        column[0].set_ylim(low, high + 0.35 * (high - low))  # room for the legend
-        column[0].legend(loc="upper right")
+        lines = max(len(column[0].legend(loc="upper right").get_texts()), 3)
+        column[0].set_ylim(low, high + (0.2 * lines - 0.25) * (high - low))  # room for the legend
         column[-1].set_xlabel(shorten(x_label, 44))
 
 
@@ -210,7 +216,8 @@ def overview(analyses: Sequence[Analysis], at: int) -> Picture:
     axes.yaxis.grid(False)
     axes.xaxis.grid(True)
     hatching = " Hatching is what the paper's estimator gives for unrelated bits."
-    caption = f"{point.label}. Whiskers are 95% intervals.{hatching * (len(analyses) > 1)}"
+    caption = f"{point.label}. Whiskers are 95% intervals.{_scope([point])}"
+    caption += hatching * (len(analyses) > 1)
     return Picture(f"point-{at}", caption, figure)
 
 

@@ -13,12 +13,13 @@ import pandas as pd
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Facts, Ledger, Manifest
-from fedcmi_flwr.report import Images, curves, portraits, style
+from fedcmi_flwr.report import Images, curves, forest, portraits, style, words
 from fedcmi_flwr.report.page import render
 from fedcmi_flwr.results import Analysis, PointResult, analyze
 from fedcmi_flwr.results.objects import named_clients
+from fedcmi_flwr.results.sites import Sites, named_sites, sites
 
-MOST_PREVIEWS = 5
+MOST_PREVIEWS, MOST_POOLS = 5, 2
 
 
 def write_report(analysis: Analysis, images: Images | None = None) -> Path:
@@ -32,8 +33,10 @@ def write_report(analysis: Analysis, images: Images | None = None) -> Path:
         analyses.append(analyze(path, estimator="paper", loss=analysis.loss if one_loss else None))
     try:
         _write_tables(path, analyses)
-        figures = _write_figures(path / "figures", manifest, analyses, images)
-        (path / "report.html").write_text(render(manifest, analyses, figures), encoding="utf-8")
+        pools = _write_sites(path, analysis)
+        figures = _write_figures(path, manifest, analyses, pools, images)
+        page = render(manifest, analyses, pools, figures)
+        (path / "report.html").write_text(page, encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write the report in {path}: {error.strerror or error}") from None
     return path / "report.html"
@@ -54,6 +57,15 @@ def _write_tables(path: Path, analyses: Sequence[Analysis]) -> None:
             )
 
 
+def _write_sites(path: Path, analysis: Analysis) -> list[Sites]:
+    """Write every point's sites, and return those that the page has room for."""
+    shown: list[Sites] = []
+    for found in sites(analysis):
+        _write_csv(named_sites(found), path / "sites.csv", more=bool(shown))
+        shown = [*shown, found][:MOST_POOLS]
+    return shown
+
+
 def _write_csv(frame: pd.DataFrame, file: Path, *, more: bool = False) -> None:
     def inert(cell: Any) -> Any:
         """An apostrophe keeps a spreadsheet from running a name as a formula."""
@@ -67,9 +79,14 @@ def _write_csv(frame: pd.DataFrame, file: Path, *, more: bool = False) -> None:
 
 
 def _write_figures(
-    folder: Path, manifest: Manifest, analyses: Sequence[Analysis], images: Images | None
+    path: Path,
+    manifest: Manifest,
+    analyses: Sequence[Analysis],
+    pools: Sequence[Sites],
+    images: Images | None,
 ) -> dict[str, list[dict[str, Any]]]:
     """Save every figure, and return what each section of the page shows."""
+    folder = path / "figures"
     folder.mkdir(exist_ok=True)
     for stale in folder.glob(f"{portraits.RAW}-*"):  # raw records stay only while asked for
         stale.unlink()
@@ -81,7 +98,11 @@ def _write_figures(
     with matplotlib.style.context(["default", style.RC]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # in a client's name
         return {
-            "gaps": save(_gap_pictures(manifest, analyses)),
+            **{
+                f"sites-{own.point.point}": save(forest.pictures(own, Ledger(path)))
+                for own in pools
+            },
+            "gaps": save(_gap_pictures(manifest, list(map(words.beyond_blocks, analyses)))),
             "rounds": save(curves.rounds(analysis)),
             "clients": save([*portraits.spread(analysis), *portraits.both_ways(analysis)]),
             "labels": save(_previews(manifest, analysis, images)),

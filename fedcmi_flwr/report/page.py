@@ -11,20 +11,29 @@ import jinja2
 from markupsafe import Markup, escape
 
 from fedcmi_flwr.ledger import Manifest
-from fedcmi_flwr.report import tables, words
+from fedcmi_flwr.report import sites, tables, words
+from fedcmi_flwr.report.forest import MOST_SITES
 from fedcmi_flwr.results import Analysis
 from fedcmi_flwr.results.objects import describe, spell
+from fedcmi_flwr.results.sites import Sites, families
 from fedcmi_flwr.study.keys import TrainKeys
 
+MOST_LACKING = 5  # clients named beside a column's missing values
 ROOM = 48  # characters for a table's settings, beyond which the points are numbered
 
 
 def render(
-    manifest: Manifest, analyses: Sequence[Analysis], figures: dict[str, list[dict[str, Any]]]
+    manifest: Manifest,
+    analyses: Sequence[Analysis],
+    pools: Sequence[Sites],
+    figures: dict[str, list[dict[str, Any]]],
 ) -> str:
     analysis = analyses[0]
-    rows = tables.Tables(analysis, ROOM)
+    rows, told = tables.Tables(analysis, ROOM), words.beyond_blocks(analysis)
+    first = pools[0] if sites.leads(analysis) else None
     notes = list(dict.fromkeys(note for each in analyses for note in words.notes(each)))
+    has_one = len(analysis.points) == 1 and not first
+    beyond = list(words.new_client(analysis.points[0], rows.digits)) if has_one else []
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -34,16 +43,20 @@ def render(
     return environment.from_string(template).render(
         name=manifest.name,
         subject=tables.subject(analysis),
-        headline=words.headline(analysis),
+        headline=words.headline(told),
+        sites_headline=first and sites.headline(first, rows.digits),
+        questions=sites.answers(first, rows.digits) if first else [],
+        pools=[(own.point, list(sites.tables(own, rows.digits, most=MOST_SITES))) for own in pools],
+        pool_count=len(families(analysis)),
         answers=[
             (
                 p.label,
                 words.verdict(p),
-                words.protection(p, rows.digits) + words.answer(p, rows.digits),
+                words.protection(p, rows.digits) + words.answer(p, rows.digits) + beyond,
             )
-            for p in analysis.points
+            for p in told.points
         ],
-        comparisons=list(words.comparisons(analysis)),
+        comparisons=list(words.comparisons(told)),
         warnings=[note.text for note in notes if note.warning],
         notes=[note.text for note in notes if not note.warning],
         figures=figures,
@@ -75,6 +88,7 @@ def _setup(manifest: Manifest) -> dict[str, list[str]]:
             "Clients left out": left_out,
             "Embedding": facts.embedding and Path(facts.embedding).name,
             "Features": ", ".join(facts.features),
+            "Missing values": _missing(facts.missing),
             "Scaling": facts.scaling != "none" and facts.scaling,
             "Design": study["design"]["kind"],
             "Model": Path(model["name"]).name,
@@ -96,6 +110,24 @@ def _setup(manifest: Manifest) -> dict[str, list[str]]:
         name: [*values] + ["not at every point"] * (values.total() < len(manifest.points))
         for name, values in found.items()
     } | {"Versions": [versions]}
+
+
+def _missing(counts: list[list[Any]]) -> str:
+    """By column, the count and the clients that lack the most.
+
+    >>> _missing([["chol", "va", 56], ["chol", "zurich", 123], ["age", "", 1]])
+    'chol: 179 (zurich 123, va 56). age: 1'
+    """
+    columns: dict[str, Counter[str]] = defaultdict(Counter)
+    for column, client, count in counts:
+        columns[column][client] += count
+
+    def clients(own: Counter[str]) -> str:
+        named = [f"{name} {count:,}" for name, count in own.most_common(MOST_LACKING) if name]
+        more = [f"and {len(own) - MOST_LACKING:,} more"] * (len(own) > MOST_LACKING)
+        return f" ({', '.join(named + more)})" * bool(named)
+
+    return ". ".join(f"{name}: {own.total():,}{clients(own)}" for name, own in columns.items())
 
 
 def _named(section: dict[str, Any] | None, usual: str = "") -> str:

@@ -70,7 +70,9 @@ def both_ways(analysis: Analysis) -> Iterator[Picture]:
     ends = [*row[0].get_xlim(), *row[0].get_ylim()]
     row[0].set(xlim=(min(ends), max(ends)), ylim=(min(ends), max(ends)))
     row[0].set_ylabel(f"{shorten(loss_name(p for p, _ in found))} when it did not")
-    caption = "Each dot is a client's held-out loss. Above the line, it gains from taking part."
+    side = {"lowest": "Above", "highest": "Below"}.get(found[0][0]._best)
+    caption = "Each dot is a client's held-out loss."
+    caption += f" {side} the line, it gains from taking part." * bool(side)
     yield Picture("clients-paired", caption + first_of(found, analysis.points, "points"), figure)
 
 

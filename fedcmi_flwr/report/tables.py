@@ -13,6 +13,7 @@ from fedcmi_flwr.results.objects import SHORT_NAMES, Analysis, AuditResult, Poin
 
 Row = dict[str, str]  # a point's cells, by header
 RANKING = "Shift is how far training on it lowers its loss. Information is in nats."
+BEYOND = "Means with 95% intervals, and where 19 in 20 single new clients would measure"
 ROOM_FOR_SETTINGS = 11  # what the numbers leave of 80 columns
 
 
@@ -32,6 +33,8 @@ def subject(analysis: Analysis) -> str:
     """What all the points have in common."""
     points = analysis.points
     forms = {"clients": "K = {}", "samples": "n = {}", "runs": "{} runs", "round": "round {}"}
+    if all(point._in_blocks for point in points):  # which leave out different clients in each run
+        del forms["clients"]
     shared = {name: {getattr(point, name) for point in points} for name in forms}
     sizes = [forms[k].format(*v) for k, v in shared.items() if len(v) == 1 and v != {None}]
     what = " of ".join(filter(None, [loss_name(points), scored(points)]))
@@ -67,19 +70,38 @@ class Tables:
             yield TextTable("Points", self.labels | self.settings, 1 + len(self.settings))
         split = any(point.unweighted for point in self.points)
         caption = "participation = unseen - val; out-of-sample = val - train; 95% intervals"
+        if any(point._best == "highest" for point in self.points):
+            caption = "participation = val - unseen; out-of-sample = train - val; 95% intervals"
+        guesses = (self.digits.number(p.trivial) for p in self.points if p.trivial is not None)
+        trivial = " or ".join(dict.fromkeys(guesses))
+        beside = f". A predictor that ignores its input has {trivial}" * bool(trivial)
         title = "Risks and gaps" + ", weighted by client size" * split
         if personal := any(point.shared for point in self.points):
             title += f", of the {' or '.join(dict.fromkeys(p.scored for p in self.points))} model"
-        yield self._table(title, lambda point: row(vars(point)), caption)
+        yield self._table(title, lambda point: row(vars(point)), caption + beside)
         if split:
             title = "With each client counting once"
             yield self._table(title, lambda point: row(point.unweighted or vars(point)), caption)
+        if any(point.beyond_pool and point.runs for point in self.points):
+            title = "Beyond the pool: new clients like these, each counting once"
+            yield self._table(title, self._beyond, BEYOND)
         if personal:
             title = "The shared model, without adaptation"
             caption = "It has the participants' mean in place of any personal tensors"
             table = self._table(title, lambda point: row(point.shared or vars(point)), caption)
             columns = {name: cells for name, cells in table.columns.items() if name != "scored"}
             yield TextTable(title, columns, table.labels - ("scored" in table.columns), caption)
+
+    def _beyond(self, point: PointResult) -> Row:
+        if not (wider := point.beyond_pool):
+            return {}
+        ends = wider.new_client.low, wider.new_client.high
+        return {
+            "unseen": self.digits.interval(wider.risk["unseen"]),
+            "one client": MISSING if None in ends else " to ".join(map(self.digits.number, ends)),
+            "participation": self.digits.interval(wider.gap["participation"]),
+            "out-of-sample": self.digits.interval(wider.gap["out_of_sample"]),
+        }
 
     def bounds(self, *, every: bool) -> Iterator[TextTable]:
         if all(found.value is None for p in self.points for found in p.information.values()):

@@ -7,9 +7,10 @@ from rich import table as layout
 from rich.console import Console
 from rich.text import Text
 
-from fedcmi_flwr.report import tables, words
+from fedcmi_flwr.report import sites, tables, words
 from fedcmi_flwr.results import Analysis, ForecastResult
 from fedcmi_flwr.results.objects import Note
+from fedcmi_flwr.results.sites import sites as sites_of
 
 
 def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> None:
@@ -24,14 +25,30 @@ def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> N
                 console.print(_text(""), _text(point.label, "bold underline"), sep="\n")
             for table in tables.audit(point.audit, top=5):
                 _show_table(table, console)
+    if sites.leads(analysis):
+        _show_sites(analysis, rows.digits, console)
+    else:
+        _show_answer(words.beyond_blocks(analysis), rows.digits, console)
+    _show_notes(words.notes(analysis), console)
+
+
+def _show_sites(analysis: Analysis, digits: words.Digits, console: Console) -> None:
+    (found,) = sites_of(analysis)
+    for table in sites.tables(found, digits, most=10, brief=True):
+        _show_table(table, console)
+    for question, answer in sites.answers(found, digits):
+        console.print(_text(""), _text(question, "bold"), _text(answer), sep="\n")
+
+
+def _show_answer(analysis: Analysis, digits: words.Digits, console: Console) -> None:
     console.print()
     if len(analysis.points) == 1 and (audit := analysis.points[0].audit):
         console.print(_text(words.leaks(audit), "bold"))
     console.print(_text(words.headline(analysis), "bold"))
-    answer = words.answer(analysis.points[0], rows.digits) if len(analysis.points) == 1 else []
+    first, *others = analysis.points
+    answer = [] if others else [*words.answer(first, digits), *words.new_client(first, digits)]
     for line in (*answer, *words.comparisons(analysis)):
         console.print(_text(line))
-    _show_notes(words.notes(analysis), console)
 
 
 def show_forecast(result: ForecastResult, console: Console) -> None:

@@ -3,11 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from fedcmi_flwr.analysis.intervals import Estimate, draws_needed
 from fedcmi_flwr.analysis.pooled import LEVELS
-from fedcmi_flwr.results.objects import Analysis, AuditResult, Note, PointResult, describe
+from fedcmi_flwr.results.objects import Analysis, AuditResult, Note, PointResult, describe, spell
 from fedcmi_flwr.results.selection import SHARED
 
 GAP_NAMES = {
@@ -73,28 +75,53 @@ def scored(points: Sequence[PointResult]) -> str:
     return " or ".join(SCORED[kind] for kind in kinds)
 
 
+def beyond_blocks(analysis: Analysis) -> Analysis:
+    """The analysis as it is put in words and figures. Blocks differ only in their folds, so in a
+    design of blocks it is the risks and gaps beyond the pool that have intervals worth reading."""
+
+    def shown(point: PointResult) -> PointResult:
+        if not (point._in_blocks and (wider := point.beyond_pool)):
+            return point
+        return replace(
+            point, risk=wider._risk, gap=wider._gap, gap_difference=wider._gap_difference
+        )
+
+    comparisons = [
+        replace(found, risk=found.beyond_pool["risk"], gap=found.beyond_pool["gap"])
+        if found.beyond_pool and analysis.points[found.point]._in_blocks
+        else found
+        for found in analysis.comparisons
+    ]
+    return replace(analysis, points=list(map(shown, analysis.points)), comparisons=comparisons)
+
+
 def verdict(point: PointResult) -> str:
     """Which gap is larger at one point."""
     if not point.runs:
         return "There is no run to measure."
+    if point._way == "alone":
+        return "Each client trained alone, so there is only an out-of-sample gap."
     if larger := _larger(point):
         return f"The {GAP_NAMES[larger]} is larger."
+    if point._in_blocks:
+        return "These clients cannot tell which gap is larger."
     return f"{'These runs' if point.runs > 1 else 'One run'} cannot tell which gap is larger."
 
 
 def headline(analysis: Analysis) -> str:
     """Which gap is larger, over all the points."""
-    points = analysis.points
+    points = [point for point in analysis.points if point._way != "alone"] or analysis.points[:1]
     if len(points) == 1 or not any(point.runs for point in points):
         return verdict(points[0])
+    these = "these clients" if all(point._in_blocks for point in points) else "these runs"
     tally = Counter(filter(None, map(_larger, points))).most_common()
     if not tally:
-        return "At no point can these runs tell which gap is larger."
+        return f"At no point can {these} tell which gap is larger."
     (first, count), *others = tally
     where = "all" if count == len(points) else f"{count} of"
     rest = "".join(f", and the {GAP_NAMES[name]} at {times}" for name, times in others)
     unclear = len(points) - sum(times for _, times in tally)
-    doubt = f" At the other {unclear}, these runs cannot tell." * (unclear > 0)
+    doubt = f" At the other {unclear}, {these} cannot tell." * (unclear > 0)
     return f"The {GAP_NAMES[first]} is larger at {where} {len(points)} points{rest}.{doubt}"
 
 
@@ -138,28 +165,52 @@ def answer(point: PointResult, digits: Digits) -> list[str]:
     return [*_gaps(point, digits), *_beside_shared(point, digits)]
 
 
+def new_client(point: PointResult, digits: Digits, noun: str = "client") -> Iterator[str]:
+    """What to expect beyond a pool: of new clients on average, and of one."""
+    wider, name = point.beyond_pool, point._loss_name
+    if not wider or wider.new_client.low is None:
+        return
+    low, high = map(digits.number, (wider.new_client.low, wider.new_client.high))
+    yield (
+        f"Over new {noun}s like these {wider.clients:,}, the mean {name} is "
+        f"{digits.span(wider.risk['unseen'])}. One new {noun} may measure anywhere from {low} to "
+        f"{high}."
+    )
+    if point._trivial is not None and not np.isnan(point._trivial).all():
+        mean = digits.number(float(np.nanmean(point._trivial)))
+        yield f"A predictor that ignores its input has {mean}."
+    elif point.trivial is not None:
+        mean = digits.number(point.trivial)
+        yield f"Over all records, a predictor that ignores its input has {mean}."
+
+
 def _gaps(point: PointResult, digits: Digits) -> list[str]:
     """Whether each gap can be told from zero, and if not, the runs that it would take."""
+    where = " beyond the pool" * point._in_blocks
     if all(point.gap[name].excludes_zero for name in LEVELS):
         part, out = (digits.span(point.gap[name]) for name in LEVELS)
-        both = f"The participation gap is {part}, and the out-of-sample gap {out}."
+        both = f"The participation gap{where} is {part}, and the out-of-sample gap {out}."
         return [f"{both} Both can be told from zero."]
     sentences = []
     for name in LEVELS:
         gap = point.gap[name]
         if gap.value is None:
             continue
-        start = f"The {GAP_NAMES[name]} is {digits.span(gap)}"
+        start = f"The {GAP_NAMES[name]}{where} is {digits.span(gap)}"
         if gap.se is None:
             sentences.append(f"{start}, with no interval.")
         elif gap.excludes_zero:
             sentences.append(f"{start}, which can be told from zero.")
         else:
             sentences.append(f"{start}, which cannot be told from zero. {_runs_needed(gap, point)}")
-    return sentences
+    return [sentence.rstrip() for sentence in sentences]
 
 
 def _runs_needed(gap: Estimate, point: PointResult) -> str:
+    if point._in_blocks:
+        return "That would take more clients, not more runs."
+    if gap.value and gap.value < 0:  # a true gap seldom is
+        return ""
     draws = draws_needed(gap, point.draws)
     if draws is None:
         return "No practical number of runs would show a gap that small."
@@ -181,16 +232,22 @@ def comparisons(analysis: Analysis) -> Iterator[str]:
         size = Estimate(abs(estimate.value), estimate.se, *ends)
         return f"{'raises' if estimate.value > 0 else 'shrinks'} {name} by {digits.span(size)}"
 
+    alike = Counter(spell(found.changes) for found in analysis.comparisons)
     for found in analysis.comparisons:
         old, new = ({key: pair[side] for key, pair in found.changes.items()} for side in (0, 1))
         same = {k: v for k, v in analysis.points[found.point].settings.items() if k not in new}
-        where = f" at {describe(same)}" if any(v is not None for v in same.values()) else ""
-        yield (
-            f"Against {describe(old)}{where}, {describe(new)} "
-            f"{change('the participation gap', found.gap['participation'])}; "
-            f"{change('the out-of-sample gap', found.gap['out_of_sample'])}; and "
-            f"{change('the unseen risk', found.risk['unseen'])}."
-        )
+        if found.baseline == 0 and alike[spell(found.changes)] == 1:
+            same = {}  # nothing tells it from another comparison
+        where = f" (at {describe(same)})" if any(v is not None for v in same.values()) else ""
+        point = analysis.points[found.point]
+        risk = "risk" if point._best == "lowest" else point._loss_name
+        role = "val" if found.risk["unseen"].value is None else "unseen"  # as in training alone
+        changed = {f"the {GAP_NAMES[name]}": found.gap[name] for name in LEVELS}
+        changed[f"the {role} {risk}"] = found.risk[role]
+        if parts := [change(*pair) for pair in changed.items() if pair[1].value is not None]:
+            listed = "; ".join(parts[:-1]) + "; and " * (len(parts) > 1) + parts[-1]
+            against = "Beyond the pool, against" if point._in_blocks else "Against"
+            yield f"{against} {describe(old)}{where}, {describe(new)} {listed}."
 
 
 def notes(analysis: Analysis) -> list[Note]:

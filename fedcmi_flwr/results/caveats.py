@@ -6,12 +6,13 @@ import numpy as np
 
 from fedcmi_flwr.analysis.gaps import Risks
 from fedcmi_flwr.results.learning import learned_nothing
-from fedcmi_flwr.results.objects import Note
-from fedcmi_flwr.results.risks import ClientMeans
+from fedcmi_flwr.results.objects import BeyondPool, Note
+from fedcmi_flwr.results.risks import ClientMeans, is_centred
 from fedcmi_flwr.results.selection import Selection
 
 FEW_DRAWS = 8
 SMALL_POOL = 30
+ROUGH_UP_TO = 10  # clients, for the intervals beyond a pool
 MUCH_MISSING = 0.1  # of a pool's records or clients
 GRADIENTS = {
     "wrong": "These results are wrong. An earlier fedcmi trained this model on wrong gradients "
@@ -22,7 +23,9 @@ GRADIENTS = {
 }
 
 
-def caveats(selection: Selection, means: ClientMeans, risks: Risks) -> Iterator[Note]:
+def caveats(
+    selection: Selection, means: ClientMeans, risks: Risks, wider: BeyondPool | None
+) -> Iterator[Note]:
     """What limits every number of a point. Divergence comes first, for `verbs.divergence`."""
     facts = selection.facts
     if selection.diverged:
@@ -37,7 +40,9 @@ def caveats(selection: Selection, means: ClientMeans, risks: Risks) -> Iterator[
             warning=True,
         )
     draws, unit = len(set(selection.unit)), facts.design.unit
-    if draws == 1:
+    if facts.design.block:
+        yield from _blocks(draws)
+    elif draws == 1:
         yield Note(f"There are no intervals: they need at least 2 {unit}s.", warning=True)
     elif 1 < draws < FEW_DRAWS:
         yield Note(
@@ -50,9 +55,21 @@ def caveats(selection: Selection, means: ClientMeans, risks: Risks) -> Iterator[
             "wide and unreliable. Raise design.runs.",
             warning=True,
         )
-    if selection.whole_pool and selection.runs:
+    if selection.whole_pool and selection.runs and not (facts.design.block or facts.alone):
         yield from _missing_roles(means)
-    if facts.pool:
+        yield from _rare_sets(means)
+    if is_centred(selection):
+        yield Note(
+            "The gaps are centred: the luck of which records were held out is taken from them. So "
+            "they differ a little from the differences of the risks."
+        )
+    yield from _of_the_metric(selection, means)
+    if facts.alone:
+        yield Note(
+            "Each client trained alone and is scored on its own model. So nothing is measured on "
+            "unseen clients, and there is no participation gap, bound, certificate or audit."
+        )
+    if facts.pool and not facts.design.block:
         scope = (
             f"The clients come from a fixed pool of {len(facts.pool)}. The intervals describe that "
             "pool, not clients beyond it, and more runs do not change that."
@@ -60,6 +77,8 @@ def caveats(selection: Selection, means: ClientMeans, risks: Risks) -> Iterator[
         small = len(facts.pool) < SMALL_POOL
         doubt = " A pool this small says little about new clients: their gaps may lie far outside."
         yield Note(scope + doubt * small, warning=small)
+    if wider and selection.runs:
+        yield _beyond(selection, wider.clients)
     if facts.left_out:
         yield Note(
             f"{_count(len(facts.left_out), 'client')} had too few records to be drawn. No number "
@@ -76,7 +95,10 @@ def caveats(selection: Selection, means: ClientMeans, risks: Risks) -> Iterator[
 
 def _divergence(selection: Selection) -> str:
     first, count = selection.diverged[0], len(selection.diverged)
-    left_out = "Their pairs are" if selection.facts.design.paired else "They are"
+    design = selection.facts.design
+    left_out = (
+        "Their pairs are" if design.paired else "Their blocks are" if design.block else "They are"
+    )
     rest = (
         f"{left_out} left out, so the numbers describe only training that held together."
         if selection.runs
@@ -111,6 +133,69 @@ def _missing_roles(means: ClientMeans) -> Iterator[Note]:
             "other clients', and the risks take that gap to hold for all. Raise design.runs to "
             "measure them too.",
             warning=bool(max(share, missing.mean()) > MUCH_MISSING),
+        )
+
+
+def _rare_sets(means: ClientMeans) -> Iterator[Note]:
+    clients, unseen = means.records.shape[1], int((means.records[0, :, 2] > 0).sum())
+    if clients < SMALL_POOL and unseen > 1:
+        yield Note(
+            f"Each run leaves out {unseen} of only {clients} clients. If a rare set of them is "
+            "harder to do without, the runs may miss it, and the intervals then fall short however "
+            'many there are. design.kind = "crossval" leaves out every client equally often.',
+            warning=True,
+        )
+
+
+def _blocks(count: int) -> Iterator[Note]:
+    if count == 1:
+        yield Note(
+            "With one block, the pool's own risks and gaps have no intervals. Read those beyond "
+            "the pool, and each site's own."
+        )
+    elif count:
+        yield Note(
+            "The intervals of the pool's own risks and gaps only show how they vary with the deal "
+            "of the folds, on these very records. For other records or clients, read those beyond "
+            "the pool, and each site's own."
+            + f" They rest on {count} blocks, and are unreliable below {FEW_DRAWS}."
+            * (count < FEW_DRAWS),
+            warning=True,
+        )
+
+
+def _beyond(selection: Selection, clients: int) -> Note:
+    text = (
+        f"The intervals beyond the pool take its {_count(clients, 'measured client')} to be a "
+        "random sample of the clients that matter."
+    )
+    if selection.facts.embedding:
+        text += " Clusters of one data set are no such sample."
+    rough = clients <= ROUGH_UP_TO
+    return Note(text + f" They are rough up to {ROUGH_UP_TO} clients." * rough, warning=rough)
+
+
+def _of_the_metric(selection: Selection, means: ClientMeans) -> Iterator[Note]:
+    name = selection.loss_name
+    if selection.best == "highest":
+        yield Note(f"A higher {name} is better. Its gaps are signed so that positive is worse.")
+    if selection.best == "zero":
+        yield Note(
+            f"The {name} is best at 0, and above 0 the model predicts too little. Sites that err "
+            "in opposite directions cancel in a mean, and a positive gap need not be worse."
+        )
+    if selection.is_mean:
+        return
+    yield Note(f"The {name} is no mean over records, so it has no CMI bound or certificate.")
+    had, known = means.records[..., 1:] > 0, ~np.isnan(means.loss[..., 1:])
+    if selection.whole_pool:
+        had, known = had.max(axis=0), known.max(axis=0)
+    if lacking := int((had & ~known).any(axis=-1).sum()):
+        clients = int(had.any(axis=-1).sum())
+        yield Note(
+            f"{lacking:,} of {clients:,} clients never held out two classes together in one of "
+            f"their roles, so they have no {name} there and are left out.",
+            warning=lacking > MUCH_MISSING * clients,
         )
 
 

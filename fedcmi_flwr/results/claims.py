@@ -32,8 +32,10 @@ def unbounded(selection: Selection, losses: NDArray[Any]) -> str | None:
 
 def certificate(selection: Selection, failure: float) -> tuple[Certificate | None, list[Note]]:
     """The hold-out certificate. Its run and round are fixed, so that nobody chooses by looking."""
-    if not selection.runs:
+    if not selection.runs or selection.facts.alone or not selection.is_mean:
         return None, []
+    if selection.best != "lowest":
+        return None, [Note("There is no certificate for new clients: lower is not better here.")]
     run = selection.runs[0]
     unseen = selection.roles(run) == Role.UNSEEN
     losses = run.losses[selection.loss][-1, unseen]
@@ -59,7 +61,9 @@ def _terms(selection: Selection, low: float, high: float) -> Iterator[str]:
     declared = []
     if selection.facts.pool:
         declared.append("the pool is a random sample of the clients that matter")
-    if selection.own_losses or selection.loss != selection.prefix + "error":
+    if not selection.metric and (
+        selection.own_losses or selection.loss != selection.prefix + "error"
+    ):
         declared.append(f"no client's loss ever leaves [{low:g}, {high:g}]")
     if declared:
         yield f"The certificate is as true as what the study declares: {', and '.join(declared)}."
@@ -102,6 +106,8 @@ def privacy(selection: Selection) -> tuple[Limits | None, list[Note]]:
     """The limits that differential privacy puts on the gaps, in the loss's units."""
     if selection.facts.privacy is None:
         return None, []
+    if not selection.is_mean:
+        return None, [Note("The privacy limits are left out: they need a loss for each record.")]
     if why := _outside_guarantee(selection):
         return None, [Note(f"The privacy limits are withheld: {why}.", warning=True)]
     seen = [selection.losses(run) for run in selection.runs]
@@ -123,6 +129,8 @@ def privacy(selection: Selection) -> tuple[Limits | None, list[Note]]:
 def _outside_guarantee(selection: Selection) -> str | None:
     """Why privacy's guarantee may not cover these losses."""
     facts = selection.facts
+    if facts.alone:
+        return "they are for one shared model, and each client trained its own"
     if facts.gradients != "sound":
         return f"the gradients that trained this model were {facts.gradients}"
     # The shared model is no way out: it holds the mean of the personal tensors.

@@ -6,7 +6,8 @@ import pandas as pd
 from fedcmi_flwr.analysis import pools
 from fedcmi_flwr.analysis.gaps import RISKS
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import Estimate, mean_replicates, percentile
+from fedcmi_flwr.analysis.intervals import Estimate, mean_replicates, percentile, sum_by_draw
+from fedcmi_flwr.analysis.metrics import of_tally
 from fedcmi_flwr.results.objects import Estimates
 from fedcmi_flwr.results.risks import ClientMeans
 from fedcmi_flwr.results.selection import Selection
@@ -20,11 +21,15 @@ def percentiles(means: ClientMeans, selection: Selection) -> dict[str, Estimates
     if not selection.runs:
         replicates = np.empty((0, len(PERCENTILES), len(RISKS)))
     elif selection.whole_pool:
-        replicates = pools.percentiles(pools.over_runs(means.loss, selection.unit), PERCENTILES)
+        stack = pools.over_runs(means.total, means.weight, selection.unit)
+        replicates = pools.percentiles(stack, PERCENTILES)
     elif selection.facts.design.supersample:
         # Within a run every role has K clients of n records, so the roles' spreads compare.
-        seated = np.sort(means.loss, axis=1)[:, : means.loss.shape[1] // 2]  # NaN sorts last
-        by_run = np.percentile(seated, PERCENTILES, axis=1).swapaxes(0, 1)
+        seated = np.sort(means.loss, axis=1)[:, : selection.study["population"]["clients"]]
+        if selection.is_mean:  # then all that is NaN has sorted last, and is cut off
+            by_run = np.percentile(seated, PERCENTILES, axis=1).swapaxes(0, 1)
+        else:
+            by_run = np.array([pools.across(own, PERCENTILES) for own in seated])
         replicates = mean_replicates(by_run, selection.unit)
     return {
         name: {
@@ -45,10 +50,9 @@ def client_table(means: ClientMeans, selection: Selection) -> pd.DataFrame:
     run, seat, role = np.nonzero(means.records)
     draws = np.array([0 if selection.facts.pool else each.draw for each in selection.runs], int)
     keys = {"draw": draws[run], "client": means.client[run, seat], "role": role}
-    rows = pd.DataFrame(
-        keys | {"records": means.records[run, seat, role], "loss": means.loss[run, seat, role]}
-    )
-    table = rows.groupby([*keys], as_index=False).agg(
-        runs=("loss", "size"), records=("records", "max"), mean_loss=("loss", "mean")
-    )
+    groups = pd.DataFrame(keys | {"records": means.records[run, seat, role]}).groupby([*keys])
+    table = groups.records.agg(runs="size", records="max").reset_index()
+    row = groups.ngroup().to_numpy()
+    sums = (sum_by_draw(own[run, seat, role], row) for own in (means.total, means.weight))
+    table["mean_loss"] = of_tally(*sums)
     return table.astype(dict.fromkeys(["draw", "client", "runs"], np.int32) | {"role": np.int8})

@@ -36,6 +36,8 @@ def forecast(ledger: File) -> ForecastResult:
         if entry.facts.design.audit or not entry.facts.design.supersample:
             kind = entry.study["design"]["kind"]
             raise InputError(f"a forecast needs many draws of a supersample, not design `{kind}`")
+        if entry.facts.alone:
+            raise InputError("a forecast is of the risk on unseen clients: train.alone has none")
     for key, value in entries[0].settings.items():
         if key not in SHORT_NAMES and any(entry.settings.get(key) != value for entry in entries):
             raise InputError(

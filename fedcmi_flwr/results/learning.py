@@ -55,8 +55,9 @@ def learned_nothing(selection: Selection) -> Iterator[Note]:
 
 def _better(selection: Selection, trivial: float) -> Iterator[Role]:
     """The participants' roles in which the model is clearly better than `trivial`."""
-    risk, first = risks_of(selection).risk, selection.runs[0]
+    risk = risks_of(selection).risk
     for role in (Role.TRAIN, Role.VAL):
+        first = next(run for run in selection.runs if role in run.table.role)
         found, losses = risk[RISKS[role]], selection.losses(first)[first.table.role == role]
         # Few runs measure their own spread badly, and one not at all.
         least = float(losses.std(dtype=float)) / (len(losses) * len(selection.runs)) ** 0.5

@@ -9,12 +9,15 @@ from fedcmi_flwr.analysis.bounds import fast, fast_constants
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.paper import has_repeats, paper
 from fedcmi_flwr.analysis.pooled import LEVELS, Cmi, is_graded, pooled
+from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import Role
 from fedcmi_flwr.results import claims, clients
+from fedcmi_flwr.results.beyond import beyond_pool
 from fedcmi_flwr.results.caveats import caveats
 from fedcmi_flwr.results.objects import Estimates, Note, PointResult
 from fedcmi_flwr.results.risks import ClientMeans, risks_of, run_risks
 from fedcmi_flwr.results.selection import SHARED, Selection
+from fedcmi_flwr.results.trivial import trivial
 
 RESTATED = Note(
     "On 0-1 loss the pooled bounds are functions of the measured losses. They restate the "
@@ -43,7 +46,12 @@ NO_REPEATS = Note(
 def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.05) -> PointResult:
     """The results, as of a study with that one point."""
     runs, study, even = selection.runs, selection.study, selection.facts.design.supersample
-    risks, means = risks_of(selection), ClientMeans.of(selection)
+    means, pool = ClientMeans.of(selection), selection.facts.pool
+    risks = risks_of(selection, means)
+    equal = risks if even else risks_of(selection, means, weighted=False)
+    by_client = means.of_pool(len(pool)) if pool else None
+    wider = None if by_client is None else beyond_pool(selection, by_client, equal.risk)
+    guessing, guessing_by_client = trivial(selection)
     cmi, cmi_notes = _cmi(selection, estimator)
     information = {level: cmi.terms[level].get("mi_single", Estimate()) for level in LEVELS}
     certificate, certificate_notes = claims.certificate(selection, failure)
@@ -51,6 +59,8 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
     rounds = runs[0].rounds.tolist() if runs and selection.is_ledger else []
     taking_part = int((means.records[:1, :, Role.TRAIN] > 0).sum()) or None
     twin = replace(selection, loss=SHARED + selection.loss)
+    has_twin = selection.scored != "shared" and not selection.metric  # it has no scores
+    pooled_twin = dig(study, "train.centralized")
     by_run = pd.DataFrame(run_risks(selection), [run.index for run in runs], gaps.RISKS)
     return PointResult(
         point=0,
@@ -72,18 +82,33 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         terms=cmi.terms,
         constants=_constants(selection, risks.risk, information, cmi.gap_bound["fast"]),
         bias=cmi.bias,
-        unweighted=None if even else _risk_and_gap(risks_of(selection, weighted=False)),
-        shared=None if selection.scored == "shared" else _risk_and_gap(risks_of(twin)),
+        unweighted=None if even else _risk_and_gap(equal),
+        shared=_risk_and_gap(risks_of(twin)) if has_twin else None,
         percentiles=clients.percentiles(means, selection),
-        by_round={at: risks_of(replace(selection, round=at)).gap for at in rounds},
+        by_round={
+            at: (risks if at == selection.round else risks_of(replace(selection, round=at))).gap
+            for at in rounds
+        },
         certificate=certificate,
         privacy=privacy,
-        notes=[*caveats(selection, means, risks), *cmi_notes, *privacy_notes, *certificate_notes],
+        notes=[
+            *caveats(selection, means, risks, wider),
+            *cmi_notes,
+            *privacy_notes,
+            *certificate_notes,
+        ],
         _loss_name=selection.loss_name,
         _risks=risks,
         _run_risks=by_run.assign(draw=selection.unit),
         _clients=clients.client_table(means, selection),
-        _pool=selection.facts.pool,
+        _pool=pool,
+        beyond_pool=wider,
+        trivial=guessing,
+        _trivial=guessing_by_client,
+        _by_client=by_client,
+        _way="alone" if selection.facts.alone else "pooled" if pooled_twin else "federated",
+        _best=selection.best,
+        _in_blocks=bool(selection.facts.design.block),
     )
 
 
@@ -94,8 +119,8 @@ def _risk_and_gap(risks: gaps.Risks) -> dict[str, Estimates]:
 def _cmi(selection: Selection, estimator: str) -> tuple[Cmi, list[Note]]:
     if not selection.facts.design.supersample:
         return Cmi.from_estimates({}), [NO_SUPERSAMPLE]
-    if not selection.runs:
-        return Cmi.from_estimates({}), []
+    if not (selection.runs and selection.has_supersample):
+        return Cmi.from_estimates({}), []  # the caveats say why
 
     sample = selection.supersample()
     selected = gaps.select(sample.loss, sample.V, sample.U)

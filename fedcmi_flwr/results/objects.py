@@ -10,7 +10,9 @@ import numpy as np
 import pandas as pd
 
 from fedcmi_flwr.analysis.attack import Attack
+from fedcmi_flwr.analysis.beyond import Range
 from fedcmi_flwr.analysis.gaps import RISKS, Risks
+from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.helpers.nesting import flatten, plain
 from fedcmi_flwr.theory.privacy import Limits
@@ -72,6 +74,20 @@ class AuditResult:
 
 
 @dataclass(frozen=True)
+class BeyondPool:
+    """For the wider population of which a pool is a random sample. Each client counts once."""
+
+    clients: int  # those that were measured unseen
+    risk: Estimates
+    gap: Estimates
+    new_client: Range
+    # Every risk and gap, for a design whose own intervals say little.
+    _risk: Estimates = field(repr=False)
+    _gap: Estimates = field(repr=False)
+    _gap_difference: Estimate = field(repr=False)
+
+
+@dataclass(frozen=True)
 class PointResult:
     """One point's results. Risks, gaps and bounds are in the loss's units, information in nats."""
 
@@ -107,6 +123,13 @@ class PointResult:
     _clients: pd.DataFrame = field(repr=False, compare=False)
     _pool: list[str] | None = field(repr=False)  # the manifest's own list, which points share
     audit: AuditResult | None = None
+    beyond_pool: BeyondPool | None = None
+    trivial: float | None = None  # the risk of a predictor that ignores its input
+    _trivial: Floats | None = field(default=None, repr=False, compare=False)  # by client
+    _by_client: Floats | None = field(default=None, repr=False, compare=False)  # [client, 3]
+    _way: str = field(default="federated", repr=False)  # or "pooled", or "alone"
+    _best: str = field(default="lowest", repr=False)  # as `Metric.best`
+    _in_blocks: bool = field(default=False, repr=False)
 
     @property
     def label(self) -> str:
@@ -127,6 +150,12 @@ class PointResult:
         }
         for bound, gauges in self.bias.items():
             quantities[f"{bound}_bias"] = {name: Estimate(value) for name, value in gauges.items()}
+        if wider := self.beyond_pool:
+            ends = Estimate(low=wider.new_client.low, high=wider.new_client.high)
+            quantities |= {"beyond_pool_risk": wider.risk, "beyond_pool_gap": wider.gap}
+            quantities["beyond_pool"] = {"new_client": ends}
+        if self.trivial is not None:
+            quantities["trivial"] = {"risk": Estimate(self.trivial)}
         if self.certificate:
             quantities["certificate"] = {"limit": Estimate(self.certificate.limit)}
         if self.privacy:
@@ -147,6 +176,7 @@ class Comparison:
     runs: int
     risk: Estimates
     gap: Estimates
+    beyond_pool: dict[str, Estimates] | None = None  # the same, paired client by client
 
 
 @dataclass(frozen=True)
@@ -174,7 +204,7 @@ class Analysis:
         sizes = "clients", "samples", "runs", "round", "loss"
         rows = [
             {
-                **_heading(point),
+                **heading(point),
                 **{name: getattr(point, name) for name in sizes},
                 "estimator": self.estimator,
                 "quantity": quantity,
@@ -201,10 +231,10 @@ def named_clients(point: PointResult) -> pd.DataFrame:
     names = [pool[client] if pool else f"draw {draw} seat {client}" for draw, client in seats]
     named = table.drop(columns="draw").assign(client=names, role=np.array(RISKS)[table.role])
     whole = dict.fromkeys(("runs", "records"), int)
-    return pd.DataFrame(_heading(point), index=table.index).join(named.astype(whole))
+    return pd.DataFrame(heading(point), index=table.index).join(named.astype(whole))
 
 
-def _heading(point: PointResult) -> dict[str, Any]:
+def heading(point: PointResult) -> dict[str, Any]:
     """The columns that say which point a row belongs to."""
     cells = {
         key: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcmi_flwr.analysis.metrics import METRICS, Metric, Task, Terms
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import Facts, Ledger, Role, Run, Supersample, supersample
@@ -21,7 +22,7 @@ class Selection:
 
     study: dict[str, Any]  # for arrays from elsewhere, only the population's sizes
     facts: Facts
-    loss: str  # as it is stored
+    loss: str  # as it is stored, or one of `METRICS`
     round: int
     runs: list[Run]  # they hold `loss`, and what it is shown beside or judged by
     diverged: list[Run] = field(default_factory=list)
@@ -44,6 +45,37 @@ class Selection:
         return bool(self.facts.pool) and not self.facts.design.supersample
 
     @property
+    def has_supersample(self) -> bool:
+        """Whether there is a loss for each place of a supersample."""
+        return self.facts.design.supersample and self.is_mean and not self.facts.alone
+
+    @property
+    def metric(self) -> Metric | None:
+        """What gives the loss from the stored scores, if it is not stored itself."""
+        return None if self.loss in self.facts.losses else METRICS[self.loss]
+
+    @property
+    def is_mean(self) -> bool:
+        """Whether each record has a loss of its own, which AUC does not give it."""
+        return not (self.metric and self.metric.terms)
+
+    @property
+    def best(self) -> str:
+        return self.metric.best if self.metric else "lowest"
+
+    @property
+    def sign(self) -> int:
+        """What makes a positive gap the worse one."""
+        return -1 if self.best == "highest" else 1
+
+    @property
+    def task(self) -> Task:
+        """What stored scores are of."""
+        if self.facts.classes:
+            return "two classes" if len(self.facts.classes) == 2 else "classes"
+        return "multi-label" if dig(self.study, "data.task") == "multi-label" else "regression"
+
+    @property
     def prefix(self) -> str:
         """What marks the loss as a twin, or nothing."""
         twins = (SHARED + name for name in self.facts.losses)
@@ -62,16 +94,40 @@ class Selection:
     @property
     def loss_name(self) -> str:
         """The loss in words, whichever model it is of."""
+        if self.metric:
+            return self.metric.name
         name = self.loss.removeprefix(self.prefix)
         return name if self.own_losses else OUR_LOSSES.get(name, name)
 
     @property
+    def ends(self) -> tuple[float, float]:
+        """The lowest and highest that the loss can be, which may be infinite."""
+        low, high = self.metric.ranges[self.task] if self.metric else self.facts.losses[self.loss]
+        return -np.inf if low is None else low, np.inf if high is None else high
+
+    @property
     def loss_range(self) -> tuple[float, float] | None:
-        low, high = self.facts.losses[self.loss]
-        return None if low is None or high is None else (low, high)
+        return self.ends if np.isfinite(self.ends).all() else None
 
     def losses(self, run: Run) -> NDArray[Any]:
         return run.at(self.loss, self.round)
+
+    def terms(self, run: Run, rows: NDArray[np.bool_] | slice = slice(None)) -> Terms:
+        """Some records' part in their client's metric. They must be all that it has in a role."""
+        if not (self.metric and self.metric.terms):
+            return Terms(self.losses(run)[rows, None])
+        assert run.scores is not None
+        assert run.labels is not None
+        scores = run.scores[run.rounds.tolist().index(self.round), rows]
+        group = run.table.client.astype(np.int64) * len(Role) + self.roles(run)
+        return self.metric.terms(scores, run.labels[rows], group[rows])
+
+    def whole_draws(self) -> "Selection":
+        """Without the runs of an incomplete pair or block. Part of one would bring back the
+        clients' own difficulty, which the rest cancels."""
+        design, counts = self.facts.design, Counter(run.draw for run in self.runs)
+        size = design.block or 2 * design.paired
+        return replace(self, runs=[run for run in self.runs if size in (0, counts[run.draw])])
 
     def roles(self, run: Run) -> NDArray[np.int8]:
         """Each record's role. Outside a supersample, all that an unseen client has not adapted on
@@ -90,23 +146,20 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
     name = default if loss is None else loss
     if name not in facts.losses and facts.scored == "shared":
         name = name.removeprefix(SHARED)  # its shared model is its model
-    if name not in facts.losses:
-        raise InputError(
-            f"{ledger.path} has no loss {loss!r}. It stores {', '.join(facts.losses)}."
-        )
     last = entry.study["train"]["rounds"]
     chosen = Selection(entry.study, facts, name, last if round_ is None else round_, [])
-    needed = {name}
-    if chosen.scored != "shared":
+    if name not in facts.losses:
+        _check_metric(ledger, chosen, loss)
+    needed = {default if chosen.metric else name}
+    if chosen.scored != "shared" and not chosen.metric:
         needed.add(SHARED + name)
     if default in facts.trivial:
         needed.add(chosen.prefix + default)
-    finished = [_read(ledger, point, index, needed) for index in ledger.finished(point)]
+    finished = [
+        _with_metric(_read(ledger, point, index, needed), chosen)
+        for index in ledger.finished(point)
+    ]
     runs = [run for run in finished if not run.diverged]
-    if facts.design.paired:
-        # Half a pair would bring back the clients' own difficulty, which the other half cancels.
-        halves = Counter(run.draw for run in runs)
-        runs = [run for run in runs if halves[run.draw] == 2]
     if runs and chosen.round not in runs[0].rounds:
         evaluated = ", ".join(map(str, runs[0].rounds))
         raise InputError(
@@ -118,7 +171,32 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
         diverged=[run for run in finished if run.diverged],
         unfinished=max(entry.runs - len(finished), 0),
         warnings=[text for run in finished for text in run.warnings],
-    )
+    ).whole_draws()
+
+
+def _check_metric(ledger: Ledger, chosen: Selection, asked: str | None) -> None:
+    facts, name = chosen.facts, chosen.loss
+    fitting = [own for own, metric in METRICS.items() if chosen.task in metric.ranges]
+    if name in METRICS and not facts.scores:
+        raise InputError(
+            f"{ledger.path} stores no scores, which {name} needs. Train with "
+            "evaluate.scores = true, in a new ledger."
+        )
+    if name not in fitting:
+        scored = f" Its scores give {', '.join(fitting)}." * facts.scores
+        raise InputError(
+            f"{ledger.path} has no loss {asked!r}. It stores {', '.join(facts.losses)}.{scored}"
+        )
+
+
+def _with_metric(run: Run, chosen: Selection) -> Run:
+    """The run with the metric among its losses. It keeps its scores only if they are needed."""
+    metric = chosen.metric
+    if metric and metric.of_records and run.scores is not None and run.labels is not None:
+        values = np.array([metric.of_records(scores, run.labels) for scores in run.scores])
+        values = values.clip(*chosen.ends).astype(np.float32)  # rounding may pass an end
+        run = replace(run, losses=run.losses | {chosen.loss: values})
+    return replace(run, scores=None) if chosen.is_mean else run
 
 
 def _read(ledger: Ledger, point: int, index: int, needed: set[str]) -> Run:
@@ -129,7 +207,7 @@ def _read(ledger: Ledger, point: int, index: int, needed: set[str]) -> Run:
     entry = ledger.manifest.points[point]
     trained_on = entry.facts.training_loss
     # Each read unpacks the run's table again, so all the losses are read in one.
-    everything = {*needed, trained_on} == set(entry.facts.losses)
+    everything = {*needed, trained_on} == set(entry.facts.losses) or entry.facts.scores
     run = ledger.run(point, index, loss=None if everything else min(needed))
 
     def stored(name: str) -> NDArray[Any]:

@@ -70,9 +70,11 @@ def _analyze_ledger(
     entries, points = ledger.manifest.points, []
     for at, entry in enumerate(entries):
         result = measure(select(ledger, at, loss, round_), estimator, failure)
-        if entry.facts.design.audit:
+        if entry.facts.design.audit and not entry.facts.alone:
             # The training loss is graded, so it exposes far more than 0-1 loss does.
             graded = select(ledger, at, loss or entry.facts.training_loss, round_)
+            if not graded.is_mean:
+                graded = select(ledger, at, entry.facts.training_loss, round_)
             result = with_audit(result, graded)
         points.append(replace(result, point=at, settings=entry.settings, loss=loss or result.loss))
     functions = {entry.study["model"].get("losses") for entry in entries}
@@ -115,6 +117,9 @@ def export(
     if not selection.facts.design.supersample:
         kind = selection.study["design"]["kind"]
         raise InputError(f"{opened.path} has design `{kind}`, so it has no supersample to export")
+    if not selection.has_supersample:
+        why = "train.alone scores no unseen client" if selection.is_mean else f"{loss} has none"
+        raise InputError(f"an export needs a loss for every record of the supersample, and {why}")
     if not selection.runs:
         raise InputError(f"point {point} of {opened.path} has no finished run to export")
     try:

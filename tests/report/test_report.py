@@ -104,8 +104,16 @@ def test_a_comparison_of_strategies_with_hostile_client_names(tmp_path):
     for words in ("age, a&lt;b", "1: tiny", "PCA, 32 dimensions", "a pool of 12"):
         assert words in html
     assert "<script" not in html
-    assert html.count("src=") == html.count('src="data:image/png') == 5
-    assert figures(tmp_path) == {"sweep-0", "rounds", "clients", "clients-paired", "labels-0"}
+    assert html.count("src=") == html.count('src="data:image/png') == 7
+    assert figures(tmp_path) == {
+        "sweep-0",
+        "rounds",
+        "clients",
+        "clients-paired",
+        "labels-0",
+        "sites-0",
+        "sites-1",
+    }
     assert set(pd.read_csv(tmp_path / "clients.csv").client) == {"'=1+1", *POOL[1:]}
     results = pd.read_csv(tmp_path / "results.csv").set_index(["strategy.name", "quantity", "name"])
     expected = analyze(tmp_path).points[1].gap["total"].value

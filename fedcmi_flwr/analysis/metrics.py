@@ -1,0 +1,163 @@
+"""Metrics from a model's scores and the labels.
+
+`scores` is [record, output]. `labels` is [record] class positions, or [record, output] for several
+labels or a regression.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcmi_flwr.analysis.information import Floats
+
+Array = NDArray[Any]
+Task = Literal["two classes", "classes", "multi-label", "regression"]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A metric of some records is the mean, over the strata, of their terms' weighted mean.
+
+    A loss has one stratum. Every array is [record, term], or broadcasts to that.
+    """
+
+    value: Array
+    weight: Array | float = 1.0
+    stratum: Array | int = 0
+    strata: int = 1
+    order: int = 1  # how many records each comparison takes
+
+    def tally(self, group: Array, groups: int) -> tuple[Array, Array]:
+        """The weighted total and the weight, each [group, stratum]."""
+        key = (group[:, None] * self.strata + self.stratum).ravel()
+        total, weight = (
+            np.bincount(key, np.broadcast_to(own, self.value.shape).ravel(), groups * self.strata)
+            for own in (self.value * np.asarray(self.weight), self.weight)
+        )
+        return total.reshape(groups, -1), weight.reshape(groups, -1)
+
+
+def ratio(total: Array, count: Array) -> Floats:
+    """The quotient, or NaN where there is nothing to count."""
+    return np.divide(total, count, out=np.full(total.shape, np.nan), where=count > 0)
+
+
+def of_tally(total: Floats, weight: Floats) -> Floats:
+    """The metric from a tally, whose last axis is the strata. Empty strata are left out."""
+    means = ratio(total, weight)
+    if means.shape[-1] == 1:
+        return means[..., 0]
+    return ratio(np.nansum(means, axis=-1), (weight > 0).sum(axis=-1))
+
+
+def auc(scores: Array, labels: Array, group: Array) -> Terms:
+    """The area under the ROC curve of each class against the rest, from pairs within a group.
+
+    >>> scores, group = np.array([[0.1], [0.4], [0.35], [0.8]]), np.zeros(4, int)
+    >>> of_tally(*auc(scores, np.array([[0], [0], [1], [1]]), group).tally(group, 1)).tolist()
+    [0.75]
+    """
+    scores, positive = _against_the_rest(scores, labels)
+    columns = [_wins(*pair, group) for pair in zip(scores.T, positive.T, strict=True)]
+    wins, pairs = np.transpose(columns, (1, 2, 0))
+    stratum = 2 * np.arange(scores.shape[1]) + positive
+    return Terms(wins / pairs.clip(1), pairs, stratum, 2 * scores.shape[1], order=2)
+
+
+def _wins(score: Array, positive: Array, group: Array) -> tuple[Floats, Floats]:
+    """How many of each record's pairs are in the right order, a tie as a half, and its pairs."""
+    order = np.lexsort((score, group))
+    starts = np.diff(group[order], prepend=-1) != 0
+    tie, own = np.empty((2, len(order)), np.int64)
+    tie[order] = np.cumsum(starts | (np.diff(score[order], prepend=0) != 0)) - 1
+    own[order] = np.cumsum(starts) - 1
+
+    def below_and_all(counted: Array) -> tuple[Array, Array]:
+        tied, every = np.bincount(tie, counted), np.bincount(own, counted)
+        return (tied.cumsum() - tied / 2)[tie] - (every.cumsum() - every)[own], every[own]
+
+    (beaten, negatives), (lost, positives) = below_and_all(~positive), below_and_all(positive)
+    return np.where(positive, beaten, positives - lost), np.where(positive, negatives, positives)
+
+
+def balanced_error(scores: Array, labels: Array, group: Array) -> Terms:
+    """The mean of the error rates of the classes that a group has."""
+    if labels.ndim == 1:
+        return Terms(error(scores, labels)[:, None], 1.0, labels[:, None], scores.shape[1])
+    stratum = 2 * np.arange(labels.shape[1]) + (labels > 0)
+    return Terms((scores > 0.5) != (labels > 0), 1.0, stratum, 2 * labels.shape[1])
+
+
+def error(scores: Array, labels: Array) -> Array:
+    if labels.ndim == 1:
+        return scores.argmax(axis=1) != labels
+    return ((scores > 0.5) != (labels > 0)).mean(axis=1)
+
+
+def cross_entropy(scores: Array, labels: Array) -> Array:
+    if labels.ndim == 1:
+        chance = np.take_along_axis(scores, labels[:, None], axis=1)
+    else:
+        chance = np.where(labels > 0, scores, 1 - scores)
+    return -np.log(chance.clip(1e-30)).mean(axis=1)
+
+
+def brier(scores: Array, labels: Array) -> Array:
+    """As scikit-learn has it: of the second class if there are two, else summed over classes."""
+    scores, positive = _against_the_rest(scores, labels)
+    return squared(scores, positive) / (1 if labels.ndim == 1 else labels.shape[1])
+
+
+def observed_less_predicted(scores: Array, labels: Array) -> Array:
+    return (labels == 1) - scores[:, 1]
+
+
+def squared(scores: Array, labels: Array) -> Array:
+    return ((scores - labels) ** 2).sum(axis=1)
+
+
+def absolute(scores: Array, labels: Array) -> Array:
+    return np.abs(scores - labels).sum(axis=1)
+
+
+def _against_the_rest(scores: Array, labels: Array) -> tuple[Array, NDArray[np.bool_]]:
+    """A column for each yes-or-no question: its scores, and its true answers."""
+    if labels.ndim > 1:
+        return scores, labels > 0
+    first = int(scores.shape[1] == 2)
+    return scores[:, first:], labels[:, None] == np.arange(first, scores.shape[1])
+
+
+@dataclass(frozen=True)
+class Metric:
+    """It has either a value for each record, or terms, where it is no mean over records."""
+
+    name: str  # in words
+    ranges: dict[Task, tuple[float, float | None]]  # for each task that it suits
+    of_records: Callable[[Array, Array], Array] | None = None
+    terms: Callable[[Array, Array, Array], Terms] | None = None
+    best: Literal["lowest", "highest", "zero"] = "lowest"
+
+
+_SHARE: dict[Task, tuple[float, float | None]] = {
+    "two classes": (0, 1),
+    "classes": (0, 1),
+    "multi-label": (0, 1),
+}
+METRICS = {
+    "auc": Metric("AUC", _SHARE, terms=auc, best="highest"),
+    "brier": Metric("Brier score", _SHARE | {"classes": (0, 2)}, brier),
+    "balanced_error": Metric("balanced error", _SHARE, terms=balanced_error),
+    "observed_less_predicted": Metric(
+        "observed less predicted rate",
+        {"two classes": (-1, 1)},
+        observed_less_predicted,
+        best="zero",
+    ),
+    "absolute": Metric("absolute error", {"regression": (0, None)}, absolute),
+}
+# The losses that training stores, for a predictor that was never trained.
+STORED = {"error": error, "cross_entropy": cross_entropy, "squared": squared}
