@@ -8,6 +8,7 @@ steps. Its output on a is then aW' + (aA')G: one product that the run's clients 
 ones. Two of the three layers use this and never copy W. A bias is a weight on a constant 1.
 """
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -25,13 +26,8 @@ def pick(values: Tensor, batch: Picked) -> Tensor:
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right + bias` for each of some matrices.
-
-    On a CPU large ones go through oneDNN, since torch's usual library takes twice as long on AMD's.
-    """
-    _, rows, inner = left.shape
-    is_large = min(rows, inner, right.shape[2]) >= 64 and rows * inner * right.shape[2] > 10**7
-    if not (is_large and _HAS_ONEDNN and left.device.type == "cpu"):
+    """`left @ right + bias`, for each of some matrices."""
+    if not _suits_onednn(left, right):
         return left @ right if bias is None else torch.baddbmm(bias[:, None], left, right)
     parts = [
         torch.ops.mkldnn._linear_pointwise(
@@ -40,6 +36,12 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         for at, own in enumerate(left)
     ]
     return parts[0][None] if len(parts) == 1 else torch.stack(parts)
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    """For large products on a CPU, torch's usual library takes twice as long on AMD's."""
+    sizes = *left.shape[1:], right.shape[2]
+    return _HAS_ONEDNN and left.is_cpu and min(sizes) >= 48 and math.prod(sizes) > 10**7
 
 
 class Layer(ABC):
@@ -83,17 +85,22 @@ class Copied(Layer):
 
     def forward(self, a: Tensor, batch: Picked) -> Tensor:
         self._a = a
+        weight = self._own[0].mT
         # Small products are much slower with a transposed right side than the copy is.
-        return torch.baddbmm(self._own[1][:, None], a, self._own[0].mT.contiguous())
+        return product(a, weight if _suits_onednn(a, weight) else weight.contiguous(), self._own[1])
 
     def backward(self, step: Tensor) -> Tensor:
-        return step @ self._own[0]
+        return product(step, self._own[0])
 
     def descend(self, step: Tensor, pull: float) -> None:
         if pull:
             for own, start in self._beside_start():
                 own.lerp_(start, pull)
-        self._own[0].baddbmm_(step.mT, self._a)
+        if _suits_onednn(step.mT, self._a):
+            for own, left, right in zip(self._own[0], step.mT, self._a, strict=True):
+                own.add_(product(left[None], right[None])[0])
+        else:
+            self._own[0].baddbmm_(step.mT, self._a)
         self._own[1].add_(step.sum(1))
 
     def update(self, each: bool) -> list[Tensor]:

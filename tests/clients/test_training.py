@@ -72,6 +72,8 @@ def test_a_round_is_textbook_fedavg(kind):
         {"model.name": "linear"},
         {"model.name": "linear", "population.samples": 70},  # too many records for the kernel
         {"model.hidden": [96, 96, 8]},  # a factored layer
+        {"model.hidden": [512, 512], "population.samples": 50, "train.lr": 0.05},  # oneDNN's sizes
+        {"model.hidden": [512, 512], "population.samples": 100, "train.lr": 0.05},
         {"model.hidden": [96, 96], **MINI, **PROX},
         {"model.name": "linear", "data.source": "gaussian", "population.partition": "natural"},
     ],
