@@ -34,6 +34,14 @@ def test_the_tutorial_runs(monkeypatch, capsys):
     gap = fedcmi_flwr.analyze("ledgers/clinics").points[0].gap["participation"]
     assert gap.low > 0
     monkeypatch.syspath_prepend(".")
+    assert (
+        main(
+            shlex.split(re.search(r"^fedcmi (fit .*?) +#", page("trained-model"), re.MULTILINE)[1])
+        )
+        == 0
+    )
+    exec(re.search(r"```python\n(.*?)```", page("trained-model"), re.DOTALL)[1], space := {})
+    assert space["chances"]["true"][0] < space["chances"]["true"][1]
     result = runpy.run_path("notebook.py")["result"]
     assert result.points[0].gap["participation"].value == pytest.approx(gap.value, abs=0.01)
 
@@ -76,3 +84,12 @@ def test_links_lead_somewhere(file):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_file_and_folder_that_the_architecture_names_exists():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    paths = set(re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", text))
+    assert len(paths) > 20
+    assert not [
+        p for p in paths if not (ROOT / "fedcmi_flwr" / p).exists() and not (ROOT / p).exists()
+    ]
