@@ -26,8 +26,9 @@ def fedcmi(name: str, folder: Path) -> None:
     )
     memory = json.loads((folder / "task.json").read_text()).get("memory")
     options = make_options(
-        engine="local" if name == "local" else "flower", device="cpu", memory=memory
+        engine="local" if name in ("local", "one-core") else "flower", device="cpu", memory=memory
     )
+    shutil.rmtree(folder / name, ignore_errors=True)  # or a repeat would resume
     events: list[Event] = []
     launch(make_job(study_file, folder / name, options, {}), events.append)
     stamps = [event.at for event in events if event.kind == "progress"]
@@ -36,8 +37,9 @@ def fedcmi(name: str, folder: Path) -> None:
 
 
 def stock_flower(folder: Path) -> None:
-    clients = json.loads((folder / "task.json").read_text())["clients"]
+    clients = len(np.load(folder / "task.npz")["sizes"])
     log = Log(folder / "stock.log")
+    (folder / "stock.npz").unlink(missing_ok=True)
     with ProcessGroup() as group:
         app = group.scratch / "stock"
         shutil.copytree(Path(__file__).with_name("rivals"), app / "benchmarks" / "rivals")

@@ -1,17 +1,20 @@
 """The workloads, on generated data, and one run of each as files that a rival can read."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tomli_w
 from numpy.typing import NDArray
 
+from benchmarks.rivals import modules
 from fedcmi_flwr.clients.methods.local import epoch
 from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.engines.local import Local, LocalGrid
 from fedcmi_flwr.engines.plan import plan_simulation
+from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.loop import play_round
@@ -35,9 +38,28 @@ class Workload:
     epochs: int = 5
     lr: float = 0.01
     memory: float | None = None
+    is_own: bool = False  # whether `model` is in rivals/modules.py
+    options: dict[str, float] = field(default_factory=dict)
+    optimizer: str = "SGD"
+    momentum: float = 0.0
+    own_function: bool = False  # whether fedcmi takes those steps by a user's function
+    classes: int = 10
+    tokens: bool = False
+    is_uneven: bool = False  # clients then have from 2 to `samples` records
+
+    @property
+    def is_comparable(self) -> bool:
+        """With dropout, each contender has masks of its own."""
+        return not self.options.get("dropout")
+
+
+def own(model: str, shape: tuple[int, ...], clients: int, samples: int, **more: Any) -> Workload:
+    return Workload(model, shape, clients, samples, **{"runs": 16, "is_own": True} | more)
 
 
 MNIST = (1, 28, 28)
+ADAM = {"optimizer": "Adam", "lr": 0.001}
+TABLE = own("table", (20,), 20, 16, rounds=12, classes=2, options={"dropout": 0.1}, **ADAM)
 WORKLOADS = {
     "digits-mlp": Workload("mlp", (64,), clients=20, samples=20, runs=45, rounds=32),
     "mnist-mlp": Workload("mlp", MNIST, clients=50, samples=50, runs=16, rounds=10, hidden=200),
@@ -47,23 +69,24 @@ WORKLOADS = {
     "cifar-cnn": Workload(
         "cifar-cnn", (3, 32, 32), 4, samples=100, runs=2, rounds=4, batch_size=50, lr=0.001
     ),
+    "own-table": TABLE,
+    "own-table-no-dropout": replace(TABLE, options={"dropout": 0.0}, rounds=6),
+    "own-mlp": own("mlp", (64,), 20, 20, rounds=12, momentum=0.9),
+    "own-logistic": own("logistic", (20,), 70, 100, rounds=10, classes=2, is_uneven=True),
+    "own-transformer": own("Transformer", (20,), 20, 10, runs=8, rounds=6, tokens=True, **ADAM),
+    "own-lenet": own("lenet", MNIST, 20, 20, runs=2, rounds=6),
+    "own-lstm": own("Characters", (40,), 10, 20, runs=2, rounds=6, tokens=True),
+    "own-function": own("mlp", (64,), 20, 20, runs=8, rounds=12, momentum=0.9, own_function=True),
 }
 
 
 def write_study(workload: Workload, folder: Path) -> None:
-    rng = np.random.default_rng(0)
-    y = rng.integers(10, size=4 * workload.clients * workload.samples)
-    patterns = rng.integers(128, size=(10, *workload.shape), dtype=np.uint8)
-    noise = rng.integers(128, size=(len(y), *workload.shape), dtype=np.uint8)
-    np.savez(folder / "data.npz", x=patterns[y] + noise, y=y)
+    np.savez(folder / "data.npz", **_data(workload))
     keys = asdict(workload)
-    study = {
-        "data": {"source": "data.npz"},
-        "population": {
-            "partition": "shards",
-            "clients": workload.clients,
-            "samples": workload.samples,
-        },
+    sizes = {"clients": workload.clients, "samples": workload.samples}
+    study: dict[str, Any] = {
+        "data": {"source": "data.npz"} | ({"inputs": "raw"} if workload.tokens else {}),
+        "population": {"partition": "shards" if workload.classes > 2 else "iid", **sizes},
         "design": {"runs": workload.runs},
         "model": {"name": workload.model, "hidden": [workload.hidden]},
         # Without the random crops, so that every contender can reach the same weights.
@@ -71,8 +94,37 @@ def write_study(workload: Workload, folder: Path) -> None:
         | {"augment": False},
         "evaluate": {"count": 1},
     }
+    if workload.is_own:
+        study["model"] = {
+            "name": f"{modules.__file__}:{workload.model}",
+            "options": workload.options,
+        }
+        del study["train"]["augment"]
+    if workload.is_uneven:
+        study["population"], study["design"]["kind"] = {"partition": "natural"}, "split"
+    if workload.own_function:
+        study["method"] = {"name": f"{modules.__file__}:train"}
+    else:
+        momentum = {"momentum": workload.momentum} if workload.momentum else {}
+        study["optimizer"] = {"name": workload.optimizer, "options": momentum}
     (folder / "study.toml").write_text(tomli_w.dumps(study))
     (folder / "task.json").write_text(json.dumps(keys))
+
+
+def _data(workload: Workload) -> dict[str, Any]:
+    """A pattern for each class, under noise."""
+    rng, count, more = np.random.default_rng(0), 4 * workload.clients * workload.samples, {}
+    if workload.is_uneven:
+        sizes = np.linspace(2, workload.samples, workload.clients).round().astype(int)
+        count, more = sizes.sum(), {"client": np.repeat(np.arange(len(sizes)), sizes)}
+    y = rng.integers(workload.classes, size=count)
+    patterns = rng.integers(128, size=(workload.classes, *workload.shape), dtype=np.uint8)
+    x = patterns[y] + rng.integers(128, size=(count, *workload.shape), dtype=np.uint8)
+    return {
+        "x": x.astype(np.int64) * modules.TOKENS // 256 if workload.tokens else x,
+        "y": y,
+        **more,
+    }
 
 
 def write_task(folder: Path) -> NDArray[np.float32]:
@@ -80,25 +132,26 @@ def write_task(folder: Path) -> NDArray[np.float32]:
     job = make_job(read_study(folder / "study.toml", {}), None, make_options(device="cpu"), {})
     catalog, (study,) = Catalog(), job.studies
     plan = plan_simulation(job, catalog, lambda event: None)
-    (run,) = start_stack(plan.points, [(0, 0)], {})
-    population, size = catalog.population(study), study.population.samples
-    x, y = population.dataset.x.astype(np.float32) / 255, population.dataset.y
-    drawn = np.array(population.records(0, range(len(run.seats))))
+    (run,) = start_stack(plan.points, [(0, 0)], job.code)
+    population = catalog.population(study)
+    drawn = population.records(0, range(len(run.seats)))
     seats, rounds = np.flatnonzero(run.seats.takes_part), range(1, study.train.rounds + 1)
-    rows = np.array([drawn[seat][run.design.selected(0, seat, 2 * size)] for seat in seats])
+    rows = {seat: drawn[seat][run.design.selected(0, seat, len(drawn[seat]))] for seat in seats}
+    trained, every = (
+        Records.of(population.dataset).take(np.concatenate(own))
+        for own in ([*rows.values()], drawn)
+    )
 
     def visits(round_: int, seat: int) -> NDArray[np.int64]:
-        rng, train = generator(0, Purpose.TASK, 0, round_, seat), study.train
+        rng, train, size = generator(0, Purpose.TASK, 0, round_, seat), study.train, len(rows[seat])
         return np.concatenate([own for _ in range(train.epochs) for own in epoch(train, size, rng)])
 
-    order = [[visits(round_, seat) for seat in seats] for round_ in rounds]
     np.savez(
         folder / "task.npz",
-        x=x[rows],
-        y=y[rows],
-        order=order,
-        all_x=x[drawn.ravel()],
-        all_y=y[drawn.ravel()],
+        **{name: values.numpy() for name, values in trained.items()},
+        **{f"all_{name}": values.numpy() for name, values in every.items()},
+        sizes=[len(own) for own in rows.values()],
+        order=[np.concatenate([visits(round_, seat) for seat in seats]) for round_ in rounds],
         weights=run.state.weights,
     )
     _, connection = Local().connect(plan, LocalGrid(Node(job, catalog)), print)

@@ -23,8 +23,9 @@ def train(message: Message, context: Context) -> Message:
     task = load(str(context.run_config["folder"]))
     task.model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
     round_ = int(str(message.content.config_records["config"]["server-round"]))
-    task.train(int(context.node_config["partition-id"]), round_)
-    metrics = MetricRecord({"num-examples": task.x.shape[1]})
+    own = int(context.node_config["partition-id"])
+    task.train(own, round_)
+    metrics = MetricRecord({"num-examples": task.sizes[own]})
     content = RecordDict({"arrays": ArrayRecord(task.model.state_dict()), "metrics": metrics})
     return Message(content, reply_to=message)
 

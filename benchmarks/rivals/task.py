@@ -1,5 +1,6 @@
 """The data, model and local training that the rivals share."""
 
+import functools
 import json
 import time
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from benchmarks.rivals import modules
 
 
 class Whiten(nn.Module):
@@ -41,22 +44,29 @@ class Task:
         self.folder = Path(folder)
         self.settings: dict[str, Any] = json.loads((self.folder / "task.json").read_text())
         arrays = {k: torch.from_numpy(v) for k, v in np.load(self.folder / "task.npz").items()}
-        self.x, self.y, self.order = arrays["x"], arrays["y"], arrays["order"]
+        self.sizes: list[int] = arrays["sizes"].tolist()
+        self.x, self.y = arrays["x"].split(self.sizes), arrays["y"].split(self.sizes)
+        self.order = arrays["order"].split([self.settings["epochs"] * n for n in self.sizes], 1)
         self.everything = arrays["all_x"], arrays["all_y"]
-        self.clients = len(self.x)
-        self.model = network(self.settings["model"], self.x[0, 0].numel(), self.settings["hidden"])
+        self.clients, keys = len(self.sizes), self.settings
+        if keys["is_own"]:
+            self.model = getattr(modules, keys["model"])(**keys["options"])
+        else:
+            self.model = network(keys["model"], self.x[0][0].numel(), keys["hidden"])
         nn.utils.vector_to_parameters(arrays["weights"], self.model.parameters())
+        momentum = {"momentum": keys["momentum"]} if keys["momentum"] else {}
+        self.optimizer = functools.partial(getattr(torch.optim, keys["optimizer"]), **momentum)
         self.stamps: list[float] = []
 
     def batches(self, client: int, round_: int) -> Iterator[tuple[Tensor, Tensor]]:
         if self.settings["batch_size"] == "full":
             yield from [(self.x[client], self.y[client])] * self.settings["epochs"]
             return
-        for rows in self.order[round_ - 1, client].split(self.settings["batch_size"]):
-            yield self.x[client, rows], self.y[client, rows]
+        for rows in self.order[client][round_ - 1].split(self.settings["batch_size"]):
+            yield self.x[client][rows], self.y[client][rows]
 
     def train(self, client: int, round_: int) -> None:
-        optimizer = torch.optim.SGD(self.model.parameters(), lr=self.settings["lr"])
+        optimizer = self.optimizer(self.model.parameters(), lr=self.settings["lr"])
         for x, y in self.batches(client, round_):
             optimizer.zero_grad()
             nn.functional.cross_entropy(self.model(x), y).backward()
@@ -69,6 +79,7 @@ class Task:
     def finish(self, name: str) -> None:
         """Evaluate on the whole supersample, and leave the results for the benchmark."""
         x, y = self.everything
+        self.model.eval()
         outputs = torch.cat([self.model(part) for part in x.split(100)])
         losses = nn.functional.cross_entropy(outputs, y, reduction="none")
         self.stamps[-1] = time.time()

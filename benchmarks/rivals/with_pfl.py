@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from pfl.aggregate.simulate import SimulatedBackend
+from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.callback.base import TrainingProcessCallback
 from pfl.data.dataset import Dataset
@@ -23,8 +24,8 @@ full = settings["batch_size"] == "full"
 
 def client_data(client: int) -> Dataset:
     # pfl takes batches in order, so shuffled epochs are laid end to end.
-    rows = slice(None) if full else task.order[len(task.stamps), client]
-    return Dataset((task.x[client, rows], task.y[client, rows]), user_id=str(client))
+    rows = slice(None) if full else task.order[client][len(task.stamps)]
+    return Dataset((task.x[client][rows], task.y[client][rows]), user_id=str(client))
 
 
 class Stamp(TrainingProcessCallback):
@@ -37,6 +38,7 @@ network: Any = task.model
 network.loss = lambda x, y: torch.nn.functional.cross_entropy(network(x), y)
 network.metrics = lambda x, y: {"records": Weighted(len(y), 1)}
 clients = FederatedDataset(client_data, get_user_sampler("minimize_reuse", [*range(task.clients)]))
+weighting = [WeightByDatapoints()] if len(set(task.sizes)) > 1 else []
 FederatedAveraging().run(
     algorithm_params=NNAlgorithmParams(
         central_num_iterations=settings["rounds"],
@@ -44,8 +46,8 @@ FederatedAveraging().run(
         train_cohort_size=task.clients,
         val_cohort_size=None,
     ),
-    backend=SimulatedBackend(training_data=clients, val_data=None),
-    model=PyTorchModel(network, torch.optim.SGD, torch.optim.SGD(network.parameters(), lr=1.0)),
+    backend=SimulatedBackend(training_data=clients, val_data=None, postprocessors=weighting),
+    model=PyTorchModel(network, task.optimizer, torch.optim.SGD(network.parameters(), lr=1.0)),
     model_train_params=NNTrainHyperParams(
         local_num_epochs=settings["epochs"] if full else 1,
         local_learning_rate=settings["lr"],
