@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-all lint bench growth calibrate faults
+.PHONY: setup demo test test-all lint bench gpu-check growth calibrate faults
 
 setup: $(READY)
 
@@ -36,6 +36,9 @@ lint: $(READY)
 
 bench: $(READY) .venv-pfl/.ready
 	.ci/offline $(BIN)/python -m benchmarks.speed $(ARGS)
+
+gpu-check: $(READY)
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 growth: $(READY)
 	.ci/offline $(BIN)/python -m benchmarks.growth

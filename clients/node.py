@@ -6,12 +6,13 @@ from functools import partial
 
 import torch
 
+from fedcmi_flwr.clients.devices import claim_gpu, exact_convolutions, gpus_for
 from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.clients.scoring import SeatRows
 from fedcmi_flwr.clients.sizing import Cache
 from fedcmi_flwr.clients.worker import Worker
 from fedcmi_flwr.data.dataset import Schema
-from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.errors import RunError
 from fedcmi_flwr.models.fingerprint import agree, fingerprint
 from fedcmi_flwr.models.loader import build_model, model_key
 from fedcmi_flwr.models.records import Records
@@ -19,22 +20,19 @@ from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.sampling.summaries import digest
-from fedcmi_flwr.study.job import Job, Options
+from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.wire.requests import Reply, Request, Setup
-
-# Of a GPU's share, what is left after the data, the allocator's slack and cuDNN's work space.
-GPU_HEADROOM = 0.5
 
 
 class Node:
     def __init__(self, job: Job, catalog: Catalog, processes: int = 1) -> None:
         """`processes` share this machine's memory budget."""
         self.job, self.catalog = job, catalog
-        self.device = choose_device(job.options)
+        self.device = torch.device("cuda:0" if gpus_for(job.options).count else "cpu")
         budget = int(job.options.memory * 2**30 / 2 / processes)  # the server has the other half
         if self.device.type == "cuda":
-            budget = _claim_gpu(job.options.gpus_per_client or 1.0)
+            budget = claim_gpu(job.options.gpus_per_client or 1.0)
         self._cache = Cache(budget // 2)  # and as much again for the group in training
         self._stack: Sequence[Sequence[int]] = ()
         self._workers: dict[tuple[int, int], Worker] = {}  # by point, and the model's draw
@@ -42,6 +40,7 @@ class Node:
         self._records: dict[str, Records] = {}  # by the data's hash
         self._seats: dict[tuple[int, int, int], SeatRows] = {}  # by point, run and seat
 
+    @exact_convolutions()
     def reply(self, requests: list[Request], *, training: bool) -> list[Reply]:
         alike = defaultdict(list)
         for request in requests:
@@ -120,22 +119,3 @@ class Node:
                 trained = rows[design.selected(request.run, seat, len(rows))]
                 self._seats[*run, seat] = SeatRows(rows, trained)
         return [self._seats[*run, seat] for seat in request.seats]
-
-
-def choose_device(options: Options) -> torch.device:
-    if options.device == "cpu":
-        return torch.device("cpu")
-    if torch.cuda.is_available():
-        return torch.device("cuda", 0)
-    if options.device == "cuda":
-        raise InputError("--device cuda: torch finds no GPU here. Use --device cpu.")
-    return torch.device("cpu")
-
-
-def _claim_gpu(fraction: float) -> int:
-    """Hold this process to its fraction, which Ray only counts, and give its budget in bytes."""
-    torch.cuda.set_per_process_memory_fraction(fraction)
-    # Otherwise convolutions round to 10 bits and differ from one run to the next.
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.deterministic = True
-    return int(torch.cuda.get_device_properties(0).total_memory * fraction * GPU_HEADROOM)

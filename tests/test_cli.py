@@ -12,6 +12,7 @@ from studies import SMALL, train, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr.cli import main
+from fedcmi_flwr.clients import devices
 from fedcmi_flwr.engines.flower_run import Resources
 from fedcmi_flwr.engines.simulation import Simulation
 from fedcmi_flwr.study.job import Options
@@ -122,7 +123,7 @@ def test_bad_input_exits_with_2_before_training_and_leaves_nothing(
 
 
 def test_each_gpu_is_shared_by_as_many_actors_as_fit(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(devices, "usable_gpus", lambda: devices.Gpus(2))
     resources = Simulation().resources
     assert resources(Options(gpus_per_client=0.3)) == Resources(6, 1, 0.3, 2)
     assert resources(Options(gpus_per_client=0.3, nodes=4)).nodes == 4

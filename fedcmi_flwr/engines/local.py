@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedcmi_flwr.clients.app import make_app
-from fedcmi_flwr.clients.node import Node, choose_device
+from fedcmi_flwr.clients.devices import gpus_for, no_gpu
+from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.engines.engine import Outcome, serve
 from fedcmi_flwr.engines.plan import Plan, plan_simulation
 from fedcmi_flwr.engines.resuming import open_ledger, unfinished, with_ledger
@@ -18,7 +18,7 @@ from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.loop import Connection
 from fedcmi_flwr.strategies.placement import SimulatedNodes
 from fedcmi_flwr.study.job import Job
-from fedcmi_flwr.wire.events import Listener
+from fedcmi_flwr.wire.events import Event, Listener
 from fedcmi_flwr.wire.internals import FIRST_NODE, StandInGrid, flower_logging_to, stamp
 
 
@@ -47,13 +47,13 @@ class Local:
     """Also what all simulations share: the launcher reads the data, and makes the plan."""
 
     def check(self, job: Job) -> None:
-        choose_device(job.options)
-        if job.options.gpus_per_client and not torch.cuda.device_count():
-            raise InputError(
-                "--gpus-per-client: torch finds no GPU here. Leave it out to use the CPU."
-            )
+        gpus = gpus_for(job.options)
+        if job.options.gpus_per_client and not gpus.count:
+            raise InputError(f"--gpus-per-client: {no_gpu(gpus)}. Leave it out to use the CPU.")
 
     def launch(self, job: Job, listener: Listener) -> Outcome:
+        if not job.options.ray_address and (gpus := gpus_for(job.options)).fault:
+            listener(Event("note", f"Training on the CPU: {no_gpu(gpus)}"))
         catalog = Catalog()
         plan = with_ledger(plan_simulation(job, catalog, listener))
         # Whoever trains takes the lock again. This is to refuse a ledger before Flower starts.

@@ -5,9 +5,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from flwr.serverapp import Grid
 
+from fedcmi_flwr.clients.devices import gpus_for
 from fedcmi_flwr.engines.flower_run import MOST_NODES, FlowerRun, Resources
 from fedcmi_flwr.engines.local import Local
 from fedcmi_flwr.engines.plan import Plan
@@ -36,7 +36,7 @@ class Simulation(Local):
     def resources(self, options: Options) -> Resources:
         """One simulated node for each Ray actor: a core each, or a share of a GPU."""
         fraction = options.gpus_per_client or 1.0
-        if gpus := 0 if options.device == "cpu" else torch.cuda.device_count():
+        if gpus := gpus_for(options).count:
             nodes = min(gpus * int(1 / fraction), options.nodes or MOST_NODES)
             return Resources(nodes, 1, fraction, gpus)
         return Resources.of_cores(options)

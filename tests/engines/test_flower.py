@@ -33,6 +33,7 @@ from studies import MODELS, SMALL, losses, own, train, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr import RunError
+from fedcmi_flwr.clients import devices
 from fedcmi_flwr.engines.credentials import make_node_key
 from fedcmi_flwr.engines.federation import Federation
 from fedcmi_flwr.engines.processes import Log, ProcessGroup
@@ -119,7 +120,7 @@ def test_a_killed_study_resumes_to_the_same_losses_and_leaves_no_process(victims
 
 def test_a_failure_in_an_actor_gives_its_cause_and_actors_get_their_gpu_fraction(monkeypatch):
     # Ray only counts GPUs, so it will hand out one that is not there.
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(devices, "usable_gpus", lambda: devices.Gpus(1))
     with pytest.raises(RunError, match=r"simulated node \d+ failed: .*cheese with GPU 0\.5"):
         train({"model.name": f"{MODELS}:FailsOnData"}, engine="flower", gpus_per_client=0.5)
 

@@ -1,0 +1,72 @@
+"""Whether there is a GPU that works, and the settings under which it gives a CPU's results."""
+
+import functools
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.study.job import Options
+
+# Of a GPU's share, what is left after the data, the allocator's slack and cuDNN's work space.
+GPU_HEADROOM = 0.5
+
+
+@dataclass(frozen=True)
+class Gpus:
+    count: int
+    fault: str = ""  # why those that the machine lists cannot be used
+
+
+@functools.cache
+def usable_gpus() -> Gpus:
+    """It runs a kernel, since a driver that is too old for torch still lists its GPUs."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if count := torch.cuda.device_count():
+                torch.ones(2, device="cuda").add(1).tolist()
+    except (RuntimeError, AssertionError) as error:  # the second from a torch without CUDA
+        return Gpus(0, str(error).strip().partition("\n")[0])
+    return Gpus(count)
+
+
+def gpus_for(options: Options) -> Gpus:
+    """Those that a job uses here, which may be none unless its options ask for one."""
+    gpus = Gpus(0) if options.device == "cpu" else usable_gpus()
+    if options.device == "cuda" and not gpus.count:
+        raise InputError(f"--device cuda: {no_gpu(gpus)}. Use --device cpu.")
+    return gpus
+
+
+def no_gpu(gpus: Gpus) -> str:
+    return (
+        f"torch cannot use the GPU here ({gpus.fault})" if gpus.fault else "torch finds no GPU here"
+    )
+
+
+def claim_gpu(fraction: float) -> int:
+    """Hold this process to its fraction, which Ray only counts, and give its budget in bytes."""
+    if fraction < 1:
+        torch.cuda.set_per_process_memory_fraction(fraction)
+    return int(torch.cuda.get_device_properties(0).total_memory * fraction * GPU_HEADROOM)
+
+
+@contextmanager
+def exact_convolutions() -> Iterator[None]:
+    """Otherwise they round to 10 bits and differ between runs. The caller's settings come back."""
+    cudnn = torch.backends.cudnn
+    with ExitStack() as undo:
+        # Since torch 2.9, TF32 may be set by operation, and then the older switch cannot be read.
+        for own in getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None):
+            if own is not None:
+                undo.callback(setattr, own, "fp32_precision", own.fp32_precision)
+        for name, value in {"allow_tf32": False, "deterministic": True, "benchmark": False}.items():
+            before = True
+            with suppress(RuntimeError):
+                before = getattr(cudnn, name)
+            undo.callback(setattr, cudnn, name, before)
+            setattr(cudnn, name, value)
+        yield
