@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.helpers.generators import reseed, seeded
 from fedcmi_flwr.models.fingerprint import sample
 from fedcmi_flwr.models.layout import Layout, write
 from fedcmi_flwr.models.snapshot import Snapshot
@@ -45,16 +45,18 @@ class NodeModel:
     def borrowed(self) -> Iterator[None]:
         """Leave it as it was built: a factory may give the same object to all who ask."""
         try:
-            yield
+            with seeded(0, self.device):
+                yield
         finally:
             self._set(self.built["shared"], self.built["personal"])
 
     @contextmanager
     def task(self, shared: Tensor, personal: Tensor | None, seed: int) -> Iterator[nn.Module]:
-        """The model with these weights, and with noise that depends on the seed alone."""
+        """While it is borrowed: the model with these weights, and noise from the seed alone."""
         self._set(shared, self.built["personal"] if personal is None else personal)
         self.snapshot.reseed(seed)
-        with seeded(seed, self.device), torch.enable_grad():
+        reseed(seed, self.device)
+        with torch.enable_grad():
             yield self.module
         frozen = zip(self.layout.names("frozen"), self._frozen, self._guards, strict=True)
         if changed := [name for name, own, guard in frozen if _has_changed(own, guard)]:
@@ -63,7 +65,8 @@ class NodeModel:
     def _set(self, shared: Tensor, personal: Tensor) -> None:
         self.snapshot.restore()
         write(self._shared, shared)
-        write(self._personal, personal)
+        if self._personal:
+            write(self._personal, personal)
 
 
 def _has_changed(parameter: Tensor, guard: Tensor) -> bool:

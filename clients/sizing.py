@@ -54,7 +54,6 @@ class MemoryEstimate:
     task: int  # and for each client's weights and their change
     shared: int  # and for one copy of the weights that travel
     budget: int
-    is_cpu: bool
 
     @classmethod
     def of(cls, model: NodeModel, objective: Objective, records: Records, budget: int) -> Self:
@@ -72,13 +71,13 @@ class MemoryEstimate:
                     layer.register_forward_hook(count)  # until the model is put back
             with torch.no_grad():
                 objective.trained(module.eval(), batch)
-        if is_cpu := records.device.type == "cpu":
+        if records.device.type == "cpu":
             convolves = any(isinstance(module, nn.Conv2d) for module in model.module.modules())
             budget = CONVOLUTION_CPU_BYTES if convolves else DENSE_CPU_BYTES
         # Each activation has a gradient, and about one more copy between the two.
         weights = model.layout.size("shared", "personal", "frozen")
         shared = model.layout.size("shared")
-        return cls(3 * 4 * sum(values) // 2, 4 * weights, 4 * shared, budget, is_cpu)
+        return cls(3 * 4 * sum(values) // 2, 4 * weights, 4 * shared, budget)
 
     def tasks_at_once(self, records: int, *, each: bool) -> int:
         return max(1, self.budget // (records * self.record + self.task * (2 if each else 1)))

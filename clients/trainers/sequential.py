@@ -31,11 +31,13 @@ class SequentialTrainer(Trainer):
         shape = (count if each else len(group.requests), group.weights.shape[1])
         update = group.weights.new_zeros(shape, dtype=torch.float32 if each else torch.float64)
         trained = Trained(update, group.weights.new_zeros(count))
-        for at, rng in enumerate(group.generators(self.study.seed)):
+        rngs = group.generators(self.study.seed)
+        # Seeding all at once takes a fraction of what it does between tasks, from cold caches.
+        for at, (rng, seed) in enumerate([(rng, seed_of(rng)) for rng in rngs]):
             run, seat = int(group.runs[at]), int(group.seats[at])
             records = self.records.subset(group.tasks[at])
             weights, trained.loss[at], trained.by_seat[run, seat] = self._train(
-                group.requests[run], seat, group.weights[run], records, rng
+                group.requests[run], seat, group.weights[run], records, rng, seed
             )
             update[at if each else run] += weights.sub_(group.weights[run])
         return trained
@@ -47,9 +49,10 @@ class SequentialTrainer(Trainer):
         weights: Tensor,
         records: Records,
         rng: np.random.Generator,
+        seed: int,
     ) -> tuple[Tensor, Tensor | float, Arrays]:
         """A client's round: its new weights, its first loss, and what the server keeps for it."""
-        own, seed, layout = request.by_seat.get(seat, {}), seed_of(rng), self.model.layout
+        own, layout = request.by_seat.get(seat, {}), self.model.layout
         personal = tensors({k: own[k] for k in own.keys() & {"personal"}}, records.device).get(
             "personal"
         )

@@ -21,12 +21,12 @@ class Step:
 
 
 def padded_width(train: TrainKeys, size: int) -> int:
-    """The next of 1, 2, 4, 8, 12, 16, 24, 32, 48 and so on, up to the largest batch.
+    """The next of 8, 16, 32, 64, 96, 128, 192 and so on, up to the largest batch.
 
     It depends on the task alone, so that its group has no say in the positions of its dropout.
     """
-    power = 1 << (size - 1).bit_length()
-    width = 3 * power // 4 if power > 8 and 4 * size <= 3 * power else power
+    power = max(8, 1 << (size - 1).bit_length())
+    width = 3 * power // 4 if power > 64 and 4 * size <= 3 * power else power
     return width if train.batch_size == "full" else min(width, train.batch_size + 1)
 
 

@@ -1,5 +1,6 @@
 """The fast trainers for any model: `vmap` takes each step for all the tasks of a group."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,20 +14,25 @@ from fedcmi_flwr.clients.recipe import Recipe
 from fedcmi_flwr.clients.sizing import Cache, MemoryEstimate
 from fedcmi_flwr.clients.trainers.copies import Copies
 from fedcmi_flwr.clients.trainers.descent import ELEMENTWISE, Descent
+from fedcmi_flwr.clients.trainers.dropout import scrambled
 from fedcmi_flwr.clients.trainers.group import PLAIN_KEYS, Group, Trained, Trainer, other_key
 from fedcmi_flwr.clients.trainers.private import private_gradients
 from fedcmi_flwr.clients.trainers.steps import Rows, padded_width, steps
+from fedcmi_flwr.models.builtin import Network
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.study.keys import Study
-from fedcmi_flwr.study.seeds import Purpose, generator
+from fedcmi_flwr.study.seeds import Purpose, integer
 
 _IMPLEMENTED = {
     *PLAIN_KEYS,
     *("model.options", "model.losses", "optimizer.name", "optimizer.options", "train.clip"),
 }
 # The gain is in Python's time for each step. Past these, arithmetic and memory traffic outweigh it.
-MOST_WEIGHTS, MOST_STEP_BYTES, MOST_STEP_PRODUCTS = 100_000, 8 * 2**20, 10**7
-CPU_BYTES = 32 * 2**20  # of a group, beyond which it only falls out of the caches
+MOST_WEIGHTS = 100_000
+MOST_LAYER_BYTES = 768 * 2**10  # a batch's activations, for the average layer
+MOST_PRODUCTS = 5 * 10**6  # a batch's records times the weights
+MOST_PRIVATE_PRODUCTS = 500_000  # there, each is a value in memory
+MOST_BUILT_IN_PRODUCTS = 50_000  # against the built-in models' trainer, with a group for each size
 
 
 class VectorizedTrainer(Trainer):
@@ -63,7 +69,9 @@ class VectorizedTrainer(Trainer):
         weights, batch = model.layout.size("shared"), _batch(study, size)
         if weights > MOST_WEIGHTS:
             return f"it gains nothing above {MOST_WEIGHTS:,} weights"
-        if batch * memory.record > MOST_STEP_BYTES or batch * weights > MOST_STEP_PRODUCTS:
+        layers = sum(not any(layer.children()) for layer in model.module.modules())
+        most = MOST_PRIVATE_PRODUCTS if study.privacy.level == "record" else MOST_PRODUCTS
+        if batch * memory.record > layers * MOST_LAYER_BYTES or batch * weights > most:
             return f"it gains nothing on batches of {batch:,} records with this model"
         return None
 
@@ -72,8 +80,7 @@ class VectorizedTrainer(Trainer):
         # A task's weights, their gradient, two of the optimizer's and the change.
         batch, weights = _batch(study, width), 5 * memory.shared
         weights += 2 * batch * memory.shared * (study.privacy.level == "record")
-        budget = min(memory.budget, CPU_BYTES) if memory.is_cpu else memory.budget
-        return max(1, budget // (batch * memory.record + weights))
+        return max(1, memory.budget // (batch * memory.record + weights))
 
     def __call__(self, group: Group) -> Trained:
         study, device, first = self.study, self.records.device, group.requests[0]
@@ -83,8 +90,8 @@ class VectorizedTrainer(Trainer):
         is_random = study.privacy.level == "record" or not is_full_batch(study.train, len(tasks[0]))
         rngs = group.generators(study.seed) if is_random else []
         rngs = [rngs[at] for at in order] if rngs else []
-        by_task = np.stack([group.runs[order], self._keys(group)[order], np.argsort(order)])
-        runs, keys, places = torch.from_numpy(by_task).to(device)
+        by_task = np.stack([group.runs[order], self._positions(group)[order], np.argsort(order)])
+        runs, positions, places = torch.from_numpy(by_task).to(device)
 
         with self.model.task(self.model.built["shared"], None, 0) as module, torch.no_grad():
             module.train()
@@ -92,7 +99,7 @@ class VectorizedTrainer(Trainer):
             rate = study.train.rate(first.round, first.config.get("lr"))
             descent = Descent(study, copies.parameters, rate, first.config.get("proximal-mu", 0))
             losses: list[Tensor] = []
-            for loss, slopes in self._gradients(copies, tasks, rngs, keys.int() | 1):
+            for loss, slopes in self._gradients(copies, tasks, rngs, scrambled(positions) | 1):
                 descent.keep(len(loss))
                 descent.step(slopes)
                 losses = losses or [loss]
@@ -109,22 +116,22 @@ class VectorizedTrainer(Trainer):
             yield from private_gradients(study, copies, records, tasks, rngs, own_keys)
             return
         width = self.width(study, len(tasks[0])) if self.pads else None
+        last = None
         for number, step in enumerate(steps(study.train, tasks, rngs, width)):
-            flat, live = records.take(step.rows.ravel()), slice(len(step.rows))
-            batch = {name: own.unflatten(0, step.rows.shape) for name, own in flat.items()}
-            shares = torch.from_numpy(step.shares).to(records.device)
+            if step is not last:  # full batches are gathered once
+                last, flat = step, records.take(step.rows.ravel())
+                shares = torch.from_numpy(step.shares).to(records.device)
+            # Copies, since a model may write into its inputs.
+            batch = {name: own.unflatten(0, shares.shape).clone() for name, own in flat.items()}
+            live = slice(len(shares))
             yield copies.of_tasks(live).gradients(
                 batch, shares, None if own_keys is None else own_keys[live], number
             )
 
-    def _keys(self, group: Group) -> Rows:
-        """For each task's dropout: its seat's place in one stream for its run and round."""
-        keys = []
-        for run, own in enumerate(group.requests):
-            seats = group.seats[group.runs == run]
-            rng = generator(self.study.seed, Purpose.TASK, own.run, own.round)
-            keys.append(rng.integers(2**32, size=seats.max() + 1)[seats])
-        return np.concatenate(keys)
+    def _positions(self, group: Group) -> Rows:
+        """Each task's seed, run, round and seat as one number, from which its dropout follows."""
+        rounds = [_of_round(self.study.seed, own.run, own.round) for own in group.requests]
+        return np.array(rounds)[group.runs] << 31 | group.seats
 
 
 class PaddedTrainer(VectorizedTrainer):
@@ -143,8 +150,23 @@ class PaddedTrainer(VectorizedTrainer):
         return VectorizedTrainer.declines(study, model, records)
 
     @staticmethod
+    def slows(study: Study, model: NodeModel, memory: MemoryEstimate, size: int) -> str | None:
+        is_built_in = isinstance(model.module, Network) and not other_key(study, PLAIN_KEYS)
+        if (
+            is_built_in
+            and _batch(study, size) * model.layout.size("shared") > MOST_BUILT_IN_PRODUCTS
+        ):
+            return "a built-in model this large is faster in its own trainer, a size at a time"
+        return VectorizedTrainer.slows(study, model, memory, size)
+
+    @staticmethod
     def width(study: Study, size: int) -> int:
         return padded_width(study.train, size)
+
+
+@functools.lru_cache(maxsize=1024)
+def _of_round(seed: int, run: int, round_: int) -> int:
+    return integer(seed, Purpose.TASK, run, round_)
 
 
 def _batch(study: Study, size: int) -> int:

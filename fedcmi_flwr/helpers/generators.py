@@ -15,12 +15,18 @@ def seeded(seed: int, device: Any = None) -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
         if torch := sys.modules.get("torch"):  # whoever can draw from it has imported it
             gpus = [device] if device and device.type == "cuda" else []
             undo.enter_context(torch.random.fork_rng(gpus))
-            torch.default_generator.manual_seed(seed)
-            if gpus:
-                torch.cuda.manual_seed(seed)
+        reseed(seed, device)
         yield
+
+
+def reseed(seed: int, device: Any = None) -> None:
+    """Within `seeded`. It costs much less than to keep and put back their states again."""
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+        if device and device.type == "cuda":
+            torch.cuda.manual_seed(seed)

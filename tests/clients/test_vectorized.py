@@ -11,6 +11,7 @@ from torch import nn
 from torch.func import vmap
 
 from fedcmi_flwr import InputError, RunError
+from fedcmi_flwr.clients import sizing
 from fedcmi_flwr.clients.trainers import group, vectorized
 from fedcmi_flwr.clients.trainers.descent import ELEMENTWISE
 from fedcmi_flwr.clients.trainers.rewrites import Rewrites
@@ -141,6 +142,14 @@ def test_uneven_clients_share_groups(model, keys):
     matches(model | uneven() | keys, "padded")
 
 
+def test_a_large_built_in_model_keeps_its_own_trainer_on_uneven_clients():
+    assert choice(uneven() | {"model.hidden": [100, 100]}).trainer == "batched"
+
+
+def test_a_model_may_write_into_its_inputs():
+    matches(net("self.first.register_forward_pre_hook(lambda _, given: given[0].mul_(2))"))
+
+
 NORM = "self.norm = nn.BatchNorm1d(8); self.first.requires_grad_(False)", "x = self.norm(x)"
 COUNTS = "self.register_buffer('n', torch.tensor(0))", "if self.training: self.n = self.n + 1"
 TIED = (
@@ -251,7 +260,7 @@ def test_dropout_does_not_depend_on_the_grouping(kind, monkeypatch):
     usual = weights(keys, rounds=2)
     close(weights(keys, rounds=2, nodes=3), usual)
     close(weights(keys | {"design.runs": 5}, rounds=2)[:2], usual)
-    monkeypatch.setattr(vectorized, "CPU_BYTES", 1)
+    monkeypatch.setattr(sizing, "DENSE_CPU_BYTES", 1)
     close(weights(keys, rounds=2), usual)
     monkeypatch.setattr(vectorized.VectorizedTrainer, "drops", False)
     assert np.abs(weights(keys, rounds=2) - usual).max() > 1e-3
@@ -315,8 +324,11 @@ def test_noise_that_the_proof_did_not_meet_stops_the_study():
         weights(keys)
 
 
-def test_seats_are_scored_together_to_the_same_losses(monkeypatch):
-    keys = net(*NORM) | MOMENTUM
+@pytest.mark.parametrize(
+    "more", [{}, {"train.alone": True}, {"evaluate.scores": True}, {"evaluate.adapt": 1}]
+)
+def test_a_whole_study_stores_the_references_losses(more, monkeypatch):
+    keys = net(*NORM) | MOMENTUM | more
     together = train(keys, "together")
     monkeypatch.setattr(vectorized, "MOST_WEIGHTS", 0)
     apart = train(keys, "apart")
