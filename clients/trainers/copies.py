@@ -10,7 +10,7 @@ from torch.func import functional_call, vmap
 
 from fedcmi_flwr.clients.methods.private import WithLoss
 from fedcmi_flwr.clients.model import NodeModel
-from fedcmi_flwr.clients.trainers.rewrites import Rewrites
+from fedcmi_flwr.clients.trainers.rewrites import NARROW, Rewrites
 from fedcmi_flwr.models.objective import Objective
 from fedcmi_flwr.models.records import Batch
 
@@ -20,7 +20,7 @@ class Copies:
     whole: WithLoss
     tensors: dict[str, Tensor]  # the shared ones, by name: [task, ...]
     trained: tuple[str, ...]
-    # Dense weights are held transposed, in which form small products are several times as fast.
+    # Wide dense weights are held transposed, as their gradients come, which spares a copy a step.
     turned: frozenset[str]
 
     @classmethod
@@ -29,7 +29,11 @@ class Copies:
         layout, tensors = model.layout, {}
         names = layout.names("shared")
         layers = model.module.named_modules(prefix="model")
-        dense = {f"{name}.weight" for name, layer in layers if type(layer) is nn.Linear}
+        dense = {
+            f"{name}.weight"
+            for name, layer in layers
+            if type(layer) is nn.Linear and layer.out_features >= NARROW
+        }
         parts = weights.split([math.prod(layout.shapes[name]) for name in names], dim=1)
         built = layout.tensors(model.module, "shared")
         for name, part, like in zip(names, parts, built, strict=True):

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedcmi_flwr.clients.trainers.dropout import dropped
 
+NARROW = 16  # outputs of a dense layer
 _ATTEND = functional.scaled_dot_product_attention
 _HEADS: Any = functional.multi_head_attention_forward
 # A mode sees only the outermost function. This copy does not announce itself, so what it calls
@@ -83,7 +84,7 @@ class Rewrites(WithoutDropout):
         """Without a `key`, nothing is dropped."""
         super().__init__()
         self._key, self._call = key, step << 12
-        self._own[functional.embedding] = _embedding
+        self._own |= {functional.embedding: _embedding, functional.linear: _linear}
 
     def drop(self, x: Tensor, chance: float, axes: int | None = None) -> Tensor:
         self._call += 1
@@ -105,6 +106,15 @@ class Rewrites(WithoutDropout):
             sees = (mask != -math.inf).any(-1, keepdim=True)  # or else it gives zeros, not NaN
             weights = (scores + mask.where(sees, 0)).softmax(-1) * sees
         return (self.drop(weights, chance) if chance else weights) @ v
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A CPU takes a narrow product several times as fast with its long side last."""
+    if weight.ndim != 2 or len(weight) >= NARROW:
+        return functional.linear(input, weight, bias)
+    outputs = weight @ input.reshape(-1, input.shape[-1]).mT
+    outputs = outputs if bias is None else outputs + bias[..., None]
+    return outputs.mT.contiguous().view(*input.shape[:-1], -1)
 
 
 def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None, **more: Any) -> Tensor:

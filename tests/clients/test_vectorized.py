@@ -125,7 +125,7 @@ def test_a_users_module_matches_the_reference(keys):
 
 @pytest.mark.parametrize("keys", [ADAM, PRIVATE | MINI, {"train.clip": 0.1}])
 def test_built_in_models_use_it_where_their_own_trainer_declines(keys):
-    matches(keys)
+    matches(keys | {"model.hidden": [16]})
 
 
 @pytest.mark.parametrize("model", [PLAIN, {}])
@@ -150,6 +150,7 @@ def test_a_model_may_write_into_its_inputs():
     matches(net("self.first.register_forward_pre_hook(lambda _, given: given[0].mul_(2))"))
 
 
+WIDE = "self.a, self.b = nn.Linear(8, 20), nn.Linear(20, 8, False)", "x = self.b(self.a(x))"
 NORM = "self.norm = nn.BatchNorm1d(8); self.first.requires_grad_(False)", "x = self.norm(x)"
 COUNTS = "self.register_buffer('n', torch.tensor(0))", "if self.training: self.n = self.n + 1"
 TIED = (
@@ -166,7 +167,7 @@ CAUSAL = (
 )
 
 
-@pytest.mark.parametrize("parts", [NORM, COUNTS, TIED, HEADS, CAUSAL])
+@pytest.mark.parametrize("parts", [NORM, COUNTS, TIED, HEADS, CAUSAL, WIDE])
 def test_buffers_frozen_and_tied_weights_and_attention(parts):
     matches(net(*parts) | MINI | MOMENTUM)
 
