@@ -70,6 +70,7 @@ def truth(every: Selection, what: str) -> dict[str, float]:
     if every.whole_pool:
         by_role = means.groupby([role, client]).mean().to_numpy().reshape(3, -1)
         weight = np.bincount(every.runs[0].table.client) if what == "gaps" else None
+        by_role = by_role if what == "clients" else _record_by_record(every)
     else:
         by_role = [means[role == at] for at in range(3)]
     if what == "clients":
@@ -78,6 +79,15 @@ def truth(every: Selection, what: str) -> dict[str, float]:
     train, val, unseen = (np.average(own, weights=weight) for own in by_role)
     gaps = {"participation": unseen - val, "out_of_sample": val - train, "total": unseen - train}
     return gaps | {"unseen": unseen}
+
+
+def _record_by_record(every: Selection) -> list[pd.Series]:
+    """Each client's mean in each role, of its records' means there. The luck of how often each
+    record had a role would otherwise leave the truth less exact than a centred study."""
+    losses = np.array([every.losses(run) for run in every.runs], float)
+    roles = np.minimum([run.table.role for run in every.runs], Role.UNSEEN)
+    means = (losses.mean(axis=0, where=roles == role) for role in range(3))
+    return [pd.Series(own).groupby(every.runs[0].table.client).mean() for own in means]
 
 
 def score(

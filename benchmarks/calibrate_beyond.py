@@ -5,6 +5,7 @@ product's sampler lays out, and hands the losses to the code behind `fedcmi anal
 """
 
 import argparse
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -70,12 +71,14 @@ def records(
     return x, (x * rule[owner]).sum(axis=1) + noise[owner] * rng.normal(size=len(owner)) > 0
 
 
-def fitted(study: Selection, x: NDArray, y: NDArray) -> Selection:
-    runs = []
+def fitted(study: Selection, x: NDArray, y: NDArray, other: tuple | None = None) -> Selection:
+    """The study with its losses on these records. It trains on them, or on the `other` x and y."""
+    runs, (features, targets) = [], other or (x, y)
     for run in study.runs:
         own, labels = x[run.table.record], y[run.table.record]
-        rows = run.table.role == Role.TRAIN
-        score = own @ np.linalg.solve(own[rows].T @ own[rows], own[rows].T @ (labels[rows] - 0.5))
+        rows = run.table.record[run.table.role == Role.TRAIN]
+        seen = features[rows]
+        score = own @ np.linalg.solve(seen.T @ seen, seen.T @ (targets[rows] - 0.5))
         scores = np.stack([-score, score], axis=1)[None] if study.metric else None
         losses = {"loss": ((score > 0) != labels)[None]}
         runs.append(replace(run, losses=losses, scores=scores, labels=labels.astype(int)))
@@ -114,27 +117,28 @@ def score_beyond(
 
 
 def score_sites(loss: str, count: int) -> pd.DataFrame:
-    """Coverage of each site's interval in one block. The sites stay, and their records are new in
-    each trial. The truth is the mean over the trials. The last site's healthy records are rare."""
+    """Coverage of each site's interval in one block, of the mean over the trials.
+
+    The sites stay, and their records are new in each trial. `left out` keeps the first trial's
+    models, and the other columns train again. The last site's first class is rare.
+    """
     sizes, rng = [10, 30, 300, 120], np.random.default_rng(0)
     study = layout("crossval", sizes)
     study = replace(study, loss=loss, facts=replace(study.facts, classes=["0", "1"]))
-    names, found = (
-        np.unique(record_names(study.runs[0])),
-        {"left out": [], "federated": [], "difference": []},
-    )
+    names, found, first = np.unique(record_names(study.runs[0])), defaultdict(list), None
     for _ in range(count):
         x, y = records(MEASURED["uniform"], sizes, rng, np.random.default_rng(0))
         y[-sizes[-1] :] |= rng.random(sizes[-1]) < 0.87
-        trial, rival = fitted(study, x, y), fitted(study, x[:, :3], y)
+        trial, rival, first = fitted(study, x, y), fitted(study, x[:, :3], y), first or (x, y)
         federated = by_client(trial, Role.VAL, names)
-        each = (
-            by_client(trial, Role.UNSEEN, names),
-            federated,
-            federated - by_client(rival, Role.VAL, names),
-        )
-        for rows, own in zip(found.values(), each, strict=True):
-            rows.append([own.value, *own.interval((0, 1))])
+        columns = {
+            "left out": by_client(fitted(study, x, y, first), Role.UNSEEN, names),
+            "left out, trained again": by_client(trial, Role.UNSEEN, names),
+            "federated": federated,
+            "difference": federated - by_client(rival, Role.VAL, names),
+        }
+        for name, own in columns.items():
+            found[name].append([own.value, *own.interval((0, 1))])
     table = {}
     for name, rows in found.items():
         value, low, high = np.transpose(rows, (1, 0, 2))
@@ -145,7 +149,7 @@ def score_sites(loss: str, count: int) -> pd.DataFrame:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=300)
+    parser.add_argument("--trials", type=int, default=400)
     parser.add_argument("--tuning", action="store_true", help="the populations that were tuned on")
     options = parser.parse_args()
     cases = [("crossval", clients, False) for clients in (4, 10, 30, 100)]

@@ -41,7 +41,7 @@ def mean(
         return Estimate(*known.tolist())
     count, value, skew = len(known), float(known.mean()), skewness(known)
     se, t = float(np.hypot(known.std(ddof=1) / count**0.5, noise)), _student(count)
-    step = (2 * t**2 + 1) / (6 * count**0.5)
+    step = min((2 * t**2 + 1) / (6 * count**0.5), t)  # the expansion fails for two clients
     down, up = (se * (t + step * (max(own, 0) + hidden_skew)) for own in (-skew, skew))
     return Estimate(value, se, *_cut(value - down, value + up, known, ends))
 

@@ -83,7 +83,12 @@ def _who_gains(found: Sites, sign: int, digits: Digits) -> str:
     chance = f" Chance alone could give about {math.ceil(len(table) / 40):,} of each." * (
         len(table) > MANY
     )
-    return f"It clearly helps {named(sides['helps'])}, and harms {named(sides['harms'])}.{chance}"
+    it = (
+        "It"
+        if len(table) == len(found.table)
+        else f"Of the {len(table):,} that are large enough, it"
+    )
+    return f"{it} clearly helps {named(sides['helps'])}, and harms {named(sides['harms'])}.{chance}"
 
 
 def _worst(found: Sites, digits: Digits) -> Iterator[str]:
@@ -103,7 +108,7 @@ def _worst(found: Sites, digits: Digits) -> Iterator[str]:
                 f"{len(ranked) - 1:,}."
             )
     if len(ranked) > MANY:
-        yield "Among so many, the worst were also unlucky, and would measure better again."
+        yield "Among so many, the worst were also unlucky, and may measure better next time."
     if found.point._best == "lowest" and len(lost := ranked[ranked.trivial < ranked[f"{way}_low"]]):
         yield f"At {_some(lost.site)}, a predictor that ignores its input does clearly better."
     if table.too_small.any():
@@ -144,7 +149,10 @@ def tables(found: Sites, digits: Digits, *, most: int, brief: bool = False) -> I
     if not brief and top.trivial.notna().any():
         columns["trivial"] = list(map(digits.number, top.trivial))
     way = found.ranked_by.replace("_", " ")
-    caption = f"95% intervals, over each site's records. Rank 1 is the worst {way}."
+    caption = (
+        "95% intervals over each site's own records, for these models: other training records "
+        f"could move them further. Rank 1 is the worst {way}."
+    )
     if top.too_small.any():
         caption += f" A rank needs {LEAST_TO_RANK} records, and more where a class is rare."
     if "trivial" in columns:

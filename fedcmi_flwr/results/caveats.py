@@ -177,6 +177,8 @@ def _beyond(selection: Selection, clients: int) -> Note:
 
 def _of_the_metric(selection: Selection, means: ClientMeans) -> Iterator[Note]:
     name = selection.loss_name
+    if selection.own_losses and selection.facts.pool and not selection.metric:
+        yield Note(f"Sites are ranked and compared as if a lower {name} were better.")
     if selection.best == "highest":
         yield Note(f"A higher {name} is better. Its gaps are signed so that positive is worse.")
     if selection.best == "zero":

@@ -24,7 +24,9 @@ def trivial(selection: Selection) -> tuple[float | None, Floats | None]:
     if not (facts.scores and selection.runs and is_ours):
         return facts.trivial.get(name), None
     runs = selection.runs[: facts.design.block or None]  # one block has every record in every role
-    labels = np.concatenate([run.labels for run in runs[:MOST_RUNS] if run.labels is not None])
+    labels = np.concatenate(
+        [run.labels for run in runs[: facts.design.block or MOST_RUNS] if run.labels is not None]
+    )
     if labels.ndim == 1:
         guess = np.bincount(labels, minlength=len(facts.classes or ())) / len(labels)
     else:

@@ -8,6 +8,8 @@ from scipy import stats
 from benchmarks import populations
 from benchmarks.calibrate import DEFAULT_RUNS, estimates, resample, score, truth
 from benchmarks.calibrate_attack import score_attack
+from benchmarks.calibrate_beyond import MEASURED, score_beyond, score_sites, sizes_of
+from benchmarks.calibrate_centring import score_centring
 from benchmarks.populations import SIMULATED
 from fedcmi_flwr.analysis.gaps import GAPS
 from fedcmi_flwr.analysis.intervals import mean
@@ -45,7 +47,8 @@ def test_intervals_for_the_gaps_cover_the_truth(name, design):
 def test_a_split_of_an_uneven_pool_is_unbiased_and_covered(name, what):
     found = measure(name, "split", what, pool=400, trials=300)
     assert (found.coverage >= 0.93 - 0.02).all()
-    assert (found.bias.abs() < 0.4 * found.rmse).all()
+    exact = found.rmse == 0  # as centring makes a constant model's gaps
+    assert (exact | (found.bias.abs() < 0.4 * found.rmse)).all()
 
 
 @pytest.mark.parametrize("design", ["mirror", "split"])
@@ -56,6 +59,25 @@ def test_a_trial_gets_what_analyze_gives(tmp_path, design):
     (result,) = analyze(tmp_path).points
     assert result.gap["total"].se > 0
     assert estimates(study, "gaps") == result.gap | {"unseen": result.risk["unseen"]}
+
+
+def test_centring_cuts_the_variance_of_a_split_and_still_covers():
+    found = score_centring(SIMULATED["stable, 10 clients"].runs("split", 300), {}, trials=200)
+    assert found["variance cut"]["out_of_sample"] > 2
+    assert (found.coverage >= 0.93 - 0.03).all()
+
+
+def test_intervals_beyond_a_pool_cover_and_beat_students_on_skewed_clients():
+    found = score_beyond(MEASURED["gamma noise"], "crossval", sizes_of(10, even=False), 200)
+    covered = [found[name] for name in ("unseen", "participation", "out_of_sample", "new client")]
+    assert min(covered) >= 0.93 - 0.03
+    assert found["unseen"] > found["unseen, t"]
+
+
+@pytest.mark.parametrize("loss", ["loss", "auc"])
+def test_a_sites_own_intervals_cover(loss):
+    found = score_sites(loss, 100)[["left out", "federated", "difference"]]
+    assert (found >= 0.93 - 0.07).all(axis=None)  # 100 trials know a coverage to about 0.05
 
 
 def test_the_natural_pool_trains(tmp_path):

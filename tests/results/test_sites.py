@@ -197,6 +197,11 @@ def test_centring_takes_out_the_luck_of_the_held_out_records_and_keeps_the_gap(t
     assert said(result, "centred")
 
 
+def test_an_own_loss_is_said_to_be_read_as_a_loss(tmp_path):
+    planted = scored_point([20, 20], GOOD, {"model.losses": "own.py:losses"})
+    assert said(only(tmp_path, planted), "as if a lower error were better")
+
+
 def test_a_split_of_few_clients_points_to_crossval(tmp_path):
     planted = pool_point([10] * 10, lambda rng, client, role: rng.random(len(role)), runs=64)
     assert said(only(tmp_path, planted), '"crossval" leaves out every client', warning=True)
