@@ -1,7 +1,9 @@
 """Counting what a round asks of a device, on the meta device, which needs no GPU."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -56,7 +58,8 @@ def count(node: Node, runs: list[StackedRun], *, training: bool = True) -> Count
         seats = run.design.training_seats(run.seats, run.index, 1) if training else None
         plain = plain_request(run, 1, [*range(len(run.seats))] if seats is None else seats.tolist())
         requests += run.aggregator.requests(plain) if training else [plain]
-    with _Counting() as mode:
+    # The meta device has no autocast, not even one that is switched off.
+    with _Counting() as mode, mock.patch("torch.autocast", return_value=nullcontext()):
         for _ in range(2):
             mode.counts = Counts()
             node.reply(requests, training=training)

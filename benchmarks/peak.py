@@ -3,27 +3,30 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.rivals.task import Task
+from fedcmi_flwr.clients.trainers.layers import product
 
 SIDE = 2048
 
 
 def peak_flops() -> float:
-    """In float32 on all the cores: the best of torch's and numpy's large matrix products."""
-    square = torch.rand(SIDE, SIDE)
+    """In float32 on all the cores: the best large product, of torch's, oneDNN's and numpy's."""
+    square = torch.rand(1, SIDE, SIDE)
 
-    def seconds(product: Callable[[], object]) -> float:
+    def seconds(multiply: Callable[[Any, Any], object], own: Any) -> float:
         start = time.perf_counter()
-        product()
+        multiply(own, own)
         return time.perf_counter() - start
 
-    products = (lambda: square @ square), (lambda: square.numpy() @ square.numpy())
-    return 2 * SIDE**3 / min(seconds(product) for product in products for _ in range(5))
+    ways = [(torch.bmm, square), (product, square), (np.matmul, square.numpy())]
+    return 2 * SIDE**3 / min(seconds(*way) for way in ways for _ in range(5))
 
 
 def round_flops(folder: Path) -> int:

@@ -46,7 +46,7 @@ class BatchedTrainer(Trainer):
         # With a fraction of the clients, each round's groups are new.
         self.cache = cache if study.train.fraction == 1 else Cache(0)
         # On a CPU, convolutions grouped over clients are slower than one client after another.
-        self.vectorize = records.device.type == "cuda"
+        self.vectorize = records.device.type != "cpu"
 
     @staticmethod
     def declines(study: Study, model: NodeModel, records: Records) -> str | None:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from studies import MODELS, Stack, train, weights, write_clients
+from studies import MODELS, Stack, train, weights, write_clients, write_images
 
 from benchmarks.operations import count
 from fedcmi_flwr import InputError
@@ -32,6 +32,11 @@ def test_a_devices_operations_do_not_grow_with_the_clients(keys, training):
     few, many = (counts(keys | {"population.clients": k}, training=training) for k in (3, 48))
     assert few == many
     assert 0 < few.transfers < few.operations
+
+
+def test_nor_with_convolutions():
+    keys = {"model.name": "mnist-cnn", "data.source": write_images("d.npz", (8, 8))}
+    assert counts(keys | {"population.clients": 2}) == counts(keys | {"population.clients": 8})
 
 
 def test_nor_with_uneven_clients():
