@@ -9,12 +9,13 @@ from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.clients.recipe import recipe_of
 from fedcmi_flwr.clients.sizing import MemoryEstimate
 from fedcmi_flwr.clients.trainers import TRAINERS
+from fedcmi_flwr.clients.trainers.batched import BatchedTrainer
 from fedcmi_flwr.clients.trainers.proof import disproof
 from fedcmi_flwr.clients.trainers.steps import Rows
 from fedcmi_flwr.clients.trainers.vectorized import VectorizedTrainer
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.study.code import Code
-from fedcmi_flwr.study.keys import Study, is_reference
+from fedcmi_flwr.study.keys import Study
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,13 @@ class Choice:
     @property
     def trainer(self) -> str:
         return next(name for name, why in self.reasons.items() if why is None)
+
+    def kept_to(self, name: str) -> "Choice":
+        """With the trainer that a ledger began with, unless that declines."""
+        if self.reasons.get(name, "") is not None:
+            return self
+        other = f"the ledger began with {name}"
+        return Choice({own: why or other for own, why in self.reasons.items()} | {name: None})
 
     @property
     def declined(self) -> list[str]:
@@ -37,7 +45,7 @@ def choose(
     """`sizes` are those of a run's tasks."""
     recipe = recipe_of(study, code, model, records)
     memory = MemoryEstimate.of(model, recipe.objective, records, 0)
-    is_ours = not (is_reference(study.model.name) or study.model.losses)  # and so tested
+    is_ours = not BatchedTrainer.declines(study, model, records)  # all of it, and so tested
     reasons: dict[str, str | None] = {}
     for name, kind in TRAINERS.items():
         if kind.pads and sizes.min() == sizes.max():

@@ -21,7 +21,7 @@ ELEMENTWISE = (
     "rmsprop",
     "rprop",
 )
-_HOW = {"fused", "foreach", "differentiable", "capturable"}
+_HOW = {"fused", "foreach", "differentiable", "capturable"}  # these change no result
 
 
 class Descent:
@@ -32,9 +32,9 @@ class Descent:
         self._starts = [own.clone() for own in parameters] if mu else []
         make, keys = optimizer_of(study, {}), study.optimizer
         can_fuse = keys.name.lower() in FUSED and parameters[0].device.type in ("cpu", "cuda")
-        if make and can_fuse and not keys.options.keys() & _HOW:
-            fused = {"options": keys.options | {"fused": True}}
-            make = optimizer_of(study.changed(optimizer=fused), {})
+        if make and can_fuse:
+            options = {name: own for name, own in keys.options.items() if name not in _HOW}
+            make = optimizer_of(study.changed(optimizer={"options": options | {"fused": True}}), {})
         self._optimizer = make(self._own, lr) if make else None
 
     def keep(self, tasks: int) -> None:

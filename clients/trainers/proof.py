@@ -4,6 +4,7 @@ import pickle
 import random
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -41,7 +42,7 @@ def disproof(
             habit = next(_habits(kind, study, model, recipe.objective, records, weights[0]), None)
             return habit or _difference(kind, study, model, recipe, records, weights)
     except Exception as error:  # whatever it is, the sequential trainer did not raise it
-        return f"vmap fails on this model: {explain(error).splitlines()[0][:160]}"
+        return f"vmap fails on this model: {explain(error).splitlines()[0]:.160}"
 
 
 def _habits(
@@ -61,10 +62,8 @@ def _habits(
             before = _Before(
                 module.train(training), model.layout.tensors(module, "shared"), may_move
             )
-            with WithoutDropout() as mode:
-                if training:
-                    objective.trained(module, records.take(rows))
-            if not training:
+            mode = WithoutDropout()
+            with mode if training else nullcontext():
                 objective(module, records.take(rows))
             if before.has_drawn():
                 yield "the model draws noise, other than dropout in training"
@@ -87,7 +86,7 @@ def _mixes(
     module: torch.nn.Module, objective: Objective, records: Records, rows: np.ndarray
 ) -> bool:
     def losses(rows: np.ndarray) -> Tensor:
-        with WithoutDropout():
+        with WithoutDropout() if module.training else nullcontext():
             found = objective(module, records.take(rows)).values()
         return torch.cat([own.float().reshape(len(rows), -1) for own in found], dim=1)
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fedcmi_flwr.clients.trainers.choice import Choice
 from fedcmi_flwr.engines import format_1
 from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.errors import InputError
@@ -83,11 +82,8 @@ def as_begun(plan: Plan, ledger: Ledger) -> Plan:
     """The plan with the ledger's trainers, since another would round and drop out otherwise."""
     points, trials = [], []
     for at, (point, trial) in enumerate(zip(plan.points, plan.trials, strict=True)):
-        name, reasons = _trainer(plan, ledger, at), trial.choice.reasons
-        name = trial.choice.trainer if reasons.get(name, "") is not None else name
-        kept = {own: f"the ledger began with {name}" for own in reasons if own != name}
-        choice = Choice({own: why or kept.get(own) for own, why in reasons.items()})
-        points.append(replace(point, setup=replace(point.setup, trainer=name)))
+        choice = trial.choice.kept_to(_trainer(plan, ledger, at))
+        points.append(replace(point, setup=replace(point.setup, trainer=choice.trainer)))
         trials.append(replace(trial, choice=choice))
     return replace(plan, points=points, trials=trials)
 

@@ -1,6 +1,7 @@
 """The trainers for any model give the sequential trainer's weights, or decline and say why."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from fedcmi_flwr.clients.trainers import group, vectorized
 from fedcmi_flwr.clients.trainers.descent import ELEMENTWISE
 from fedcmi_flwr.clients.trainers.rewrites import Rewrites
 from fedcmi_flwr.engines.dry_run import dry_run
+from fedcmi_flwr.strategies.selected import plain_request
 from fedcmi_flwr.study.traits import Key
 
 PLAIN = {"model.name": f"{MODELS}:plain"}
@@ -109,6 +111,7 @@ def test_each_elementwise_optimizer_stops_with_its_clients_last_step(name):
         MINI | ADAM,
         MOMENTUM | {"train.clip": 0.3},
         MINI | PROX,
+        {"optimizer.options": {"momentum": 0.8, "nesterov": True, "foreach": True}},
         MOMENTUM | PROX | {"train.clip": 0.3},
         MINI | {"train.fraction": 0.5, "train.lr_decay": 0.5},
         MINI | {"train.centralized": True},
@@ -181,6 +184,39 @@ def test_own_losses_may_read_the_weights(keys):
 @pytest.mark.parametrize("keys", [MINI | MOMENTUM, PRIVATE])
 def test_a_transformer_on_ids_with_a_mask(keys):
     matches(text() | keys)
+
+
+@pytest.mark.parametrize("task", ["regression", "multi-label"])
+def test_other_tasks_with_the_built_in_model(task):
+    x = np.random.default_rng(0).normal(size=(100, 5)).astype(np.float32)
+    np.savez("d.npz", x=x, y=x[:, :3] if task == "regression" else x[:, :3] > 0)
+    matches({"data": {"source": "d.npz", "task": task}, "population.partition": "iid"} | ADAM)
+
+
+def test_inputs_by_name():
+    source = """
+    class Two(nn.Linear):
+        def __init__(self):
+            super().__init__(5, 3)
+            self.by_kind = nn.Embedding(4, 3)
+
+        def forward(self, values, kind):
+            return super().forward(values) + self.by_kind(kind)
+    """
+    rng = np.random.default_rng(0)
+    np.savez("d.npz", x=rng.normal(size=(99, 5)), k=rng.integers(4, size=99), y=np.arange(99) % 3)
+    data = {"source": "d.npz", "batch": {"values": "x", "kind": "k", "label": "y"}}
+    matches({"data": data, "population.partition": "iid", "model.name": own(source) + ":Two"})
+
+
+@pytest.mark.parametrize("keys", [ADAM | {"train.clip": 1.0}, PRIVATE])
+def test_a_run_that_overflows_leaves_its_group_alone(keys):
+    stack = Stack(PLAIN | keys)
+    good, bad = (plain_request(run, 1, [0, 1]) for run in stack.runs)
+    bad = replace(bad, shared={"weights": bad.weights * np.nan})
+    lost, kept = stack.worker.train([bad, good])
+    assert (lost.finite, kept.finite) == (False, True)
+    close(kept.arrays["update"], stack.worker.train([good])[0].arrays["update"])
 
 
 @pytest.mark.parametrize(
