@@ -18,7 +18,7 @@ from fedcmi_flwr.helpers.imports import quickly
 from fedcmi_flwr.sampling.catalog import Catalog, NodeCatalog
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire import job_delivery
-from fedcmi_flwr.wire.messages import pack, unpack_requests
+from fedcmi_flwr.wire.messages import field, pack, unpack_requests
 
 if TYPE_CHECKING:
     from fedcmi_flwr.clients.node import Node
@@ -30,7 +30,7 @@ def make_app(find: Callable[[Message, Context], "Node"]) -> ClientApp:
     def reply(message: Message, context: Context, *, training: bool) -> Message:
         with blaming("", RunError):
             node = find(message, context)
-            node.enter(json.loads(str(message.content.config_records["config"]["stack"])))
+            node.enter(json.loads(field(message.content, "config", "stack")))
             replies = node.reply(unpack_requests(message.content), training=training)
         return Message(pack(replies), reply_to=message)
 
@@ -66,9 +66,7 @@ def find_node(message: Message, context: Context) -> "Node":
 
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
-        ticket = message.content.config_records["config"]["job"]
-        assert isinstance(ticket, bytes)
-        return _simulated_node(ticket)
+        return _simulated_node(field(message.content, "config", "job"))
     return Node(*own_data(context))
 
 

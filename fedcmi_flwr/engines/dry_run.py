@@ -31,6 +31,7 @@ from fedcmi_flwr.strategies.stack import stacks, start_stack
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import Event, Listener
 from fedcmi_flwr.wire.internals import flower_logging_to
+from fedcmi_flwr.wire.messages import payload
 
 SAMPLE_RUNS, SAMPLE_WORK = 16, 10**9  # the second in records x weights, a round
 # What Flower's simulation adds, as measured on two cores.
@@ -62,7 +63,7 @@ class _TimedGrid(LocalGrid):
     ) -> Iterable[Message]:
         sent, start = list(messages), time.perf_counter()
         replies = list(super().send_and_receive(sent))
-        traffic = sum(own.content.array_records["arrays"].count_bytes() for own in sent + replies)
+        traffic = sum(len(payload(own.content)) for own in sent + replies)
         self.last[sent[0].metadata.message_type] = Exchange(time.perf_counter() - start, 0, traffic)
         return replies
 

@@ -40,9 +40,18 @@ def unpack_replies(content: RecordDict) -> list[Reply]:
     return [Reply(**own) for own in _unpack(content)]
 
 
+def field(content: Any, record: str, name: str) -> Any:
+    """Flower's typed views, such as `array_records`, are cycles that keep a whole message alive."""
+    return content[record][name]
+
+
+def payload(content: RecordDict) -> bytes:
+    return field(content, "arrays", "bytes").data
+
+
 def _unpack(content: RecordDict) -> list[dict[str, Any]]:
     """Arrays come back as views of the message, where Flower's own format is parsed and copied."""
-    data, offset = content.array_records["arrays"]["bytes"].data, 0
+    data, offset = payload(content), 0
 
     def read(keys: dict[str, Any]) -> Any:
         nonlocal offset
@@ -53,5 +62,5 @@ def _unpack(content: RecordDict) -> list[dict[str, Any]]:
         offset += values.nbytes + -values.nbytes % 8
         return values.tobytes() if dtype == "bytes" else values.reshape(shape)
 
-    parts = json.loads(str(content.config_records["parts"]["json"]), object_hook=read)
+    parts = json.loads(field(content, "parts", "json"), object_hook=read)
     return [own | {"by_seat": {int(k): v for k, v in own["by_seat"].items()}} for own in parts]
