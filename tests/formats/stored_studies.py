@@ -1,6 +1,6 @@
-"""The studies of the stored ledgers. `python stored_studies.py FOLDER` writes a release's.
+"""The studies of the stored ledgers. `python stored_studies.py FORMAT` writes a release's.
 
-It uses only what every release offers, and is run with that release installed.
+It is run with that release installed, and asks of it only what its format offers.
 """
 
 import contextlib
@@ -64,10 +64,26 @@ MENDED = {
         }
     },
 }
+# What format 2 added.
+SECOND = {
+    "adapted": {
+        "set": {
+            "model": {"name": f"{FILE}:plain", "personal": ["*.bias"]},
+            "method.name": "scaffold",
+            "evaluate": {"count": 2, "adapt": 1, "weights": "first"},
+        }
+    },
+    "vectorized": {"set": {"model.name": f"{FILE}:plain", "optimizer.options": {"momentum": 0.5}}},
+    "own-losses": {"set": {"model.losses": "stored_functions:losses"}},
+    "scores": {
+        "set": {"population.partition": "natural", "design.kind": "split", "evaluate.scores": True},
+        "data": _uneven(),
+    },
+}
 
 
 def run(name, out, more=None, **options):
-    given = (SOUND | MENDED)[name]
+    given = (SOUND | MENDED | SECOND)[name]
     keys = given.get("set", {}) | (more or {})
     options = {"engine": "local", "report": False, "quiet": True, **given, "set": keys, **options}
     return fedcmi_flwr.run(BASE, out=out, **options)
@@ -90,7 +106,8 @@ def _stopped(folder):
 
 if __name__ == "__main__":
     root = Path(sys.argv[1])
-    for study in SOUND | MENDED:
+    for study in SOUND | MENDED if root.name == "1" else SECOND:
         with contextlib.suppress(fedcmi_flwr.RunError):
             run(study, root / study)
-    _stopped(root / "checkpoint-stopped")
+    if root.name == "1":
+        _stopped(root / "checkpoint-stopped")

@@ -14,10 +14,11 @@ import fedcmi_flwr
 from fedcmi_flwr.ledger import Ledger
 
 STORED = Path(stored_studies.__file__).with_name("1")
+FOLDERS = {folder.name: folder for folder in sorted(STORED.parent.glob("[0-9]/*"))}
 
 
 def stored(name, *, without=()):
-    shutil.copytree(STORED / name, "ledger")
+    shutil.copytree(FOLDERS[name], "ledger")
     for run in without:
         Path(f"ledger/runs/point-0/run-{run:05d}.npz").unlink()
     return Path("ledger")
@@ -25,10 +26,10 @@ def stored(name, *, without=()):
 
 def same_losses(ledger, name):
     # Another processor rounds differently, and a few rounds magnify that.
-    np.testing.assert_allclose(losses(ledger), losses(STORED / name), atol=1e-4)
+    np.testing.assert_allclose(losses(ledger), losses(FOLDERS[name]), atol=1e-4)
 
 
-@pytest.mark.parametrize("folder", sorted(STORED.iterdir()), ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", FOLDERS.values(), ids=lambda folder: folder.name)
 def test_every_stored_ledger_opens_and_is_left_as_it_was(folder):
     manifest = stored(folder.name) / "manifest.json"
     before = manifest.read_bytes()
@@ -38,7 +39,7 @@ def test_every_stored_ledger_opens_and_is_left_as_it_was(folder):
     assert manifest.read_bytes() == before
 
 
-@pytest.mark.parametrize("name", stored_studies.SOUND)
+@pytest.mark.parametrize("name", stored_studies.SOUND | stored_studies.SECOND)
 def test_a_stored_ledger_resumes_to_its_releases_losses_and_grows(name):
     if name == "callable" and sys.version_info[:2] != (3, 11):
         pytest.skip("a callable is known by its bytecode, which is Python 3.11's")
@@ -65,6 +66,8 @@ def test_a_ledger_of_wrong_private_gradients_warns_and_takes_no_more_runs(name):
     assert "gradients" in warnings_of(stored(name))
     with pytest.raises(fedcmi_flwr.InputError, match="takes no more runs"):
         stored_studies.run(name, "ledger", {"design.runs": 6})
+    with pytest.raises(fedcmi_flwr.InputError, match="takes no more runs"):
+        stored_studies.run(name, "ledger", {"evaluate.weights": "first"})
     assert stored_studies.run(name, "ledger").points[0].privacy is None
     assert Ledger("ledger").manifest.points[0].facts.gradients == "wrong"
     same_losses("ledger", name)
