@@ -45,6 +45,8 @@ growth: $(READY)
 
 calibrate: $(READY)
 	$(BIN)/python -m benchmarks.calibrate
+	$(BIN)/python -m benchmarks.calibrate_beyond
+	$(BIN)/python -m benchmarks.calibrate_centring
 
 faults: $(READY)
 	PYTHONPATH=tests .ci/offline $(BIN)/python -m faults $(ARGS)
