@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from benchmarks.rivals import modules
 from fedcmi_flwr.clients.methods.local import epoch
 from fedcmi_flwr.clients.node import Node
-from fedcmi_flwr.engines.local import Local, LocalGrid
+from fedcmi_flwr.engines.local import LocalEngine, LocalGrid
 from fedcmi_flwr.engines.plan import plan_simulation
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.sampling.catalog import Catalog
@@ -154,7 +154,7 @@ def write_task(folder: Path) -> NDArray[np.float32]:
         order=[np.concatenate([visits(round_, seat) for seat in seats]) for round_ in rounds],
         weights=run.state.weights,
     )
-    _, connection = Local().connect(plan, LocalGrid(Node(job, catalog)), print)
+    _, connection = LocalEngine().connect(plan, LocalGrid(Node(job, catalog)), print)
     strategy = SelectedFedAvg([run], connection.placement, LossHook(lambda point, ended: None))
     for round_ in rounds:
         play_round(strategy, connection, round_)

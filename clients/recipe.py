@@ -49,6 +49,8 @@ def _method(study: Study, code: Mapping[str, Code]) -> Method:
     name, options = study.method.name, study.method.options
     if is_reference(name):
         return OwnFunction.of(load(name, code, "method.name"), options, "method.name")
+    if name.lower() == "fedprox":
+        raise InputError('method.name: FedProx is a strategy, so set strategy.name = "FedProx"')
     if name not in METHODS:
         raise InputError(f"method.name: {name} is not {', '.join(METHODS)} or file.py:function")
     known = list(inspect.signature(METHODS[name]).parameters)[1:]

@@ -31,6 +31,7 @@ def local_of(
     received = tensors(under("received.", request.shared), records.device)
     return Local(
         study=study,
+        seed=torch.initial_seed(),
         model=model.train(),
         objective=recipe.objective,
         make_optimizer=recipe.make_optimizer,

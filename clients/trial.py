@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError, blaming
 from fedcmi_flwr.helpers.nesting import prefixed, under
 from fedcmi_flwr.models.check import check_fit, mixing_layer
-from fedcmi_flwr.models.fingerprint import agree, fingerprint
+from fedcmi_flwr.models.fingerprint import agree, fingerprint, summary
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.models.objective import objective_of
@@ -31,6 +31,7 @@ from fedcmi_flwr.study.keys import Study, is_reference
 from fedcmi_flwr.wire.requests import Reduce, Reply, Request, Setup, Vector
 
 CPU = torch.device("cpu")
+IN_PLACE = "It must train the model that it is given, in place: what it returns is not used."
 UNREPEATABLE = (
     "Either your code keeps something outside the model and `state`, as in a global or a class "
     "attribute, or it draws from a generator that fedcmi cannot seed. Use the global ones of "
@@ -48,6 +49,8 @@ class Trial:
     choice: Choice = field(default_factory=lambda: Choice({"sequential": None}))
     reduce: Reduce = "sum"
     asks: tuple[str, ...] | None = None  # the arguments that a user's function names
+    reads: frozenset[str] | None = frozenset({"lr", "proximal-mu"})  # see `OwnFunction.reads`
+    outcome: list[float] = field(default_factory=list)  # a fingerprint of what a task gave
     seat_bytes: int = 0  # that the server keeps for a client
     keeps_values: bool = False  # whether anything had to be put back after a task
 
@@ -171,20 +174,43 @@ def _try_tasks(
             worker.recipe.objective.trained(module.train(), records.take(np.arange(len(records))))
         keeps_values = trial.keeps_values or model.snapshot.has_moved()
 
-    method, warnings = worker.recipe.method, list(trial.warnings)
-    asks = method.asks if isinstance(method, OwnFunction) else None
-    if asks is not None and "send" in asks and study.privacy.level != "none":
-        raise InputError("privacy.level: what this method sends is neither clipped nor noised")
-    has_moved = before[0].arrays["update"].any() or not before[0].finite
-    if asks is not None and study.train.lr and model.layout.optimized and not has_moved:
-        warnings.append(
-            f"{study.method.name.rpartition('/')[2]} left the shared weights as they were. It must "
-            "train the model that it is given, in place: what it returns is not used."
-        )
-    seat_bytes = sum(array.nbytes for array in kept.values())
+    if isinstance(method := worker.recipe.method, OwnFunction):
+        if "send" in method.asks and study.privacy.level != "none":
+            raise InputError("privacy.level: what this method sends is neither clipped nor noised")
+        trial = replace(trial, asks=method.asks, reads=method.reads)
     return replace(
-        trial, warnings=warnings, asks=asks, seat_bytes=seat_bytes, keeps_values=keeps_values
+        trial,
+        warnings=[*trial.warnings, *_doubts(study, trial, *before)],
+        outcome=_outcome(trial, *before),
+        seat_bytes=sum(array.nbytes for array in kept.values()),
+        keeps_values=keeps_values,
     )
+
+
+def _doubts(study: Study, trial: Trial, trained: Reply, scored: Reply) -> Iterator[str]:
+    if not (trained.finite and scored.finite and study.train.lr):
+        return
+    update, optimized = trained.arrays["update"][0], trial.layout.optimized
+    if trial.asks is not None and optimized and not update.any():
+        name = study.method.name.rpartition("/")[2]
+        yield f"{name} left the shared weights as they were. {IN_PLACE}"
+    if isinstance(study.adapt, str) and all(
+        np.array_equal(scored.arrays[f"loss.{name}"], scored.arrays[f"loss.shared.{name}"])
+        for name in trial.losses
+    ):
+        yield f"evaluate.adapt: {study.adapt.rpartition('/')[2]} changed no loss. {IN_PLACE}"
+    if study.privacy.level == "client" and update[sum(map(math.prod, optimized.values())) :].any():
+        yield (
+            "Under client-level privacy, buffers such as BatchNorm's statistics stay as they were "
+            "built, which costs accuracy that is not the noise's doing. Use GroupNorm or LayerNorm."
+        )
+
+
+def _outcome(trial: Trial, trained: Reply, scored: Reply) -> list[float]:
+    """Of the update only its norm, since Adam turns a gradient of mere rounding into a step."""
+    losses = np.concatenate([scored.arrays[f"loss.{name}"] for name in trial.losses])
+    _, norm = summary(torch.tensor(trained.arrays["update"][0]))
+    return [0.0, norm, *summary(torch.tensor(losses.astype(float)))]
 
 
 def _same(one: np.ndarray, other: np.ndarray) -> bool:

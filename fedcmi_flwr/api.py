@@ -148,6 +148,8 @@ def _job(
         if (builds and is_built) or not callable(function):
             why = " that builds one, as each run needs its own"
             raise InputError(f"{name}: pass a function{why * builds}")
+        if is_built and name == "losses" and type(function).__module__.startswith("torch."):
+            raise InputError("losses: it is called as losses(model, batch), and gives a dict")
         reference = overrides[keys[name]] = f"python:{name}"
         with blaming(f"{name}: it cannot be sent to other processes"):
             code[reference] = pack_code(

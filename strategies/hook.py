@@ -64,6 +64,7 @@ def _table(run: StackedRun, records: NDArray[Any]) -> Table:
         ]
     )
     seat = np.repeat(np.arange(len(seats)), seats.sizes)
+    assert (np.bincount(seat, chosen) == seats.trained).all(), "`seats` and `selected` disagree"
     if run.study.train.alone:
         seat, chosen = seat[seats.takes_part[seat]], chosen[seats.takes_part[seat]]
     sizes, trained = seats.sizes[seat], seats.trained[seat]

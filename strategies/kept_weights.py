@@ -18,7 +18,7 @@ from fedcmi_flwr.wire.requests import Arrays
 def model_arrays(run: StackedRun, code: Mapping[str, Code]) -> Arrays:
     """Its personal tensors are the participants' mean, and each one's own lie beside them."""
     pool, layout = run.plan.pool, run.plan.layout
-    model = build_model(run.study, pool.schema, code, run.seats.draw)
+    model = build_model(run.study, pool.schema, code, run.setup.draw)
     tensors = layout.tensors(model, "shared") + layout.tensors(model, "personal")
     built = torch.cat([layout.read(model, kind) for kind in ("shared", "personal")])
     write(

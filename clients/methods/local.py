@@ -20,6 +20,7 @@ from fedcmi_flwr.study.keys import Study, TrainKeys
 @dataclass
 class Local:
     study: Study
+    seed: int  # with which the global generators began this task
     model: nn.Module  # in training mode, with the received weights
     objective: Objective
     make_optimizer: MakeOptimizer | None  # None for plain SGD

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -31,6 +31,7 @@ class OwnFunction:
     function: Callable[..., Any]
     options: Mapping[str, Any]
     names: Mapping[str, str]  # its own arguments, with those of OFFERED that they ask for
+    looked_up: set[str | None] = field(default_factory=set)  # in `config`; None stands for all
 
     @classmethod
     def of(cls, function: Callable[..., Any], options: Mapping[str, Any], key: str) -> Self:
@@ -51,14 +52,50 @@ class OwnFunction:
     def asks(self) -> tuple[str, ...]:
         return tuple(self.names.values())
 
+    @property
+    def reads(self) -> frozenset[str] | None:
+        """The keys of a strategy's config that have reached it so far, or None if all have."""
+        if None in self.looked_up:
+            return None
+        takes_rate = "lr" in self.asks or "optimizer" in self.asks
+        return frozenset({*filter(None, self.looked_up), *["lr"] * takes_rate})
+
     def __call__(self, local: Local) -> None:
-        offered = vars(local) | {"device": local.records.device, "config": dict(local.config)}
+        config = Config(local.config, lr=local.lr)
+        config.looked_up = self.looked_up
+        offered = vars(local) | {"device": local.records.device, "config": config}
         if "optimizer" in self.asks:
             make = local.make_optimizer or torch.optim.SGD
             offered["optimizer"] = make(list(local.parameters.values()), local.lr)
         asked = {name: offered[meant] for name, meant in self.names.items()}
         # Its options are copied, or a list among them could pass something to the next task.
         self.function(local.model, Loader(local), **asked, **copy.deepcopy(self.options))
+
+
+class Config(dict[str, Any]):
+    """A dict that notes what is asked of it, so that a key that nobody reads gets a warning."""
+
+    looked_up: set[str | None]
+
+    def __getitem__(self, key: str) -> Any:
+        self.looked_up.add(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: Any) -> bool:
+        self.looked_up.add(key)
+        return super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __iter__(self) -> Any:
+        self.looked_up.add(None)
+        return super().__iter__()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("keys", "values", "items", "copy", "pop", "setdefault"):
+            self.looked_up.add(None)
+        return super().__getattribute__(name)
 
 
 class Loader(DataLoader[Any]):

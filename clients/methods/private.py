@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad_and_value, vmap
 
 from fedcmi_flwr.clients.methods.local import Local, Method
-from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.helpers.generators import reseed, seeded
 from fedcmi_flwr.models.objective import Objective
 from fedcmi_flwr.models.records import Batch
 from fedcmi_flwr.models.snapshot import Snapshot
@@ -51,10 +51,14 @@ def dp_sgd(local: Local, find: Callable[..., Chunks]) -> None:
     privacy, size = local.study.privacy, len(local.records)
     chance, steps = local.study.train.poisson_batches(size)
     snapshot = Snapshot(local.model, but_not_values_of=local.model.parameters())
+    # Users' code may reseed the global generator, and every step would then add the same noise.
+    secret = torch.Generator(local.records.device).manual_seed(local.seed)
+    reseed(local.seed ^ 1 << 31, local.records.device)  # so that dropout is not that noise
 
     def backward(batch: Batch) -> Tensor:
         parameters = local.parameters.values()
-        sums = [torch.randn_like(own) * (privacy.noise * privacy.clip) for own in parameters]
+        sums = [torch.empty_like(own).normal_(generator=secret) for own in parameters]
+        sums = [noise.mul_(privacy.noise * privacy.clip) for noise in sums]
         loss = sums[0].new_zeros(())
         # A Poisson batch may be empty, and then the step is noise alone.
         for losses, gradients in find(local.model, local.objective, batch, snapshot):

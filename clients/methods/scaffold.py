@@ -4,12 +4,16 @@ import torch
 from torch import Tensor
 
 from fedcmi_flwr.clients.methods.local import Local
+from fedcmi_flwr.models.layout import matching
 from fedcmi_flwr.models.records import Batch
 
 
 def scaffold(local: Local) -> None:
     """`state` is the client's control variate, and `received` the server's: the mean of all."""
-    sums = {name: torch.zeros_like(own) for name, own in local.parameters.items()}
+    # Correcting a personal tensor would pull it towards the other clients' own.
+    personal = matching(local.model, local.study.model.personal)
+    shared = {name: own for name, own in local.parameters.items() if name not in personal}
+    sums = {name: torch.zeros_like(own) for name, own in shared.items()}
     shifts = {
         name: local.received.get(name, zero) - local.state.get(name, zero)
         for name, zero in sums.items()
@@ -20,7 +24,7 @@ def scaffold(local: Local) -> None:
         nonlocal steps
         steps += 1
         loss = local.backward(batch)
-        for name, own in local.parameters.items():
+        for name, own in shared.items():
             if own.grad is not None:
                 sums[name] += own.grad
             own.grad = shifts[name].clone() if own.grad is None else shifts[name] + own.grad

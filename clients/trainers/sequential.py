@@ -8,7 +8,7 @@ from fedcmi_flwr.clients.methods.own import OwnFunction
 from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.clients.recipe import Recipe
 from fedcmi_flwr.clients.sizing import Cache
-from fedcmi_flwr.clients.task import kept_by, local_of, seed_of, tensors
+from fedcmi_flwr.clients.task import kept_by, local_of, seed_of
 from fedcmi_flwr.clients.trainers.group import Group, Trained, Trainer
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.models.records import Records
@@ -53,8 +53,8 @@ class SequentialTrainer(Trainer):
     ) -> tuple[Tensor, Tensor | float, Arrays]:
         """A client's round: its new weights, its first loss, and what the server keeps for it."""
         own, layout = request.by_seat.get(seat, {}), self.model.layout
-        personal = tensors({k: own[k] for k in own.keys() & {"personal"}}, records.device).get(
-            "personal"
+        personal = (
+            torch.tensor(own["personal"], device=records.device) if "personal" in own else None
         )
         loss: Tensor | float = 0.0
         # The server needs this loss in round 1, and for a strategy. We cannot see a user's.

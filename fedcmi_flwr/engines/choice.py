@@ -19,11 +19,11 @@ def engine_of(options: Options, started: FlowerRun | None = None) -> "Engine":
     with quickly():  # these bring torch
         from fedcmi_flwr.engines.cluster import Cluster
         from fedcmi_flwr.engines.deployment import Deployment
-        from fedcmi_flwr.engines.local import Local
+        from fedcmi_flwr.engines.local import LocalEngine
         from fedcmi_flwr.engines.simulation import Simulation
 
     engines: dict[str, Engine] = {
-        "local": Local(),
+        "local": LocalEngine(),
         "simulation": Simulation(started),
         "cluster": Cluster(),
         "deployment": Deployment(),

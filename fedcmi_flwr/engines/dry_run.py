@@ -16,7 +16,7 @@ from flwr.app import Message, MessageType
 from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.engines.choice import engine_of
 from fedcmi_flwr.engines.flower_run import Resources
-from fedcmi_flwr.engines.local import Local, LocalGrid
+from fedcmi_flwr.engines.local import LocalEngine, LocalGrid
 from fedcmi_flwr.engines.plan import Plan, plan_simulation
 from fedcmi_flwr.engines.resuming import as_begun, merged, unfinished, with_ledger
 from fedcmi_flwr.engines.simulation import Simulation
@@ -70,7 +70,7 @@ class _TimedGrid(LocalGrid):
 
 def dry_run(job: Job, listener: Listener) -> str:
     options, engine, catalog = job.options, engine_of(job.options), Catalog()
-    if not isinstance(engine, Local):
+    if not isinstance(engine, LocalEngine):
         raise InputError("--dry-run times the work on this machine, which has no node's data")
     engine.check(job)
     plan = with_ledger(plan_simulation(job, catalog, listener))

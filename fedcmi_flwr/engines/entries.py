@@ -3,6 +3,10 @@
 import functools
 from collections.abc import Iterator
 
+import numpy as np
+import torch
+from torch.backends.cpu import get_cpu_capability
+
 from fedcmi_flwr.clients.trial import Trial
 from fedcmi_flwr.engines.accounting import account
 from fedcmi_flwr.errors import InputError
@@ -36,9 +40,14 @@ def entry(
 ) -> PointEntry:
     study, pool, schema = plan.study, plan.pool, plan.pool.schema
     trained = trial.losses[0] if study.model.losses else BY_TASK[schema.task].trained
-    has_labels = population and not study.model.losses
-    trivial = summaries.trivial_risks(population) if population and has_labels else {}
+    trivial = summaries.trivial_risks(population) if population and not study.model.losses else {}
     warnings = [*job.warnings[index], *pool.warnings, *trial.warnings, *_unasked(job, study, trial)]
+    mean, sd = plan.description["label_scaling"]
+    if study.model.losses and (mean, sd) != (0, 1):
+        warnings.append(
+            f"model.losses gets the label standardized, as (y - {mean:.6g}) / {sd:.6g}, so its "
+            "losses are not in the label's own units. Undo that in your function if they should be."
+        )
     facts = Facts(
         data_hash=pool.data_hash,
         losses=_declared(study, plan, trained),
@@ -60,9 +69,12 @@ def entry(
         missing=[list(counts) for counts in pool.missing],
         trainer=trial.choice.trainer,
         fingerprint=trial.fingerprint,
+        trial={_platform(): trial.outcome} if study.has_own_steps else {},
         warnings=warnings + [NEVER_ADAPTS] * (study.scored == "personal"),
     )
     identity = identity_of(study, job.code, pool.data_hash)
+    if (mean, sd) != (0, 1):  # the data's hash is of the standardized label
+        identity["label's scale"] = f"{sd:.6g} around {sd * round(mean / sd, 4) + 0:.6g}"
     settings = job.study_file.points[index].settings
     return PointEntry(settings, study.model_dump(), identity, plan.runs, facts, digest_of(identity))
 
@@ -86,6 +98,11 @@ def notes(point: PointEntry) -> Iterator[str]:
     yield from (f"Warning: {warning}" for warning in facts.warnings)
 
 
+def _platform() -> str:
+    """Elsewhere, the same code may draw other random numbers."""
+    return f"torch {torch.__version__}, numpy {np.__version__}, {get_cpu_capability()}"
+
+
 def _declared(study: Study, plan: PointPlan, trained: str) -> dict[str, list[float | None]]:
     declared = {trained: study.evaluate.loss_range, **study.evaluate.ranges}
     if unknown := declared.keys() - plan.ranges.keys():
@@ -93,7 +110,7 @@ def _declared(study: Study, plan: PointPlan, trained: str) -> dict[str, list[flo
             f"evaluate.ranges: there is no loss `{min(unknown)}`, only {', '.join(plan.ranges)}"
         )
     return {
-        name: [*(declared.get(name.removeprefix("shared.")) or own)]
+        name: [*(declared.get(name) or declared.get(name.removeprefix("shared.")) or own)]
         for name, own in plan.ranges.items()
     }
 
@@ -101,7 +118,7 @@ def _declared(study: Study, plan: PointPlan, trained: str) -> dict[str, list[flo
 def _unasked(job: Job, study: Study, trial: Trial) -> Iterator[str]:
     if trial.asks is None:
         return
-    asked = {*trial.asks, *["lr"] * ("config" in trial.asks)}
+    asked = {*trial.asks, *["lr"] * (trial.reads is None or "lr" in trial.reads)}
     arguments = _ARGUMENTS | ({"train.clip": ""} if KEYS["train.clip"].applies(study) else {})
     effect = "reaches at most the adaptation" if study.adapt else "is ignored"
     for key, argument in arguments.items():

@@ -2,10 +2,12 @@
 
 import shutil
 import tempfile
+import zipfile
 from pathlib import Path
 
 from fedcmi_flwr.engines.choice import launch
 from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.helpers.npz import read_npz
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.results.objects import describe
 from fedcmi_flwr.results.selection import select
@@ -17,8 +19,8 @@ def fit(job: Job, file: Path, point: int | None, listener: Listener) -> str:
     """Write the model, and say what it was trained on."""
     if file.is_dir() or not file.absolute().parent.is_dir():
         raise InputError(f"cannot write {file}: name a file in a folder that exists")
-    if file.exists() and any(Path(own.data.source) == file.absolute() for own in job.studies):
-        raise InputError(f"{file} is the study's data. Name another file for the model.")
+    if file.exists() and file.stat().st_size and not _is_model(file):
+        raise InputError(f"{file} exists, and is not a model that fedcmi wrote. Name another file.")
     with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder:
         launch(_on_everything(job, point, folder), listener)
         ledger = Ledger(folder)
@@ -29,7 +31,8 @@ def fit(job: Job, file: Path, point: int | None, listener: Listener) -> str:
         except OSError as error:
             raise RunError(f"cannot write {file}: {error.strerror}") from None
         run = ledger.run(0, 0)
-    name, losses = next(iter(run.losses.items()))
+    name = next(iter(run.losses))
+    losses = run.losses.get(f"shared.{name}", run.losses[name])  # the file has not adapted
     return (
         f"Wrote {file}, trained on {len(run.table.record):,} records of "
         f"{len(set(run.table.client)):,} clients. Its {name} on those is {losses[-1].mean():.4g}; "
@@ -37,9 +40,15 @@ def fit(job: Job, file: Path, point: int | None, listener: Listener) -> str:
     )
 
 
+def _is_model(file: Path) -> bool:
+    is_zip = zipfile.is_zipfile(file)
+    return is_zip and "description" in (names := read_npz(file, [])[1]) and "x" not in names
+
+
 def _on_everything(job: Job, point: int | None, out: str) -> Job:
     points = job.study_file.points
-    if not 0 <= (at := (0 if len(points) == 1 else -1) if point is None else point) < len(points):
+    at = 0 if point is None and len(points) == 1 else point
+    if at is None or not 0 <= at < len(points):
         choices = "".join(f"\n  {at}: {describe(own.settings)}" for at, own in enumerate(points))
         raise InputError(f"choose one of the study's points with --point:{choices}")
     study = points[at].study

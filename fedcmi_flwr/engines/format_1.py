@@ -22,7 +22,7 @@ LEAKED = (
 )
 
 
-def mended_facts(plan: Plan, ledger: Ledger, point: int) -> Facts:
+def mended_facts(plan: Plan, ledger: Ledger, point: int, takes_runs: bool) -> Facts:
     """The plan's facts, with what is wrong with the ledger's runs. Wrong gradients end a ledger."""
     old, facts = ledger.manifest.points[point].facts, plan.manifest.points[point].facts
     if LEAKED in old.warnings or (ledger.manifest.format < 2 and plan.trials[point].keeps_values):
@@ -31,7 +31,7 @@ def mended_facts(plan: Plan, ledger: Ledger, point: int) -> Facts:
         old.gradients == "unchecked" and _hooks_were_right(plan, point)
     ):
         return facts
-    if len(ledger.finished(point)) < plan.points[point].runs:
+    if takes_runs:
         raise InputError(
             f"{ledger.path} takes no more runs: an older fedcmi trained its private model on wrong "
             "gradients. Train the study again, with a new --out."

@@ -43,7 +43,7 @@ class LocalGrid(StandInGrid):
             raise RunError(f"a client failed: {error}") from error
 
 
-class Local:
+class LocalEngine:
     """Also what all simulations share: the launcher reads the data, and makes the plan."""
 
     def check(self, job: Job) -> None:

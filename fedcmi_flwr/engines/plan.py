@@ -1,5 +1,6 @@
 """A job's plan: everything that can be checked and written down before the first round."""
 
+import math
 import os
 import platform
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import numpy as np
 
 from fedcmi_flwr import __version__
 from fedcmi_flwr.clients.trial import Trial, trial_size, try_recipe
+from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.engines.entries import entry, notes
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.ledger import Manifest, PointEntry
@@ -23,7 +25,7 @@ from fedcmi_flwr.models.model_file import describe
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.sampling import summaries
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import Seats, sampler
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.stack import PointPlan, make_aggregator
@@ -126,21 +128,8 @@ def _plan_point(
         frozen, other = (exact_digest(layout.tensors(next(built), "frozen")) for _ in range(2))
         varies = frozen != other
 
-    # The memory that one run takes in a stack, which must be within the budget.
-    updates = len(first.seats) if trial.reduce == "each" else 1
-    size = 4 * layout.size("shared") * (COPIES + 4 * ((updates if population else len(seats)) - 1))
-    size += trial.seat_bytes * (int(seats.takes_part.sum()) + 4 * len(first.seats))
+    size = _run_bytes(study, schema, trial, seats, len(first.seats), on_nodes=population is None)
     size += 16 * layout.size("frozen") * varies  # a node then builds each draw's model
-    size += (64 + 8 * max(len(trial.losses), 2) * len(study.evaluated_rounds)) * int(
-        seats.sizes.sum()
-    )
-    size += (
-        4
-        * schema.outputs
-        * len(study.evaluated_rounds)
-        * int(seats.sizes.sum())
-        * study.evaluate.scores
-    )
     if size > job.options.memory * 2**30:
         raise InputError(
             f"--memory: one run needs about {size / 2**30:.3g} GiB, "
@@ -148,8 +137,11 @@ def _plan_point(
         )
 
     held = {model_key(study, schema): 4 * layout.size("frozen")} if layout.names("frozen") else {}
-    held |= {pool.data_hash: population.dataset.x.nbytes} if population else {}
-    is_ours = not study.model.losses
+    if population:  # its records as read and as tensors, their rows by client, and the names
+        x = population.dataset.x
+        held[pool.data_hash] = 2 * x.nbytes + 32 * len(x) + 300 * len(pool.names)
+    # Nothing is known of an own loss, which may well be negative.
+    task = None if study.model.losses else losses.BY_TASK[schema.task]
     point = PointPlan(
         study=study,
         pool=pool,
@@ -163,13 +155,24 @@ def _plan_point(
         ),
         frozen=frozen,
         ranges=_ranges(study, trial.losses),
-        guessing=losses.BY_TASK[schema.task].guessing(schema.outputs) if is_ours else 0.0,
-        reads=_reads(trial.asks),
+        guessing=task.guessing(schema.outputs) if task else -math.inf,
+        reads=trial.reads,
         description=describe(study, schema, population.dataset if population else None),
         run_bytes=size,
         held=held,
     )
     return point, trial, entry(job, index, point, trial, population)
+
+
+def _run_bytes(
+    study: Study, schema: Schema, trial: Trial, seats: Seats, training: int, *, on_nodes: bool
+) -> int:
+    """The memory that one run takes in a stack, when so many of its seats train in a round."""
+    updates = len(seats) if on_nodes else training if trial.reduce == "each" else 1
+    weights = 4 * trial.layout.size("shared") * (COPIES + 4 * (updates - 1))
+    kept = trial.seat_bytes * (int(seats.takes_part.sum()) + 4 * training)
+    evaluation = 8 * max(len(trial.losses), 2) + 4 * schema.outputs * study.evaluate.scores
+    return weights + kept + (64 + evaluation * len(study.evaluated_rounds)) * int(seats.sizes.sum())
 
 
 def _trial_records(
@@ -195,9 +198,3 @@ def _ranges(study: Study, names: list[str]) -> Mapping[str, list[float | None]]:
     if taken := [name for name in names if name.startswith("shared.")]:
         raise InputError(f"model.losses: names like `{taken[0]}` are kept for the shared model's")
     return ranges | twins
-
-
-def _reads(asks: tuple[str, ...] | None) -> frozenset[str] | None:
-    if asks is None:
-        return frozenset({"lr", "proximal-mu"})
-    return None if "config" in asks else frozenset(asks) & {"lr"}

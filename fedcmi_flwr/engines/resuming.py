@@ -11,7 +11,7 @@ from fedcmi_flwr.engines import format_1
 from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger, LedgerWriter, Manifest
-from fedcmi_flwr.models.fingerprint import agree
+from fedcmi_flwr.models.fingerprint import LOOSE, agree
 from fedcmi_flwr.strategies.stack import RunId
 from fedcmi_flwr.study import identity
 from fedcmi_flwr.study.keys import is_reference
@@ -65,7 +65,8 @@ def merged(plan: Plan, ledger: Ledger) -> Manifest:
     points = []
     for at, (old, new) in enumerate(zip(stored.points, wanted.points, strict=True)):
         facts = replace(
-            format_1.mended_facts(plan, ledger, at),
+            format_1.mended_facts(plan, ledger, at, _takes_runs(plan, ledger, at)),
+            trial=old.facts.trial | new.facts.trial,
             later=old.facts.later,
             trainer=_trainer(plan, ledger, at),
         )
@@ -95,12 +96,21 @@ def _trainer(plan: Plan, ledger: Ledger, point: int) -> str:
     in_format_1 = "batched" if is_plain else "sequential"
     name = ledger.manifest.points[point].facts.trainer or in_format_1
     why = plan.trials[point].choice.reasons.get(name, "this fedcmi has no such trainer")
-    if why and len(ledger.finished(point)) < plan.manifest.points[point].runs:
+    if why and _takes_runs(plan, ledger, point):
         raise InputError(
             f"{ledger.path} began with the {name} trainer, which now declines: {why}. "
             "Choose a new --out."
         )
     return name
+
+
+def _takes_runs(plan: Plan, ledger: Ledger, point: int) -> bool:
+    """Like `unfinished`, but it opens no run: damaged ones have not yet been removed."""
+    own, finished = plan.points[point], ledger.finished(point)
+    wanted = filter(own.study.evaluate.keeps_weights, finished)
+    return len(finished) < own.runs or not all(
+        ledger.model_file(point, r).is_file() for r in wanted
+    )
 
 
 def _difference(stored: Manifest, wanted: Manifest) -> str | None:
@@ -112,6 +122,9 @@ def _difference(stored: Manifest, wanted: Manifest) -> str | None:
             return found
         if not agree(old.facts.fingerprint, new.facts.fingerprint):
             return "its untrained model is another, as after a change in a library or a checkpoint"
+        trials = ((old.facts.trial.get(where, []), own) for where, own in new.facts.trial.items())
+        if not all(agree(then, now, LOOSE) for then, now in trials):
+            return "your functions trained otherwise, as after a change in a file that they read"
         if list(old.facts.losses) != list(new.facts.losses):
             return f"its losses are {', '.join(old.facts.losses)}"
     return None

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from fedcmi_flwr.clients.devices import gpus_for
 from fedcmi_flwr.engines.flower_run import MOST_NODES, FlowerRun, Resources
-from fedcmi_flwr.engines.local import Local
+from fedcmi_flwr.engines.local import LocalEngine
 from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.engines.superlink import START_SECONDS, wait_for_nodes
 from fedcmi_flwr.errors import NodeLostError, RunError
@@ -29,7 +29,7 @@ RESTARTS = 3
 LITTLE_WORK, WORK_OF_A_STEP = 5 * 10**9, 2 * 10**6
 
 
-class Simulation(Local):
+class Simulation(LocalEngine):
     def __init__(self, started: FlowerRun | None = None) -> None:
         self._started = started
 

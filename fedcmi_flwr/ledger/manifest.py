@@ -58,6 +58,8 @@ class Facts:
     missing: list[list[Any]] = field(default_factory=list)  # [column, client, values it lacks]
     trainer: str = ""
     fingerprint: list[float] = field(default_factory=list)  # of the untrained model
+    # By platform, a fingerprint of what users' own functions did in a trial task.
+    trial: dict[str, list[float]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     later: dict[str, Any] = field(default_factory=dict)  # facts of a later release, kept as read
 

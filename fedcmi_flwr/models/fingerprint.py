@@ -18,6 +18,7 @@ from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.models.snapshot import Snapshot
 
 TOLERANCE = 1e-3
+LOOSE = 1e-2  # after training, which magnifies rounding
 
 
 @torch.no_grad()
@@ -31,19 +32,20 @@ def fingerprint(model: nn.Module, schema: Schema) -> list[float]:
         batch = Records.made_up(schema, 4).take(np.arange(4))
         outputs = sample([TaskLosses(schema, "").outputs(model.eval(), batch)], 256)
     snapshot.restore()
-    found = []
-    for values in parameters, outputs:
-        values = values.double().nan_to_num(0, 0, 0)
-        found += [values @ torch.arange(len(values)).double().cos(), values.norm()]
-    return [float(number) for number in found]
+    return summary(parameters) + summary(outputs)
 
 
-def agree(one: Sequence[float], other: Sequence[float]) -> bool:
+def summary(values: Tensor) -> list[float]:
+    values = values.cpu().double().nan_to_num(0, 0, 0)
+    return [float(values @ torch.arange(len(values)).double().cos()), float(values.norm())]
+
+
+def agree(one: Sequence[float], other: Sequence[float], tolerance: float = TOLERANCE) -> bool:
     """Whether they are one model's, or either is unknown."""
     if not one or not other:
         return True
     norms = np.repeat(np.maximum(one[1::2], other[1::2]), 2)
-    return bool((np.abs(np.subtract(one, other)) <= TOLERANCE * norms).all())
+    return bool((np.abs(np.subtract(one, other)) <= tolerance * norms).all())
 
 
 def sample(tensors: Iterable[Tensor], each: int) -> Tensor:

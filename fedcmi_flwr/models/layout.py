@@ -39,10 +39,12 @@ class Layout:
         if not trainable:
             raise InputError("model.name: the model has no trainable parameters")
 
+        own_names = matching(model, personal)
+
         def kind(name: str) -> Kind:
             if name in parameters and name not in trainable and name not in moving:
                 return "frozen"
-            if any(fnmatchcase(name, pattern) for pattern in personal):
+            if name in own_names:
                 return "personal"
             return "shared" if name in saved or name in parameters else "scratch"
 
@@ -50,7 +52,7 @@ class Layout:
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         layout = cls({name: kind(name) for name in tensors}, shapes, tuple(trainable))
         for pattern in personal:
-            if not any(fnmatchcase(name, pattern) for name in layout.names("personal")):
+            if matching(model, [pattern]).isdisjoint(layout.names("personal")):
                 raise InputError(
                     f"model.personal: {pattern!r} matches no tensor that training changes. Those "
                     f"are {', '.join(layout.names('shared', 'personal')[:40])}."
@@ -81,6 +83,17 @@ class Layout:
     def read(self, model: nn.Module, kind: Kind = "shared") -> Tensor:
         parts = [tensor.reshape(-1).float() for tensor in self.tensors(model, kind)]
         return torch.cat(parts) if parts else next(model.parameters()).new_zeros(0).float()
+
+
+def matching(model: nn.Module, patterns: Collection[str]) -> set[str]:
+    """The first name of each tensor of which any name matches. A tied one has several."""
+    first, found = dict[int, str](), set()
+    for named in (model.named_parameters, model.named_buffers) if patterns else ():
+        for name, tensor in named(remove_duplicate=False):
+            first.setdefault(id(tensor), name)
+            if any(fnmatchcase(name, pattern) for pattern in patterns):
+                found.add(first[id(tensor)])
+    return found
 
 
 @torch.no_grad()

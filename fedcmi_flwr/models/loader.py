@@ -65,7 +65,8 @@ def _arguments(
     # `Net(width=64, depth=2)` does not mean its first number for a record's shape.
     if first and first.name not in (*_COUNTS, "vocabulary"):
         named = {name: asked[name] for name in asked.keys() & {"vocabulary"}} | options
-        if first.default is first.empty or isinstance(first.default, tuple | list | None):
+        is_shape = "shape" in first.name or isinstance(first.default, tuple | list | None)
+        if is_shape or first.default is first.empty:
             with suppress(TypeError):
                 signature.bind(*sizes, **named)
                 return sizes, named

@@ -18,6 +18,7 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.nesting import prefixed, under
 from fedcmi_flwr.helpers.npz import read_npz
 from fedcmi_flwr.models import builtin, losses
+from fedcmi_flwr.models.fingerprint import LOOSE, agree, fingerprint
 from fedcmi_flwr.models.objective import TaskLosses
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.models.rows import table_inputs
@@ -53,12 +54,15 @@ def describe(study: Study, schema: Schema, dataset: Dataset | None) -> dict[str,
 
 
 def to_arrays(model: nn.Module, description: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
-    tensors = {k: t for k, t in model.state_dict().items() if isinstance(t, torch.Tensor)}
+    saved = {k: t for k, t in model.state_dict().items() if isinstance(t, torch.Tensor)}
+    # A buffer outside the state_dict may be random, from a seed that the user cannot repeat.
+    scratch = {name: own for name, own in model.named_buffers() if name not in saved}
     arrays = {
-        k: (t.float() if t.dtype == torch.bfloat16 else t).cpu().numpy().copy()
-        for k, t in tensors.items()
+        k: (t.float() if t.dtype == torch.bfloat16 else t).detach().cpu().numpy().copy()
+        for k, t in (prefixed("weights.", saved) | prefixed("scratch.", scratch)).items()
     }
-    return {"description": np.array(json.dumps(description)), **prefixed("weights.", arrays)}
+    whole = {**description, "fingerprint": fingerprint(model, _schema(description))}
+    return {"description": np.array(json.dumps(whole)), **arrays}
 
 
 @dataclass(frozen=True)
@@ -125,12 +129,24 @@ def load_model(
     if client is not None and not own:
         raise InputError(f"{file} has no personal tensors of a client {client!r}")
     try:
-        module.load_state_dict(
-            {k: torch.tensor(a) for k, a in (under("weights.", arrays) | own).items()}
-        )
-    except RuntimeError as error:
+        module.load_state_dict(_tensors(under("weights.", arrays)))
+        for name, values in _tensors(under("scratch.", arrays)).items():
+            module.get_buffer(name).copy_(values)
+    except (RuntimeError, AttributeError) as error:
         raise InputError(f"{file} does not fit that model: {error}") from None
+    then, now = description["fingerprint"][2:], fingerprint(module, _schema(description))[2:]
+    if any(then) and any(now) and not agree(then, now, LOOSE):
+        raise InputError(
+            f"with the weights of {file}, that model gives other outputs than the trained one did. "
+            "Build it with the same code and options, and register its random tensors as buffers."
+        )
+    # Afterwards, or a layer with two names would get the mean back under its second.
+    module.load_state_dict(_tensors(own), strict=False)
     return TrainedModel(module.eval(), description)
+
+
+def _tensors(arrays: Mapping[str, NDArray[Any]]) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(array) for name, array in arrays.items()}
 
 
 def _schema(description: Mapping[str, Any]) -> Schema:

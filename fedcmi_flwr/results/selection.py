@@ -213,8 +213,13 @@ def _read(ledger: Ledger, point: int, index: int, needed: set[str]) -> Run:
     def stored(name: str) -> NDArray[Any]:
         return (run if name in run.losses else ledger.run(point, index, loss=name)).losses[name]
 
+    # Adapting can hide that the shared model diverged.
+    twins = [f"shared.{trained_on}"] * any(name.startswith("shared.") for name in needed)
     if run.untrained and not run.diverged:
-        final = stored(trained_on)[-1, run.table.role == Role.TRAIN].mean(dtype=np.float64)
+        final = max(
+            stored(name)[-1, run.table.role == Role.TRAIN].mean(dtype=np.float64)
+            for name in (trained_on, *twins)
+        )
         # As a rise, since an own loss may be negative.
         allowed = (entry.study["train"]["diverged_above"] - 1) * abs(run.untrained)
         if final - run.untrained > allowed:

@@ -89,7 +89,8 @@ def divergence(analysis: Analysis) -> str:
     if not failed:
         return ""
     lines = (f"At {point.label}: {point.notes[0].text}" for point in failed)  # its gravest note
-    return "\n".join([f"training diverged. The other runs are in {analysis.ledger}.", *lines])
+    others = f" The other runs are in {analysis.ledger}." * any(p.runs for p in analysis.points)
+    return "\n".join([f"training diverged.{others}", *lines])
 
 
 def export(

@@ -41,8 +41,14 @@ class Seats:
 class Sampler(ABC):
     """A design: who takes part in each run, with which records.
 
+    Name a new one in SAMPLERS, in `design.kind`, and if it is one, in `design.is_supersample`.
+
     Example:
-        class Halves(Split):  # then name it in SAMPLERS, and in `design.kind`
+        class Halves(Split):
+            def seats(self, pool, run):
+                seats = super().seats(pool, run)
+                return replace(seats, trained=seats.sizes // 2)  # as many as `selected` gives
+
             def selected(self, run, seat, size):
                 return self._rng(Purpose.U, run, seat).permutation(size) < size // 2
     """

@@ -18,7 +18,8 @@ def digest(population: Population) -> str:
     """Changes with any file that decides a draw's records."""
     keys = population.study.population
     is_file = keys.partition == "semantic" and is_embedding_file(keys.embedding)
-    return population.dataset.hash + (file_digest(keys.embedding) if is_file else "")
+    data = f"{population.dataset.hash} {population.dataset.label_scale:.6g}"
+    return data + (file_digest(keys.embedding) if is_file else "")
 
 
 def preview(population: Population) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.study.data_keys import SOURCES_WITHOUT_CLIENTS, DataKeys
@@ -102,6 +102,12 @@ class ModelKeys(Section):
     losses: Annotated[str | None, Key("code")] = None
     personal: list[str] = []
 
+    @model_validator(mode="after")
+    def _names_a_function(self) -> Self:
+        if self.losses is not None and not is_reference(self.losses):
+            raise ValueError("model.losses is a function of yours, as file.py:function")
+        return self
+
 
 class OptimizerKeys(Section):
     name: Annotated[str, Key("code")] = "SGD"
@@ -111,6 +117,11 @@ class OptimizerKeys(Section):
 class MethodKeys(Section):
     name: Annotated[str, Key("code")] = "sgd"
     options: dict[str, JsonValue] = {}
+
+    @field_validator("name")
+    @classmethod
+    def _in_any_case(cls, name: str) -> str:
+        return name if is_reference(name) else name.lower()
 
 
 class StrategyKeys(Section):
@@ -255,6 +266,12 @@ class Study(Section):
         if self.evaluate.adapt is not None:
             return self.evaluate.adapt
         return self.train.epochs if self.model.personal else 0
+
+    @property
+    def has_own_steps(self) -> bool:
+        """Whether users' functions take part in a task, beyond the model."""
+        names = self.model.losses, self.optimizer.name, self.method.name, self.adapt
+        return any(map(is_reference, names))
 
     @property
     def autocasts(self) -> bool:
