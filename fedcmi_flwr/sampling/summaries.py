@@ -18,7 +18,10 @@ def digest(population: Population) -> str:
     """Changes with any file that decides a draw's records."""
     keys = population.study.population
     is_file = keys.partition == "semantic" and is_embedding_file(keys.embedding)
-    data = f"{population.dataset.hash} {population.dataset.label_scale:.6g}"
+    data, scale = population.dataset.hash, population.dataset.label_scale
+    # The hash is of the standardized label. Real nodes fit no scale, and send the hash alone.
+    if scale != 1 and not population.study.data.scaling:
+        data += f" {scale:.6g}"
     return data + (file_digest(keys.embedding) if is_file else "")
 
 

@@ -95,14 +95,17 @@ def test_an_installed_quickstart_matches_the_local_engine_and_stays_on_loopback(
     [["launcher", "ServerApp"], pytest.param(["everything", "Ctrl-C"], marks=pytest.mark.slow)],
 )
 def test_a_killed_study_resumes_to_the_same_losses_and_leaves_no_process(victims):
-    keys = {"train.rounds": 150, "train.batch_size": 3}
+    keys = {"train.rounds": 600, "train.batch_size": 3}
     arguments = ["run", write_study(keys), "--out", "ledger", "--checkpoint-every", "0"]
     for victim in victims:
         command = Command(*arguments).wait_for("Training")
         processes = command.processes()
         if victim == "launcher":
+            (server, *_) = named(processes, "flwr-simulation")
+            server.suspend()  # or it might finish first
             with pytest.raises(fedcmi_flwr.InputError, match="another fedcmi"):
                 train(keys)
+            server.resume()
             command.process.kill()
         elif victim == "Ctrl-C":
             command.process.send_signal(signal.SIGINT)
