@@ -1,4 +1,4 @@
-"""Whether there is a GPU that works, and the settings under which it gives a CPU's results."""
+"""Whether there is a GPU that works, and the settings under which torch uses it and the cores."""
 
 import functools
 import warnings
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.machine import usable_cores
 from fedcmi_flwr.study.job import Options
 
 # Of a GPU's share, what is left after the data, the allocator's slack and cuDNN's work space.
@@ -52,6 +53,17 @@ def claim_gpu(fraction: float) -> int:
     if fraction < 1:
         torch.cuda.set_per_process_memory_fraction(fraction)
     return int(torch.cuda.get_device_properties(0).total_memory * fraction * GPU_HEADROOM)
+
+
+@contextmanager
+def within_cores() -> Iterator[None]:
+    """torch starts a thread for each of the host's cores, whatever a container's quota is."""
+    threads = torch.get_num_threads()
+    with ExitStack() as undo:
+        if threads > 1 and threads > (cores := usable_cores()):
+            torch.set_num_threads(cores)
+            undo.callback(torch.set_num_threads, threads)
+        yield
 
 
 @contextmanager
