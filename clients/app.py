@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -15,6 +14,7 @@ from flwr.clientapp import ClientApp
 from fedcmi_flwr.data.sources import client_name
 from fedcmi_flwr.errors import InputError, RunError, blaming
 from fedcmi_flwr.helpers.imports import quickly
+from fedcmi_flwr.helpers.machine import usable_cores
 from fedcmi_flwr.sampling.catalog import Catalog, NodeCatalog
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire import job_delivery
@@ -80,4 +80,4 @@ def _simulated_node(ticket: bytes) -> "Node":
     given = sys.modules["ray"].get_runtime_context().get_assigned_resources()
     here = None if job.options.ray_address else job.options.nodes
     job = job.with_options(gpus_per_client=given.get("GPU"))
-    return Node(job, Catalog(), processes=here or os.cpu_count() or 1)
+    return Node(job, Catalog(), processes=here or usable_cores())

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from fedcmi_flwr.clients.devices import claim_gpu, exact_convolutions, gpus_for
+from fedcmi_flwr.clients.devices import claim_gpu, exact_convolutions, gpus_for, within_cores
 from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.clients.scoring import SeatRows
 from fedcmi_flwr.clients.sizing import Cache
@@ -40,6 +40,7 @@ class Node:
         self._records: dict[str, Records] = {}  # by the data's hash
         self._seats: dict[tuple[int, int, int], SeatRows] = {}  # by point, run and seat
 
+    @within_cores()
     @exact_convolutions()
     def reply(self, requests: list[Request], *, training: bool) -> list[Reply]:
         alike = defaultdict(list)

@@ -21,6 +21,7 @@ from fedcmi_flwr.engines.plan import Plan, plan_simulation
 from fedcmi_flwr.engines.resuming import as_begun, merged, unfinished, with_ledger
 from fedcmi_flwr.engines.simulation import Simulation
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.machine import usable_cores
 from fedcmi_flwr.ledger import Ledger, Run
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.hook import LossHook
@@ -85,7 +86,7 @@ def dry_run(job: Job, listener: Listener) -> str:
     shares = (
         Simulation().resources(options)
         if on_flower
-        else Resources(1, torch.get_num_threads(), 0, 0)
+        else Resources(1, min(torch.get_num_threads(), usable_cores()), 0, 0)
     )
     torch.set_num_threads(shares.cpus_each)
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 from fedcmi_flwr.engines.processes import Log, ProcessGroup
 from fedcmi_flwr.engines.submit import Submission
 from fedcmi_flwr.engines.superlink import private_environment, start_link
+from fedcmi_flwr.helpers.machine import usable_cores
 from fedcmi_flwr.study.job import Options
 from fedcmi_flwr.wire.events import Listener
 
@@ -29,8 +30,7 @@ class Resources:
 
     @classmethod
     def of_cores(cls, options: Options) -> Self:
-        has_affinity = hasattr(os, "sched_getaffinity")
-        cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+        cores = usable_cores()
         nodes = options.nodes or cores // math.ceil(cores / MOST_NODES)
         return cls(nodes, max(1, cores // nodes), 0.0, 0)
 

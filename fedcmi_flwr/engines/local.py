@@ -7,7 +7,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedcmi_flwr.clients.app import make_app
-from fedcmi_flwr.clients.devices import gpus_for, no_gpu
+from fedcmi_flwr.clients.devices import gpus_for, no_gpu, within_cores
 from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.engines.engine import Outcome, serve
 from fedcmi_flwr.engines.plan import Plan, plan_simulation
@@ -51,6 +51,7 @@ class LocalEngine:
         if job.options.gpus_per_client and not gpus.count:
             raise InputError(f"--gpus-per-client: {no_gpu(gpus)}. Leave it out to use the CPU.")
 
+    @within_cores()
     def launch(self, job: Job, listener: Listener) -> Outcome:
         if not job.options.ray_address and (gpus := gpus_for(job.options)).fault:
             listener(Event("note", f"Training on the CPU: {no_gpu(gpus)}"))
