@@ -1,5 +1,6 @@
 """Each record as a short vector, near those of records that resemble it."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -103,22 +104,41 @@ def _network_features(dataset: Dataset, name: str) -> NDArray[np.float32]:
         )
     network = _pretrained(name)
     config = network.pretrained_cfg
-    side = config["input_size"][-1]
-    if not config.get("fixed_input_size"):
-        side = min(side, max(SMALLEST_SIDE, *dataset.image_shape[1:]))
+    size = _picture_size(network, name, max(SMALLEST_SIDE, *dataset.image_shape[1:]))
     mean, sd = (torch.tensor(config[key]).view(-1, 1, 1) for key in ("mean", "std"))
     # The network expects [0, 1], and float images may have been normalized already.
     low, high = _floats(np.array([dataset.x.min(), dataset.x.max()]))
     low, high = min(float(low), 0.0), max(float(high), 1.0)
-    batch = max(1, BATCH_PIXELS // side**2)
+    batch = max(1, BATCH_PIXELS // math.prod(size))
     features = []
     with torch.inference_mode():
         for start in range(0, len(dataset.x), batch):
             pixels = torch.from_numpy(_floats(dataset.x[start : start + batch]))
             images = (pixels.reshape(-1, *dataset.image_shape) - low) / (high - low)
-            images = torch.nn.functional.interpolate(images, side, mode="bilinear", antialias=True)
+            images = torch.nn.functional.interpolate(images, size, mode="bilinear", antialias=True)
             features.append(network((images - mean) / sd).numpy())  # grey broadcasts to RGB
     return np.concatenate(features)
+
+
+def _picture_size(network: Any, name: str, side: int) -> tuple[int, ...]:
+    """A small square if the network takes one, which many do not say, and else its own size."""
+    import torch
+
+    config = network.pretrained_cfg
+    own = tuple(config["input_size"][-2:])
+    small = [] if config.get("fixed_input_size") or side >= own[-1] else [(side, side)]
+    for size in (*small, own):
+        try:
+            with torch.inference_mode():
+                if network(torch.zeros(1, 3, *size)).isfinite().all():
+                    return size
+            problem = "its features are not finite"
+        except (AssertionError, RuntimeError, ValueError) as error:
+            problem = str(error)
+    raise InputError(
+        f"population.embedding: {name} fails on an RGB picture of {own[0]} x {own[1]} pixels "
+        f"({problem}). Choose another network, or give your own .npy file."
+    )
 
 
 def _pretrained(name: str) -> Any:
