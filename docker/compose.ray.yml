@@ -5,6 +5,8 @@ x-host: &host
   build: { context: .., dockerfile: docker/Dockerfile, args: { TORCH: "${TORCH:-cpu}" } }
   init: true
   shm_size: 2gb
+  # Ray asks for 30% of the memory, and uses the disk instead if that is more than shm_size.
+  environment: { RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES: "2000000000" }
   healthcheck:
     test: [CMD, test, -S, /tmp/ray/session_latest/sockets/raylet]
     interval: 5s
@@ -28,7 +30,7 @@ services:
     command:
       - sh
       - -c
-      - ray start --address=head:6379 --num-cpus=0 && exec fedcmi run "$$0" --ray-address head:6379 --out /ledgers/study
+      - ray start --address=head:6379 --num-cpus=0 && exec fedcmi run "$$0" --ray-address head:6379
       - ${STUDY:-quickstart}
     volumes: [ledgers:/ledgers]
     depends_on:

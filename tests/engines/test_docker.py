@@ -31,6 +31,14 @@ def test_ports_stay_on_loopback_and_ledgers_on_a_volume(name):
     assert any("ledgers:/ledgers" in service.get("volumes", []) for service in own)
 
 
+@pytest.mark.parametrize("name", ["simulation", "ray"])
+def test_rays_store_fits_the_shared_memory_and_each_study_gets_its_own_ledger(name):
+    for service in services(name).values():
+        store = int(service["environment"]["RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES"])
+        assert 0.9 < store / (int(service["shm_size"].removesuffix("gb")) * 2**30) < 1
+        assert "--out" not in " ".join(service["command"])
+
+
 @pytest.fixture
 def up():
     """Starts a service's command, with this machine's places for the container's."""
@@ -52,8 +60,11 @@ def up():
         def start(file, service, *more):
             log = Log(Path(f"{service}.log").absolute())
             log.path.touch()
-            command = [*map(local, services(file)[service]["command"]), *more]
-            return group.start(command, env | {"FLWR_HOME": f"{group.scratch}/{service}"}, log)
+            described = services(file)[service]
+            command = [*map(local, described["command"]), *more]
+            own = {"FLWR_HOME": f"{group.scratch}/{service}", **described.get("environment", {})}
+            # This folder stands for the image's WORKDIR, the root.
+            return group.start(["env", "-C", str(Path.cwd()), *command], env | own, log)
 
         yield start
 
