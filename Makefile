@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+LOWEST ?= .venv-lowest
 
-.PHONY: setup demo test test-all lint bench gpu-check growth calibrate faults
+.PHONY: setup demo test test-all test-lowest lint bench gpu-check growth calibrate faults
 
 setup: $(READY)
 
@@ -19,6 +20,13 @@ test: $(READY)
 
 test-all: $(READY)
 	.ci/offline $(BIN)/pytest
+
+# Each dependency at the lowest version that pyproject.toml allows. uv comes with Flower.
+test-lowest: $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct -e ".[privacy,pretrained,text]"
+	$(BIN)/uv pip install --python $(LOWEST) pip -e ".[dev]"
+	.ci/offline $(LOWEST)/bin/pytest -m "not slow" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check
