@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from rich.console import Console
 
 from fedcmi_flwr.errors import InputError, RunError, blaming
+from fedcmi_flwr.helpers.streams import safe_streams
+from fedcmi_flwr.helpers.text import printable
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.report.progress import progress_bar
 from fedcmi_flwr.study.code import pack_code
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from fedcmi_flwr.results import Analysis
 
 
+@safe_streams()
 def run(
     study: str | Path | Mapping[str, Any] = "quickstart",
     *,
@@ -92,6 +95,7 @@ def run(
     raise RunError(f"the study has finished out of reach.\n{outcome.table}\n{_advice(outcome)}")
 
 
+@safe_streams()
 def fit(
     study: str | Path | Mapping[str, Any],
     file: str | Path,
@@ -116,7 +120,7 @@ def fit(
     )
     with _job(study, set, data, functions, None, options) as job, progress_bar(console) as listener:
         summary = fitting.fit(job, Path(file), point, listener)
-    console.out(summary, highlight=False)
+    _say(console, summary)
     return Path(file)
 
 
@@ -174,7 +178,7 @@ def finish(
 
     analysis = None if outcome.host else analyze(outcome.path)
     if analysis is None:
-        console.out(outcome.table, _advice(outcome), sep="\n", highlight=False)
+        _say(console, f"{outcome.table}\n{_advice(outcome)}")
     elif table:
         show(analysis, console)
     else:
@@ -182,14 +186,18 @@ def finish(
 
         for note in notes(analysis):
             if note.warning:
-                console.out(f"Warning: {note.text}", highlight=False)
+                _say(console, f"Warning: {note.text}")
     if analysis and report:
         from fedcmi_flwr.report.files import write_report
 
-        console.out(f"Report: {write_report(analysis)}", highlight=False)
+        _say(console, f"Report: {write_report(analysis)}")
     if problem := divergence(analysis) if analysis else outcome.divergence:
         raise RunError(problem)
     return analysis
+
+
+def _say(console: Console, text: str) -> None:
+    console.out(printable(text), highlight=False)
 
 
 def _advice(outcome: "Outcome") -> str:

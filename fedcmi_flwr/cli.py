@@ -6,38 +6,50 @@ Imports are inside each command, so that it loads only what it needs.
 import argparse
 import atexit
 import gc
-import os
 import sys
 from collections.abc import Callable, Sequence
 from json import dumps
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import fedcmi_flwr
 from fedcmi_flwr import __version__
 from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.helpers.streams import safe_streams
+from fedcmi_flwr.helpers.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(_parser().parse_args(argv))
-    verb = arguments.pop("verb")
+    verb = None
     atexit.register(gc.freeze)  # collecting torch's objects on the way out takes a second
     try:
-        globals()[f"_{verb}"](**arguments)
+        with safe_streams():
+            arguments = vars(_parser().parse_args(argv))
+            verb = arguments.pop("verb")
+            globals()[f"_{verb}"](**arguments)
     except (InputError, RunError) as error:
-        print(f"fedcmi: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        return _fail(error, 2 if isinstance(error, InputError) else 1)
+    except MemoryError as error:
+        return _fail(f"out of memory. {error}".strip(), 1)
     except KeyboardInterrupt:
         resumes = " The same command resumes." if verb == "run" else ""
-        print(f"fedcmi: stopped.{resumes}", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # whoever read the output, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _fail(f"stopped.{resumes}", 130)
     return 0
 
 
+def _fail(why: object, status: int) -> int:
+    with safe_streams():
+        print(f"fedcmi: {printable(why)}", file=sys.stderr)
+    return status
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="fedcmi",
         description="How well a federated model generalizes, to new data and to new clients.",
     )
@@ -180,7 +192,7 @@ def _launch(
     with progress_bar(Console(stderr=True)) as listener:
         outcome = work(job, listener)
     if isinstance(outcome, str):  # of a dry run
-        print(outcome)
+        print(printable(outcome))
     else:
         finish(outcome, Console())
 
@@ -201,7 +213,8 @@ def _report(ledger: str, data: bool, loss: str | None) -> None:
     from fedcmi_flwr.api import images_of
     from fedcmi_flwr.report import write
 
-    print(f"Report: {write(ledger, images=images_of(Path(ledger)) if data else None, loss=loss)}")
+    page = write(ledger, images=images_of(Path(ledger)) if data else None, loss=loss)
+    print(f"Report: {printable(page)}")
 
 
 def _forecast(ledger: str, json: bool) -> None:
@@ -214,14 +227,14 @@ def _forecast(ledger: str, json: bool) -> None:
 
 def _export(ledger: str, file: str, **choices: Any) -> None:
     fedcmi_flwr.export(ledger, file, **choices)
-    print(f"Wrote {file}")
+    print(f"Wrote {printable(file)}")
 
 
 def _exact(file: str, json: bool) -> None:
     _print(
         fedcmi_flwr.exact(file),
         json,
-        lambda own: print(own.to_frame().to_string(float_format="{:.4f}".format)),
+        lambda own: print(printable(own.to_frame().to_string(float_format="{:.4f}".format))),
     )
 
 

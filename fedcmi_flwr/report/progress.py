@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from fedcmi_flwr.helpers.text import printable
 from fedcmi_flwr.wire.events import Event, Listener
 
 
@@ -31,18 +32,19 @@ def progress_bar(console: Console) -> Iterator[Listener]:
     tenths: set[int] = set()
 
     def listen(event: Event) -> None:
+        text = printable(event.text)
         if event.kind == "note":
-            console.print(event.text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
         elif event.kind == "status":
-            bar.update(task, description=event.text)
+            bar.update(task, description=text)
         elif event.kind == "progress":
             if not tenths:  # neither start-up nor what an earlier run did says how fast this one is
                 bar.reset(task, total=1, completed=event.value)  # type: ignore[arg-type]
-            bar.update(task, description=f"Training, {event.text}", completed=event.value)
+            bar.update(task, description=f"Training, {text}", completed=event.value)
             tenth, left = int(10 * event.value), bar.tasks[0].time_remaining
             if not live and tenth not in tenths:
                 wait = f", about {left:.0f} s left" if left else ""
-                console.print(f"Training, {event.text}: {event.value:.0%}{wait}", highlight=False)
+                console.print(f"Training, {text}: {event.value:.0%}{wait}", highlight=False)
             tenths.add(tenth)
 
     if not live:

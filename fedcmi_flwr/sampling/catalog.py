@@ -11,6 +11,7 @@ from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.scaling import is_standardized, known_values, standardize, undeclared
 from fedcmi_flwr.data.sources import lacks_alphabet, load_dataset, load_node
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.text import printable
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.sampling.pool_info import Scaling
 from fedcmi_flwr.sampling.populations import OwnFile, Pool, Population, Synthetic, least_records
@@ -94,10 +95,11 @@ class NodeCatalog(Catalog):
         try:
             dataset, warnings = load_node(self._file, study.data)
         except InputError as error:
-            print(error, file=sys.stderr)  # it may quote a cell, so it stays on the node
+            print(printable(error), file=sys.stderr)  # it may quote a cell, so it stays on the node
             raise InputError("its data file cannot be used. The node's own log says why.") from None
         if dataset.warnings:
-            print(*(f"Warning: {text}" for text in dataset.warnings), sep="\n", file=sys.stderr)
+            for text in dataset.warnings:
+                print(f"Warning: {printable(text)}", file=sys.stderr)
             warnings += ("Its own log has warnings about its data, which may quote values.",)
         named = tuple(f"Node {self._name}: {warning}" for warning in warnings)
         # A one-hot feature is named after a value, and the names go to the server.
