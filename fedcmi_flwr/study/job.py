@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import psutil
 from pydantic import Field, ValidationError
 
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.machine import usable_memory
 from fedcmi_flwr.study.code import Code, read_code
 from fedcmi_flwr.study.file import StudyFile, ready_studies
 from fedcmi_flwr.study.keys import KEYS, Study, is_reference
@@ -20,7 +20,7 @@ ON_NODES = "the nodes' own files"  # in place of data.source
 
 
 def _default_memory() -> float:
-    return psutil.virtual_memory().total / 2**30 / 4
+    return usable_memory() / 2**30 / 4
 
 
 class Options(Section):
