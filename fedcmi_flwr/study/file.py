@@ -10,12 +10,13 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.nesting import dig, flatten
 from fedcmi_flwr.study.keys import KEYS, Panel, Point, Study
+from fedcmi_flwr.study.names import check_names, take_names
 from fedcmi_flwr.study.traits import Key, Section
 
 MAX_POINTS = 1000
@@ -28,6 +29,7 @@ class StudyFile(Section):
     panels: list[Panel]
     scopes: list[Panel]  # the keys that each sweep gives, and those given to all points
     about: str = ""  # a ready study's opening comment
+    names: dict[str, str] = Field(default_factory=dict)  # for reports, and not in the identity
 
     @property
     def given(self) -> set[str]:
@@ -56,6 +58,7 @@ def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, An
         name, keys, folder = file.stem, _read(file), file.parent
         about = opening_comment(file) if file in ready_studies().values() else ""
     overrides = dict(overrides)
+    names = take_names(keys, overrides)
     sweeps = overrides.pop("sweep", keys.pop("sweep", []))
     if not isinstance(sweeps, list) or not all(isinstance(table, dict) for table in sweeps):
         raise InputError("sweep: write each sweep as a [[sweep]] table")
@@ -96,7 +99,10 @@ def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, An
         Point(settings={key: own.get(key, point.value(key)) for key in varied}, study=point)
         for own, point in zip(labels, _same_eligibility(studies), strict=True)
     ]
-    return StudyFile(name=name, points=points, panels=panels, scopes=scopes, about=about)
+    check_names(names, [point.settings for point in points])
+    return StudyFile(
+        name=name, points=points, panels=panels, scopes=scopes, about=about, names=names
+    )
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -205,7 +211,7 @@ def _explain(detail: ErrorDetails) -> tuple[str, str]:
     if detail["type"] == "value_error":
         return "", str(detail["ctx"]["error"])
     if detail["type"] == "extra_forbidden":
-        names = dict.fromkeys(["sweep", *Study.model_fields, *KEYS])
+        names = dict.fromkeys(["sweep", "names", *Study.model_fields, *KEYS])
         known = {name: name.rpartition(".")[2] for name in names}
         siblings = [name for name in known if name.split(".")[:-1] == path[:-1]]
         elsewhere = [name for name, leaf in known.items() if leaf == path[-1].lower()]
