@@ -136,7 +136,7 @@ def _combinations(swept: Keys, axes: dict[str, list[Any]]) -> Iterator[Keys]:
     for key, values in axes.items():
         if not values:
             raise InputError(f"sweep: {key} has no values")
-        if key in ("design.runs", "design.draws", "design.blocks"):
+        if key in (f"design.{own}" for own in ("runs", "draws", "blocks", "margin", "max_runs")):
             raise InputError(f"sweep: {key} only says how long to go on, so it cannot be swept")
     if math.prod(map(len, axes.values())) > MAX_POINTS:
         raise InputError(f"sweep: a table has at most {MAX_POINTS:,} points")

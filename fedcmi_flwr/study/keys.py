@@ -38,6 +38,13 @@ OUR_STEPS = Key(
     needs="a built-in method.name. Your own function takes its own steps",
 )
 
+_NO_MARGIN = {
+    "paper": 'its few draws are there to reproduce the paper. Use design.kind = "fresh".',
+    "audit": "its tests hold only for a run count that is fixed beforehand. Set design.runs.",
+    "crossval": "more blocks do not narrow its intervals beyond the pool; only more clients do. "
+    'For the gaps of the pool itself, use design.kind = "split".',
+}
+
 
 class PopulationKeys(Section):
     partition: Literal["iid", "shards", "classes", "dirichlet", "natural", "semantic"]
@@ -75,6 +82,15 @@ class DesignKeys(Section):
     unseen: Annotated[Share, only_with("design.kind", "split")] = 0.2
     holdout: Annotated[Share, only_with("design.kind", "split")] = 0.2
     blocks: Annotated[Count, only_with("design.kind", "crossval", identity=False)] = 1
+    margin: Annotated[Positive | None, Key(identity=False)] = None
+    max_runs: Annotated[
+        Count,
+        Key(
+            identity=False,
+            applies=lambda study: study.design.margin is not None,
+            needs="a design.margin",
+        ),
+    ] = 512
 
     @model_validator(mode="before")
     @classmethod
@@ -88,6 +104,23 @@ class DesignKeys(Section):
         if self.kind == "mirror" and self.runs % 2:
             raise ValueError("design.runs must be even: `mirror` trains each draw twice")
         return self
+
+    @model_validator(mode="after")
+    def _can_stop(self) -> Self:
+        if self.margin and self.kind in _NO_MARGIN:
+            raise ValueError(f"design.margin does not suit `{self.kind}`: {_NO_MARGIN[self.kind]}")
+        if self.margin and self.max_runs < self.runs:
+            raise ValueError(
+                f"design.max_runs ({self.max_runs}) is below design.runs ({self.runs}), which is "
+                "the least that design.margin trains. Change one of them."
+            )
+        return self
+
+    @property
+    def most_runs(self) -> int:
+        """design.runs, or under a margin the most that it may train, in whole draws."""
+        odd = self.max_runs % 2 if self.kind == "mirror" else 0
+        return self.max_runs - odd if self.margin else self.runs
 
     @property
     def is_supersample(self) -> bool:
