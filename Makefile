@@ -25,7 +25,7 @@ test-all: $(READY)
 test-lowest: $(READY)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct -e ".[privacy,pretrained,text]"
-	$(BIN)/uv pip install --python $(LOWEST) pip -e ".[dev]"
+	$(BIN)/uv pip install --python $(LOWEST) hypothesis pip pytest "setuptools>=77"
 	.ci/offline $(LOWEST)/bin/pytest -m "not slow" $(ARGS)
 
 lint: $(READY)
