@@ -94,6 +94,7 @@ class Manifest:
     panels: list[dict[str, Any]]  # {"keys": swept keys, "points": positions}
     versions: dict[str, str]  # for each library, all that have written here, between commas
     format: int = FORMAT  # that of the file. In memory, every manifest has the latest form
+    names: dict[str, str] = field(default_factory=dict)  # the study's latest `[names]`
 
     def to_json(self) -> str:
         lists: dict[tuple[str, ...], int] = {}
