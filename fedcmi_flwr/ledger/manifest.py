@@ -85,6 +85,10 @@ class PointEntry:
     runs: int  # how many were asked for
     facts: Facts
     digest: str = ""  # of the identity. Each run's file holds it too
+    # Under a margin, each look raises `runs` or ends the point, as "margin", "max_runs" or
+    # "diverged". `reach` is the longest side of either gap's interval at the latest look.
+    stopped: str = ""
+    reach: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,46 @@
+"""When a study has enough draws. `docs/stopping.md` has the rule's coverage.
+
+Looking after every draw, or from only a few, would favour the studies whose spread is small by
+chance. So the looks are few, and one that is within the margin is checked on further draws.
+"""
+
+from collections.abc import Callable
+
+FIRST_LOOK = 16
+FURTHER = 8
+
+
+def first_count(least: int, most: int) -> int:
+    """The draws to begin with. No study stops at its first look, so it includes the further ones."""
+    return min(max(least, FIRST_LOOK) + FURTHER, most)
+
+
+def next_count(draws: int, least: int, most: int, is_within: Callable[[int], bool]) -> int:
+    """How many draws to have next, which is `draws` again to stop.
+
+    `is_within(count)` tells whether the first `count` draws meet the margin.
+
+    >>> [next_count(draws, 16, 100, lambda count: count >= 40) for draws in (24, 32, 48, 56)]
+    [32, 48, 56, 56]
+    """
+    start, earlier = max(least, FIRST_LOOK), draws - FURTHER
+
+    def is_look(count: int) -> bool:
+        return count == start or (count > start and _look_after(count - 1) == count)
+
+    if draws >= most:
+        return draws
+    if not is_within(draws):
+        return min(_look_after(draws), most)
+    if is_look(draws):
+        return draws if is_look(earlier) and is_within(earlier) else min(draws + FURTHER, most)
+    return draws if earlier >= start and is_within(earlier) else min(_look_after(draws), most)
+
+
+def _look_after(draws: int) -> int:
+    """
+    >>> [_look_after(draws) for draws in (16, 24, 32, 48, 64, 100)]
+    [24, 32, 48, 64, 96, 128]
+    """
+    power = 1 << draws.bit_length()
+    return power * 3 // 4 if draws < power * 3 // 4 else power
