@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedcmi_flwr.analysis.gaps import Risks
-from fedcmi_flwr.results.learning import learned_nothing
 from fedcmi_flwr.results.objects import BeyondPool, Note
 from fedcmi_flwr.results.risks import ClientMeans, is_centred
 from fedcmi_flwr.results.selection import Selection
@@ -24,7 +23,11 @@ GRADIENTS = {
 
 
 def caveats(
-    selection: Selection, means: ClientMeans, risks: Risks, wider: BeyondPool | None
+    selection: Selection,
+    means: ClientMeans,
+    risks: Risks,
+    wider: BeyondPool | None,
+    unlearned: list[Note],
 ) -> Iterator[Note]:
     """What limits every number of a point. Divergence comes first, for `verbs.divergence`."""
     facts = selection.facts
@@ -32,7 +35,7 @@ def caveats(
         yield Note(_divergence(selection), warning=True)
     if facts.gradients in GRADIENTS:
         yield Note(GRADIENTS[facts.gradients], warning=True)
-    yield from learned_nothing(selection)
+    yield from unlearned
     if selection.unfinished:
         yield Note(
             f"The study is unfinished, with {_count(selection.unfinished, 'run')} to go. Repeat "

@@ -1,4 +1,4 @@
-"""What may be claimed about a point: its certificate, and the limits that privacy gives."""
+"""What may be claimed about a point: its certificates, and the limits that privacy gives."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from fedcmi_flwr.analysis.bounds import holdout
 from fedcmi_flwr.analysis.gaps import GAPS
+from fedcmi_flwr.analysis.tail import SHARE, clients_needed, tail_limit
 from fedcmi_flwr.ledger import Role
-from fedcmi_flwr.results.objects import Certificate, Note
+from fedcmi_flwr.results.objects import Certificate, Note, TailCertificate
 from fedcmi_flwr.results.selection import SHARED, Selection
 from fedcmi_flwr.theory.privacy import Limits, limits
 
@@ -30,44 +31,66 @@ def unbounded(selection: Selection, losses: NDArray[Any]) -> str | None:
     return None
 
 
-def certificate(selection: Selection, failure: float) -> tuple[Certificate | None, list[Note]]:
-    """The hold-out certificate. Its run and round are fixed, so that nobody chooses by looking."""
+def certificates(
+    selection: Selection, failure: float
+) -> tuple[Certificate | None, TailCertificate | None, list[Note]]:
+    """Those for the mean and for the tail. Their run and round are fixed, so that nobody chooses
+    by looking."""
     if not selection.runs or selection.facts.alone or not selection.is_mean:
-        return None, []
-    if selection.best != "lowest":
-        return None, [Note("There is no certificate for new clients: lower is not better here.")]
+        return None, None, []
     run = selection.runs[0]
-    unseen = selection.roles(run) == Role.UNSEEN
-    losses = run.losses[selection.loss][-1, unseen]
-    # A loss beyond the declared range in any run shows that the range is wrong.
-    last = np.concatenate([each.losses[selection.loss][-1] for each in selection.runs])
-    reason = _dependence(selection) or unbounded(selection, last)
+    reason = "lower is not better here" if selection.best != "lowest" else _dependence(selection)
     if run.index != 0:
         reason = reason or "it is always for run 0, which is left out"
-    if reason or selection.loss_range is None:
-        return None, [Note(f"There is no certificate for new clients: {reason}.")]
+    if reason:
+        return None, None, [Note(f"There is no certificate for new clients: {reason}.")]
 
+    unseen = selection.roles(run) == Role.UNSEEN
     _, client = np.unique(run.table.client[unseen], return_inverse=True)
-    by_client = np.bincount(client, losses) / np.bincount(client)
-    low, high = selection.loss_range
-    risk, clients = float(by_client.mean()), len(by_client)
-    limit = low + (high - low) * float(holdout((risk - low) / (high - low), clients, failure))
-    found = Certificate(limit, 1 - failure, risk, clients, int(run.rounds[-1]))
-    return found, list(map(Note, _terms(selection, low, high)))
+    by_client = np.bincount(client, run.losses[selection.loss][-1, unseen]) / np.bincount(client)
+    clients, last_round = len(by_client), int(run.rounds[-1])
+    mean, tail, lacks = None, None, []
+
+    # A loss beyond the declared range in any run shows that the range is wrong.
+    last = np.concatenate([each.losses[selection.loss][-1] for each in selection.runs])
+    if reason := unbounded(selection, last):
+        lacks.append(f"There is no certificate for new clients' mean loss: {reason}.")
+    else:
+        (low, high), risk = selection.ends, float(by_client.mean())
+        limit = low + (high - low) * float(holdout((risk - low) / (high - low), clients, failure))
+        mean = Certificate(limit, 1 - failure, risk, clients, last_round)
+
+    if (most := tail_limit(by_client, SHARE, failure)) is None:
+        lacks.append(_too_few(selection, clients_needed(SHARE, failure)))
+    else:
+        tail = TailCertificate(most, SHARE, 1 - failure, clients, last_round)
+    terms = _terms(selection, of_mean=bool(mean)) if mean or tail else ()
+    return mean, tail, list(map(Note, [*terms, *lacks]))
 
 
-def _terms(selection: Selection, low: float, high: float) -> Iterator[str]:
-    """What a certificate rests on, and what it is of."""
-    declared = []
+def _too_few(selection: Selection, needed: int) -> str:
+    remedy = (
+        f"population.clients = {needed} gives them"
+        if selection.facts.design.supersample
+        else "that takes more clients, or a design that leaves more of them out"
+    )
+    return (
+        f"A certificate for nine new clients in ten needs {needed:,} unseen clients in a run, and "
+        f"there are fewer: {remedy}."
+    )
+
+
+def _terms(selection: Selection, *, of_mean: bool) -> Iterator[str]:
+    """What a certificate rests on, and what it is of. Only that of the mean needs a range."""
+    declared, (low, high) = [], selection.ends
     if selection.facts.pool:
         declared.append("the pool is a random sample of the clients that matter")
-    if not selection.metric and (
-        selection.own_losses or selection.loss != selection.prefix + "error"
-    ):
+    is_error = selection.loss == selection.prefix + "error" and not selection.own_losses
+    if of_mean and not (selection.metric or is_error):
         declared.append(f"no client's loss ever leaves [{low:g}, {high:g}]")
     if declared:
         yield f"The certificate is as true as what the study declares: {', and '.join(declared)}."
-    if selection.whole_pool:
+    if of_mean and selection.whole_pool:
         yield "The certificate counts each client once, so it limits the unweighted risk."
     if selection.scored == "adapted":
         yield (

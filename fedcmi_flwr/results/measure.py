@@ -14,10 +14,12 @@ from fedcmi_flwr.ledger import Role
 from fedcmi_flwr.results import claims, clients
 from fedcmi_flwr.results.beyond import beyond_pool
 from fedcmi_flwr.results.caveats import caveats
+from fedcmi_flwr.results.learning import learned_nothing
 from fedcmi_flwr.results.objects import Estimates, Note, PointResult
 from fedcmi_flwr.results.risks import ClientMeans, risks_of, run_risks
 from fedcmi_flwr.results.selection import SHARED, Selection
 from fedcmi_flwr.results.trivial import trivial
+from fedcmi_flwr.results.worst import worst_tenth
 
 RESTATED = Note(
     "On 0-1 loss the pooled bounds are functions of the measured losses. They restate the "
@@ -54,7 +56,8 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
     guessing, guessing_by_client = trivial(selection)
     cmi, cmi_notes = _cmi(selection, estimator)
     information = {level: cmi.terms[level].get("mi_single", Estimate()) for level in LEVELS}
-    certificate, certificate_notes = claims.certificate(selection, failure)
+    certificate, tail, certificate_notes = claims.certificates(selection, failure)
+    unlearned = list(learned_nothing(selection))
     privacy, privacy_notes = claims.privacy(selection)
     rounds = runs[0].rounds.tolist() if runs and selection.is_ledger else []
     taking_part = int((means.records[:1, :, Role.TRAIN] > 0).sum()) or None
@@ -92,7 +95,7 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         certificate=certificate,
         privacy=privacy,
         notes=[
-            *caveats(selection, means, risks, wider),
+            *caveats(selection, means, risks, wider, unlearned),
             *cmi_notes,
             *privacy_notes,
             *certificate_notes,
@@ -104,6 +107,9 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         _pool=pool,
         beyond_pool=wider,
         trivial=guessing,
+        worst_tenth=worst_tenth(selection, means),
+        tail_certificate=tail,
+        _learned=not unlearned,
         _trivial=guessing_by_client,
         _by_client=by_client,
         _way="alone" if selection.facts.alone else "pooled" if pooled_twin else "federated",

@@ -62,6 +62,27 @@ class Certificate:
 
 
 @dataclass(frozen=True)
+class TailCertificate:
+    """With probability `confidence`, at least `share` of new clients measure at most `limit` on
+    run 0's last model."""
+
+    limit: float
+    share: float
+    confidence: float
+    clients: int  # the unseen ones that it rests on
+    round: int
+
+
+@dataclass(frozen=True)
+class WorstTenth:
+    """One client in ten measured `loss` or worse."""
+
+    loss: Estimate
+    by_chance: float | None  # the same, had the records been dealt to the clients at random
+    clients: int  # how many different ones were measured
+
+
+@dataclass(frozen=True)
 class AuditResult:
     """An audit's findings. Both frames have the most exposed first."""
 
@@ -125,6 +146,9 @@ class PointResult:
     audit: AuditResult | None = None
     beyond_pool: BeyondPool | None = None
     trivial: float | None = None  # the risk of a predictor that ignores its input
+    worst_tenth: WorstTenth | None = None
+    tail_certificate: TailCertificate | None = None
+    _learned: bool = field(default=True, repr=False)  # or at least, it is not known not to have
     _trivial: Floats | None = field(default=None, repr=False, compare=False)  # by client
     _by_client: Floats | None = field(default=None, repr=False, compare=False)  # [client, 3]
     _way: str = field(default="federated", repr=False)  # or "pooled", or "alone"
@@ -158,6 +182,10 @@ class PointResult:
             quantities["trivial"] = {"risk": Estimate(self.trivial)}
         if self.certificate:
             quantities["certificate"] = {"limit": Estimate(self.certificate.limit)}
+        if self.tail_certificate:
+            quantities["tail_certificate"] = {"limit": Estimate(self.tail_certificate.limit)}
+        if worst := self.worst_tenth:
+            quantities["worst_tenth"] = {"loss": worst.loss, "by_chance": Estimate(worst.by_chance)}
         if self.privacy:
             names = "epsilon", "delta", *self.gap
             quantities["privacy"] = {name: Estimate(getattr(self.privacy, name)) for name in names}

@@ -140,6 +140,11 @@ class Selection:
         return supersample(self.runs, self.study["population"]["clients"], self.loss, self.round)
 
 
+def record_names(run: Run) -> NDArray[np.int64]:
+    """A number for each record. On real nodes `record` alone is not one."""
+    return run.table.client.astype(np.int64) << 32 | run.table.record
+
+
 def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> Selection:
     entry = ledger.manifest.points[point]
     facts, default = entry.facts, next(iter(entry.facts.losses))

@@ -13,10 +13,10 @@ from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.metrics import Terms
 from fedcmi_flwr.analysis.records import ByClient
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.ledger import Ledger, Role, Run
+from fedcmi_flwr.ledger import Ledger, Role
 from fedcmi_flwr.results.comparisons import changes, pairing, selection_of
 from fedcmi_flwr.results.objects import Analysis, PointResult, heading
-from fedcmi_flwr.results.selection import Selection
+from fedcmi_flwr.results.selection import Selection, record_names
 
 LEAST_TO_RANK = 20  # effective records: for AUC, about those of the rarer class
 TWINS = ("alone", "pooled")
@@ -122,11 +122,6 @@ def _sites(ledger: Ledger, point: PointResult, twins: dict[str, PointResult]) ->
     # Sites without a rank go by size, since an order by value would be a ranking all the same.
     table = table.sort_values(["rank", "records"], ascending=[True, False], ignore_index=True)
     return Sites(point, twins, ranked_by, table, mean_change)
-
-
-def record_names(run: Run) -> NDArray[np.int64]:
-    """A number for each record. On real nodes `record` alone is not one."""
-    return run.table.client.astype(np.int64) << 32 | run.table.record
 
 
 def by_client(selection: Selection, role: Role, records: NDArray[np.int64]) -> ByClient:

@@ -80,4 +80,4 @@ def test_the_certificate_is_for_the_model_with_its_adaptation(tmp_path):
     adapted, shared = (only(tmp_path, planted, loss=loss) for loss in (None, "shared.error"))
     assert 0 < adapted.certificate.unseen == pytest.approx(shared.certificate.unseen / 2)
     assert said(adapted, "together with its adaptation")
-    assert not said(shared, "certificate")
+    assert not said(shared, "certificate holds")
