@@ -9,7 +9,7 @@ from typing import Any
 
 from fedcmi_flwr.analysis.gaps import RISKS
 from fedcmi_flwr.report.words import MISSING, Digits, loss_name, scored
-from fedcmi_flwr.results.objects import SHORT_NAMES, Analysis, AuditResult, PointResult, spell
+from fedcmi_flwr.results.objects import SHORT_NAMES, Analysis, AuditResult, PointResult
 
 Row = dict[str, str]  # a point's cells, by header
 RANKING = "Shift is how far training on it lowers its loss. Information is in nats."
@@ -187,16 +187,22 @@ def bounds_given(points: Sequence[PointResult]) -> list[str]:
 def _settings(points: Sequence[PointResult]) -> dict[str, list[str]]:
     """A column for whatever tells the points apart."""
     keys = dict.fromkeys(key for point in points for key in point.settings)
+    names = points[0]._names
     short = {k: SHORT_NAMES.get(k, re.sub(r"^(train|privacy)\.|\.name$", "", k)) for k in keys}
+    short = {key: names.key(key, default) for key, default in short.items()}
     taken = Counter(short.values())  # train.clip and privacy.clip are two columns
     columns = {
-        name if taken[name] == 1 else key: [point.settings.get(key) for point in points]
+        name if taken[name] == 1 else key: [
+            MISSING if (own := point.settings.get(key)) is None else names.value(key, own)
+            for point in points
+        ]
         for key, name in short.items()
     }
+    if all(point._name for point in points):
+        columns = {"name": [point._name for point in points]}
     columns["scored"] = [point.scored for point in points]
-    columns["runs"] = [point.runs for point in points]
-    texts = {k: [MISSING if v is None else spell(v) for v in cells] for k, cells in columns.items()}
-    return {name: cells for name, cells in texts.items() if len(set(cells)) > 1}
+    columns["runs"] = [str(point.runs) for point in points]
+    return {name: cells for name, cells in columns.items() if len(set(cells)) > 1}
 
 
 def audit(found: AuditResult, *, top: int) -> Iterator[TextTable]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedcmi_flwr.analysis.intervals import Estimate, draws_needed
 from fedcmi_flwr.analysis.pooled import LEVELS
-from fedcmi_flwr.results.objects import Analysis, AuditResult, Note, PointResult, describe, spell
+from fedcmi_flwr.results.objects import Analysis, AuditResult, Note, PointResult, spell
 from fedcmi_flwr.results.selection import SHARED
 
 GAP_NAMES = {
@@ -238,8 +238,12 @@ def comparisons(analysis: Analysis) -> Iterator[str]:
         same = {k: v for k, v in analysis.points[found.point].settings.items() if k not in new}
         if found.baseline == 0 and alike[spell(found.changes)] == 1:
             same = {}  # nothing tells it from another comparison
+        point, baseline = analysis.points[found.point], analysis.points[found.baseline]
+        describe = point._names.describe
         where = f" (at {describe(same)})" if any(v is not None for v in same.values()) else ""
-        point = analysis.points[found.point]
+        before, after = describe(old) + where, describe(new)
+        if point._name and baseline._name:
+            before, after = baseline._name, point._name
         risk = "risk" if point._best == "lowest" else point._loss_name
         role = "val" if found.risk["unseen"].value is None else "unseen"  # as in training alone
         changed = {f"the {GAP_NAMES[name]}": found.gap[name] for name in LEVELS}
@@ -247,7 +251,7 @@ def comparisons(analysis: Analysis) -> Iterator[str]:
         if parts := [change(*pair) for pair in changed.items() if pair[1].value is not None]:
             listed = "; ".join(parts[:-1]) + "; and " * (len(parts) > 1) + parts[-1]
             against = "Beyond the pool, against" if point._in_blocks else "Against"
-            yield f"{against} {describe(old)}{where}, {describe(new)} {listed}."
+            yield f"{against} {before}, {after} {listed}."
 
 
 def notes(analysis: Analysis) -> list[Note]:

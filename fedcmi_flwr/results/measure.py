@@ -10,7 +10,7 @@ from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.paper import has_repeats, paper
 from fedcmi_flwr.analysis.pooled import LEVELS, Cmi, is_graded, pooled
 from fedcmi_flwr.helpers.nesting import dig
-from fedcmi_flwr.ledger import Role
+from fedcmi_flwr.ledger import PointEntry, Role
 from fedcmi_flwr.results import claims, clients
 from fedcmi_flwr.results.beyond import beyond_pool
 from fedcmi_flwr.results.caveats import caveats
@@ -18,6 +18,7 @@ from fedcmi_flwr.results.learning import learned_nothing
 from fedcmi_flwr.results.objects import Estimates, Note, PointResult
 from fedcmi_flwr.results.risks import ClientMeans, risks_of, run_risks
 from fedcmi_flwr.results.selection import SHARED, Selection
+from fedcmi_flwr.results.stopping import stopping_of
 from fedcmi_flwr.results.trivial import trivial
 from fedcmi_flwr.results.worst import worst_tenth
 
@@ -60,6 +61,10 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
     unlearned = list(learned_nothing(selection))
     privacy, privacy_notes = claims.privacy(selection)
     rounds = runs[0].rounds.tolist() if runs and selection.is_ledger else []
+    by_round = {
+        at: risks if at == selection.round else risks_of(replace(selection, round=at))
+        for at in rounds
+    }
     taking_part = int((means.records[:1, :, Role.TRAIN] > 0).sum()) or None
     twin = replace(selection, loss=SHARED + selection.loss)
     has_twin = selection.scored != "shared" and not selection.metric  # it has no scores
@@ -88,10 +93,8 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         unweighted=None if even else _risk_and_gap(equal),
         shared=_risk_and_gap(risks_of(twin)) if has_twin else None,
         percentiles=clients.percentiles(means, selection),
-        by_round={
-            at: (risks if at == selection.round else risks_of(replace(selection, round=at))).gap
-            for at in rounds
-        },
+        by_round={at: own.gap for at, own in by_round.items()},
+        risk_by_round={at: own.risk for at, own in by_round.items()},
         certificate=certificate,
         privacy=privacy,
         notes=[
@@ -116,6 +119,17 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         _best=selection.best,
         _in_blocks=bool(selection.facts.design.block),
     )
+
+
+def with_stopping(result: PointResult, entry: PointEntry) -> PointResult:
+    """The results with why `design.margin` stopped, if the point has one."""
+    if not (stopping := stopping_of(entry)):
+        return result
+    judged = next(iter(entry.facts.losses)), entry.study["train"]["rounds"]
+    other = " The margin is for the default loss, at the last round."
+    text = stopping.text + other * ((result.loss, result.round) != judged)
+    note = Note(text, warning=not stopping.is_met)
+    return replace(result, stopping=stopping, notes=[*result.notes, note])
 
 
 def _risk_and_gap(risks: gaps.Risks) -> dict[str, Estimates]:

@@ -14,25 +14,14 @@ from fedcmi_flwr.analysis.beyond import Range
 from fedcmi_flwr.analysis.gaps import RISKS, Risks
 from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.intervals import Estimate
-from fedcmi_flwr.helpers.nesting import flatten, plain
+from fedcmi_flwr.helpers.nesting import plain
+from fedcmi_flwr.results.stopping import Stopping
+from fedcmi_flwr.study.names import SHORT_NAMES as SHORT_NAMES
+from fedcmi_flwr.study.names import Names
+from fedcmi_flwr.study.names import spell as spell
 from fedcmi_flwr.theory.privacy import Limits
 
 Estimates = dict[str, Estimate]
-SHORT_NAMES = {"population.clients": "K", "population.samples": "n"}
-
-
-def spell(value: Any) -> str:
-    """A setting's value, much as the study file has it.
-
-    >>> spell({"name": "FedProx", "options": {"proximal_mu": 0.5}})
-    'FedProx (proximal_mu = 0.5)'
-    """
-    if isinstance(value, dict):
-        pairs = (pair for pair in flatten(value) if pair[0] != "name" and pair[1] is not None)
-        rest = ", ".join(f"{key.removeprefix('options.')} = {spell(own)}" for key, own in pairs)
-        name = value.get("name")
-        return f"{name} ({rest})" if name and rest else name or f"({rest or 'the defaults'})"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def describe(settings: Mapping[str, Any]) -> str:
@@ -40,8 +29,7 @@ def describe(settings: Mapping[str, Any]) -> str:
     >>> describe({"population.clients": 5, "train.centralized": True})
     'K = 5, train.centralized = true'
     """
-    parts = [f"{SHORT_NAMES.get(k, k)} = {spell(v)}" for k, v in settings.items() if v is not None]
-    return ", ".join(parts) or "the study's own settings"
+    return Names().describe(settings)
 
 
 @dataclass(frozen=True)
@@ -135,6 +123,7 @@ class PointResult:
     shared: dict[str, Estimates] | None  # the shared model's risk and gap, if another was scored
     percentiles: dict[str, Estimates]
     by_round: dict[int, Estimates] = field(repr=False)
+    risk_by_round: dict[int, Estimates] = field(repr=False)
     certificate: Certificate | None
     privacy: Limits | None
     notes: list[Note]
@@ -148,16 +137,20 @@ class PointResult:
     trivial: float | None = None  # the risk of a predictor that ignores its input
     worst_tenth: WorstTenth | None = None
     tail_certificate: TailCertificate | None = None
+    stopping: Stopping | None = None
     _learned: bool = field(default=True, repr=False)  # or at least, it is not known not to have
     _trivial: Floats | None = field(default=None, repr=False, compare=False)  # by client
     _by_client: Floats | None = field(default=None, repr=False, compare=False)  # [client, 3]
     _way: str = field(default="federated", repr=False)  # or "pooled", or "alone"
     _best: str = field(default="lowest", repr=False)  # as `Metric.best`
     _in_blocks: bool = field(default=False, repr=False)
+    _names: Names = field(default_factory=Names, repr=False, compare=False)  # the whole study's
+    _name: str = field(default="", repr=False, compare=False)  # if the study gave it one
 
     @property
     def label(self) -> str:
-        return describe(self.settings or {"K": self.clients, "n": self.samples})
+        sizes = {"K": self.clients, "n": self.samples}
+        return self._name or self._names.describe(self.settings or sizes)
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self)

@@ -160,6 +160,8 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
         needed.add(SHARED + name)
     if default in facts.trivial:
         needed.add(chosen.prefix + default)
+    else:  # then its fall is what tells whether the model has learned
+        needed.add(chosen.prefix + facts.training_loss)
     finished = [
         _with_metric(_read(ledger, point, index, needed), chosen)
         for index in ledger.finished(point)
