@@ -51,6 +51,8 @@ def atomic(path: Path, kind: type[Exception] = InputError) -> Iterator[BinaryIO]
             with path.open("wb") as file:
                 yield file
             return
+        if path.exists():
+            path.open("ab").close()  # a rename would pass over a file's protection
     with together(kind) as create, create(Path(os.path.realpath(path))) as file:
         yield file
 
