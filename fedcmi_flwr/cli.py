@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import fedcmi_flwr
 from fedcmi_flwr import __version__
 from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.helpers.limits import usable_path
 from fedcmi_flwr.helpers.streams import safe_streams
 from fedcmi_flwr.helpers.text import printable
 
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with safe_streams():
             arguments = vars(_parser().parse_args(argv))
             verb = arguments.pop("verb")
+            for name in arguments.keys() & {"source", "ledger", "file"}:
+                usable_path(arguments[name], verb)
             globals()[f"_{verb}"](**arguments)
     except (InputError, RunError) as error:
         return _fail(error, 2 if isinstance(error, InputError) else 1)

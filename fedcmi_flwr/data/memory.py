@@ -13,6 +13,8 @@ from fedcmi_flwr.data.hugging_face import Records, partitioned, records_of
 from fedcmi_flwr.data.notes import NOTES, Notes
 from fedcmi_flwr.errors import InputError, blaming
 from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.helpers.limits import Limit, in_memory
+from fedcmi_flwr.helpers.npz import check_arrays
 from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.seeds import Purpose, generator
 
@@ -23,10 +25,12 @@ ACCEPTED = (
 )
 
 SAVEZ_KEYWORDS = ("file", "allow_pickle")
+ITEMS = Limit(50_000_000, "items of a torch Dataset", "Pass arrays, or end the stream sooner.")
 
 Named = dict[str, Any]  # arrays, or for "x" perhaps a DataFrame, under their names in the file
 
 
+@in_memory("data", "Use fewer or smaller records.")
 def save(data: object, folder: Path, keys: DataKeys, seed: int = 0) -> Path:
     """Write `data` into `folder`, as data.parquet if it is a table and else as data.npz.
 
@@ -56,6 +60,7 @@ def save(data: object, folder: Path, keys: DataKeys, seed: int = 0) -> Path:
         )
     if table is not None:
         return _save_frame(_with_columns(table, arrays), folder, notes)
+    check_arrays(sum(array.nbytes for array in arrays.values()), "data")  # before it fills a disk
     if notes != Notes():
         arrays[NOTES] = np.frombuffer(notes.model_dump_json().encode(), np.uint8)
     folder.mkdir(parents=True, exist_ok=True)
@@ -72,10 +77,11 @@ def _is(value: object, module: str, name: str) -> bool:
 def _named(data: Any, keys: DataKeys, seed: int) -> Named:
     _, client, _ = array_names(keys)
     if _is(data, "flwr_datasets.partitioner", "Partitioner"):
-        with seeded(seed):
+        with seeded(seed), blaming("The partitioner failed"):
             return _from_hugging_face(partitioned(data, keys), keys)
     if _is(data, "datasets", "Dataset"):
-        return _from_hugging_face(records_of(data, keys), keys)
+        with blaming("The Hugging Face dataset cannot be read"):  # as for an image that is a bomb
+            return _from_hugging_face(records_of(data, keys), keys)
     if _is(data, "torch.utils.data", "Dataset"):
         return _from_torch(data, keys, seed)
     if isinstance(data, Mapping):
@@ -130,11 +136,7 @@ def _from_torch(dataset: Any, keys: DataKeys, seed: int) -> Named:
     if not (hasattr(dataset, "__len__") or _is(dataset, "torch.utils.data", "IterableDataset")):
         raise InputError("A torch Dataset needs a __len__, unless it is an IterableDataset.")
     with seeded(seed):
-        # Copied, in case the dataset fills one buffer again for each item.
-        records = [
-            {name: array.copy() for name, array in _record(item, keys).items()}
-            for item in _items(dataset)
-        ]
+        records = list(_copies(dataset, keys))
     if not records or any(record.keys() != records[0].keys() for record in records):
         raise InputError("A torch Dataset needs items, all of them (x, y) or all (x, y, client).")
     with seeded(seed):
@@ -152,6 +154,18 @@ def _from_torch(dataset: Any, keys: DataKeys, seed: int) -> Named:
         name: [text.tolist() for text in own] if keys.text and name == "x" else _stack(own, name)
         for name, own in columns.items()
     }
+
+
+def _copies(dataset: Any, keys: DataKeys) -> Iterator[dict[str, NDArray[Any]]]:
+    """Copied, in case the dataset fills one buffer again for each item."""
+    with blaming("The torch Dataset failed"):
+        length = 0 if _is(dataset, "torch.utils.data", "IterableDataset") else len(dataset)
+    for count, item in enumerate(_items(dataset), start=1):
+        record, least = _record(item, keys), max(length, count)
+        ITEMS.check(least, "data")
+        if not keys.text and (count == 1 or count % 16 == 0):  # texts differ in size
+            check_arrays(least * sum(array.nbytes for array in record.values()), "data")
+        yield {name: array.copy() for name, array in record.items()}
 
 
 def _items(dataset: Any) -> Iterator[Any]:
@@ -198,12 +212,19 @@ def _from_hugging_face(records: Records, keys: DataKeys) -> Named:
         )
 
     def column(own: str) -> NDArray[Any]:
+        check_arrays(len(records.inputs) * _least_bytes(records.inputs[0][own], own), "data")
         values = (record[own] for record in records.inputs.select_columns(own))
         if records.is_uint8(own):
             values = (_numpy(value, own).astype(np.uint8) for value in values)
         return _stack(values, own)
 
     return {name: column(own) for name, own in inputs.items()} | named
+
+
+def _least_bytes(value: Any, name: str) -> int:
+    """Python's numbers do not show how few bytes each will take."""
+    array = _numpy(value, name)
+    return array.size if isinstance(value, list) else array.nbytes
 
 
 def _text_table(parts: Named, column: str) -> Any:

@@ -14,6 +14,8 @@ from fedcmi_flwr.data.duplicates import first_copies
 from fedcmi_flwr.data.misreadings import misreadings
 from fedcmi_flwr.data.tokens import alphabet_of
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.limits import gib
+from fedcmi_flwr.helpers.machine import usable_memory
 from fedcmi_flwr.study.data_keys import (
     BUILT_IN_SOURCES,
     CHARACTERS,
@@ -102,7 +104,14 @@ def _read_folder(folder: Path, data: DataKeys) -> Dataset:
 
         alphabet = alphabet_of(text for file in tables for text in read_texts(file, data))
         data = data.model_copy(update={"alphabet": alphabet})
-    parts = [read_file(file, data) for file in files]
+    parts, size, memory = [], 0, usable_memory()
+    for file in files:
+        parts.append(read_file(file, data))
+        if 2 * (size := size + parts[-1].x.nbytes) > memory:  # joining them makes a copy
+            raise InputError(
+                f"data.source: up to {file.name}, the records of {folder} take {gib(size)}, and "
+                f"the limit is half of this machine's {gib(memory)}. Use fewer files."
+            )
     for file, part in zip(files, parts, strict=True):
         if difference := Schema.of(parts[0]).difference(Schema.of(part)):
             raise InputError(f"{file} does not match {files[0].name}: {difference}")

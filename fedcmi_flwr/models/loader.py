@@ -1,6 +1,7 @@
 """Builds a study's model, with weights that depend on nothing but a seed."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,7 @@ from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.models import builtin
 from fedcmi_flwr.models.objective import call
 from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.models.size import building, check_trainable
 from fedcmi_flwr.study.code import Code, load
 from fedcmi_flwr.study.keys import Study, is_reference
 from fedcmi_flwr.study.seeds import Purpose, integer
@@ -27,15 +29,21 @@ def model_key(study: Study, schema: Schema) -> str:
     return f"{study.seed} {study.model} {schema}"
 
 
-def build_model(study: Study, schema: Schema, code: Mapping[str, Code], draw: int = 0) -> nn.Module:
-    """The untrained model of a draw. Runs that share a draw start from the same weights."""
+def build_model(
+    study: Study, schema: Schema, code: Mapping[str, Code], draw: int = 0, budget: float = math.inf
+) -> nn.Module:
+    """The untrained model of a draw. Runs that share a draw start from the same weights.
+
+    It is refused if a run could not hold it in the `budget` of bytes.
+    """
     name, seed = study.model.name, integer(study.seed, Purpose.WEIGHTS, draw)
     if not is_reference(name):
-        with seeded(seed):
+        with seeded(seed), building("model.name or model.hidden", budget):
             return builtin.build(study.model, schema)
     build = load(name, code, "model.name")
     sizes = f"input_shape = {schema.input_shape} and outputs = {schema.outputs}"
-    with blaming(f"model.name: {name} failed for {sizes}"), seeded(seed):
+    failed = f"model.name: {name} failed for {sizes}"
+    with blaming(failed), seeded(seed), building("model.name", math.inf):
         given, named = _arguments(build, schema, study.model.options)
         model = build(*given, **named)
         if not isinstance(model, nn.Module):
@@ -49,6 +57,7 @@ def build_model(study: Study, schema: Schema, code: Mapping[str, Code], draw: in
         if any(nn.parameter.is_lazy(tensor) for tensor in model.state_dict().values()):
             with torch.no_grad():
                 call(model.eval(), Records.made_up(schema, 2).take(np.arange(2)), schema)
+    check_trainable(model, "model.name", budget)
     return model
 
 

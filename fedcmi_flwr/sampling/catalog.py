@@ -11,6 +11,7 @@ from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.scaling import is_standardized, known_values, standardize, undeclared
 from fedcmi_flwr.data.sources import lacks_alphabet, load_dataset, load_node
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.limits import in_memory
 from fedcmi_flwr.helpers.text import printable
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.sampling.pool_info import Scaling
@@ -34,7 +35,8 @@ class Catalog:
     def population(self, study: Study) -> Population:
         key = _key(study)
         if key not in self._populations:
-            self._populations[key] = self._build(study)
+            with in_memory("data.source: the data", "Use fewer or smaller records."):
+                self._populations[key] = self._build(study)
         return self._populations[key]
 
     def keep(self, studies: Sequence[Study]) -> None:

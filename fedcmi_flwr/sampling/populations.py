@@ -89,6 +89,8 @@ class Synthetic(Population):
 
     def _what_fits(self) -> str:
         def fits(clients: int, samples: int) -> bool:
+            if self.study.population.partition != "classes":  # only there can a label run out
+                return 4 * clients * samples <= len(self.rows)
             try:
                 for draw in self._draws:
                     self._draw(draw, clients=clients, samples=samples)

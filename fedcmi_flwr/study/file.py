@@ -14,12 +14,13 @@ from pydantic import Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.limits import usable_path
 from fedcmi_flwr.helpers.nesting import dig, flatten
+from fedcmi_flwr.study import limits
 from fedcmi_flwr.study.keys import KEYS, Panel, Point, Study
 from fedcmi_flwr.study.names import check_names, take_names
 from fedcmi_flwr.study.traits import Key, Section
 
-MAX_POINTS = 1000
 Keys = dict[str, Any]
 
 
@@ -51,6 +52,7 @@ def opening_comment(file: Path) -> str:
 def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, Any]) -> StudyFile:
     """Expand a study file, a ready study's name or a mapping, with dotted keys overridden."""
     if isinstance(study, Mapping):
+        limits.check_values(study)
         name, keys, folder = "study", copy.deepcopy(dict(study)), Path.cwd()
         about = ""
     else:
@@ -58,6 +60,7 @@ def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, An
         name, keys, folder = file.stem, _read(file), file.parent
         about = opening_comment(file) if file in ready_studies().values() else ""
     overrides = dict(overrides)
+    limits.check_values(overrides)
     names = take_names(keys, overrides)
     sweeps = overrides.pop("sweep", keys.pop("sweep", []))
     if not isinstance(sweeps, list) or not all(isinstance(table, dict) for table in sweeps):
@@ -70,9 +73,7 @@ def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, An
     studies: list[Study] = []
     places: dict[str, int] = {}
     panels, scopes = [], []
-    for table in sweeps or [{}]:
-        swept = {k: v for k, v in flatten(table) if k not in typed and not _fixes(typed, k)}
-        axes = {key: value for key, value in swept.items() if isinstance(value, list)}
+    for swept, axes in _grids(sweeps or [{}], typed):
         members, given = [], set[str]()
         for setting in _combinations(swept, axes):
             # A table that `--set` replaces still takes the swept keys that it does not name.
@@ -91,6 +92,7 @@ def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, An
         scopes.append(Panel(keys=sorted(given), points=members))
         if axes:
             panels.append(Panel(keys=list(axes), points=members))
+    limits.check_sizes(studies)
     everywhere = _given(_with(keys, overrides))
     scopes.append(Panel(keys=sorted(everywhere), points=list(range(len(studies)))))
 
@@ -111,13 +113,13 @@ def parse_override(text: str) -> tuple[str, Any]:
     if not key or not equals:
         raise InputError(f"--set {text}: expected KEY=VALUE, such as train.lr=0.1")
     try:
-        return key, tomllib.loads(f"value = {value}")["value"]
+        return key, _parse(f"value = {value}", f"--set {key}")["value"]
     except tomllib.TOMLDecodeError:
         return key, value
 
 
 def _find(study: str | Path) -> Path:
-    file, ready = Path(study).expanduser(), ready_studies()
+    file, ready = usable_path(study, "the study"), ready_studies()
     if file.is_file():
         return file.absolute()
     if str(study) in ready:
@@ -127,9 +129,37 @@ def _find(study: str | Path) -> Path:
 
 def _read(file: Path) -> Keys:
     try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        limits.FILE.check(file.stat().st_size, str(file))
+        keys = _parse(file.read_text(encoding="utf-8-sig"), str(file))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, OSError) as error:
         raise InputError(f"{file} cannot be read as TOML in UTF-8: {error}") from None
+    limits.check_values(keys)
+    return keys
+
+
+def _parse(text: str, subject: str) -> Keys:
+    limits.check_toml(text, subject)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        raise
+    except RecursionError:
+        raise InputError(f"{subject}: at most {limits.DEPTH}") from None
+    except ValueError:  # from Python's own limit, which is higher
+        raise InputError(f"{subject}: a whole number has at most {limits.DIGITS}") from None
+
+
+def _grids(sweeps: list[Keys], typed: Keys) -> list[tuple[Keys, dict[str, list[Any]]]]:
+    """Each table's keys that `--set` does not fix, and those of them that it varies."""
+    grids, points = [], 0
+    for table in sweeps:
+        swept = {k: v for k, v in flatten(table) if k not in typed and not _fixes(typed, k)}
+        axes = {key: value for key, value in swept.items() if isinstance(value, list)}
+        limits.TABLE_POINTS.check(size := math.prod(map(len, axes.values())), "sweep")
+        grids.append((swept, axes))
+        points += size
+    limits.POINTS.check(points, "sweep")
+    return grids
 
 
 def _combinations(swept: Keys, axes: dict[str, list[Any]]) -> Iterator[Keys]:
@@ -138,8 +168,6 @@ def _combinations(swept: Keys, axes: dict[str, list[Any]]) -> Iterator[Keys]:
             raise InputError(f"sweep: {key} has no values")
         if key in (f"design.{own}" for own in ("runs", "draws", "blocks", "margin", "max_runs")):
             raise InputError(f"sweep: {key} only says how long to go on, so it cannot be swept")
-    if math.prod(map(len, axes.values())) > MAX_POINTS:
-        raise InputError(f"sweep: a table has at most {MAX_POINTS:,} points")
     for choice in itertools.product(*axes.values()):
         yield swept | dict(zip(axes, choice, strict=True))
 
@@ -174,8 +202,10 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
     if not isinstance(value, str | Path):
         return value
     text, traits = str(value), KEYS.get(key, Key())
-    is_path = {"path": not traits.is_name(text), "code": ".py:" in text, "value": False}
-    return str(folder / Path(text).expanduser()) if is_path[traits.kind] else text
+    if traits.kind == "value" or (traits.kind == "code" and ".py:" not in text):
+        return text
+    path = usable_path(text, key)
+    return text if traits.is_name(text) else str(folder / path)
 
 
 def _same_eligibility(studies: list[Study]) -> list[Study]:
@@ -221,4 +251,4 @@ def _explain(detail: ErrorDetails) -> tuple[str, str]:
     if detail["type"] == "model_type":
         return f"{key}: ", f"should be a table, written [{key}]"
     problem = detail["msg"].removeprefix("Input ")
-    return f"{key} = {detail['input']!r}: ", problem
+    return f"{key} = {detail['input']!r:.200}: ", problem

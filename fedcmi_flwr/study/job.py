@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError
 
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.limits import Limit, usable_path
 from fedcmi_flwr.helpers.machine import usable_memory
 from fedcmi_flwr.study.code import Code, read_code
 from fedcmi_flwr.study.file import StudyFile, ready_studies
@@ -17,6 +18,10 @@ from fedcmi_flwr.study.traits import Count, Positive, Section
 from fedcmi_flwr.study.unused import unused
 
 ON_NODES = "the nodes' own files"  # in place of data.source
+NODES = Limit(10**6, "nodes")
+NODES_PER_GIB = 16  # of the machine's memory, where each is a process
+LEAST_GPU_SHARE = 1e-4  # Ray counts no finer
+ENDLESS = {"memory": 2.0**30, "timeout": 1e9}  # more means the same, and would overflow
 
 
 def _default_memory() -> float:
@@ -28,7 +33,7 @@ class Options(Section):
 
     engine: Literal["flower", "local"] = "flower"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    gpus_per_client: Annotated[float, Field(gt=0, le=1)] | None = None
+    gpus_per_client: Annotated[float, Field(ge=LEAST_GPU_SHARE, le=1)] | None = None
     ray_address: str | None = None
     superlink: str | None = None
     nodes: Count | None = None
@@ -60,7 +65,14 @@ def make_options(**given: Any) -> Options:
         raise InputError("--ray-address and --superlink exclude each other")
     if options.engine == "local" and (options.ray_address or options.superlink):
         raise InputError("--ray-address and --superlink need --engine flower")
-    return options
+    NODES.check(options.nodes or 0, "--nodes")
+    if options.nodes and options.mode == "simulation" and not options.gpus_per_client:
+        most = NODES_PER_GIB * usable_memory() >> 30
+        Limit(most, "nodes on this machine", "Each is a process, and hosts many clients.").check(
+            options.nodes, "--nodes"
+        )
+    endless = {key: most for key, most in ENDLESS.items() if (getattr(options, key) or 0) > most}
+    return options.model_copy(update=endless)
 
 
 class Job(Section):
@@ -101,7 +113,8 @@ def make_job(
         if is_reference(value := point.study.value(name)) and value not in code
     }
     # With real nodes the path is another host's, and means nothing here.
-    where = str(Path(out).expanduser().absolute() if out and not options.superlink else out or "")
+    is_here = out and not options.superlink
+    where = str(usable_path(out, "--out").absolute() if out and is_here else out or "")
     code = code | read_code(references)
     job = Job(study_file=file, code=code, warnings=[], out=where, options=options)
     if options.superlink:

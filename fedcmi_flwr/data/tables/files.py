@@ -19,7 +19,10 @@ from fedcmi_flwr.data.tables.json_lines import read_json_lines
 from fedcmi_flwr.data.tables.table import TableFile, check_bytes, check_cells, check_names
 from fedcmi_flwr.data.tables.workbook import read_workbook
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.limits import Limit
 from fedcmi_flwr.study.data_keys import JSON_LINES, DataKeys, format_of
+
+PARQUET = Limit(8 * 2**30, "bytes once unpacked", "Leave out the columns that are not used.")
 
 
 def read_columns(path: Path, data: DataKeys) -> TableFile:
@@ -54,7 +57,7 @@ def _text(path: Path, data: DataKeys) -> Iterator[TextIOWrapper]:
     check_bytes(len(content), f"{path.name}, unpacked,")
     try:
         text = TextIOWrapper(BytesIO(content), data.encoding, newline="")
-    except LookupError as error:
+    except (LookupError, ValueError) as error:
         raise InputError(f"data.encoding = {data.encoding!r} is not a text encoding.") from error
     try:
         yield text
@@ -69,10 +72,13 @@ def _read_parquet(path: Path) -> TableFile:
     try:
         with pq.ParquetFile(path) as file:
             check_cells(file.metadata.num_rows * file.metadata.num_columns, path.name)
+            PARQUET.check(_unpacked_bytes(file.metadata), path.name)
             check_names(file.schema_arrow.names, path.name)
             # As dictionaries, repeated text stays as small in memory as it is on disk.
             table = pq.read_table(path, read_dictionary=file.schema_arrow.names)
-    except pa.ArrowException as error:
+    except MemoryError:
+        raise
+    except (pa.ArrowException, UnicodeError) as error:
         raise InputError(f"{path.name} is not a Parquet file that can be read: {error}") from error
     columns = {
         name.strip(): column
@@ -81,6 +87,13 @@ def _read_parquet(path: Path) -> TableFile:
     }
     notes = Notes.read((table.schema.metadata or {}).get(NOTES.encode()))
     return TableFile(path.name, columns, np.arange(1, table.num_rows + 1), notes=notes)
+
+
+def _unpacked_bytes(metadata: pq.FileMetaData) -> int:
+    """A list's items count too, since a run of equal ones takes no room in the file."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = (group.column(at) for group in groups for at in range(group.num_columns))
+    return sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
 
 
 def _without(table: TableFile, rows: list[int]) -> TableFile:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedcmi_flwr.data.tables.table import BATCH_CELLS, TableFile, check_cells, check_names
+from fedcmi_flwr.data.tables.table import BATCH_CELLS, COLUMNS, TableFile, check_cells, check_names
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.data_keys import DataKeys
 
@@ -34,6 +34,7 @@ def from_rows(rows: Iterator[Row], file: str, data: DataKeys, *, pad: bool = Fal
     if not opening:
         start = f" from data.header_row = {data.header_row} on" if data.header_row else ""
         raise InputError(f"{file} is empty{start}.")
+    COLUMNS.check(_filled(opening[0][1]), file)
     header_row, names, opening = _header(opening, data)
     warnings, first = [], 0
     if (

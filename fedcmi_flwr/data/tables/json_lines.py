@@ -7,7 +7,7 @@ from typing import Any, TextIO
 import numpy as np
 import pyarrow as pa
 
-from fedcmi_flwr.data.tables.table import BATCH_CELLS, TableFile, check_cells, check_names
+from fedcmi_flwr.data.tables.table import BATCH_CELLS, COLUMNS, TableFile, check_cells, check_names
 from fedcmi_flwr.errors import InputError
 
 # Numbers stay as spelled, since the readers of pandas and Arrow give a whole column one type.
@@ -19,11 +19,13 @@ def read_json_lines(text: TextIO, file: str) -> TableFile:
     nested, numbers = set(), list[int]()
     for batch in _batches(text, file):
         names = dict.fromkeys([*chunks, *(name for record in batch.values() for name in record)])
+        COLUMNS.check(len(names), file)
         check_cells((len(numbers) + len(batch)) * len(names), f"The start of {file}")
         for name in names:
             values = [record.get(name) for record in batch.values()]
             if {list, dict} & set(map(type, values)):
                 nested.add(name)
+                values = [None] * len(values)  # as text, a deep one would overflow the stack
             if name not in chunks:
                 chunks[name] = [pa.nulls(len(numbers), pa.string())]
             cells = [own if own is None else str(own) for own in values]

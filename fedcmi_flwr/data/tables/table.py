@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from fedcmi_flwr.data.notes import Notes
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.limits import Limit
 
 MAX_BYTES = 256 * 2**20
 MAX_CELLS = 60_000_000
+COLUMNS = Limit(5_000_000, "columns", "Save wide data as arrays, in .npz.")
 BATCH_CELLS = 2**18  # a Python string costs ten times an Arrow one, so few are alive at once
 
 
@@ -50,6 +52,7 @@ def check_cells(cells: int, what: str) -> None:
 
 
 def check_names(names: Sequence[str], file: str) -> None:
+    COLUMNS.check(len(names), file)
     for name, count in Counter(name.strip().casefold() for name in names).items():
         if name and count > 1:
             raise InputError(

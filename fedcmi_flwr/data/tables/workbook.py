@@ -2,7 +2,6 @@
 
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -13,10 +12,15 @@ from typing import Any
 from fedcmi_flwr.data.tables.grid import Row, from_rows, in_use
 from fedcmi_flwr.data.tables.table import TableFile, check_bytes, check_cells
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers import npz
+from fedcmi_flwr.helpers.limits import Limit
 from fedcmi_flwr.study.data_keys import DataKeys
 
 # What zipfile, openpyxl and its XML parser raise for bytes that are not what they should be.
-DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, TypeError, ValueError)
+DAMAGE = (*npz.DAMAGE, AttributeError, LookupError)
+# A small file can number a row 10**9, or have every cell refer to one long text.
+EMPTY_ROWS = Limit(2**20, "empty rows together")
+TEXT = Limit(2**31 - 1, "characters of text in a sheet")
 
 
 def read_workbook(path: Path, data: DataKeys) -> TableFile:
@@ -51,7 +55,7 @@ def _sheet(book: Any, file: str, data: DataKeys) -> tuple[Any, list[str]]:
     used = [
         name
         for name, sheet in sheets.items()
-        if sheet.sheet_state == "visible" and any(map(any, sheet.values))
+        if sheet.sheet_state == "visible" and any(map(any, _values(sheet, file)))
     ]
     if not used:
         raise InputError(f"{file} is empty.")
@@ -60,11 +64,19 @@ def _sheet(book: Any, file: str, data: DataKeys) -> tuple[Any, list[str]]:
 
 
 def _rows(sheet: Any, file: str, decimal: str) -> Iterator[Row]:
-    cells = 0
-    for number, row in enumerate(sheet.values, start=1):
-        cells += len(row) or 1
-        check_cells(cells, f"The start of {file}")
-        yield number, [_text(value, decimal) for value in row]
+    characters = 0
+    for number, row in enumerate(_values(sheet, file), start=1):
+        cells = [_text(value, decimal) for value in row]
+        TEXT.check(characters := characters + sum(map(len, cells)), file)
+        yield number, cells
+
+
+def _values(sheet: Any, file: str) -> Iterator[tuple[object, ...]]:
+    cells, empty, start = 0, 0, f"The start of {file}"
+    for row in sheet.values:
+        check_cells(cells := cells + (len(row) or 1), start)
+        EMPTY_ROWS.check(empty := 0 if row else empty + 1, file)
+        yield row
 
 
 def _text(value: object, decimal: str) -> str:
