@@ -27,7 +27,7 @@ def caveats(
     means: ClientMeans,
     risks: Risks,
     wider: BeyondPool | None,
-    unlearned: list[Note],
+    learning: list[Note],
 ) -> Iterator[Note]:
     """What limits every number of a point. Divergence comes first, for `verbs.divergence`."""
     facts = selection.facts
@@ -35,7 +35,7 @@ def caveats(
         yield Note(_divergence(selection), warning=True)
     if facts.gradients in GRADIENTS:
         yield Note(GRADIENTS[facts.gradients], warning=True)
-    yield from unlearned
+    yield from learning
     if selection.unfinished:
         yield Note(
             f"The study is unfinished, with {_count(selection.unfinished, 'run')} to go. Repeat "

@@ -58,7 +58,7 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
     cmi, cmi_notes = _cmi(selection, estimator)
     information = {level: cmi.terms[level].get("mi_single", Estimate()) for level in LEVELS}
     certificate, tail, certificate_notes = claims.certificates(selection, failure)
-    unlearned = list(learned_nothing(selection))
+    learning = list(learned_nothing(selection))
     privacy, privacy_notes = claims.privacy(selection)
     rounds = runs[0].rounds.tolist() if runs and selection.is_ledger else []
     by_round = {
@@ -98,7 +98,7 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         certificate=certificate,
         privacy=privacy,
         notes=[
-            *caveats(selection, means, risks, wider, unlearned),
+            *caveats(selection, means, risks, wider, learning),
             *cmi_notes,
             *privacy_notes,
             *certificate_notes,
@@ -112,7 +112,7 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         trivial=guessing,
         worst_tenth=worst_tenth(selection, means),
         tail_certificate=tail,
-        _learned=not unlearned,
+        _learned=not any(note.warning for note in learning),
         _trivial=guessing_by_client,
         _by_client=by_client,
         _way="alone" if selection.facts.alone else "pooled" if pooled_twin else "federated",
