@@ -59,25 +59,26 @@ def own_data(context: Context) -> tuple[Job, Catalog]:
     return job_delivery.from_app(), NodeCatalog(file, name)
 
 
-def find_node(message: Message, context: Context) -> "Node":
-    # Importing torch takes seconds, which Ray's start and a real node's query need not wait for.
+def import_node() -> type["Node"]:
+    """Importing torch takes seconds, which Ray's start and a real node's query need not wait for."""
     with quickly():
         from fedcmi_flwr.clients.node import Node
+    return Node
 
+
+def find_node(message: Message, context: Context) -> "Node":
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
         return _simulated_node(field(message.content, "config", "job"))
-    return Node(*own_data(context))
+    return import_node()(*own_data(context))
 
 
 @functools.lru_cache(maxsize=1)
 def _simulated_node(ticket: bytes) -> "Node":
-    from fedcmi_flwr.clients.node import Node
-
     job = job_delivery.from_ray(ticket)
     job.enter_folder()
     # A plain `flwr run` tells the fraction only to Ray.
     given = sys.modules["ray"].get_runtime_context().get_assigned_resources()
     here = None if job.options.ray_address else job.options.nodes
     job = job.with_options(gpus_per_client=given.get("GPU"))
-    return Node(job, Catalog(), processes=here or usable_cores())
+    return import_node()(job, Catalog(), processes=here or usable_cores())

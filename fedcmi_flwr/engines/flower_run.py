@@ -68,9 +68,11 @@ class FlowerRun:
     def send(self, plan: Any, log: Path) -> None:
         """Beside the app, not in it: Flower allows an app 10 MiB, and a model may be larger."""
         self._log.write_to(log)
-        partial = self._file.with_suffix(".partial")
-        partial.write_bytes(pickle.dumps(plan))
-        partial.replace(self._file)
+        cores = plan.job.options.nodes * self.resources.cpus_each
+        for file, value in (self._file.with_suffix(".cores"), cores), (self._file, plan):
+            partial = file.with_suffix(".partial")
+            partial.write_bytes(pickle.dumps(value))
+            partial.replace(file)
 
     def follow(self, listener: Listener) -> None:
         self._started.result().follow(listener)
@@ -79,6 +81,12 @@ class FlowerRun:
         self._group.__exit__()  # which also ends the thread's wait for the SuperLink
         self._thread.shutdown()
         shutil.rmtree(self._group.scratch, ignore_errors=True)  # the thread may have written since
+
+
+def sent_cores() -> int | None:
+    """Those that the plan uses, if it has come. Ray does not wait for it."""
+    file = Path(os.environ[PLAN]).with_suffix(".cores")
+    return pickle.loads(file.read_bytes()) if file.is_file() else None
 
 
 def sent_plan() -> Any:

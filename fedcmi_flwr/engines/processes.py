@@ -2,7 +2,8 @@
 
 Each process leads a session of its own, which its descendants stay in even when they are orphaned.
 A small watcher holds the other end of a pipe from the launcher. When that closes, as it does on
-SIGKILL too, the watcher kills those sessions and removes the scratch folder.
+SIGKILL too, the watcher kills those sessions and removes the scratch folder. A session is known by
+its leader's id, which is free for a stranger once the leader is reaped, so it ends with its leader.
 """
 
 import contextlib
@@ -39,7 +40,12 @@ class Log:
             self._early.append(line)
         elif "[uvicorn.access]" not in line:  # one for every poll
             with contextlib.suppress(OSError), self.path.open("a", encoding="utf-8") as file:
-                file.write(re.sub(r"\x1b\[[\d;]*m", "", line))
+                file.write(plain(line))
+
+
+def plain(line: str) -> str:
+    """Without colours."""
+    return re.sub(r"\x1b\[[\d;]*m", "", line)
 
 
 def follow(process: "subprocess.Popen[str]", take: Callable[[str], None]) -> threading.Thread:
@@ -56,12 +62,28 @@ def follow(process: "subprocess.Popen[str]", take: Callable[[str], None]) -> thr
     return thread
 
 
+class _Leader(subprocess.Popen[str]):
+    """Says when it has been reaped."""
+
+    on_reaped: Callable[[int], None]
+
+    def poll(self) -> int | None:
+        if (status := super().poll()) is not None:
+            self.on_reaped(self.pid)
+        return status
+
+    def wait(self, timeout: float | None = None) -> int:
+        status = super().wait(timeout)
+        self.on_reaped(self.pid)
+        return status
+
+
 class ProcessGroup:
     def __init__(self) -> None:
         # Ray puts sockets under it, and a socket's path has at most about 100 characters.
         short = None if len(tempfile.gettempdir()) <= 16 else "/tmp"
         self.scratch = Path(tempfile.mkdtemp(prefix="fedcmi-", dir=short))
-        self._children: list[subprocess.Popen[str]] = []
+        self._children: dict[int, _Leader] = {}  # those not yet reaped
         self._watcher = subprocess.Popen(
             [sys.executable, "-P", __file__, self.scratch],
             stdin=subprocess.PIPE,
@@ -82,7 +104,7 @@ class ProcessGroup:
         with self._lock:  # another thread may be ending the group
             if self._has_ended:
                 raise ProcessLookupError("the group has ended")
-            child = subprocess.Popen(
+            child = _Leader(
                 command,
                 env={**env, "PATH": path, "PYTHONUNBUFFERED": "1"},
                 cwd=self.scratch,
@@ -93,20 +115,31 @@ class ProcessGroup:
                 encoding="utf-8",
                 errors="replace",
             )
-            self._children.append(child)
-            print(child.pid, file=self._watcher.stdin, flush=True)
+            self._children[child.pid], child.on_reaped = child, self._end_session
+            self._tell_watcher()
         if log:  # otherwise the caller reads the output
             follow(child, log.write)
         return child
+
+    def _end_session(self, leader: int) -> None:
+        with self._lock:
+            if not self._has_ended and self._children.pop(leader, None):
+                kill_sessions([leader])
+                self._tell_watcher()
+
+    def _tell_watcher(self) -> None:
+        with contextlib.suppress(BrokenPipeError):  # someone has killed it
+            print(*self._children, file=self._watcher.stdin, flush=True)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             if self._has_ended:
                 return
             self._has_ended = True
-        kill_sessions(child.pid for child in self._children)
-        self._watcher.communicate()
-        for child in self._children:
+            kill_sessions(self._children)
+            with contextlib.suppress(BrokenPipeError):
+                self._watcher.communicate("\n")
+        for child in (self._watcher, *self._children.values()):
             child.wait()
         shutil.rmtree(self.scratch, ignore_errors=True)  # in case the watcher was killed
 
@@ -129,5 +162,5 @@ def _is_in(process: psutil.Process, sessions: set[int]) -> bool:
 
 
 if __name__ == "__main__":
-    kill_sessions([int(line) for line in sys.stdin])
+    kill_sessions(map(int, ["", *sys.stdin][-1].split()))  # each line names all that are left
     shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -15,7 +15,7 @@ import psutil
 import tomli_w
 
 import fedcmi_flwr
-from fedcmi_flwr.engines.processes import Log, ProcessGroup, follow
+from fedcmi_flwr.engines.processes import Log, ProcessGroup, follow, plain
 from fedcmi_flwr.engines.superlink import Link
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError
 from fedcmi_flwr.study.job import Job
@@ -25,6 +25,7 @@ from fedcmi_flwr.wire.job_delivery import JOB_FILE
 _ERRORS = {"bad-input": InputError, "node-lost": NodeLostError, "failed": RunError}
 # After a process ends, its last words may still be on their way through the SuperLink.
 GRACE_SECONDS = 3
+TAIL_LINES = 1000  # enough for the chained tracebacks with which Flower ends
 LARGEST_JOB = 9 * 2**20  # compressed
 
 
@@ -35,7 +36,7 @@ class Submission:
         self._group, self._link, self._log = group, link, log
         self._run_id: str | None = None
         self._server: int | None = None
-        self._tail: deque[str] = deque(maxlen=5)
+        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
 
     def start(self, job: Job | None, flags: list[str]) -> Self:
         app = write_app(job, self._group.scratch / "fedcmi-app")
@@ -81,9 +82,8 @@ class Submission:
     def _remember(self, line: str) -> None:
         if started := re.search(r"Successfully started run (\d+)", line):
             self._run_id = started[1]
-        self._tail.append(line.strip(" \n│╭╮╰╯─"))
-        if not self._link.processes:  # our own processes write to the log themselves
-            self._log.write(line)
+        self._tail.append(plain(line))
+        self._log.write(line)  # nowhere else does Flower put the ServerApp's and Ray's output
 
     def _ended(self) -> str | None:
         """The first of our processes that is gone."""
@@ -97,7 +97,8 @@ class Submission:
         return "ServerApp" if dead else None
 
     def _cause(self) -> str:
-        ended, last_words = self._ended(), " ".join(filter(None, self._tail))
+        ended, lines = self._ended(), (line.strip(" \n│╭╮╰╯─") for line in self._tail)
+        last_words = " ".join([*filter(None, lines)][-5:])
         if ended in self._link.processes:
             return f"Flower's {ended} died"
         if self._run_id is None:
@@ -111,6 +112,8 @@ class Submission:
             return f"the SuperLink no longer answers: {last_words}"
         if ended and not run["status"].startswith("finished"):
             return "the ServerApp died, perhaps killed for lack of memory"
+        if "failed" in run["status"] and (root := root_exception("".join(self._tail))):
+            return f"the Flower run failed: {root}"
         return f"the Flower run is {run['status']}: {run['status-details']}"
 
     def _flwr(self, *arguments: str) -> str:
@@ -119,6 +122,19 @@ class Submission:
             return process.communicate(timeout=30)[0]
         except subprocess.TimeoutExpired:
             return ""
+
+
+def root_exception(log: str) -> str:
+    """What began the last chain of tracebacks in a log. Its end says only that there was an error."""
+    before, *tracebacks = log.split("Traceback (most recent call last):\n")
+    root = ""
+    for traceback in tracebacks:
+        if not re.search(r"(following exception|another exception occurred):\s*$", before):
+            root = traceback
+        before = traceback
+    # It starts at the first line that is not indented, and ends at a blank one or a log's own.
+    found = re.search(r"^\S.*?(?=\n\s*\n|\n[A-Z]+ ?: {3}|\Z)", root, re.DOTALL | re.MULTILINE)
+    return " ".join(found[0].split())[:1000].rstrip(".") if found else ""
 
 
 def source_files() -> dict[str, Path]:
@@ -132,12 +148,16 @@ def source_files() -> dict[str, Path]:
 
 
 def write_app(job: Job | None, folder: Path) -> Path:
-    """The Flower app to submit: this package's code, and for real nodes the job."""
+    """The Flower app to submit. For real nodes it holds this package's code, and the job.
+
+    A simulation imports the package from where it is installed, which has it compiled.
+    """
     package = folder / "fedcmi_flwr"
-    for name, file in source_files().items():
-        (package / name).parent.mkdir(parents=True, exist_ok=True)
-        (package / name).write_bytes(file.read_bytes())
+    folder.mkdir(parents=True, exist_ok=True)
     if job:
+        for name, file in source_files().items():
+            (package / name).parent.mkdir(parents=True, exist_ok=True)
+            (package / name).write_bytes(file.read_bytes())
         text = job.model_dump_json().encode()
         if len(zlib.compress(text, 1)) > LARGEST_JOB:
             raise InputError(

@@ -85,7 +85,7 @@ def start_link(
     connections = {"default": "fedcmi", "fedcmi": {"address": address, **security}}
     config.write_text(tomli_w.dumps({"superlink": connections}), encoding="utf-8")
 
-    # Left to itself the SuperLink would detach its SuperExec, out of the keeper's sight.
+    # Left to itself the SuperLink would detach its SuperExec, out of the watcher's sight.
     where = ["--host", "127.0.0.1", "--port", str(port), "--isolation", "process"]
     link = group.start(["flower-superlink", *where, *link_flags], env, log)
     deadline = time.monotonic() + START_SECONDS

@@ -1,9 +1,9 @@
-"""Every use of Flower's internals. They are why fedcmi is pinned to one Flower release."""
+"""Every use of Flower's and Ray's internals. They are why fedcmi is pinned to one Flower release."""
 
 import logging
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -75,6 +75,33 @@ def tune_simulation() -> None:
     simulation.ThreadPoolExecutor = partial(ThreadPoolExecutor, max_workers=2**16)
     simulation.add_messages_to_queue = _hand_out
     RayBackend.process_message = _on_own_actor  # type: ignore[method-assign]
+
+
+def start_ray_lightly(cores: Callable[[], int | None], prepare: Callable[[], object]) -> None:
+    """Have a simulation's own Ray start no process that a study has no use for.
+
+    Args:
+        cores: How many the study needs, if it is known by then.
+        prepare: What each actor does first, while the ServerApp is still starting.
+    """
+    import ray
+    from flwr.server.superlink.fleet.vce.backend.raybackend import RayBackend
+    from ray._private.node import Node
+
+    def start(_: Any, config: Any) -> None:
+        given = config["init_args"]
+        # Flower adds a runtime environment, for which the workers that Ray has ready are no use.
+        ray.init(**given | {"num_cpus": cores() or given["num_cpus"], "include_dashboard": False})
+
+    changed: dict[tuple[type, str], Callable[..., Any]] = {
+        (RayBackend, "init_ray"): start,
+        (RayBackend, "_validate_actor_arguments"): lambda _, config: {"on_actor_init_fn": prepare},
+        # The autoscaler, and the dashboard's server, which starts even without a dashboard.
+        (Node, "start_monitor"): lambda _: None,
+        (Node, "start_api_server"): lambda _, **options: None,
+    }
+    for (kind, name), method in changed.items():
+        setattr(kind, name, method)
 
 
 def _hand_out(state: Any, queue: Any, nodes: Iterable[int], stop: threading.Event) -> None:
