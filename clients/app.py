@@ -5,11 +5,13 @@ import json
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+from logging import WARNING
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.common import log
 
 from fedcmi_flwr.data.sources import client_name
 from fedcmi_flwr.errors import InputError, RunError, blaming
@@ -60,7 +62,7 @@ def own_data(context: Context) -> tuple[Job, Catalog]:
 
 
 def import_node() -> type["Node"]:
-    """Importing torch takes seconds, which Ray's start and a real node's query need not wait for."""
+    """Torch takes seconds, which Ray's start and a real node's query need not wait for."""
     with quickly():
         from fedcmi_flwr.clients.node import Node
     return Node
@@ -70,7 +72,10 @@ def find_node(message: Message, context: Context) -> "Node":
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
         return _simulated_node(field(message.content, "config", "job"))
-    return import_node()(*own_data(context))
+    node = import_node()(*own_data(context))
+    if node.gpus.fault:  # for whoever runs the node
+        log(WARNING, "Training on the CPU: torch cannot use the GPU here (%s)", node.gpus.fault)
+    return node
 
 
 @functools.lru_cache(maxsize=1)

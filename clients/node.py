@@ -28,8 +28,8 @@ from fedcmi_flwr.wire.requests import Reply, Request, Setup
 class Node:
     def __init__(self, job: Job, catalog: Catalog, processes: int = 1) -> None:
         """`processes` share this machine's memory budget."""
-        self.job, self.catalog = job, catalog
-        self.device = torch.device("cuda:0" if gpus_for(job.options).count else "cpu")
+        self.job, self.catalog, self.gpus = job, catalog, gpus_for(job.options)
+        self.device = torch.device("cuda:0" if self.gpus.count else "cpu")
         budget = int(job.options.memory * 2**30 / 2 / processes)  # the server has the other half
         if self.device.type == "cuda":
             budget = claim_gpu(job.options.gpus_per_client or 1.0)

@@ -3,10 +3,11 @@
 import math
 import os
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,7 @@ from fedcmi_flwr.engines.flower_run import Resources
 from fedcmi_flwr.engines.local import LocalEngine, LocalGrid
 from fedcmi_flwr.engines.plan import Plan, plan_simulation
 from fedcmi_flwr.engines.resuming import as_begun, merged, unfinished, with_ledger
+from fedcmi_flwr.engines.shares import local_processes
 from fedcmi_flwr.engines.simulation import Simulation
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.machine import usable_cores
@@ -83,10 +85,11 @@ def dry_run(job: Job, listener: Listener) -> str:
         process.cpu_times()[:2]
     )
     resident, on_flower = process.memory_info().rss, isinstance(engine, Simulation)
+    forks, threads = local_processes(plan), min(torch.get_num_threads(), usable_cores())
     shares = (
         Simulation().resources(options)
         if on_flower
-        else Resources(1, min(torch.get_num_threads(), usable_cores()), 0, 0)
+        else Resources(forks, max(1, threads // forks), 0, 0)
     )
     torch.set_num_threads(shares.cpus_each)
 
@@ -108,17 +111,20 @@ def dry_run(job: Job, listener: Listener) -> str:
         [point for point, _ in own] for own in stacks(plan.points, waiting, options.memory * 2**30)
     ]
     for group in groups:
-        due = Counter(
-            (round_, point) for point in group for round_ in studies[point].evaluated_rounds
-        )
-        for round_ in range(1, max(studies[point].train.rounds for point in group) + 1):
-            seconds += exchange([samples[p][0] for p in group if round_ <= studies[p].train.rounds])
-            seconds += exchange([samples[p][1] for p in group if due[round_, p]])
+        lasts = sorted({0, *(studies[p].train.rounds for p in group)})
+        for before, last in pairwise(lasts):  # between two points' ends, rounds are alike
+            training = [samples[p][0] for p in group if last <= studies[p].train.rounds]
+            seconds += (last - before) * exchange(training)
+        due = {p: set(studies[p].evaluated_rounds) for p in set(group)}
+        for round_ in set().union(*due.values()):
+            seconds += exchange([samples[p][1] for p in group if round_ in due[p]])
 
     stack = max((sum(plan.points[p].run_bytes for p in group) for group in groups), default=0)
     working = process.memory_info().rss
     memory = stack + (
-        2 * resident + FLOWER_BYTES + shares.nodes * working if on_flower else working
+        2 * resident + FLOWER_BYTES + shares.nodes * working
+        if on_flower
+        else working + (forks - 1) * (working - resident)  # they share what was there before
     )
     traffic = max(sample[0].traffic for sample in samples)
     runs = [point.runs for point in plan.points]

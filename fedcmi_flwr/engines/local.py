@@ -1,4 +1,4 @@
-"""The engine without processes: the same strategy and ClientApp, joined by function calls."""
+"""The engine without Ray: the same strategy and ClientApp, joined by function calls."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,8 +10,10 @@ from fedcmi_flwr.clients.app import make_app
 from fedcmi_flwr.clients.devices import gpus_for, no_gpu, within_cores
 from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.engines.engine import Outcome, serve
+from fedcmi_flwr.engines.forks import Forks
 from fedcmi_flwr.engines.plan import Plan, plan_simulation
 from fedcmi_flwr.engines.resuming import open_ledger, unfinished, with_ledger
+from fedcmi_flwr.engines.shares import local_processes
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.sampling.catalog import Catalog
@@ -26,14 +28,17 @@ class LocalGrid(StandInGrid):
     def __init__(self, node: Node, nodes: int = 1) -> None:
         super().__init__(list(range(FIRST_NODE, FIRST_NODE + nodes)))
         self._app = make_app(lambda message, context: node)
+        self.forks = Forks(self._deliver)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        return [self._deliver(message) for message in messages]
+        sent = list(messages)
+        for message in sent:
+            stamp(message)
+        return self.forks.deliver(sent)
 
     def _deliver(self, message: Message) -> Message:
-        stamp(message)
         context = Context(
             message.metadata.run_id, message.metadata.dst_node_id, {}, RecordDict(), {}
         )
@@ -69,8 +74,10 @@ class LocalEngine:
         return Outcome(str(ledger.path))
 
     def run(self, plan: Plan, catalog: Catalog, listener: Listener) -> None:
-        grid = LocalGrid(Node(plan.job, catalog), plan.job.options.nodes or 1)
-        with flower_logging_to(Path(plan.job.out, LOG)):
+        processes = local_processes(plan)
+        grid = LocalGrid(Node(plan.job, catalog, processes), plan.job.options.nodes or processes)
+        # The forks come first, so that they do not inherit the ledger's lock.
+        with flower_logging_to(Path(plan.job.out, LOG)), grid.forks.running(processes - 1):
             serve(*self.connect(plan, grid, listener), listener)
 
     def connect(self, given: Plan, grid: Grid, listener: Listener) -> tuple[Plan, Connection]:

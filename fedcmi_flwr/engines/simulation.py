@@ -11,12 +11,12 @@ from fedcmi_flwr.clients.devices import gpus_for
 from fedcmi_flwr.engines.flower_run import MOST_NODES, FlowerRun, Resources
 from fedcmi_flwr.engines.local import LocalEngine
 from fedcmi_flwr.engines.plan import Plan
+from fedcmi_flwr.engines.shares import is_small
 from fedcmi_flwr.engines.superlink import START_SECONDS, wait_for_nodes
 from fedcmi_flwr.errors import NodeLostError, RunError
 from fedcmi_flwr.helpers.imports import quickly
 from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.strategies.loop import Connection
 from fedcmi_flwr.strategies.placement import SimulatedNodes
 from fedcmi_flwr.study.job import Options
@@ -25,8 +25,6 @@ from fedcmi_flwr.wire.events import Event, Listener
 from fedcmi_flwr.wire.internals import wake_on_messages
 
 RESTARTS = 3
-# A study with less work, in records x weights, ends before a second actor has imported torch.
-LITTLE_WORK, WORK_OF_A_STEP = 5 * 10**9, 2 * 10**6
 
 
 class Simulation(LocalEngine):
@@ -50,8 +48,8 @@ class Simulation(LocalEngine):
         catalog.keep([])  # the nodes read the data themselves
         options = plan.job.options
         shares = self.resources(options)
-        is_small = shares.gpus == 0 and not options.nodes and _work(plan) < LITTLE_WORK
-        plan = replace(plan, job=plan.job.with_options(nodes=1 if is_small else shares.nodes))
+        needs_one = shares.gpus == 0 and not options.nodes and is_small(plan)
+        plan = replace(plan, job=plan.job.with_options(nodes=1 if needs_one else shares.nodes))
         for restarts_left in reversed(range(RESTARTS + 1)):
             listener(Event("status", "Starting Flower"))
             started, self._started = self._started, None
@@ -81,21 +79,3 @@ class Simulation(LocalEngine):
         wake_on_messages(grid)
         config = {"job": job_delivery.to_ray(given.job)}
         return given, Connection(grid, SimulatedNodes(nodes), config, given.job.options.timeout)
-
-
-def _work(plan: Plan) -> int:
-    total = 0
-    for point in plan.points:
-        train, seats = point.study.train, sampler(point.study).seats(point.pool, 0)
-        sizes, weights = (
-            seats.trained[seats.takes_part],
-            point.layout.size("shared", "personal", "frozen"),
-        )
-        steps = len(sizes) if train.batch_size == "full" else int(sizes.sum()) // train.batch_size
-        total += (
-            point.runs
-            * train.rounds
-            * train.epochs
-            * (int(sizes.sum()) * weights + steps * WORK_OF_A_STEP)
-        )
-    return total

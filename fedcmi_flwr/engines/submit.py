@@ -125,7 +125,7 @@ class Submission:
 
 
 def root_exception(log: str) -> str:
-    """What began the last chain of tracebacks in a log. Its end says only that there was an error."""
+    """What began a log's last chain of tracebacks, whose end says only that there was an error."""
     before, *tracebacks = log.split("Traceback (most recent call last):\n")
     root = ""
     for traceback in tracebacks:

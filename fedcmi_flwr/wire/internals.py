@@ -1,4 +1,4 @@
-"""Every use of Flower's and Ray's internals. They are why fedcmi is pinned to one Flower release."""
+"""Every use of Flower's and Ray's internals, for which fedcmi is pinned to one Flower release."""
 
 import logging
 import sys

@@ -265,3 +265,12 @@ def test_the_simulation_feeds_more_actors_than_this_machine_has_cores(monkeypatc
     with mock.patch.object(vce_api, "worker", worker):
         vce_api.run_api(None, lambda: backend, {}, mock.Mock(), {}, stop, None)
     assert not everyone.broken
+
+
+def test_a_ray_that_cannot_start_is_quoted_and_its_output_is_in_the_log(monkeypatch):
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": "cheese"')
+    with pytest.raises(RunError, match=r"Flower run failed: .*JSONDecodeError: Expecting"):
+        train(engine="flower")
+    log = Path("ledger/flower.log").read_text()
+    assert "Starting Flower Simulation" in log
+    assert "JSONDecodeError" in log
