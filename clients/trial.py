@@ -67,6 +67,7 @@ def try_recipe(
     first: int,
     sizes: Rows,
     request_for: Callable[[Layout, Vector], Request],
+    budget: float = math.inf,
     moving: tuple[str, ...] = (),
 ) -> Trial:
     """
@@ -74,9 +75,10 @@ def try_recipe(
         records: Two clients' training records, of which the smaller has the `first`.
         sizes: How many records each of a run's tasks has.
         request_for: What the strategy sends with these weights.
+        budget: The bytes that a run may take.
     """
     schema = records.schema
-    module, mark, is_reused = _built_twice(study, schema, code)
+    module, mark, is_reused = _built_twice(study, schema, code, budget)
     model = NodeModel(module, study.model.personal, moving, CPU)
     objective = objective_of(study, schema, code)
     batch = math.inf if study.train.batch_size == "full" else study.train.batch_size
@@ -104,14 +106,16 @@ def try_recipe(
                 trial = _try_tasks(trial, study, code, model, records, first, request.config)
             return replace(trial, choice=choose(study, code, model, records, sizes))
     except FrozenChangedError as error:
-        return try_recipe(study, code, records, first, sizes, request_for, (*moving, *error.names))
+        return try_recipe(
+            study, code, records, first, sizes, request_for, budget, (*moving, *error.names)
+        )
 
 
 def _built_twice(
-    study: Study, schema: Schema, code: Mapping[str, Code]
+    study: Study, schema: Schema, code: Mapping[str, Code], budget: float
 ) -> tuple[nn.Module, list[float], bool]:
     """The model, its fingerprint, and whether its factory gave the same weights' objects again."""
-    module = build_model(study, schema, code)
+    module = build_model(study, schema, code, budget=budget)
     if not is_reference(study.model.name):
         return module, [], False
     mark, earlier = fingerprint(module, schema), list(map(weakref.ref, module.parameters()))
