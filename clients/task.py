@@ -32,7 +32,7 @@ def local_of(
     return Local(
         study=study,
         seed=torch.initial_seed(),
-        model=model.train(),
+        model=_in_training(model),
         objective=recipe.objective,
         make_optimizer=recipe.make_optimizer,
         records=records,
@@ -44,6 +44,17 @@ def local_of(
         state=trees.from_arrays(state, records.device) if state else {},
         received={json.loads(key): own for key, own in received.items()},
     )
+
+
+def _in_training(model: nn.Module) -> nn.Module:
+    """It mostly is already, and to set that on every layer takes as long as a small step."""
+    waiting: list[Any] = [model]
+    while waiting:
+        layer = waiting.pop()
+        if not layer.training or getattr(layer.train, "__func__", None) is not nn.Module.train:
+            return model.train()
+        waiting += [own for own in layer._modules.values() if own is not None]
+    return model
 
 
 def tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """All that one task may see, which is no held-out record, and the steps that methods share."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -41,9 +42,14 @@ class Local:
 
     def batches(self) -> Iterator[Batch]:
         """Those of all its epochs."""
+        return self.passes(self.epochs)
+
+    def passes(self, count: int) -> Iterator[Batch]:
         train, size = self.study.train, len(self.records)
-        order = [rows for _ in range(self.epochs) for rows in epoch(train, size, self.rng)]
-        return map(self.take, order)
+        if is_full_batch(train, size) and not is_augmented(self.study):
+            # Copies, since a model may write into its inputs.
+            return ({name: own.clone() for name, own in self._whole.items()} for _ in range(count))
+        return map(self.take, [rows for _ in range(count) for rows in epoch(train, size, self.rng)])
 
     def take(self, rows: NDArray[np.int64]) -> Batch:
         batch = self.records.take(rows)
@@ -86,14 +92,18 @@ class Local:
             with torch.no_grad():
                 for parameter, start in starts:
                     parameter.lerp_(start, self.lr * mu)
-                for parameter in parameters:
-                    if parameter.grad is not None:
-                        parameter.sub_(parameter.grad, alpha=self.lr)
+                if moved := [own for own in parameters if own.grad is not None]:
+                    slopes: list[Any] = [own.grad for own in moved]
+                    torch._foreach_sub_(moved, slopes, alpha=self.lr)
         elif self._needs_closure:
             self._optimizer.step(whole)
         else:
             whole()
             self._optimizer.step()
+
+    @cached_property
+    def _whole(self) -> Batch:
+        return self.records.take(np.arange(len(self.records)))
 
     @cached_property
     def _needs_closure(self) -> bool:
@@ -120,7 +130,9 @@ Example:
 """
 
 
-def autocast(study: Study, device: torch.device) -> torch.autocast:
+def autocast(study: Study, device: torch.device) -> AbstractContextManager[Any]:
+    if not (study.autocasts or torch.is_autocast_enabled(device.type)):
+        return nullcontext()
     return torch.autocast(device.type, torch.bfloat16, enabled=study.autocasts)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from fedcmi_flwr.clients.methods.local import Local, cuts, epoch
+from fedcmi_flwr.clients.methods.local import Local, cuts
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.models.records import Records, for_user
 from fedcmi_flwr.study.code import where
@@ -112,9 +112,8 @@ class Loader(DataLoader[Any]):
         return len(cuts(self._local.study.train, len(self._local.records))) + 1
 
     def __iter__(self) -> Any:
-        local = self._local
-        for rows in epoch(local.study.train, len(self._local.records), local.rng):
-            yield for_user(local.take(rows), local.records.schema)
+        for batch in self._local.passes(1):
+            yield for_user(batch, self._local.records.schema)
 
 
 class OwnRecords(Dataset[Any]):

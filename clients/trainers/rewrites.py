@@ -16,11 +16,21 @@ from fedcmi_flwr.clients.trainers.dropout import dropped
 NARROW = 16  # outputs of a dense layer
 _ATTEND = functional.scaled_dot_product_attention
 _HEADS: Any = functional.multi_head_attention_forward
+
+
+def _projections(q: Tensor, k: Tensor, v: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    """Three products. To take one apart, forward and backward, costs more than it does itself."""
+    biases = [None] * 3 if bias is None else bias.chunk(3)
+    q, k, v = (q.contiguous(),) * 3 if q is k is v else (q, k, v)
+    return tuple(map(functional.linear, (q, k, v), weight.chunk(3), biases))
+
+
 # A mode sees only the outermost function. This copy does not announce itself, so what it calls
 # is seen.
 _OPEN_HEADS = types.FunctionType(
     _HEADS.__code__,
-    _HEADS.__globals__ | {"has_torch_function": lambda _: False},
+    _HEADS.__globals__
+    | {"has_torch_function": lambda _: False, "_in_projection_packed": _projections},
     argdefs=_HEADS.__defaults__,
 )
 
@@ -111,7 +121,8 @@ class Rewrites(WithoutDropout):
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A CPU takes a narrow product several times as fast with its long side last."""
     if weight.ndim != 2 or len(weight) >= NARROW:
-        return functional.linear(input, weight, bias)
+        # Otherwise `vmap` may copy the weight, and its gradient, for each row of a sequence.
+        return functional.linear(input.contiguous(), weight, bias)
     outputs = weight @ input.reshape(-1, input.shape[-1]).mT
     outputs = outputs if bias is None else outputs + bias[..., None]
     return outputs.mT.contiguous().view(*input.shape[:-1], -1)
