@@ -123,7 +123,8 @@ class ProcessGroup:
 
     def _end_session(self, leader: int) -> None:
         with self._lock:
-            if not self._has_ended and self._children.pop(leader, None):
+            if not self._has_ended and leader in self._children:
+                del self._children[leader]
                 kill_sessions([leader])
                 self._tell_watcher()
 
