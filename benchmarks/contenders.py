@@ -70,8 +70,7 @@ def stock_flower(folder: Path) -> None:
         ]
         run = group.start(command, env, log)
         while run.poll() is None and not (folder / "stock.npz").exists():
-            time.sleep(0.5)
-        time.sleep(0.5)  # for the file to be whole
+            time.sleep(0.05)
     if not (folder / "stock.npz").exists():
         raise SystemExit(log.path.read_text()[-3000:])
 

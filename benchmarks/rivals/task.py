@@ -84,4 +84,10 @@ class Task:
         losses = nn.functional.cross_entropy(outputs, y, reduction="none")
         self.stamps[-1] = time.time()
         weights = nn.utils.parameters_to_vector(self.model.parameters())
-        np.savez(self.folder / f"{name}.npz", stamps=self.stamps, weights=weights, losses=losses)
+        np.savez(
+            partial := self.folder / "partial.npz",
+            stamps=self.stamps,
+            weights=weights,
+            losses=losses,
+        )
+        partial.replace(self.folder / f"{name}.npz")
