@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -74,15 +74,20 @@ class Layout:
 
     def tensors(self, model: nn.Module, kind: Kind) -> list[Tensor]:
         # Looked up each time, since a layer may replace a buffer instead of updating it.
-        if not (names := self.names(kind)):
-            return []
-        every = dict(model.named_parameters()) | dict(model.named_buffers())
-        return [every[name] for name in names]
+        return [_tensor(model, name) for name in self.names(kind)]
 
     @torch.no_grad()
     def read(self, model: nn.Module, kind: Kind = "shared") -> Tensor:
         parts = [tensor.reshape(-1).float() for tensor in self.tensors(model, kind)]
         return torch.cat(parts) if parts else next(model.parameters()).new_zeros(0).float()
+
+
+def _tensor(model: Any, name: str) -> Tensor:
+    """Several times as fast as `get_parameter`, which shows in every task of a small model."""
+    *path, last = name.split(".")
+    for part in path:
+        model = model._modules[part]
+    return (model._parameters if last in model._parameters else model._buffers)[last]
 
 
 def matching(model: nn.Module, patterns: Collection[str]) -> set[str]:
