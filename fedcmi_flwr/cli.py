@@ -132,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run_options(run: argparse.ArgumentParser) -> None:
     add = run.add_argument
-    add("--engine", choices=["flower", "local"], help="local trains in this process (flower)")
+    add("--engine", choices=["flower", "local"], help="local needs no Ray (flower)")
     add("--device", choices=["auto", "cpu", "cuda"], help="where clients train (auto)")
     add(
         "--gpus-per-client", type=float, metavar="FRACTION", help="a Ray actor's share of a GPU (1)"

@@ -67,6 +67,7 @@ CASES = [
     (run("population.partition=dirichlet", "population.alpha=1e308"), "population.alpha: at"),
     (run("train.lr=1e308"), "float32"),
     (run("train.lr=inf"), "finite"),
+    (run("privacy={level='record', noise=5e-324}"), "privacy.noise: at least"),
     (run("seed=" + "9" * 101), "seed: a whole number has at most 100 digits"),
     (run("seed=" + "9" * 5000), "seed: a whole number has at most 100 digits"),
     (run("design={kind='paper', draws=1000, repeats=1000}"), "design.draws x design.repeats"),
@@ -240,6 +241,7 @@ def test_the_manual_states_every_limit():
     for key, limit in of_studies.BY_KEY.items():
         assert any(f"`{key}`" in row and f" {limit}" in row for row in page.splitlines())
     others = [
+        f"at least {of_studies.LEAST_NOISE} |",
         f"| {limits.LONGEST_NAME} bytes, or {limits.LONGEST_PATH:,} with",
         f"| {size.SHARE_OF_MEMORY:.0%} of",
         f" {jobs.NODES_PER_GIB} for each GiB",

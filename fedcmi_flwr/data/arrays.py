@@ -125,4 +125,8 @@ def _client_names(values: NDArray[Any], where: str) -> NDArray[np.str_]:
         raise InputError(f"{where} must hold one id a record, not {values.shape}")
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise InputError(f"{where} has NaN, so some records have no client")
+    if values.dtype.kind == "V":
+        raise InputError(f"{where} must be numbers or text, not {values.dtype}")
+    if values.dtype.kind == "S":
+        values = np.strings.decode(values, "utf-8", "backslashreplace")
     return values.ravel().astype(str)

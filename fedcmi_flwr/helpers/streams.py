@@ -47,7 +47,8 @@ def safe_streams() -> Iterator[None]:
 
 def _forgive(stream: TextIO | None, redirect: Any, undo: ExitStack) -> _Forgiving | None:
     # A notebook's stream has no pipe behind it, and a terminal cannot be closed by its reader.
-    if stream is None or stream not in (sys.__stdout__, sys.__stderr__) or stream.isatty():
+    is_original = stream is sys.__stdout__ or stream is sys.__stderr__
+    if stream is None or not is_original or stream.isatty():
         return None
     with suppress(OSError):
         stream.flush()

@@ -1,5 +1,6 @@
 """The clients' side of a population: it turns (draw, seat) into records."""
 
+import sys
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -206,7 +207,8 @@ def what_fits(clients: int, samples: int, fits: Callable[[int, int], bool]) -> s
     """Advice on the nearest sizes that fit: fewer clients, fewer samples, or else fewer of both."""
 
     def largest(limit: int, works: Callable[[int], bool]) -> int:
-        return bisect_left(range(1, limit + 1), True, key=lambda size: not works(size))
+        sizes = range(1, min(limit + 1, sys.maxsize))
+        return bisect_left(sizes, True, key=lambda size: not works(size))
 
     options = [
         (largest(clients, lambda k: fits(k, samples)), samples),

@@ -25,6 +25,7 @@ EPOCHS = Limit(10**10, "epochs in a run")
 ROUND = Limit(10**10, "records for a client to visit in a round")
 VISITS = Limit(10**16, "records to visit at a point")
 LOSSES = Limit(10**12, "losses to store at a point")
+LEAST_NOISE = 1e-140  # below it, epsilon overflows
 
 _FLOAT32 = Limit(3.4e38, "", "Training is in float32.")
 BY_KEY = {
@@ -117,3 +118,5 @@ def _check_keys(study: Study) -> None:
             value = max(value, default=0)
         if isinstance(value, int | float):
             limit.check(value, name)
+    if study.privacy.level != "none" and study.privacy.noise < LEAST_NOISE:
+        raise InputError(f"privacy.noise: at least {LEAST_NOISE}, not {study.privacy.noise}")
