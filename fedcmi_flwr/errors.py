@@ -7,14 +7,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedcmi_flwr.helpers.text import printable
+
 LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
-class InputError(ValueError):
+class _ForUsers(Exception):
+    def __str__(self) -> str:
+        """It quotes names from users' files, and may well reach a terminal in a traceback."""
+        return printable(super().__str__())
+
+
+class InputError(_ForUsers, ValueError):
     """A study, file or argument cannot be used. The command exits with 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_ForUsers, RuntimeError):
     """Training failed after it had started. The command exits with 1."""
 
 

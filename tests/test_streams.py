@@ -79,6 +79,12 @@ def test_printable_spells_out_controls_and_keeps_the_rest():
     assert printable("a\nb", lines=False) == r"a\nb"
 
 
+def test_an_error_is_printable_in_python_too():
+    with pytest.raises(fedcmi_flwr.InputError) as raised:
+        fedcmi_flwr.analyze(CLEAR)
+    assert str(raised.value).startswith(printable(CLEAR))
+
+
 def test_a_librarys_warning_is_printable():
     with safe_streams():
         assert printable(CLEAR) in warnings.formatwarning(CLEAR, UserWarning, "x.py", 1)

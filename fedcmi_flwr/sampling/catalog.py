@@ -97,7 +97,7 @@ class NodeCatalog(Catalog):
         try:
             dataset, warnings = load_node(self._file, study.data)
         except InputError as error:
-            print(printable(error), file=sys.stderr)  # it may quote a cell, so it stays on the node
+            print(error, file=sys.stderr)  # it may quote a cell, so it stays on the node
             raise InputError("its data file cannot be used. The node's own log says why.") from None
         if dataset.warnings:
             for text in dataset.warnings:
