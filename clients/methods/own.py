@@ -123,6 +123,14 @@ class OwnRecords(Dataset[Any]):
     def __len__(self) -> int:
         return len(self._records)
 
+    def __getattr__(self, name: str) -> Any:
+        """Such as torchvision's `targets`."""
+        raise AttributeError(
+            f"loader.dataset has no `{name}`. It offers len() and indexing, by a number, a slice "
+            "or a list, and gives what a batch holds: `x, y = loader.dataset[:]` has all of this "
+            "client's training records, and with data.batch it is a dict"
+        )
+
     def __getitem__(self, index: Any) -> list[Tensor] | dict[str, Tensor]:
         rows = np.arange(len(self))[index]
         batch = self._records.take(np.atleast_1d(rows))

@@ -151,6 +151,12 @@ def test_a_model_that_cannot_be_given_its_random_tensors_is_refused(file):
         fedcmi_flwr.load_model(kept, new("Features", is_buffer=False))
 
 
+def test_asking_the_dataset_for_its_targets_says_what_it_offers():
+    name = own("def train(model, loader):\n    return loader.dataset.targets", "targets.py")
+    with pytest.raises(fedcmi_flwr.InputError, match=r"no `targets`.*x, y = loader.dataset\[:\]"):
+        train({"method.name": f"{name}:train"})
+
+
 def test_fit_replaces_no_file_but_a_model(file):
     study = {"train": {"rounds": 1}}
     for _ in range(2):
