@@ -5,15 +5,20 @@ import time
 from pathlib import Path
 
 import numpy as np
-from processes import Command
 from studies import losses
 
-SABOTEUR = str(Path(__file__).with_name("saboteur"))
+
+def sabotaged(file):
+    """The environment of a process that misbehaves as `file` says."""
+    places = f"{Path(__file__).with_name('saboteur')}:{Path(__file__).parents[2]}"
+    return {"PYTHONPATH": places, "FAULT_FILE": str(Path(file).absolute())}
 
 
 def finishes(command, ledger, unbroken):
     assert command.finish() == 0, command.output
+    assert "Traceback" not in command.output, command.output
     assert np.array_equal(losses(ledger), unbroken), "the losses differ from the unbroken study's"
+    assert Path(ledger, "report.html").is_file(), "there is no report"
 
 
 def stops(command, cause, limit, code=1):
@@ -22,10 +27,5 @@ def stops(command, cause, limit, code=1):
     assert command.finish(limit) == code, command.output
     found = re.search(cause, command.output)
     assert found, command.output
-    assert "Traceback" not in command.output
+    assert "Traceback" not in command.output, command.output
     return f'Exit {code} in {time.monotonic() - start:.0f} s (limit {limit}): "{found[0]}"'
-
-
-def resumes(arguments, ledger, unbroken, env=None):
-    finishes(Command(*arguments, env=env), ledger, unbroken)
-    return "; resumes to the same losses"

@@ -1,82 +1,58 @@
-"""Faults of real nodes, on one federation of two: clinic-0 is sound, and clinic-1 is not."""
+"""Faults of real nodes, on one federation of two: clinic-0 is sound, and clinic-1 is not.
+
+An exchange takes seconds here. So all the faults strike one ledger, which the last row resumes.
+"""
 
 import contextlib
+import functools
 from pathlib import Path
 
 import numpy as np
 from processes import Command, wait_until, write_node_files, write_study
 from studies import losses
 
-from faults.checks import SABOTEUR, resumes, stops
+from faults.checks import finishes, sabotaged, stops
+from faults.held import Orders
 from fedcmi_flwr.engines.federation import Federation
 from fedcmi_flwr.engines.processes import Log, ProcessGroup, kill_sessions
 
 
 class Clinics:
     def __init__(self, group, folder):
+        self.group, self.folder, self.orders = group, folder, Orders(fails_in=3)
         with contextlib.chdir(folder):
-            self.study = Path(write_study(write_node_files(2))).absolute()
+            keys = write_node_files(2) | self.orders.keys
+            self.study = folder / write_study(keys | {"train.rounds": 3, "evaluate.count": 1})
         self.files = sorted((folder / "nodes").iterdir())
         self.fault = folder / "fault"
-        self.federation = Federation(group, Log(folder / "nodes.log"))
-        self.env = {"FLWR_HOME": self.federation.link.env["FLWR_HOME"]}
-        self.keys = self.federation.new_keys(2)
-        self.federation.start_node(self.files[0], self.keys[0])
-        self.node = self.unbroken = None
+        self.second = None
 
-    def start_second(self):
-        env = {"PYTHONPATH": SABOTEUR, "FAULT_FILE": str(self.fault)}
-        self.node = self.federation.start_node(self.files[1], self.keys[1], env)
+    @functools.cached_property
+    def federation(self):
+        federation = Federation(self.group, Log(self.folder / "nodes.log"))
+        self.keys = federation.new_keys(2)
+        federation.start_node(self.files[0], self.keys[0])
+        return federation
 
-    def arguments(self, out="ledger"):
-        return ["run", self.study, "--superlink", "fedcmi", "--out", Path(out).absolute()]
-
-    def run(self, *more):
-        return Command(*self.arguments(), *more, env=self.env)
-
-    def resumes(self):
-        self.fault.write_text("")
-        if self.unbroken is None:
-            assert Command(*self.arguments("unbroken"), env=self.env).finish() == 0
-            self.unbroken = losses("unbroken")
-        return resumes(self.arguments(), "ledger", self.unbroken, self.env)
-
-    def stalls(self, *more):
-        """Start a study, and return once clinic-1 is sitting on its training message."""
-        self.fault.write_text("slow")
+    def run(self, *flags, fault="", out="ledger"):
+        self.fault.write_text(fault)
         self.fault.with_suffix(".seen").unlink(missing_ok=True)
-        command = self.run(*more)
-        wait_until(self.fault.with_suffix(".seen").exists)
-        return command
+        federation = self.federation
+        if fault != "absent" and not self.second:
+            self.second = federation.start_node(self.files[1], self.keys[1], sabotaged(self.fault))
+        arguments = [self.study, "--superlink", "fedcmi", "--out", self.folder / out, *flags]
+        return Command("run", *arguments, env={"FLWR_HOME": federation.link.env["FLWR_HOME"]})
 
     def never_joins(self):
-        try:
-            text = stops(self.run("--timeout", "15"), "only 1 of 2 nodes joined", 90)
-        finally:
-            self.start_second()
-        return text + self.resumes()
-
-    def too_slow(self):
-        cause = r"node clinic-1 \(\d+\) did not answer within 45 s"
-        return stops(self.stalls("--timeout", "45"), cause, 60) + self.resumes()
-
-    def killed_then_restarted(self):
-        command = self.stalls()
-        kill_sessions([self.node.pid])
-        try:
-            text = stops(command, r"node clinic-1 \(\d+\) was lost", 120)
-        finally:
-            self.start_second()
-        return text + self.resumes()
+        return stops(self.run("--timeout", "10", fault="absent"), "only 1 of 2 nodes joined", 90)
 
     def with_file(self, cause, x):
         sound = self.files[1].read_bytes()
         np.savez(self.files[1], x=x, y=np.arange(len(x)) % 3)
         try:
-            text = stops(self.run(), cause, 90)
+            return stops(self.run(), cause, 120)
         finally:
             self.files[1].write_bytes(sound)
-        return text + self.resumes()
 
     def too_few_records(self):
         return self.with_file("node clinic-1 has too few records: 5", np.ones((5, 5)))
@@ -85,9 +61,35 @@ class Clinics:
         return self.with_file("node clinic-1 does not match the others", np.ones((30, 4)))
 
     def replies(self, fault, cause):
-        self.fault.write_text(fault)
-        cause = rf"node clinic-1 \(\d+\) sent a bad reply: {cause}"
-        return stops(self.run(), cause, 150) + self.resumes()
+        return stops(
+            self.run(fault=fault), rf"node clinic-1 \(\d+\) sent a bad reply: {cause}", 180
+        )
+
+    def too_slow(self):
+        command = self.run("--timeout", "40", fault="slow")
+        try:
+            wait_until(self.fault.with_suffix(".seen").exists)
+            return stops(command, r"node clinic-1 \(\d+\) did not answer within 40 s", 60)
+        finally:
+            self.fault.write_text("")
+
+    def killed(self):
+        """In the last round, when the server holds the clients' state."""
+        self.orders.give("hold")
+        command = self.run()
+        try:
+            self.orders.held(command, 2)
+            kill_sessions([self.second.pid])
+            self.second = None
+        finally:
+            self.orders.give("")
+        return stops(command, r"node clinic-1 \(\d+\) was lost", 120)
+
+    def resumed(self):
+        assert Path(self.folder, "ledger/checkpoint.npz").exists(), "no fault has struck the ledger"
+        assert self.run(out="unbroken").finish() == 0
+        finishes(self.run(), self.folder / "ledger", losses(self.folder / "unbroken"))
+        return "The same command finishes with the losses of an unbroken study"
 
 
 @contextlib.contextmanager
@@ -100,7 +102,8 @@ def rows(folder):
             "one with another schema": clinics.another_schema,
             "a reply with NaN": lambda: clinics.replies("nan", "NaN"),
             "a reply with a wrong shape": lambda: clinics.replies("shape", "update of shape"),
-            "a loss out of range": lambda: clinics.replies("range", "error out of range"),
             "one too slow": clinics.too_slow,
-            "one killed, then restarted": clinics.killed_then_restarted,
+            "one killed, then restarted": clinics.killed,
+            "a loss out of range": lambda: clinics.replies("range", "error out of range"),
+            "resumed after all these": clinics.resumed,
         }

@@ -43,11 +43,14 @@ def spoil_replies():
     ClientApp.__call__ = call
 
 
-def die_while_writing():
+def break_a_write(action, name):
     honest = os.fsync
 
     def fsync(descriptor):
-        if "run-00001" in str(Path(f"/proc/self/fd/{descriptor}").readlink()):
+        if name in str(Path(f"/proc/self/fd/{descriptor}").readlink()):
+            ORDERS.with_suffix(".seen").touch()
+            while action == "wait":
+                time.sleep(1)
             os.ftruncate(descriptor, 100)
             os.kill(os.getpid(), signal.SIGKILL)
         honest(descriptor)
@@ -55,7 +58,7 @@ def die_while_writing():
     os.fsync = fsync
 
 
-if fault() == "write":
-    die_while_writing()
+if " in " in fault():
+    break_a_write(*fault().split(" in "))
 elif fault() and "flwr-clientapp" in " ".join(sys.orig_argv[:2]):
     spoil_replies()
