@@ -1,25 +1,23 @@
 """The report as one self-contained HTML page."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from markupsafe import Markup, escape
-
 from fedcmi_flwr.ledger import Manifest
 from fedcmi_flwr.report import sites, tables, words
+from fedcmi_flwr.report.answer import answer
 from fedcmi_flwr.report.forest import MOST_SITES
+from fedcmi_flwr.report.markup import fill
+from fedcmi_flwr.report.tables import ROOM_ON_A_PAGE
 from fedcmi_flwr.results import Analysis
 from fedcmi_flwr.results.objects import describe, spell
 from fedcmi_flwr.results.sites import Sites, families
 from fedcmi_flwr.study.keys import TrainKeys
 
 MOST_LACKING = 5  # clients named beside a column's missing values
-ROOM = 48  # characters for a table's settings, beyond which the points are numbered
+MOST_OPEN = 2  # figures of the gaps that are not folded away
 
 
 def render(
@@ -29,39 +27,27 @@ def render(
     figures: dict[str, list[dict[str, Any]]],
 ) -> str:
     analysis = analyses[0]
-    rows, told = tables.Tables(analysis, ROOM), words.beyond_blocks(analysis)
-    first = pools[0] if sites.leads(analysis) else None
+    rows, sites_lead = tables.Tables(analysis, ROOM_ON_A_PAGE), sites.leads(analysis)
     notes = list(dict.fromkeys(note for each in analyses for note in words.notes(each)))
-    has_one = len(analysis.points) == 1 and not first
-    beyond = list(words.new_client(analysis.points[0], rows.digits)) if has_one else []
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["code"] = _code
-    # The template is HTML. It ends in .md because Flower bundles only a few kinds of file.
-    template = resources.files(__package__).joinpath("page.jinja.md").read_text(encoding="utf-8")
-    return environment.from_string(template).render(
+    bounds = (tables.Tables(each, ROOM_ON_A_PAGE).bounds(every=True) for each in analyses)
+    return fill(
+        "page",
         name=manifest.name,
         subject=tables.subject(analysis),
-        headline=words.headline(told),
-        sites_headline=first and sites.headline(first, rows.digits),
-        questions=sites.answers(first, rows.digits) if first else [],
+        answer=answer(analysis, pools[0] if sites_lead else None),
+        point_count=len(analysis.points),
+        sites_lead=sites_lead,
         pools=[(own.point, list(sites.tables(own, rows.digits, most=MOST_SITES))) for own in pools],
         pool_count=len(families(analysis)),
-        answers=[
-            (
-                p.label,
-                words.verdict(p),
-                words.protection(p, rows.digits) + words.answer(p, rows.digits) + beyond,
-            )
-            for p in told.points
-        ],
-        comparisons=list(words.comparisons(told)),
+        comparisons=list(words.comparisons(words.beyond_blocks(analysis))),
         warnings=[note.text for note in notes if note.warning],
         notes=[note.text for note in notes if not note.warning],
         figures=figures,
-        gap_tables=[*rows.gaps(), *rows.guarantees()],
-        bound_tables=[t for each in analyses for t in tables.Tables(each, ROOM).bounds(every=True)],
+        MOST_OPEN=MOST_OPEN,
+        gap_tables=list(rows.gaps()),
+        open_tables=rows.first_count,
+        guarantee_tables=list(rows.guarantees()),
+        bound_tables=[table for own in bounds for table in own],
         client_tables=list(rows.percentiles()),
         audits=[
             (p.label, words.leaks(p.audit), list(tables.audit(p.audit, top=10)))
@@ -145,8 +131,3 @@ def _adaptation(study: dict[str, Any]) -> str:
 def _training(train: dict[str, Any]) -> str:
     usual, always = TrainKeys().model_dump(), ("rounds", "epochs", "batch_size", "lr")
     return describe({k: v for k, v in train.items() if k in always or v != usual.get(k)})
-
-
-def _code(text: str) -> Markup:
-    """Escaped text, with what stands between backticks as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))

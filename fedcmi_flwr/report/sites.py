@@ -1,4 +1,4 @@
-"""A pool's sites in words and tables: at a new site, whether federating pays, and the worst."""
+"""A pool's sites in words and tables: whether federating pays, and which are worst."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,16 +7,20 @@ import pandas as pd
 
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.report.tables import TextTable
-from fedcmi_flwr.report.words import MISSING, Digits, new_client
+from fedcmi_flwr.report.words import MISSING, RIVALS, Digits, plain_name
 from fedcmi_flwr.results.objects import Analysis
-from fedcmi_flwr.results.sites import LEAST_TO_RANK, TWINS, WAYS, Sites, families
+from fedcmi_flwr.results.sites import LEAST_TO_RANK, TWINS, WAYS, Sites, families, sites
 
 MOST_NAMED, MANY = 3, 20
-RIVALS = {"alone": "training alone", "pooled": "pooling all the records"}
 NO_TWIN = (
     "This study cannot say. Add a point with train.alone = true, in a new ledger, to compare "
     "each site with training alone."
 )
+
+
+def leading(analysis: Analysis) -> Sites | None:
+    """The sites of a study that is about them."""
+    return next(sites(analysis)) if leads(analysis) else None
 
 
 def leads(analysis: Analysis) -> bool:
@@ -29,30 +33,14 @@ def leads(analysis: Analysis) -> bool:
     return is_all and not point.audit and (point._in_blocks or "alone" in twins)
 
 
-def headline(found: Sites, digits: Digits) -> str:
-    point = found.point
-    if not point.beyond_pool or (risk := point.beyond_pool.risk["unseen"].value) is None:
-        return f"No site that was left out has an {point._loss_name}."
-    return f"At a new site, expect the {point._loss_name} to be about {digits.number(risk)}."
-
-
-def answers(found: Sites, digits: Digits) -> list[tuple[str, str]]:
-    """The three questions, each with its answer."""
-    return [
-        ("How will it do at a new site?", " ".join(new_client(found.point, digits, "site"))),
-        ("Is federating worth it?", " ".join(_worth(found, digits))),
-        ("Which sites are worst?", " ".join(_worst(found, digits))),
-    ]
-
-
-def _worth(found: Sites, digits: Digits) -> Iterator[str]:
+def worth(found: Sites, digits: Digits) -> Iterator[str]:
     point = found.point
     if "alone" not in found.twins:
         yield NO_TWIN
     for twin, change in found.mean_change.items():
         if change.value is None:
             continue
-        moved = f"changes a site's {point._loss_name} by {digits.span(change)} on average"
+        moved = f"changes a site's {plain_name(point)} by {digits.span(change)} on average"
         if point._best == "zero":
             yield f"Against {RIVALS[twin]}, federating {moved}. Judge it by another metric."
             continue
@@ -91,7 +79,7 @@ def _who_gains(found: Sites, sign: int, digits: Digits) -> str:
     return f"{it} clearly helps {named(sides['helps'])}, and harms {named(sides['harms'])}.{chance}"
 
 
-def _worst(found: Sites, digits: Digits) -> Iterator[str]:
+def worst(found: Sites, digits: Digits) -> Iterator[str]:
     table, way = found.table, found.ranked_by
     ranked = table[table["rank"].notna()]
     if len(ranked):

@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any
 
 from fedcmi_flwr.analysis.gaps import RISKS
-from fedcmi_flwr.report.words import MISSING, Digits, loss_name, scored
+from fedcmi_flwr.report.words import MISSING, Digits, loss_name, percent, scored
 from fedcmi_flwr.results.objects import SHORT_NAMES, Analysis, AuditResult, PointResult
 
 Row = dict[str, str]  # a point's cells, by header
 RANKING = "Shift is how far training on it lowers its loss. Information is in nats."
 BEYOND = "Means with 95% intervals, and where 19 in 20 single new clients would measure"
 ROOM_FOR_SETTINGS = 11  # what the numbers leave of 80 columns
+ROOM_ON_A_PAGE = 48  # beyond either, the points are numbered
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Tables:
         width = sum(max(map(len, [name, *cells])) + 2 for name, cells in self.settings.items())
         numbers = {"point": [str(point.point) for point in self.points]}
         self.labels = self.settings if width <= room else numbers
+        self.first_count = 1 + (self.labels is numbers)  # the main table, after any key to its rows
 
     def _table(self, title: str, row: Callable[[PointResult], Row], caption: str = "") -> TextTable:
         rows = [row(point) for point in self.points]
@@ -138,10 +140,10 @@ class Tables:
         return over | chance
 
     def guarantees(self) -> Iterator[TextTable]:
-        if certified := [point.certificate for point in self.points if point.certificate]:
+        if given := [found for p in self.points if (found := p.certificate or p.tail_certificate)]:
             caption = (
-                f"Each holds with probability {100 * certified[0].confidence:.8g}%, for run 0's "
-                "last model on new clients"
+                f"Each holds with probability {percent(given[0].confidence)}, for run 0's last "
+                "model on new clients"
             )
             yield self._table("Certificates", self._certificate, caption)
         if private := [point.privacy for point in self.points if point.privacy]:
@@ -152,13 +154,15 @@ class Tables:
             yield self._table(title, self._privacy, caption)
 
     def _certificate(self, point: PointResult) -> Row:
-        if not (found := point.certificate):
-            return {}
-        return {
-            "unseen clients": str(found.clients),
-            "their risk": self.digits.number(found.unseen),
-            "at most": self.digits.number(found.limit),
-        }
+        cells = {}
+        if mean := point.certificate:
+            cells["unseen clients"] = str(mean.clients)
+            cells["their risk"] = self.digits.number(mean.unseen)
+            cells["mean at most"] = self.digits.number(mean.limit)
+        if tail := point.tail_certificate:
+            cells["unseen clients"] = str(tail.clients)
+            cells["nine in ten at most"] = self.digits.number(tail.limit)
+        return cells
 
     def _privacy(self, point: PointResult) -> Row:
         limits = point.privacy
@@ -177,6 +181,15 @@ class Tables:
 
         for role, whose in (("val", "participating"), ("unseen", "unseen")):
             yield self._table(f"Percentiles of {whose} clients' held-out loss", partial(row, role))
+        if any(point.worst_tenth for point in self.points):
+            caption = "By chance is the same, had the records been dealt to the clients at random"
+            yield self._table("Where the worst tenth of clients begins", self._worst, caption)
+
+    def _worst(self, point: PointResult) -> Row:
+        if not (worst := point.worst_tenth):
+            return {}
+        chance = self.digits.number(worst.by_chance)
+        return {"measured": self.digits.span(worst.loss), "by chance": chance}
 
 
 def bounds_given(points: Sequence[PointResult]) -> list[str]:

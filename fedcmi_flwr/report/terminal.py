@@ -7,17 +7,23 @@ from rich import table as layout
 from rich.console import Console
 from rich.text import Text
 
+from fedcmi_flwr.helpers.text import printable
 from fedcmi_flwr.report import sites, tables, words
+from fedcmi_flwr.report.answer import Answer, answer
 from fedcmi_flwr.results import Analysis, ForecastResult
 from fedcmi_flwr.results.objects import Note
-from fedcmi_flwr.results.sites import sites as sites_of
+
+PROSE_WIDTH = 100
 
 
 def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> None:
-    """Print the tables, the answer and the notes."""
+    """Print the answer with its warnings, and then the tables and the other notes."""
+    rows, notes = tables.Tables(analysis), words.notes(analysis)
+    leading = sites.leading(analysis)
     console.print(_text(f"Results for {tables.subject(analysis)}", "dim"))
-    rows = tables.Tables(analysis)
-    for table in (*rows.gaps(), *rows.bounds(every=all_bounds), *rows.guarantees()):
+    _show_answer(answer(analysis, leading), console)
+    _show_notes([note for note in notes if note.warning], console)
+    for table in sites.tables(leading, rows.digits, most=10, brief=True) if leading else ():
         _show_table(table, console)
     for point in analysis.points:
         if point.audit:
@@ -25,30 +31,24 @@ def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> N
                 console.print(_text(""), _text(point.label, "bold underline"), sep="\n")
             for table in tables.audit(point.audit, top=5):
                 _show_table(table, console)
-    if sites.leads(analysis):
-        _show_sites(analysis, rows.digits, console)
-    else:
-        _show_answer(words.beyond_blocks(analysis), rows.digits, console)
-    _show_notes(words.notes(analysis), console)
-
-
-def _show_sites(analysis: Analysis, digits: words.Digits, console: Console) -> None:
-    (found,) = sites_of(analysis)
-    for table in sites.tables(found, digits, most=10, brief=True):
+    for table in rows.gaps():
         _show_table(table, console)
-    for question, answer in sites.answers(found, digits):
-        console.print(_text(""), _text(question, "bold"), _text(answer), sep="\n")
+    if not leading and (lines := list(words.comparisons(words.beyond_blocks(analysis)))):
+        console.print(_text(""), _text("Paired comparisons", "bold"), *map(_text, lines), sep="\n")
+    for table in (*rows.bounds(every=all_bounds), *rows.guarantees()):
+        _show_table(table, console)
+    _show_notes([note for note in notes if not note.warning], console)
 
 
-def _show_answer(analysis: Analysis, digits: words.Digits, console: Console) -> None:
-    console.print()
-    if len(analysis.points) == 1 and (audit := analysis.points[0].audit):
-        console.print(_text(words.leaks(audit), "bold"))
-    console.print(_text(words.headline(analysis), "bold"))
-    first, *others = analysis.points
-    answer = [] if others else [*words.answer(first, digits), *words.new_client(first, digits)]
-    for line in (*answer, *words.comparisons(analysis)):
-        console.print(_text(line))
+def _show_answer(found: Answer, console: Console) -> None:
+    paragraphs = [
+        _text(found.headline, "bold"),
+        *(Text.assemble(_text(ask, "bold"), " ", _text(reply)) for ask, reply in found.parts),
+        _text(found.legend, "dim"),
+    ]
+    for paragraph in filter(None, paragraphs):
+        console.print()
+        console.print(paragraph, width=min(console.width, PROSE_WIDTH))
 
 
 def show_forecast(result: ForecastResult, console: Console) -> None:
@@ -106,4 +106,4 @@ def _show_notes(notes: Iterable[Note], console: Console) -> None:
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text("".join(letter if letter.isprintable() else " " for letter in text), style)
+    return Text(printable(text, lines=False), style)

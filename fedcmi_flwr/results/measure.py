@@ -14,7 +14,7 @@ from fedcmi_flwr.ledger import PointEntry, Role
 from fedcmi_flwr.results import claims, clients
 from fedcmi_flwr.results.beyond import beyond_pool
 from fedcmi_flwr.results.caveats import caveats
-from fedcmi_flwr.results.learning import learned_nothing
+from fedcmi_flwr.results.learning import learned_nothing, learning_notes
 from fedcmi_flwr.results.objects import Estimates, Note, PointResult
 from fedcmi_flwr.results.risks import ClientMeans, risks_of, run_risks
 from fedcmi_flwr.results.selection import SHARED, Selection
@@ -58,7 +58,7 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
     cmi, cmi_notes = _cmi(selection, estimator)
     information = {level: cmi.terms[level].get("mi_single", Estimate()) for level in LEVELS}
     certificate, tail, certificate_notes = claims.certificates(selection, failure)
-    learning = list(learned_nothing(selection))
+    learning = list(learned_nothing(selection)) or list(learning_notes(selection, risks))
     privacy, privacy_notes = claims.privacy(selection)
     rounds = runs[0].rounds.tolist() if runs and selection.is_ledger else []
     by_round = {

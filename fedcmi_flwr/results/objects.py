@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -138,7 +139,7 @@ class PointResult:
     worst_tenth: WorstTenth | None = None
     tail_certificate: TailCertificate | None = None
     stopping: Stopping | None = None
-    _learned: bool = field(default=True, repr=False)  # or at least, it is not known not to have
+    _learned: bool = field(default=True, repr=False)  # unless a warning doubts it
     _trivial: Floats | None = field(default=None, repr=False, compare=False)  # by client
     _by_client: Floats | None = field(default=None, repr=False, compare=False)  # [client, 3]
     _way: str = field(default="federated", repr=False)  # or "pooled", or "alone"
@@ -154,6 +155,9 @@ class PointResult:
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self)
+
+    def _repr_html_(self) -> str:
+        return Analysis("paper" if self.bias else "pooled", [self])._repr_html_()
 
     def _rows(self) -> Iterator[tuple[str, str, Estimate]]:
         quantities = {
@@ -219,6 +223,10 @@ class Analysis:
             "points": [point.to_dict() for point in self.points],
             "comparisons": plain(self.comparisons),
         }
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows. The report stands on this layer, so it is loaded by name."""
+        return str(import_module("fedcmi_flwr.report.notebook").to_html(self))
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each estimate of each point."""

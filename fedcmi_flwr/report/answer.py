@@ -1,0 +1,129 @@
+"""What the terminal, the page and a notebook open with: a headline, and a few questions."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from fedcmi_flwr.report import sites, words
+from fedcmi_flwr.report.findings import Findings
+from fedcmi_flwr.report.trends import Sweep
+from fedcmi_flwr.report.words import Digits
+from fedcmi_flwr.results.objects import Analysis, AuditResult, PointResult
+from fedcmi_flwr.results.sites import Sites
+
+Part = tuple[str, Iterable[str]]  # a question, and the sentences that answer it
+WORTH, DIVISION, FOLLOWS = (
+    "Is federating worth it?",
+    "Where does the difference come from?",
+    "What follows?",
+)
+
+
+@dataclass(frozen=True)
+class Answer:
+    headline: str
+    parts: list[tuple[str, str]]  # each question, with its answer
+    legend: str  # what a new reader needs for the rest
+
+
+def answer(analysis: Analysis, leading: Sites | None = None) -> Answer:
+    """`leading` are the sites of a study that is about them."""
+    if not any(point.runs for point in analysis.points):
+        return Answer("There is no run to measure.", [], "")
+    digits = Digits.of_risks(analysis.points)
+    if leading:
+        found = Findings(words.beyond(leading.point), digits, is_beyond=True, noun="site")
+        headline, parts = _headline(found), _of_sites(found, leading)
+    else:
+        sweep = Sweep(words.beyond_blocks(analysis), digits)
+        found, parts = sweep.best, _of_points(sweep)
+        headline = _headline(found, len(sweep.points))
+        if found.point.audit and len(analysis.points) == 1:
+            headline = words.leaks(found.point.audit)
+    texts = [(question, " ".join(sentences)) for question, sentences in parts]
+    legend = " ".join(_legend(found, is_sweep=not leading and len(analysis.points) > 1))
+    return Answer(headline, [(question, text) for question, text in texts if text], legend)
+
+
+def _headline(found: Findings, points: int = 1) -> str:
+    start = f"at the best of {points} settings, " * (points > 1)
+    if found.point._way != "federated":
+        start += f"with {words.RIVALS[found.point._way]}, "
+    doubt = " The model may have learned too little." * (not found.point._learned)
+    text = f"{start}{found.claim()}.{doubt}"
+    return text[0].upper() + text[1:]
+
+
+def _of_points(sweep: Sweep) -> Iterator[Part]:
+    found, is_sweep = sweep.best, len(sweep.points) > 1
+    if found.point.audit:
+        yield "Who leaks?", _leaks(sweep.analysis.points)
+    yield "Which is best?", sweep.ranking()
+    yield from sweep.trends()
+    opening = "How does the best setting do?" if is_sweep else "How well does it do?"
+    risks = [*sweep.choice(), *found.risk()]
+    if found.point.audit and len(sweep.analysis.points) == 1:  # the headline has other news
+        train = found.digits.span(found.point.risk["train"])
+        risks.append(f"On the training data the model has {train}.")
+    yield opening, risks
+    yield DIVISION, found.division()
+    yield "How bad does it get?", found.tail()
+    yield WORTH, sweep.twins()
+    yield "What does privacy promise?", _privacy(sweep.analysis.points, found.digits)
+    yield FOLLOWS, found.consequences()
+
+
+def _of_sites(found: Findings, leading: Sites) -> Iterator[Part]:
+    yield "How will it do at a new site?", found.risk()
+    yield DIVISION, found.division()
+    yield WORTH, sites.worth(leading, found.digits)
+    yield "Which sites are worst?", [*sites.worst(leading, found.digits), *found.tail()]
+    yield "What does privacy promise?", _privacy([found.point], found.digits)
+    yield FOLLOWS, found.consequences()
+
+
+def _leaks(points: Sequence[PointResult]) -> Iterator[str]:
+    audits = [(point, point.audit) for point in points if point.audit]
+
+    def exposure(pair: tuple[PointResult, AuditResult]) -> float:
+        return pair[1].attack["records"].auc.value or 0
+
+    point, audit = max(audits, key=exposure)
+    if len(points) > 1:
+        yield f"Records leak most at {point.label}. {words.leaks(audit)}"
+    records, clients = (Digits().span(audit.attack[own].auc) for own in ("records", "clients"))
+    yield (
+        "A record or client is given away if its loss is clearly lower in the runs that train on "
+        f"it. An attack on the losses tells who was trained on with an AUC of {records} for "
+        f"records and {clients} for clients, where 0.5 is chance and 1 is certainty."
+    )
+
+
+def _privacy(points: Sequence[PointResult], digits: Digits) -> Iterator[str]:
+    """The weakest promise and the strongest."""
+    private = {point.privacy.epsilon: point.privacy for point in points if point.privacy}
+    for epsilon in dict.fromkeys([max(private), min(private)] if private else []):
+        limits = private[epsilon]
+        out, part = digits.number(limits.out_of_sample), digits.number(limits.participation)
+        yield (
+            f"At epsilon {epsilon:.3g}, privacy limits the out-of-sample gap to {out} and the "
+            f"participation gap to {part}."
+        )
+    if private:
+        yield "These limits are on the expected gaps, and are known before training."
+
+
+def _legend(found: Findings, *, is_sweep: bool) -> Iterator[str]:
+    point, name = found.point, words.plain_name(found.point)
+    if name != point._loss_name:
+        yield f"The {name}, or {point._loss_name}, is the share of wrong predictions."
+    else:
+        yield {
+            "lowest": f"A lower {name} counts as better.",
+            "highest": f"A higher {name} is better, and a positive gap is a fall in it.",
+            "zero": f"The {name} is best at 0.",
+        }[point._best]
+    if point.samples and not found.is_beyond:
+        yield "K clients take part, and each trains on n records."
+    if is_sweep:
+        yield "A point is one setting of the study."
+    yield "Brackets hold 95% intervals, and a table's ± is the longer side of one."

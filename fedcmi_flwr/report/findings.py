@@ -1,0 +1,230 @@
+"""What one point shows, in sentences. Each says no more than its runs support."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedcmi_flwr.analysis.intervals import Estimate, draws_needed
+from fedcmi_flwr.analysis.pooled import LEVELS
+from fedcmi_flwr.report.words import GAP_NAMES, SCORED, Digits, percent, plain_name
+from fedcmi_flwr.results.caveats import FEW_DRAWS
+from fedcmi_flwr.results.objects import PointResult
+
+TAKES_A_MARGIN = ("fresh", "mirror", "split")
+
+
+@dataclass(frozen=True)
+class Findings:
+    point: PointResult
+    digits: Digits
+    is_beyond: bool  # whether the point's risks and gaps are those beyond its pool
+    noun: str = "client"
+
+    @property
+    def role(self) -> str:
+        """The risk that matters most."""
+        return "val" if self.point._way == "alone" else "unseen"
+
+    @property
+    def whom(self) -> str:
+        """What that risk is of. A pool's own clients are never called new."""
+        if self.role == "val":
+            return f"{self.noun}s' held-out records"
+        return f"{'left-out' if self.point._pool and not self.is_beyond else 'new'} {self.noun}s"
+
+    @property
+    def evidence(self) -> str:
+        return f"These {self.noun}s" if self.is_beyond else "These runs"
+
+    def claim(self) -> str:
+        """The two numbers, as a clause."""
+        point, name = self.point, plain_name(self.point)
+        if point.risk[self.role].value is None:
+            return f"the {name} could not be measured on {self.whom}"
+        new, train = (self.digits.number(point.risk[own].value) for own in (self.role, "train"))
+        about = "about " * self.is_beyond
+        survivors = ", in the runs that did not diverge" * bool(point.diverged)
+        return (
+            f"the {name} is {about}{new} on {self.whom}, against {train} on the training data"
+            + survivors
+        )
+
+    def risk(self) -> Iterator[str]:
+        point, digits, name = self.point, self.digits, plain_name(self.point)
+        if not (self.is_beyond and self.role == "unseen"):
+            weights = ", weighted by their size" * bool(point._pool and point.unweighted)
+            weights *= not self.is_beyond
+            yield f"On {self.whom}{weights}, the {name} is {digits.span(point.risk[self.role])}."
+        elif point.beyond_pool and point.beyond_pool.new_client.low is None:
+            yield f"Too few {self.noun}s were measured to say what a new one may show."
+        yield from self._beyond()
+        if self.role == "val":
+            yield f"Each {self.noun} trained alone, so there is no model for a new one."
+        if point.shared and self.role == "unseen":
+            theirs = digits.span(point.shared["risk"]["unseen"])
+            yield f"That is for {SCORED[point.scored]}, and the shared model's is {theirs}."
+        if self.is_beyond and point._trivial is not None and not np.isnan(point._trivial).all():
+            mean = digits.number(float(np.nanmean(point._trivial)))
+            yield f"A predictor that ignores its input has {mean}."
+        elif point.trivial is not None:
+            start = "Over all records, a" if point._pool else "A"
+            yield f"{start} predictor that ignores its input has {digits.number(point.trivial)}."
+        if found := point.certificate:
+            yield (
+                f"With probability {percent(found.confidence)}, the first run's final model has at "
+                f"most {digits.number(found.limit)} on new {self.noun}s."
+            )
+
+    def _beyond(self) -> Iterator[str]:
+        wider, digits = self.point.beyond_pool, self.digits
+        if wider and wider.new_client.low is not None:
+            low, high = map(digits.number, (wider.new_client.low, wider.new_client.high))
+            yield (
+                f"Over new {self.noun}s like these {wider.clients:,}, the mean "
+                f"{plain_name(self.point)} is {digits.span(wider.risk['unseen'])}. One new "
+                f"{self.noun} may measure anywhere from {low} to {high}."
+            )
+
+    def division(self) -> Iterator[str]:
+        """The two gaps, and which is larger."""
+        point = self.point
+        steps = {
+            "out_of_sample": f"From the training records to new records of the same {self.noun}s",
+            "participation": f"From there to {self.noun}s that never took part",
+        }
+        for name, step in steps.items():
+            if (gap := point.gap[name]).value is not None:
+                doubt = ", which cannot be told from zero" * _is_unclear(gap)
+                yield f"{step}, the {GAP_NAMES[name]} is {self.digits.span(gap)}{doubt}."
+        if larger := self._larger():
+            yield f"The {GAP_NAMES[larger]} is larger."
+        elif _is_unclear(point.gap_difference) and any(map(self._is_real, LEVELS)):
+            yield f"{self.evidence} cannot tell which is larger."
+
+    def _larger(self) -> str | None:
+        difference = self.point.gap_difference
+        if difference.value is None or not difference.excludes_zero:
+            return None
+        return "participation" if difference.value > 0 else "out_of_sample"
+
+    def _is_real(self, name: str) -> bool:
+        return (self.point.gap[name].low or 0) > 0
+
+    def tail(self) -> Iterator[str]:
+        """The worst tenth, with the part of it that is luck."""
+        point, digits = self.point, self.digits
+        if (worst := point.worst_tenth) and worst.loss.value is not None:
+            sign, side = (-1, "less") if point._best == "highest" else (1, "more")
+            whose = f"{self.noun}s" if self.role == "val" else f"new {self.noun}s"
+            if point._pool:
+                whose = f"these {worst.clients:,} {self.noun}s"
+                whose += ", when left out," * (self.role == "unseen")
+            yield f"The worst tenth of {whose} measured {digits.span(worst.loss)} or {side}."
+            if worst.by_chance is None:
+                yield f"Some of that is luck, since each {self.noun} has only so many records."
+            else:
+                chance = digits.number(worst.by_chance)
+                alike = f"{self.noun}s that were all alike would show {chance} on so few records"
+                exceeds = sign * (_or(worst.loss.low, worst.loss.value) - worst.by_chance) > 0
+                yield f"{'Some of that is luck' if exceeds else 'That may all be luck'}: {alike}."
+        if found := point.tail_certificate:
+            yield (
+                f"With probability {percent(found.confidence)}, nine new {self.noun}s in ten would "
+                f"measure at most {digits.number(found.limit)} on the first run's final model."
+            )
+
+    def consequences(self) -> Iterator[str]:
+        """What follows, or else what it would take to know."""
+        point = self.point
+        if not point._learned:
+            yield (
+                "Nothing yet. Small gaps are good news only for a model that has learned, and the "
+                "warning says why this one may not have."
+            )
+        elif point._best == "zero":
+            yield "Nothing from this metric, whose gaps cancel. Judge the model by another."
+        elif not self.is_beyond and point.draws < FEW_DRAWS:
+            more = "Raise design.runs" if point.design else "Add runs on new draws"
+            yield f"Nothing yet: the intervals need {FEW_DRAWS} independent draws. {more}."
+        else:
+            yield from self._advice()
+            yield from self._sharper()
+
+    def _advice(self) -> Iterator[str]:
+        point, noun = self.point, self.noun
+        part, larger = point.gap["participation"], self._larger()
+        if self._is_real("participation"):
+            yield (
+                f"Held-out records of the {noun}s that trained it flatter the model, so judge it "
+                f"on {noun}s that took no part."
+            )
+        elif _is_unclear(part):
+            yield (
+                f"{noun.capitalize()}s that take no part are not clearly worse off, though they "
+                f"may be by up to {self.digits.number(part.high)}."
+            )
+        elif part.excludes_zero:
+            yield f"{noun.capitalize()}s that took no part did better than those that did."
+        if larger == "participation" and self._is_real(larger):
+            yield (
+                f"Try more {noun}s before more records from each."
+                if point.scored == "shared"
+                else f"The participation gap is what taking part is worth to a {noun}."
+            )
+        elif self._is_real("out_of_sample"):
+            rival = ""
+            if larger == "out_of_sample":
+                rival = f", before more {noun}s"
+            elif self._is_real("participation"):
+                rival = f", as well as more {noun}s"
+            yield f"It overfits, so try more records or less fitting{rival}."
+
+    def _sharper(self) -> Iterator[str]:
+        point = self.point
+        gaps = {name: point.gap[name] for name in LEVELS if point.gap[name].value is not None}
+        unsure = any(map(_is_unclear, [*gaps.values(), point.gap_difference]))
+        if self.is_beyond:
+            if unsure or any(gap.low is None for gap in gaps.values()):
+                yield f"A sharper answer would take more {self.noun}s, not more runs."
+            return
+        reach = max(map(_reach, gaps.values()), default=0)
+        if not (unsure and reach) or (point.stopping and not point.stopping.is_met):
+            return  # a margin that was missed has its own warning
+        for name, gap in gaps.items():
+            is_positive = _is_unclear(gap) and (gap.value or 0) > 0  # a true gap nearly always is
+            if is_positive and (draws := draws_needed(gap, point.draws)):
+                runs = _roughly(draws * point.runs / point.draws)
+                yield f"A true {GAP_NAMES[name]} of that size would take about {runs} runs to show."
+        if point.design not in TAKES_A_MARGIN:
+            yield "Four times the runs would halve the intervals."
+            return
+        step = 10 ** math.floor(math.log10(reach / 2))
+        margin = math.floor(reach / 2 / step) * step
+        yield (
+            f"For a sharper answer, design.margin = {margin:g} adds runs until each gap is known "
+            f"that closely: about {_roughly(point.runs * (reach / margin) ** 2)} in all."
+        )
+
+
+def _is_unclear(estimate: Estimate) -> bool:
+    return estimate.low is not None and not estimate.excludes_zero
+
+
+def _or(value: float | None, default: float) -> float:
+    return default if value is None else value
+
+
+def _reach(estimate: Estimate) -> float:
+    value = estimate.value or 0
+    return max(_or(estimate.high, value) - value, value - _or(estimate.low, value))
+
+
+def _roughly(runs: float) -> str:
+    """
+    >>> _roughly(1234.5)
+    '1,300'
+    """
+    step = 10 ** max(math.floor(math.log10(runs)) - 1, 0)
+    return f"{math.ceil(runs / step) * step:,}"
