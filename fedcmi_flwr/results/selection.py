@@ -160,10 +160,10 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
         needed.add(SHARED + name)
     if default in facts.trivial:
         needed.add(chosen.prefix + default)
-    else:  # then its fall is what tells whether the model has learned
-        needed.add(chosen.prefix + facts.training_loss)
+    # Without a trivial predictor, the training loss's fall tells whether the model has learned.
+    falling = set() if default in facts.trivial else {chosen.prefix + facts.training_loss}
     finished = [
-        _with_metric(_read(ledger, point, index, needed), chosen)
+        _with_metric(_read(ledger, point, index, needed, falling), chosen)
         for index in ledger.finished(point)
     ]
     runs = [run for run in finished if not run.diverged]
@@ -206,8 +206,9 @@ def _with_metric(run: Run, chosen: Selection) -> Run:
     return replace(run, scores=None) if chosen.is_mean else run
 
 
-def _read(ledger: Ledger, point: int, index: int, needed: set[str]) -> Run:
-    """A run with only those losses, or as diverged, in which case it keeps its rounds.
+def _read(ledger: Ledger, point: int, index: int, needed: set[str], falling: set[str]) -> Run:
+    """A run with only those losses, or as diverged, in which case it keeps its rounds. It keeps
+    the `falling` ones too, if it knows where they started.
 
     A loss can explode without overflowing, and would then pass for an enormous gap.
     """
@@ -232,4 +233,5 @@ def _read(ledger: Ledger, point: int, index: int, needed: set[str]) -> Run:
         if final - run.untrained > allowed:
             reason = f"its training loss rose from {run.untrained:.3g} to {final:.3g}"
             run = replace(run, diverged=reason)
-    return replace(run, losses={} if run.diverged else {name: stored(name) for name in needed})
+    kept = needed | falling if run.untrained else needed
+    return replace(run, losses={} if run.diverged else {name: stored(name) for name in kept})

@@ -61,7 +61,7 @@ def test_a_signed_metric_gets_no_verdict_and_no_twin_gets_advice(tmp_path):
         write(tmp_path / "a", *twins), loss="observed_less_predicted"
     )
     assert "Add a point with train.alone = true" in printed(write(tmp_path / "b", twins[0]))
-    assert "only an out-of-sample gap" in printed(write(tmp_path / "c", twins[1]))
+    assert "there is no model for a new one" in printed(write(tmp_path / "c", twins[1]))
 
 
 def test_many_sites_are_cut_on_the_page_and_whole_in_the_csv(tmp_path):
