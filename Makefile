@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 LOWEST ?= .venv-lowest
 
-.PHONY: setup demo test test-all test-lowest lint bench gpu-check growth calibrate faults
+.PHONY: setup demo test test-all test-lowest lint bench start-up gpu-check growth calibrate faults
 
 setup: $(READY)
 
@@ -44,6 +44,9 @@ lint: $(READY)
 
 bench: $(READY) .venv-pfl/.ready
 	.ci/offline $(BIN)/python -m benchmarks.speed $(ARGS)
+
+start-up: $(READY)
+	.ci/offline $(BIN)/python -m benchmarks.start_up $(ARGS)
 
 gpu-check: $(READY)
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
