@@ -14,7 +14,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # as in a Ray actor, so that losses agree t
 
 from processes import OFFLINE
 
-from faults import files, own_code, real, simulated
+from faults import files, memory, own_code, real, simulated
 
 
 def fixed(rows):
@@ -58,6 +58,9 @@ GROUPS = {
             "another study's damaged ledger": files.damaged_neighbour,
             "a newer format": files.newer_format,
         }
+    ),
+    "memory": fixed(
+        {"an allocation fails": memory.allocation_fails, "a fork killed": memory.fork_killed}
     ),
     "output": fixed(
         {

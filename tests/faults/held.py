@@ -1,6 +1,7 @@
 """A study that waits in mid-training for its fault, so that no row races with it."""
 
 import contextlib
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -32,9 +33,10 @@ class Orders:
         (self.folder / "next").replace(self.folder / "order")
 
     def rounds(self):
-        """Those that clients have trained since the last order."""
+        """Those that clients have trained since the last order, once for each time they came."""
         file = self.folder / "rounds"
-        return set(map(int, file.read_text().split())) if file.exists() else set()
+        lines = file.read_text().split() if file.exists() else []
+        return [int(round_) for round_, _ in itertools.groupby(lines)]
 
     def held(self, command, count=1):
         """The processes that wait inside the user's function, once there are so many."""
@@ -73,10 +75,10 @@ class HeldStudy(Orders):
         assert FAILS_IN in self.rounds(), "the round of the fault was not trained again"
         assert FAILS_IN - 1 not in self.rounds(), "it did not go on from its checkpoint"
 
-    def resumes(self):
+    def resumes(self, **options):
         """In this process and with no report, which saves each row some seconds."""
         self.give("")
-        resumed = losses(train(self.keys, self.out))
+        resumed = losses(train(self.keys, self.out, **options))
         assert resumed.tobytes() == self.unbroken.tobytes(), "it resumes to other losses"
         self.goes_on()
         return "; resumes from its checkpoint to the same losses"

@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import torch
 from torch import nn
 
 
@@ -31,6 +32,9 @@ def obey(order):
         time.sleep(0.05)
     if order.read_text() == "raise":
         raise ValueError("out of cheese")
+    if order.read_text() == "exhaust":
+        order.write_text("")
+        torch.empty(2**60, dtype=torch.uint8)
     if order.read_text() == "exit":
         sys.exit(0)
     if order.read_text() == "print":
