@@ -4,18 +4,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fedcmi_flwr.report import sites, words
-from fedcmi_flwr.report.findings import Findings
+from fedcmi_flwr.report.findings import DOUBTS, Findings
 from fedcmi_flwr.report.trends import Sweep
 from fedcmi_flwr.report.words import Digits
 from fedcmi_flwr.results.objects import Analysis, AuditResult, PointResult
 from fedcmi_flwr.results.sites import Sites
 
 Part = tuple[str, Iterable[str]]  # a question, and the sentences that answer it
-WORTH, DIVISION, FOLLOWS = (
-    "Is federating worth it?",
-    "Where does the difference come from?",
-    "What follows?",
-)
+DIVISION = "Where does the difference come from?"
+WORTH = "Is federating worth it?"
+PRIVACY = "What does privacy promise?"
+FOLLOWS = "What follows?"
+WAYS = {"federated": "", "alone": "trained alone, ", "pooled": "with all the records pooled, "}
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,9 @@ def answer(analysis: Analysis, leading: Sites | None = None) -> Answer:
 
 def _headline(found: Findings, points: int = 1) -> str:
     start = f"at the best of {points} settings, " * (points > 1)
-    if found.point._way != "federated":
-        start += f"with {words.RIVALS[found.point._way]}, "
-    doubt = " The model may have learned too little." * (not found.point._learned)
-    text = f"{start}{found.claim()}.{doubt}"
+    text = f"{start}{WAYS[found.point._way]}{found.claim()}."
+    if found.point._doubt:
+        text += f" {DOUBTS[found.point._doubt][0]}"
     return text[0].upper() + text[1:]
 
 
@@ -58,7 +57,6 @@ def _of_points(sweep: Sweep) -> Iterator[Part]:
     if found.point.audit:
         yield "Who leaks?", _leaks(sweep.analysis.points)
     yield "Which is best?", sweep.ranking()
-    yield from sweep.trends()
     opening = "How does the best setting do?" if is_sweep else "How well does it do?"
     risks = [*sweep.choice(), *found.risk()]
     if found.point.audit and len(sweep.analysis.points) == 1:  # the headline has other news
@@ -68,8 +66,9 @@ def _of_points(sweep: Sweep) -> Iterator[Part]:
     yield DIVISION, found.division()
     yield "How bad does it get?", found.tail()
     yield WORTH, sweep.twins()
-    yield "What does privacy promise?", _privacy(sweep.analysis.points, found.digits)
-    yield FOLLOWS, found.consequences()
+    yield from sweep.trends()
+    yield PRIVACY, _privacy(sweep.analysis.points, found.digits)
+    yield "What follows for the best setting?" if is_sweep else FOLLOWS, found.consequences()
 
 
 def _of_sites(found: Findings, leading: Sites) -> Iterator[Part]:
@@ -77,7 +76,7 @@ def _of_sites(found: Findings, leading: Sites) -> Iterator[Part]:
     yield DIVISION, found.division()
     yield WORTH, sites.worth(leading, found.digits)
     yield "Which sites are worst?", [*sites.worst(leading, found.digits), *found.tail()]
-    yield "What does privacy promise?", _privacy([found.point], found.digits)
+    yield PRIVACY, _privacy([found.point], found.digits)
     yield FOLLOWS, found.consequences()
 
 

@@ -13,6 +13,18 @@ from fedcmi_flwr.results.caveats import FEW_DRAWS
 from fedcmi_flwr.results.objects import PointResult
 
 TAKES_A_MARGIN = ("fresh", "mirror", "split")
+# What a point's doubt adds to the headline, and what follows from it.
+DOUBTS = {
+    "wrong": ("But the training was faulty.", "Nothing: the warning says to train it again."),
+    "unlearned": (
+        "The model has not clearly learned anything.",
+        "Nothing yet. A model that ignores its data has no gaps, so first train one that learns.",
+    ),
+    "undertrained": (
+        "The model may be undertrained.",
+        "Little yet. Gaps change as a model learns, so first train it further.",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -73,8 +85,8 @@ class Findings:
             yield f"{start} predictor that ignores its input has {digits.number(point.trivial)}."
         if found := point.certificate:
             yield (
-                f"With probability {percent(found.confidence)}, the first run's final model has at "
-                f"most {digits.number(found.limit)} on new {self.noun}s."
+                f"With probability {percent(found.confidence)}, the first run's final model "
+                f"averages at most {digits.number(found.limit)} on new {self.noun}s."
             )
 
     def _beyond(self) -> Iterator[str]:
@@ -117,18 +129,18 @@ class Findings:
         point, digits = self.point, self.digits
         if (worst := point.worst_tenth) and worst.loss.value is not None:
             sign, side = (-1, "less") if point._best == "highest" else (1, "more")
-            whose = f"{self.noun}s" if self.role == "val" else f"new {self.noun}s"
-            if point._pool:
+            whose = f"{self.noun}s" if self.role == "val" else self.whom
+            if point._pool and point.unweighted:  # each has one mean, over all the runs
                 whose = f"these {worst.clients:,} {self.noun}s"
                 whose += ", when left out," * (self.role == "unseen")
             yield f"The worst tenth of {whose} measured {digits.span(worst.loss)} or {side}."
+            alike = f"would show {digits.number(worst.by_chance)}, by the luck of their records"
             if worst.by_chance is None:
-                yield f"Some of that is luck, since each {self.noun} has only so many records."
+                yield "Some of that is the luck of their records."
+            elif sign * (_or(worst.loss.low, worst.loss.value) - worst.by_chance) > 0:
+                yield f"Even {self.noun}s that were all alike {alike}."
             else:
-                chance = digits.number(worst.by_chance)
-                alike = f"{self.noun}s that were all alike would show {chance} on so few records"
-                exceeds = sign * (_or(worst.loss.low, worst.loss.value) - worst.by_chance) > 0
-                yield f"{'Some of that is luck' if exceeds else 'That may all be luck'}: {alike}."
+                yield f"That need not mean that they differ: {self.noun}s all alike {alike}."
         if found := point.tail_certificate:
             yield (
                 f"With probability {percent(found.confidence)}, nine new {self.noun}s in ten would "
@@ -138,18 +150,21 @@ class Findings:
     def consequences(self) -> Iterator[str]:
         """What follows, or else what it would take to know."""
         point = self.point
-        if not point._learned:
-            yield (
-                "Nothing yet. Small gaps are good news only for a model that has learned, and the "
-                "warning says why this one may not have."
-            )
+        if point._doubt:
+            yield DOUBTS[point._doubt][1]
+        elif point.design == "audit":
+            yield 'An audit\'s gaps are of its one draw. design.kind = "fresh" averages over many.'
         elif point._best == "zero":
             yield "Nothing from this metric, whose gaps cancel. Judge the model by another."
         elif not self.is_beyond and point.draws < FEW_DRAWS:
-            more = "Raise design.runs" if point.design else "Add runs on new draws"
+            key = "design.draws" if point.design == "paper" else "design.runs"
+            more = f"Raise {key}" if point.design else "Add runs on new draws"
             yield f"Nothing yet: the intervals need {FEW_DRAWS} independent draws. {more}."
         else:
-            yield from self._advice()
+            advice = list(self._advice())
+            yield from advice
+            if advice and point._pool and not self.is_beyond:
+                yield f"That is for this pool of {len(point._pool):,}."
             yield from self._sharper()
 
     def _advice(self) -> Iterator[str]:
@@ -157,8 +172,8 @@ class Findings:
         part, larger = point.gap["participation"], self._larger()
         if self._is_real("participation"):
             yield (
-                f"Held-out records of the {noun}s that trained it flatter the model, so judge it "
-                f"on {noun}s that took no part."
+                f"A test on the {noun}s that trained the model is too kind to it, even on new "
+                f"records, so test it on other {noun}s."
             )
         elif _is_unclear(part):
             yield (
@@ -179,7 +194,7 @@ class Findings:
                 rival = f", before more {noun}s"
             elif self._is_real("participation"):
                 rival = f", as well as more {noun}s"
-            yield f"It overfits, so try more records or less fitting{rival}."
+            yield f"The model overfits, so try more records or less fitting{rival}."
 
     def _sharper(self) -> Iterator[str]:
         point = self.point

@@ -37,6 +37,7 @@ def render(
         answer=answer(analysis, pools[0] if sites_lead else None),
         point_count=len(analysis.points),
         sites_lead=sites_lead,
+        is_doubted=any(point._doubt for point in analysis.points),
         pools=[(own.point, list(sites.tables(own, rows.digits, most=MOST_SITES))) for own in pools],
         pool_count=len(families(analysis)),
         comparisons=list(words.comparisons(words.beyond_blocks(analysis))),

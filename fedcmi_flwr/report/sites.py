@@ -59,8 +59,8 @@ def _who_gains(found: Sites, sign: int, digits: Digits) -> str:
     sides = {"helps": table[(ends < 0).all(axis=1)], "harms": table[(ends > 0).all(axis=1)]}
 
     def named(rows: pd.DataFrame) -> str:
-        if not 0 < len(rows) <= MOST_NAMED:
-            return f"{len(rows):,} sites" if len(rows) else "no site"
+        if len(rows) > MOST_NAMED:
+            return f"{len(rows):,} sites"
         return " and ".join(
             f"{row.site} ({digits.number(row.federated)}, against {digits.number(row.alone)} alone)"
             for row in map(pd.Series, rows.to_dict("records"))
@@ -71,12 +71,12 @@ def _who_gains(found: Sites, sign: int, digits: Digits) -> str:
     chance = f" Chance alone could give about {math.ceil(len(table) / 40):,} of each." * (
         len(table) > MANY
     )
-    it = (
-        "It"
-        if len(table) == len(found.table)
-        else f"Of the {len(table):,} that are large enough, it"
-    )
-    return f"{it} clearly helps {named(sides['helps'])}, and harms {named(sides['harms'])}.{chance}"
+    clear = [f"{verb} {named(rows)}" for verb, rows in sides.items() if len(rows)]
+    text = f"it clearly {', and '.join(clear)}" if clear else "no one site clearly gains or loses"
+    if len(clear) == 1:
+        text += f", and no site clearly {'loses' if len(sides['helps']) else 'gains'}"
+    among = f"Of the {len(table):,} that are large enough, " * (len(table) < len(found.table))
+    return f"{among or 'Site by site, '}{text}.{chance}"
 
 
 def worst(found: Sites, digits: Digits) -> Iterator[str]:

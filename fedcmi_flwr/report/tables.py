@@ -13,6 +13,7 @@ from fedcmi_flwr.results.objects import SHORT_NAMES, Analysis, AuditResult, Poin
 
 Row = dict[str, str]  # a point's cells, by header
 RANKING = "Shift is how far training on it lowers its loss. Information is in nats."
+ROLES = "val is on new records of the clients that took part, and unseen on other clients; "
 BEYOND = "Means with 95% intervals, and where 19 in 20 single new clients would measure"
 ROOM_FOR_SETTINGS = 11  # what the numbers leave of 80 columns
 ROOM_ON_A_PAGE = 48  # beyond either, the points are numbered
@@ -80,7 +81,7 @@ class Tables:
         title = "Risks and gaps" + ", weighted by client size" * split
         if personal := any(point.shared for point in self.points):
             title += f", of the {' or '.join(dict.fromkeys(p.scored for p in self.points))} model"
-        yield self._table(title, lambda point: row(vars(point)), caption + beside)
+        yield self._table(title, lambda point: row(vars(point)), ROLES + caption + beside)
         if split:
             title = "With each client counting once"
             yield self._table(title, lambda point: row(point.unweighted or vars(point)), caption)

@@ -14,9 +14,9 @@ from fedcmi_flwr.results.objects import Analysis, PointResult, spell
 
 Points = Sequence[PointResult]
 MOST_NAMED, MOST_TRENDS = 4, 3
-KEY_NAMES = {
-    "population.clients": "the number of clients",
-    "population.samples": "each one's number of records",
+QUESTIONS = {
+    "population.clients": "Do more clients help?",
+    "population.samples": "Do more records for each help?",
 }
 
 
@@ -102,7 +102,7 @@ class Sweep:
             own = self._without(first, self._lines)
             same = sum(self._without(self._best_of(g), self._lines) == own for g in elsewhere)
             keys = listed([first._names.key(key) for key in self._lines])
-            yield f"It measures best at {same} of the other {len(elsewhere)} settings of {keys}."
+            yield f"For other values of {keys}, it measures best {_often(same, len(elsewhere))}."
 
     def _with_risk(self, point: PointResult, rivals: Points) -> str:
         """Its name, or else what tells it from the first of its rivals."""
@@ -133,8 +133,8 @@ class Sweep:
     def trends(self) -> Iterator[tuple[str, Iterator[str]]]:
         """A question for each key that is a number, with its answer."""
         for key in list(self._lines)[:MOST_TRENDS]:
-            name = KEY_NAMES.get(key) or self.best.point._names.key(key)
-            yield f"What does {name} change?", self._trend(key)
+            question = QUESTIONS.get(key) or f"What does {self.best.point._names.key(key)} change?"
+            yield question, self._trend(key)
 
     def _trend(self, key: str) -> Iterator[str]:
         line, *elsewhere = self._lines[key]
@@ -151,6 +151,9 @@ class Sweep:
         if first.privacy and last.privacy and first.privacy.epsilon != last.privacy.epsilon:
             span += f" (epsilon {first.privacy.epsilon:.3g} to {last.privacy.epsilon:.3g})"
         where = self._where(first, self._without(first, [key]))
+        if key in QUESTIONS and first._best != "zero":
+            verdicts = {-1: "Yes.", 1: "No.", 0: f"{self.best.evidence} cannot tell."}
+            yield verdicts[self._worse(last, first)]
         yield (
             f"From {names.key(key)} = {span}{where}, the {plain_name(first)} on {self.best.whom} "
             f"{moves(role)}."
@@ -162,9 +165,12 @@ class Sweep:
         if elsewhere:
             found = [difference(self.analysis, o[-1], o[0]).direction(role) for o in elsewhere]
             verbs = {-1: "falls", 1: "rises", 0: "shows no clear change"}
-            tally = [f"{verb} at {found.count(way)}" for way, verb in verbs.items() if way in found]
-            others = f"{len(elsewhere)} other setting" + "s" * (len(elsewhere) > 1)
-            yield f"Of the {others}, that {plain_name(first)} {listed(tally)}."
+            tally = [
+                f"{verb} {_often(found.count(way), len(found))}"
+                for way, verb in verbs.items()
+                if way in found
+            ]
+            yield f"At other settings, the {plain_name(first)} {listed(tally)}."
         if any(point.diverged for point in line):
             yield "This leaves out the runs that diverged."
 
@@ -202,7 +208,14 @@ class Sweep:
         """Which point the rest of the answer is about."""
         best = self.best.point
         if best.settings:
-            yield f"{'It' if len(self.points) > 1 else 'The setting'} is {best.label}."
+            sizes = ""
+            if best.samples and QUESTIONS.keys() & best.settings:
+                sizes = f": {best.clients:,} clients train on {best.samples:,} records each"
+            yield f"{'It' if len(self.points) > 1 else 'The setting'} is {best.label}{sizes}."
         others = sorted((p for p in self.points if p is not best), key=self._badness)
         if others and self._worse(others[0], best) <= 0:
             yield "It won narrowly, so luck may flatter it a little."
+
+
+def _often(count: int, cases: int) -> str:
+    return f"in {count} of {cases} case" + "s" * (cases > 1)

@@ -58,7 +58,7 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
     cmi, cmi_notes = _cmi(selection, estimator)
     information = {level: cmi.terms[level].get("mi_single", Estimate()) for level in LEVELS}
     certificate, tail, certificate_notes = claims.certificates(selection, failure)
-    learning = list(learned_nothing(selection)) or list(learning_notes(selection, risks))
+    doubt, learning = _doubt(selection, risks)
     privacy, privacy_notes = claims.privacy(selection)
     rounds = runs[0].rounds.tolist() if runs and selection.is_ledger else []
     by_round = {
@@ -112,7 +112,7 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         trivial=guessing,
         worst_tenth=worst_tenth(selection, means),
         tail_certificate=tail,
-        _learned=not any(note.warning for note in learning),
+        _doubt=doubt,
         _trivial=guessing_by_client,
         _by_client=by_client,
         _way="alone" if selection.facts.alone else "pooled" if pooled_twin else "federated",
@@ -130,6 +130,16 @@ def with_stopping(result: PointResult, entry: PointEntry) -> PointResult:
     text = stopping.text + other * ((result.loss, result.round) != judged)
     note = Note(text, warning=not stopping.is_met)
     return replace(result, stopping=stopping, notes=[*result.notes, note])
+
+
+def _doubt(selection: Selection, risks: gaps.Risks) -> tuple[str, list[Note]]:
+    """Why nothing should be concluded from the gaps, if so, and the notes on the learning."""
+    if notes := list(learned_nothing(selection)):
+        doubt = "unlearned"
+    else:
+        notes = list(learning_notes(selection, risks))
+        doubt = "undertrained" * any(note.warning for note in notes)
+    return "wrong" if selection.facts.gradients == "wrong" else doubt, notes
 
 
 def _risk_and_gap(risks: gaps.Risks) -> dict[str, Estimates]:

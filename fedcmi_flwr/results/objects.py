@@ -139,7 +139,7 @@ class PointResult:
     worst_tenth: WorstTenth | None = None
     tail_certificate: TailCertificate | None = None
     stopping: Stopping | None = None
-    _learned: bool = field(default=True, repr=False)  # unless a warning doubts it
+    _doubt: str = field(default="", repr=False)  # or "wrong", "unlearned" or "undertrained"
     _trivial: Floats | None = field(default=None, repr=False, compare=False)  # by client
     _by_client: Floats | None = field(default=None, repr=False, compare=False)  # [client, 3]
     _way: str = field(default="federated", repr=False)  # or "pooled", or "alone"

@@ -11,6 +11,7 @@ from fedcmi_flwr.results.risks import ClientMeans
 from fedcmi_flwr.results.selection import Selection, record_names
 
 RANK, LEAST_CLIENTS = 90, 10
+LEAST_FOR_INTERVAL = 40  # measurements: with 16, the interval held in only four trials of five
 # Records are dealt anew until they have made enough clients for a percentile, or cost too much.
 DEALT, MOST_DEALT = 2000, 10**6
 
@@ -33,6 +34,7 @@ def worst_tenth(selection: Selection, means: ClientMeans) -> WorstTenth | None:
     else:
         # Over all the runs at once: a percentile within a run of few clients misses the tail.
         loss = percentile(_by_unit(losses, selection), rank)
+        loss = loss if known.sum() >= LEAST_FOR_INTERVAL else Estimate(loss.value)
     by_chance = None
     if selection.is_mean:
         deal = _deal_pool if selection.whole_pool else _deal_runs

@@ -52,7 +52,8 @@ def test_the_verdict_follows_the_metrics_direction(tmp_path, loss):
     write(tmp_path, *with_twins([200] * 6, informed(2, 0.2, 0), informed(2, 2, 0)))
     text = printed(tmp_path, loss=loss)
     assert "No, on average" in text
-    assert "clearly helps no site, and harms" in text
+    assert "clearly harms" in text
+    assert "no site clearly gains" in text
 
 
 def test_a_signed_metric_gets_no_verdict_and_no_twin_gets_advice(tmp_path):

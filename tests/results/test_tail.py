@@ -77,6 +77,8 @@ def test_the_worst_tenth_of_few_clients_a_run_is_that_of_their_law(tmp_path):
     assert worst.clients == 300
     assert 0.8 < worst.loss.low < 0.9 < worst.loss.high  # within a run it would average 0.7
     assert worst.by_chance < 0.8
+    few = only(tmp_path / "few", point({"population.clients": 2})).worst_tenth
+    assert (few.clients, few.loss.low) == (16, None)
 
 
 def test_clients_that_do_not_differ_spread_by_chance_alone(tmp_path):
