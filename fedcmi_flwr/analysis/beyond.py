@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import CONFIDENCE, Estimate, skewness
+from fedcmi_flwr.analysis.intervals import CONFIDENCE, Estimate, skew_step, skewness
 
 Ends = tuple[float, float]
 ENDLESS = (-np.inf, np.inf)
@@ -41,7 +41,7 @@ def mean(
         return Estimate(*known.tolist())
     count, value, skew = len(known), float(known.mean()), skewness(known)
     se, t = float(np.hypot(known.std(ddof=1) / count**0.5, noise)), _student(count)
-    step = min((2 * t**2 + 1) / (6 * count**0.5), t)  # the expansion fails for two clients
+    step = skew_step(t, count)
     down, up = (se * (t + step * (max(own, 0) + hidden_skew)) for own in (-skew, skew))
     return Estimate(value, se, *_cut(value - down, value + up, known, ends))
 

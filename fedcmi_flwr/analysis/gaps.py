@@ -12,6 +12,9 @@ from fedcmi_flwr.analysis.intervals import Estimate, mean_replicates, satterthwa
 RISKS = ("train", "val", "unseen")
 GAP_SIGNS = {"participation": (0, -1, 1), "out_of_sample": (-1, 1, 0), "total": (-1, 0, 1)}
 GAPS = tuple(GAP_SIGNS)
+# Now and then the unseen clients hold what no participant has, such as a class, and a few draws
+# may lack that case. This much skew is allowed for on the worse side. Chosen by simulation.
+HIDDEN_SKEW = 1.0
 
 
 def select(loss: NDArray[Any], V: NDArray[Any], U: NDArray[Any]) -> Floats:
@@ -62,6 +65,7 @@ class Risks:
     freedom: Floats | None = None  # [3]: each risk's degrees of freedom, if not the draws' own
     sign: int = 1  # -1 where higher is better, so that a positive gap is always worse
     centred: Floats | None = None  # steadier replicates, which then give the gaps
+    is_difference: bool = False  # then the rare, bad draw may lie on either side
 
     @classmethod
     def of_runs(cls, by_run: Floats, draw: ArrayLike) -> Self:
@@ -71,7 +75,7 @@ class Risks:
     def __sub__(self, other: Self) -> Self:
         """The paired difference from other risks of the same runs."""
         replicates, centred = self.replicates - other.replicates, self._steady - other._steady
-        return replace(self, replicates=replicates, centred=centred)
+        return replace(self, replicates=replicates, centred=centred, is_difference=True)
 
     @property
     def _steady(self) -> Floats:
@@ -98,4 +102,7 @@ class Risks:
         terms, freedom = _signed(replicates, signs), np.inf
         if self.freedom is not None and len(terms) > 1 and (spread := terms[1:].var(axis=0)).any():
             freedom = satterthwaite(spread, self.freedom)
-        return Estimate.from_replicates(contrast(replicates, signs), freedom=freedom)
+        worse = self.sign * np.asarray(signs)[2]  # the way that harder unseen clients move it
+        sides = np.full(2, abs(worse) / 2) if self.is_difference else [worse < 0, worse > 0]
+        hidden = tuple(HIDDEN_SKEW * float(side) for side in sides)
+        return Estimate.from_replicates(contrast(replicates, signs), freedom=freedom, hidden=hidden)

@@ -13,6 +13,9 @@ from fedcmi_flwr.analysis.metrics import ratio
 
 CONFIDENCE = 0.95
 _DRAWS_FOR_SKEW = 8
+# Multiples of the jackknife's estimate of a bias that falls as 1 / sqrt(draws). It sees half of
+# such a bias, and the rest is for its own noise.
+_BIASES = 2.5
 Key = TypeVar("Key")
 
 
@@ -33,14 +36,18 @@ class Estimate:
         *,
         inflated: bool = False,
         freedom: float = np.inf,
+        hidden: tuple[float, float] = (0, 0),
     ) -> Self:
         """From the statistic with each draw left out in turn.
 
         It is Student's interval, lengthened on the side of the longer tail by the Cornish-Fisher
         term for skew. Moving the other end too loses coverage: few draws measure skew badly.
 
-        If chance has `inflated` the statistic, the lower end allows for twice the jackknife's
-        estimate of the bias: of a bias that falls as 1 / sqrt(draws), as at zero gap, it sees half.
+        Draws that lack the rare, bad one show too little skew as well as too little spread. So
+        the lower and the upper side allow for `hidden` more than is measured at up to 8 draws, and
+        for less in proportion at more.
+
+        If chance has `inflated` the statistic, as at zero gap, the lower end allows for that bias.
         Where only a few draws inform the statistic, `freedom` caps Student's degrees of freedom.
         """
         replicates = np.asarray(without_each, dtype=float)
@@ -52,11 +59,12 @@ class Estimate:
         se = float(np.sqrt((draws - 1) * replicates.var()))
         t = float(stdtrit(draws - 1, (1 + CONFIDENCE) / 2))
         # A draw that raises the statistic lowers it when left out, hence the sign.
-        shift = skewness(-replicates) * (2 * t**2 + 1) / (6 * draws**0.5)
+        skew, share = skewness(-replicates), min(_DRAWS_FOR_SKEW / draws, 1)
+        down, up = max(-skew, 0) + share * hidden[0], max(skew, 0) + share * hidden[1]
+        step = skew_step(t, draws)
         t = float(stdtrit(min(draws - 1, freedom), (1 + CONFIDENCE) / 2))
-        bias = 2 * (draws - 1) * max(float(replicates.mean()) - value, 0.0) * inflated
-        low = value - bias - se * (t - min(shift, 0))
-        return cls(value, se, low, value + se * (t + max(shift, 0)))
+        bias = _BIASES * (draws - 1) * max(float(replicates.mean()) - value, 0.0) * inflated
+        return cls(value, se, value - bias - se * (t + step * down), value + se * (t + step * up))
 
     @classmethod
     def from_replicates(cls, values: Floats, **options: Any) -> Self:
@@ -69,19 +77,19 @@ class Estimate:
 
 
 def jackknife(
-    statistics: Callable[..., Mapping[Key, Floats]], *sums: ArrayLike, inflated: bool = False
+    statistics: Callable[..., Mapping[Key, Floats]], *sums: ArrayLike, **options: Any
 ) -> dict[Key, Estimate]:
     """Estimate statistics of sums over draws, in time linear in the draws.
 
     Each of `sums` has one row for each draw. `statistics` gets a stack of totals for each, and
-    returns one value for each row of the stack.
+    returns one value for each row of the stack. The `options` are `Estimate.from_jackknife`'s.
 
     >>> ratio = jackknife(lambda x, n: {"mean": x / n}, [2.0, 6.0], [2, 2])["mean"]
     >>> ratio.value, ratio.se
     (2.0, 1.0)
     """
     found = statistics(*map(leave_each_out, sums))
-    return {name: Estimate.from_replicates(each, inflated=inflated) for name, each in found.items()}
+    return {name: Estimate.from_replicates(each, **options) for name, each in found.items()}
 
 
 def leave_each_out(by_draw: ArrayLike) -> Floats:
@@ -161,6 +169,11 @@ def draws_needed(estimate: Estimate, draws: int, *, most: int = 5000) -> int | N
     quantiles = stdtrit(counts - 1, (1 + CONFIDENCE) / 2) + stdtrit(counts - 1, 0.8)
     enough = counts[quantiles * estimate.se * np.sqrt(draws / counts) <= abs(estimate.value)]
     return int(enough[0]) if len(enough) else None
+
+
+def skew_step(t: float, count: int) -> float:
+    """The standard errors by which a skewness of 1 moves Student's quantile (Cornish-Fisher)."""
+    return float(min((2 * t**2 + 1) / (6 * count**0.5), t))  # the expansion fails for two values
 
 
 def skewness(values: Floats) -> float:

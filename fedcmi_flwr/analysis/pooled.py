@@ -6,12 +6,14 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedcmi_flwr.analysis import symbols
+from fedcmi_flwr.analysis import symbols, tails
 from fedcmi_flwr.analysis.bounds import BOUNDS, gap_bounds, moment_bounds
+from fedcmi_flwr.analysis.gaps import HIDDEN_SKEW
 from fedcmi_flwr.analysis.information import Floats, Terms, differences, terms_of_laws
 from fedcmi_flwr.analysis.intervals import Estimate, jackknife, sum_by_draw
 
 LEVELS = ("participation", "out_of_sample")
+OF_SECOND_MOMENT = ("chi2", "moment", "diff_sq")
 Range = tuple[float, float]
 Found = dict[tuple[str, str], Floats]
 
@@ -25,6 +27,7 @@ class Cmi:
     # For each bound of a biased estimator, two gauges of its bias: how far it lies "over_pooled",
     # and what it comes to "by_chance", from bits that had no part in the training.
     bias: dict[str, dict[str, float]] = field(default_factory=dict)
+    heavy_tail: bool = False  # then those `OF_SECOND_MOMENT` have no interval
 
     @classmethod
     def from_estimates(cls, found: dict[tuple[str, str], Estimate]) -> "Cmi":
@@ -60,7 +63,11 @@ def pooled(selected: Floats, draw: ArrayLike, loss_range: Range | None) -> Cmi:
 
     trained, records = sum_by_draw(train.sum(axis=(1, 2)), draw), np.bincount(group) * train[0].size
     sums = part.by_draw, out.by_draw, trained, records
-    return Cmi.from_estimates(jackknife(statistics, *sums, inflated=is_graded(selected)))
+    graded = is_graded(selected)
+    found = jackknife(statistics, *sums, inflated=graded, hidden=(0, HIDDEN_SKEW))
+    heavy = graded and any(tails.shape(G) > tails.HEAVY for G in (unseen - val, val - train))
+    bare = {key: Estimate(own.value) for key, own in found.items() if key[1] in OF_SECOND_MOMENT}
+    return replace(Cmi.from_estimates(found | bare if heavy else found), heavy_tail=heavy)
 
 
 def is_graded(losses: Floats) -> bool:

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedcmi_flwr.analysis import bounds, gaps
+from fedcmi_flwr.analysis.gaps import Risks
 from fedcmi_flwr.analysis.intervals import draws_needed, mean
+from fedcmi_flwr.analysis.pooled import pooled
 from fedcmi_flwr.results import analyze
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -180,3 +183,31 @@ def test_draws_needed_have_the_promised_power():
     assert (stats.ttest_1samp(trials, 0, axis=1).pvalue < 0.05).mean() == pytest.approx(
         0.8, abs=0.04
     )
+
+
+@pytest.mark.parametrize(("draws", "hidden"), [(4, 1), (8, 1), (32, 0.25)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_what_rests_on_unseen_clients_allows_for_a_hidden_skew(draws, hidden, sign):
+    swing = np.resize([-1.0, 1.0], draws)  # which shows no skew
+    risks = replace(Risks.of_runs(np.outer(swing, [0, 1, 2]), np.arange(draws)), sign=sign)
+    t = stats.t.ppf(0.975, draws - 1)
+    extra = hidden * (2 * t**2 + 1) / (6 * draws**0.5)
+
+    def sides(found):
+        return -found.low / found.se, found.high / found.se
+
+    assert sides(risks.gap["out_of_sample"]) == pytest.approx((t, t))
+    assert sides(risks.gap["participation"]) == pytest.approx((t, t + extra))
+    assert sides(risks.risk["unseen"])[::sign] == pytest.approx((t, t + extra))
+    change = risks - Risks.of_runs(np.zeros((draws, 3)), np.arange(draws))
+    assert sides(change.gap["total"]) == pytest.approx((t + extra / 2,) * 2)
+
+
+@pytest.mark.parametrize(("spread", "heavy"), [(0.3, False), (2, True)])
+def test_a_heavy_tail_leaves_the_second_moment_without_an_interval(spread, heavy):
+    found = pooled(np.random.default_rng(0).lognormal(0, spread, (3, 16, 10, 20)), range(16), None)
+    assert found.heavy_tail == heavy
+    for estimate in (found.gap_bound["chi2"], found.terms["participation"]["diff_sq"]):
+        assert estimate.value > 0
+        assert (estimate.high is None) == heavy
+    assert found.terms["participation"]["mi_diff"].high > 0
