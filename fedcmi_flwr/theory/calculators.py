@@ -16,6 +16,7 @@ from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.errors import InputError
 
 DECLARED = "formula on declared constants"
+LARGEST = 1e100  # of a count or a finite term, so that no product of them overflows
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Bound:
     quantity: str  # what it bounds
     source: str
     label: str = DECLARED
+
+    def __post_init__(self) -> None:
+        if math.isnan(self.value):
+            raise InputError(f"{self.source} has no value where one term is infinite and another 0")
 
 
 @dataclass(frozen=True)
@@ -154,6 +159,8 @@ def gaussian_averaging(
     (0.4, 0.08)
     """
     _terms(between=between, within=within)
+    if math.inf in (between, within):
+        raise InputError("between and within must be finite")
     _counts(clients=clients, samples=samples, dimensions=dimensions)
     participation = 2 * dimensions * between**2 / clients
     out_of_sample = 2 * dimensions * within**2 / (clients * samples)
@@ -177,6 +184,7 @@ def thm_6_2(
     _counts(clients=clients)
     if not 0 < convexity <= smoothness < math.inf:
         raise InputError(f"need 0 < convexity <= smoothness, not {convexity} and {smoothness}")
+    _terms(smoothness=smoothness)
     scaled = 2 * smoothness / (convexity * math.log(2)) * sample_info
     value = scaled / clients**2 + 2 / clients * math.sqrt(train * scaled)
     return Bound(value, "out-of-sample gap", "Theorem 6.2", f"unverified {DECLARED}")
@@ -197,7 +205,9 @@ def communication_limit(*, bits: float, samples: int) -> Bound:
 def level_deviation(kl: ArrayLike, bits: int, failure: float) -> Floats:
     """One level's term of Theorem 4.2, over that many fair bits. One bit bounds nothing."""
     with np.errstate(divide="ignore"):
-        return np.sqrt(2 * np.add(kl, math.log(math.sqrt(bits) / failure)) / (bits - 1))
+        return np.sqrt(
+            2 * np.add(np.asarray(kl, float), math.log(math.sqrt(bits) / failure)) / (bits - 1)
+        )
 
 
 def hoeffding(count: int, failure: float) -> float:
@@ -210,24 +220,28 @@ def _three_events(
 ) -> float:
     _terms(kl_v=kl_v, kl_u=kl_u)
     _counts(clients=clients, samples=samples)
-    if not 0 < failure < 1:
-        raise InputError(f"failure must lie between 0 and 1, not {failure}")
+    if not 1 / LARGEST <= failure < 1:
+        raise InputError(f"failure must lie between {1 / LARGEST:g} and 1, not {failure}")
     each = failure / events
     levels = level_deviation(kl_v, clients, each) + level_deviation(kl_u, clients * samples, each)
     return float(levels) + hoeffding(clients, each / 2)
 
 
 def _mean_root(info: ArrayLike) -> float:
-    return float(np.sqrt(np.multiply(2, info)).mean())
+    return float(np.sqrt(2 * np.asarray(info, float)).mean())
 
 
 def _terms(**terms: ArrayLike) -> None:
     for name, values in terms.items():
         if not np.size(values) or not np.greater_equal(values, 0).all():
             raise InputError(f"{name} must be at least 0, not {values!r}")
+        if any(LARGEST < own < math.inf for own in np.ravel(values).tolist()):
+            raise InputError(f"{name} must be at most {LARGEST:g}, or infinite")
 
 
 def _counts(**counts: int) -> None:
     for name, count in counts.items():
         if not count >= 1:
             raise InputError(f"{name} must be at least 1, not {count}")
+        if count > LARGEST:
+            raise InputError(f"{name} must be at most {LARGEST:g}")
