@@ -57,8 +57,8 @@ class Sampler(ABC):
     facts: ClassVar[DesignFacts] = DesignFacts()  # all that analysis learns of it
 
     def runs(self, pool: PoolInfo | None) -> int:
-        """How many runs the study asks for. The pool is None where each draw makes new clients."""
-        return self.study.design.runs
+        """The most runs that the study trains. Where each draw makes new clients, pool is None."""
+        return self.study.design.most_runs
 
     def facts_for(self, pool: PoolInfo) -> DesignFacts:
         """The facts, with those that depend on the pool."""
