@@ -45,6 +45,7 @@ def test_a_group_of_one_class_has_no_auc():
 
 @pytest.mark.parametrize("classes", [2, 4])
 def test_the_other_metrics_of_classes_are_scikit_learns(classes):
+    pytest.importorskip("sklearn", "1.7")  # for its Brier score of several classes
     scores, labels = predictions(classes)
     balanced = theirs.balanced_accuracy_score(labels[::3], scores[::3].argmax(axis=1))
     assert by_group(metrics.balanced_error, scores, labels)[0] == pytest.approx(1 - balanced)
