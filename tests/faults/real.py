@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from processes import Command, wait_until, write_node_files, write_study
-from studies import losses
+from studies import losses, train
 
 from faults.checks import finishes, sabotaged, stops
 from faults.held import Orders
@@ -21,8 +21,9 @@ class Clinics:
     def __init__(self, group, folder):
         self.group, self.folder, self.orders = group, folder, Orders(fails_in=3)
         with contextlib.chdir(folder):
-            keys = write_node_files(2) | self.orders.keys
-            self.study = folder / write_study(keys | {"train.rounds": 3, "evaluate.count": 1})
+            keys = write_node_files(2) | self.orders.keys | {"train.rounds": 3, "evaluate.count": 1}
+            self.study = folder / write_study(keys)
+            self.simulated = losses(train(keys, "simulated"))
         self.files = sorted((folder / "nodes").iterdir())
         self.fault = folder / "fault"
         self.second = None
@@ -89,7 +90,8 @@ class Clinics:
         assert Path(self.folder, "ledger/checkpoint.npz").exists(), "no fault has struck the ledger"
         assert self.run(out="unbroken").finish() == 0
         finishes(self.run(), self.folder / "ledger", losses(self.folder / "unbroken"))
-        return "The same command finishes with the losses of an unbroken study"
+        np.testing.assert_allclose(losses(self.folder / "ledger"), self.simulated, atol=1e-5)
+        return "Finishes with the same losses, which are the local engine's to 1e-5"
 
 
 @contextlib.contextmanager
