@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import fedcmi_flwr
 from fedcmi_flwr import __version__
 from fedcmi_flwr.errors import InputError, RunError
-from fedcmi_flwr.helpers.limits import usable_path
+from fedcmi_flwr.helpers.limits import lacks_memory, usable_path
 from fedcmi_flwr.helpers.streams import safe_streams
 from fedcmi_flwr.helpers.text import printable
 
@@ -32,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             globals()[f"_{verb}"](**arguments)
     except (InputError, RunError) as error:
         return _fail(error, 2 if isinstance(error, InputError) else 1)
-    except MemoryError as error:
+    except Exception as error:
+        if not lacks_memory(error):
+            raise
         return _fail(f"out of memory. {error}".strip(), 1)
     except KeyboardInterrupt:
         resumes = " The same command resumes." if verb == "run" else ""

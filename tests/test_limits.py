@@ -20,12 +20,13 @@ from studies import job, own, train, write_clients
 from fedcmi_flwr import InputError
 from fedcmi_flwr.data import memory, sources
 from fedcmi_flwr.data.tables import files, table, workbook
+from fedcmi_flwr.engines import federation, submit
 from fedcmi_flwr.helpers import limits, npz
 from fedcmi_flwr.models import size
 from fedcmi_flwr.study import job as jobs
 from fedcmi_flwr.study import limits as of_studies
 from fedcmi_flwr.study.data_keys import DataKeys
-from fedcmi_flwr.theory import toys
+from fedcmi_flwr.theory import calculators, toys
 
 MODELS = """
 def wide():
@@ -50,6 +51,7 @@ def reading(file):
     return run(f"data.source={file}", "population.partition=iid")
 
 
+FEW = ["--set", "population.clients=1", "--set", "population.samples=1"]
 CASES = [
     (run("model.hidden=[1000000000]"), "model.hidden: at most 100,000,000 units"),
     (run("model.hidden=[10000000, 10000000]"), "model.hidden"),
@@ -95,6 +97,7 @@ CASES = [
     (reading("hollow.npz"), "`x` is damaged"),
     (reading("bomb.npz"), "more than 8 GiB"),
     (reading("roomy.npz"), "memory"),
+    ([*reading("images.npz"), *FEW, "--set", "model.name=mnist-cnn"], "model.name or model.hidden"),
     (reading("bomb.xlsx"), "past the limit of 256 MiB"),
     (reading("far.xlsx"), "empty rows together"),
     (reading("bomb.csv.gz"), "past the limit of 256 MiB"),
@@ -139,6 +142,7 @@ def test_what_is_too_large_is_refused_under_a_cap_on_memory_and_time():
     write_arrays("hollow.npz", (10**15, 1), "<U0")
     write_arrays("bomb.npz", (2 * 10**6, 10**6), claims=16 * 10**12)
     write_arrays("roomy.npz", (10**6, 900), claims=7 * 2**30)
+    np.savez_compressed("images.npz", x=np.zeros((4, 3000, 3000), np.uint8), y=[0, 1, 0, 1])
     write_workbook("bomb.xlsx", claims=2**31)
     write_workbook("far.xlsx", lambda sheet: sheet.replace(b'<row r="1"', b'<row r="2000000000"'))
     Path("bomb.csv.gz").write_bytes(gzip.compress(b"0,1\n" * 2**20) * 1000)
@@ -173,7 +177,7 @@ def test_a_pools_own_size_counts():
 
 def test_a_model_counts_only_the_tensors_that_it_still_has(monkeypatch):
     monkeypatch.setattr(size, "_memory", lambda: 80_000)  # one layer fits, and two do not
-    with size.building("model.name", np.inf):
+    with size.building("model.name"):
         for _ in range(3):
             torch.nn.Linear(100, 100)
         one, tied = torch.nn.Linear(100, 100), torch.nn.Module()
@@ -241,6 +245,9 @@ def test_the_manual_states_every_limit():
     for key, limit in of_studies.BY_KEY.items():
         assert any(f"`{key}`" in row and f" {limit}" in row for row in page.splitlines())
     others = [
+        f"| {federation.MOST_NODES} nodes",
+        f"| {submit.LARGEST_JOB >> 20} MiB",
+        f"| {limits.spelled(calculators.LARGEST)} |",
         f"at least {of_studies.LEAST_NOISE} |",
         f"| {limits.LONGEST_NAME} bytes, or {limits.LONGEST_PATH:,} with",
         f"| {size.SHARE_OF_MEMORY:.0%} of",

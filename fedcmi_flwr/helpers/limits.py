@@ -36,14 +36,20 @@ def gib(size: float) -> str:
     return f"{size / 2**30:,.3g} GiB"
 
 
+def lacks_memory(error: Exception) -> bool:
+    """On a CPU, torch has no class of error for it."""
+    words = "can't allocate memory", "not enough memory", "size calculation overflowed"
+    is_torchs = type(error) is RuntimeError and any(own in str(error) for own in words)
+    return is_torchs or isinstance(error, MemoryError)
+
+
 @contextmanager
 def in_memory(subject: str, remedy: str) -> Iterator[None]:
     """For work before training, where to run out of memory means that the input is too large."""
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        torch_says = "can't allocate memory", "not enough memory", "size calculation overflowed"
-        if not isinstance(error, MemoryError) and not any(own in str(error) for own in torch_says):
+    except Exception as error:
+        if not lacks_memory(error):
             raise
         raise InputError(f"{subject} does not fit in this machine's memory. {remedy}") from error
 

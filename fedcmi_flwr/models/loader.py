@@ -43,7 +43,7 @@ def build_model(
     build = load(name, code, "model.name")
     sizes = f"input_shape = {schema.input_shape} and outputs = {schema.outputs}"
     failed = f"model.name: {name} failed for {sizes}"
-    with blaming(failed), seeded(seed), building("model.name", math.inf):
+    with blaming(failed), seeded(seed), building("model.name"):
         given, named = _arguments(build, schema, study.model.options)
         model = build(*given, **named)
         if not isinstance(model, nn.Module):

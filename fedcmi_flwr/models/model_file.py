@@ -22,6 +22,7 @@ from fedcmi_flwr.models.fingerprint import LOOSE, agree, fingerprint
 from fedcmi_flwr.models.objective import TaskLosses
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.models.rows import table_inputs
+from fedcmi_flwr.models.size import building
 from fedcmi_flwr.study.keys import ModelKeys, Study, is_reference
 
 FORMAT = 1
@@ -118,13 +119,14 @@ def load_model(
     try:
         description = json.loads(str(arrays["description"]))
         keys, is_newer = ModelKeys(**description["model"]), description["format"] > FORMAT
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, RecursionError):
         raise InputError(f"{file} is not a model that fedcmi wrote") from None
     if is_newer:
         raise InputError(f"{file} is of a later fedcmi. Upgrade to read it.")
     if model is None and is_reference(keys.name):
         raise InputError(f"{file} holds the weights of {keys.name}: pass a new one as `model`")
-    module = builtin.build(keys, _schema(description)) if model is None else model
+    with building(str(file)):
+        module = builtin.build(keys, _schema(description)) if model is None else model
     own = under(f"personal.{client}/", arrays) if client is not None else {}
     if client is not None and not own:
         raise InputError(f"{file} has no personal tensors of a client {client!r}")

@@ -1,6 +1,7 @@
 """Refusing a model that is too large, before its weights fill the memory."""
 
 import functools
+import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ _memory = functools.cache(usable_memory)  # a study may build a model for each r
 
 
 @contextmanager
-def building(subject: str, budget: float) -> Iterator[None]:
+def building(subject: str, budget: float = math.inf) -> Iterator[None]:
     """A layer registers a weight while that is still empty, and so takes no memory yet.
 
     The `budget` is for models whose weights are all trained: others freeze theirs only later.

@@ -57,7 +57,8 @@ def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, An
         about = ""
     else:
         file = _find(study)
-        name, keys, folder = file.stem, _read(file), file.parent
+        name = file.stem.encode(errors="replace").decode()  # a file's name need not be UTF-8
+        keys, folder = _read(file), file.parent
         about = opening_comment(file) if file in ready_studies().values() else ""
     overrides = dict(overrides)
     limits.check_values(overrides)
