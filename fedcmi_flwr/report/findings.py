@@ -77,17 +77,22 @@ class Findings:
         if point.shared and self.role == "unseen":
             theirs = digits.span(point.shared["risk"]["unseen"])
             yield f"That is for {SCORED[point.scored]}, and the shared model's is {theirs}."
-        if self.is_beyond and point._trivial is not None and not np.isnan(point._trivial).all():
-            mean = digits.number(float(np.nanmean(point._trivial)))
-            yield f"A predictor that ignores its input has {mean}."
-        elif point.trivial is not None:
-            start = "Over all records, a" if point._pool else "A"
-            yield f"{start} predictor that ignores its input has {digits.number(point.trivial)}."
+        if self._trivial is not None:
+            is_overall = point._pool and self._trivial is point.trivial
+            start = "Over all records, a" if is_overall else "A"
+            yield f"{start} predictor that ignores its input has {digits.number(self._trivial)}."
         if found := point.certificate:
             yield (
                 f"With probability {percent(found.confidence)}, the first run's final model "
                 f"averages at most {digits.number(found.limit)} on new {self.noun}s."
             )
+
+    @property
+    def _trivial(self) -> float | None:
+        by_client = self.point._trivial
+        if self.is_beyond and by_client is not None and not np.isnan(by_client).all():
+            return float(np.nanmean(by_client))
+        return self.point.trivial
 
     def _beyond(self) -> Iterator[str]:
         wider, digits = self.point.beyond_pool, self.digits
@@ -170,6 +175,10 @@ class Findings:
     def _advice(self) -> Iterator[str]:
         point, noun = self.point, self.noun
         part, larger = point.gap["participation"], self._larger()
+        risk, trivial = point.risk[self.role], self._trivial
+        worst = risk.low if point._best == "highest" else risk.high
+        if worst is not None and trivial is not None and point._risks.sign * (worst - trivial) >= 0:
+            yield f"On {self.whom} the model is not clearly better than ignoring the input."
         if self._is_real("participation"):
             yield (
                 f"A test on the {noun}s that trained the model is too kind to it, even on new "
@@ -188,25 +197,26 @@ class Findings:
                 if point.scored == "shared"
                 else f"The participation gap is what taking part is worth to a {noun}."
             )
+        elif larger == "out_of_sample" and self._is_real(larger):
+            yield f"Try more records from each {noun} before more {noun}s."
+        elif all(map(self._is_real, LEVELS)):
+            yield f"Both gaps are real, so try more {noun}s and more records from each."
         elif self._is_real("out_of_sample"):
-            rival = ""
-            if larger == "out_of_sample":
-                rival = f", before more {noun}s"
-            elif self._is_real("participation"):
-                rival = f", as well as more {noun}s"
-            yield f"The model overfits, so try more records or less fitting{rival}."
+            yield "More records should narrow the out-of-sample gap."
 
     def _sharper(self) -> Iterator[str]:
         point = self.point
         gaps = {name: point.gap[name] for name in LEVELS if point.gap[name].value is not None}
-        unsure = any(map(_is_unclear, [*gaps.values(), point.gap_difference]))
+        chief = gaps.get("participation", point.gap["out_of_sample"])
+        unsure = _is_unclear(chief) or _is_unclear(point.gap_difference)
         if self.is_beyond:
             if unsure or any(gap.low is None for gap in gaps.values()):
                 yield f"A sharper answer would take more {self.noun}s, not more runs."
             return
         reach = max(map(_reach, gaps.values()), default=0)
-        if not (unsure and reach) or (point.stopping and not point.stopping.is_met):
-            return  # a margin that was missed has its own warning
+        is_missed = point.stopping and not point.stopping.is_met  # which has its own warning
+        if is_missed or not (unsure and 1e-100 < reach < 1e100):
+            return
         for name, gap in gaps.items():
             is_positive = _is_unclear(gap) and (gap.value or 0) > 0  # a true gap nearly always is
             if is_positive and (draws := draws_needed(gap, point.draws)):
@@ -216,7 +226,7 @@ class Findings:
             yield "Four times the runs would halve the intervals."
             return
         step = 10 ** math.floor(math.log10(reach / 2))
-        margin = math.floor(reach / 2 / step) * step
+        margin = max(math.floor(reach / 2 / step), 1) * step
         yield (
             f"For a sharper answer, design.margin = {margin:g} adds runs until each gap is known "
             f"that closely: about {_roughly(point.runs * (reach / margin) ** 2)} in all."

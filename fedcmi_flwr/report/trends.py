@@ -92,6 +92,8 @@ class Sweep:
             return listed(names + [f"{len(points) - MOST_NAMED} more"] * (len(points) > MOST_NAMED))
 
         where = self._where(first, self._lines)
+        if first.round and all(point.round == first.round for point in rivals):
+            where = f" after round {first.round:,}{where}"
         yield f"On {self.best.whom}{where}, the best measured is {named([first])}."
         if worse := [point for point in others if point.point in beaten]:
             allowing = "Allowing for the number of comparisons, it" if pairs > 1 else "It"
@@ -171,6 +173,8 @@ class Sweep:
                 if way in found
             ]
             yield f"At other settings, the {plain_name(first)} {listed(tally)}."
+        if first._doubt or last._doubt:
+            yield "A warning doubts the training at one end or both, so read little into the gaps."
         if any(point.diverged for point in line):
             yield "This leaves out the runs that diverged."
 

@@ -70,12 +70,12 @@ def _deal_pool(selection: Selection, role: Role, rng: np.random.Generator) -> Fl
     names = np.concatenate([record_names(run)[own] for run, own in rows])
     losses = np.concatenate([selection.losses(run)[own] for run, own in rows])
     records, record = np.unique(names, return_inverse=True)
-    total, count = np.bincount(record, losses), np.bincount(record).astype(float)
+    total, count = np.bincount(record, losses), np.bincount(record)
     _, client, sizes = np.unique(records >> 32, return_inverse=True, return_counts=True)
     usual = (np.bincount(client, count) / sizes)[client]  # some clients had the role more often
-    total, count = total / usual, count / usual
+    weighed = total / usual, count / usual
     times = _times(len(sizes), len(records))
-    return np.concatenate([dealt_anew(total, count, sizes, rng) for _ in range(times)])
+    return np.concatenate([dealt_anew(*weighed, sizes, rng) for _ in range(times)])
 
 
 def _times(clients: int, records: int) -> int:

@@ -67,7 +67,7 @@ def test_one_point(tmp_path):
 def test_an_unclear_gap_gets_no_advice_but_a_margin_that_halves_the_intervals(tmp_path):
     text = told(tmp_path, point(rates=(0.0, 0.3, 0.3), **TRIVIAL))
     assert "are not clearly worse off" in text
-    assert "try more records or less fitting, before more clients" in text
+    assert "Try more records from each client before more clients." in text
     gaps = [analyze(tmp_path).points[0].gap[name] for name in ("participation", "out_of_sample")]
     reach = max(max(gap.high - gap.value, gap.value - gap.low) for gap in gaps)
     margin, runs = re.search(r"design.margin = (\S+) .* about (\d+) in all", text).groups()
@@ -89,6 +89,12 @@ def test_nothing_follows_from_runs_that_cannot_support_it(tmp_path, options, wor
     text = told(tmp_path, steady(**options))
     assert words in text
     assert not re.search("[Tt]ry more|too kind|design.margin", text)
+
+
+def test_a_model_that_serves_only_its_own_clients_is_told_so(tmp_path):
+    words = "On new clients the model is not clearly better than ignoring the input."
+    assert words in told(tmp_path / "a", steady(trivial={"error": 0.35}))
+    assert words not in told(tmp_path / "b", steady(trivial={"error": 0.45}))
 
 
 def test_diverged_runs_are_in_the_headline(tmp_path):
