@@ -16,8 +16,15 @@ _OWN = re.compile(
 )
 
 
-def check_output(file: Path, studies: Iterable[Mapping[str, Any]] = ()) -> None:
-    """Refuse a path that is part of any ledger, or a file that one of the `studies` reads."""
+def check_output(file: Path, studies: Iterable[Mapping[str, Any]] = (), source: Path | None = None) -> None:
+    """Refuse a path that is part of any ledger, or a file that one of the `studies` reads.
+
+    The `source` ledger's files are also known where its own links lead.
+    """
+    if source and os.path.isfile(file):
+        own = (source / MANIFEST, source / CHECKPOINT, *source.glob("*/point-*/run-*.npz"))
+        if any(os.path.isfile(path) and path.samefile(file) for path in own):
+            raise InputError(f"{file} is part of the ledger {source}. Name another path.")
     for path in _spellings(file):
         for folder in path.parents:
             if _OWN.fullmatch(path.relative_to(folder).as_posix()) and _is_ledger(folder):

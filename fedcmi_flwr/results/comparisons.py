@@ -47,7 +47,8 @@ def selection_of(point: PointResult, ledger: Ledger, runs: set[int] | None = Non
 def pairing(entry: PointEntry, point: PointResult) -> tuple[Any, ...]:
     """Everything that decides a run's records and its bits, and the loss that is analysed."""
     study = entry.study
-    design = {k: v for k, v in study["design"].items() if k not in ("runs", "blocks")}
+    how_long = "runs", "blocks", "margin", "max_runs"
+    design = {k: v for k, v in study["design"].items() if k not in how_long}
     loss = point.loss, bool(study["model"].get("losses"))  # an own `error` is not ours
     return study["seed"], entry.facts.data_hash, study["population"], design, loss
 

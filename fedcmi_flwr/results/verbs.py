@@ -10,14 +10,17 @@ from numpy.typing import ArrayLike
 
 from fedcmi_flwr.analysis.layout import NAMES
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.files import atomic
 from fedcmi_flwr.helpers.npz import read_npz
-from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.ledger import Ledger, Manifest
+from fedcmi_flwr.ledger.outputs import check_output
 from fedcmi_flwr.results.arrays import from_arrays
 from fedcmi_flwr.results.audit import with_audit
 from fedcmi_flwr.results.comparisons import compare
-from fedcmi_flwr.results.measure import measure
-from fedcmi_flwr.results.objects import Analysis, Note, describe
+from fedcmi_flwr.results.measure import measure, with_stopping
+from fedcmi_flwr.results.objects import Analysis, Note, PointResult
 from fedcmi_flwr.results.selection import select
+from fedcmi_flwr.study.names import Names
 
 File = str | os.PathLike[str]
 OTHER_LOSSES = Note(
@@ -69,7 +72,7 @@ def _analyze_ledger(
 ) -> Analysis:
     entries, points = ledger.manifest.points, []
     for at, entry in enumerate(entries):
-        result = measure(select(ledger, at, loss, round_), estimator, failure)
+        result = with_stopping(measure(select(ledger, at, loss, round_), estimator, failure), entry)
         if entry.facts.design.audit and not entry.facts.alone:
             # The training loss is graded, so it exposes far more than 0-1 loss does.
             graded = select(ledger, at, loss or entry.facts.training_loss, round_)
@@ -80,7 +83,20 @@ def _analyze_ledger(
     functions = {entry.study["model"].get("losses") for entry in entries}
     if len(functions) > 1:
         points = [replace(point, notes=[*point.notes, OTHER_LOSSES]) for point in points]
+    points = _named(points, ledger.manifest)
     return Analysis(estimator, points, list(compare(ledger, points)), ledger.path)
+
+
+def _named(points: list[PointResult], manifest: Manifest) -> list[PointResult]:
+    settings = [point.settings for point in points]
+    names = Names.of(manifest.names, settings)
+    unused = ", ".join(names.unused(settings))
+    text = f"Nothing is called {unused}: each line of `[names]` starts with a swept key or value."
+    notes = [Note(text)] * bool(unused)
+    return [
+        replace(point, _names=names, _name=name, notes=point.notes + notes)
+        for point, name in zip(points, names.of_points(settings, manifest.panels), strict=True)
+    ]
 
 
 def divergence(analysis: Analysis) -> str:
@@ -107,12 +123,13 @@ def export(
     """
     opened = Ledger(ledger)
     entries = opened.manifest.points
+    check_output(Path(file), [entry.study for entry in entries], opened.path)
     if point is None and len(entries) == 1:
         point = 0
     if point is None or not 0 <= point < len(entries):
-        choices = "".join(
-            f"\n  {at}: {describe(entry.settings)}" for at, entry in enumerate(entries)
-        )
+        settings = [entry.settings for entry in entries]
+        labels = map(Names.of(opened.manifest.names, settings).describe, settings)
+        choices = "".join(f"\n  {at}: {label}" for at, label in enumerate(labels))
         raise InputError(f"choose one of the points of {opened.path} with --point:{choices}")
     selection = select(opened, point, loss, round)
     if not selection.facts.design.supersample:
@@ -123,9 +140,6 @@ def export(
         raise InputError(f"an export needs a loss for every record of the supersample, and {why}")
     if not selection.runs:
         raise InputError(f"point {point} of {opened.path} has no finished run to export")
-    try:
-        with Path(file).open("wb") as stream:
-            np.savez_compressed(stream, **vars(selection.supersample()))
-    except OSError as error:
-        raise InputError(f"cannot write {file}: {error.strerror}") from None
+    with atomic(Path(file)) as stream:
+        np.savez_compressed(stream, **vars(selection.supersample()))
     return Path(file)

@@ -65,6 +65,9 @@ class Names:
     def value(self, key: str, value: Any) -> str:
         return self._given(key, value) or spell(self._short(key, value))
 
+    def is_given(self, key: str, value: Any) -> bool:
+        return bool(self._given(key, value))
+
     def describe(self, settings: Settings) -> str:
         """Some settings in a phrase. A value that was given a name needs no key."""
         parts = (

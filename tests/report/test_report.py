@@ -70,7 +70,7 @@ def test_a_row_fits_on_one_line_and_the_default_is_short(tmp_path):
         gap = first.gap[name]
         cells += f"{gap.value:.3f} ({gap.low:.3f} to {gap.high:.3f})".split()
     assert ["100", "5", *cells] in [line.split() for line in text.splitlines()]
-    assert "The participation gap is larger at all 2 points." in text
+    assert text.index("At the best of 2 settings") < text.index("Risks and gaps")
     assert "moment" not in text
     assert "moment" in printed(terminal.show, analysis, all_bounds=True)
 
@@ -78,14 +78,15 @@ def test_a_row_fits_on_one_line_and_the_default_is_short(tmp_path):
 def test_users_text_is_never_markup(tmp_path):
     names = ["[/bold]a rather long name.py:build", "[red]x\x1b[2J"]
     text = shown(write(tmp_path, *(point({"model.name": n}, warnings=["[/]"]) for n in names)))
-    assert "0 [/bold]a rather long name.py:build 1 [red]x [2J" in text
+    assert r"1 [red]x\x1b[2J" in text
+    assert "\x1b" not in text
     assert "Warning: [/]" in text
 
 
 def test_the_answer_says_how_many_runs_an_unclear_gap_needs(tmp_path):
     text = shown(write(tmp_path, point(rates=(0.0, 0.3, 0.32))))
     assert "The out-of-sample gap is larger." in text
-    assert "cannot be told from zero. A true gap of that size would take about" in text
+    assert "A true participation gap of that size would take about" in text
     assert "restate the measured gap" in text
 
 
