@@ -2,15 +2,14 @@
 
 import sys
 
-import matplotlib.style
 import numpy as np
 
 from fedcmi_flwr import analyze
-from fedcmi_flwr.report.style import RC, canvas, draw, zero_line
+from fedcmi_flwr.report.style import canvas, draw, paper, zero_line
 
 points = analyze(sys.argv[1]).points
-with matplotlib.style.context(["default", RC]):
-    figure, (panels,) = canvas(1, 2, width=4.8, sharey=True)
+with paper():
+    figure, (panels,) = canvas(1, 2, sharey=True)
     for axes, clients in zip(panels, (20, 50), strict=True):
         own = {
             "twin" if p.settings["train.centralized"] else p.settings["population.partition"]: p

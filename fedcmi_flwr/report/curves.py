@@ -1,4 +1,4 @@
-"""Figures of gaps and bounds: against a sweep, against epsilon, and over the rounds."""
+"""Figures of gaps and bounds: against a sweep, against epsilon, and at one point."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from fedcmi_flwr.analysis.gaps import GAPS, RISKS
@@ -19,15 +18,17 @@ from fedcmi_flwr.report.style import (
     canvas,
     draw,
     first_of,
+    is_stacked,
     shorten,
     zero_line,
 )
 from fedcmi_flwr.report.tables import bounds_given
 from fedcmi_flwr.report.words import loss_name
-from fedcmi_flwr.results.objects import Analysis, PointResult, describe, spell
+from fedcmi_flwr.results.objects import Analysis, PointResult
 
 AXIS_NAMES = {"population.clients": "clients, K", "population.samples": "samples per client, n"}
-MOST_ROWS, MOST_LINES = 8, 10
+MOST_ROWS = 8
+SLANTED: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
 BARS = "Bars are 95% intervals."
 CHANCE = " Dotted lines are what the paper's estimator gives for unrelated bits."
 
@@ -35,6 +36,7 @@ CHANCE = " Dotted lines are what the paper's estimator gives for unrelated bits.
 def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -> Iterator[Picture]:
     """The paper's Figure 1 for one panel: a row for each setting of its further keys."""
     key, *further = panel["keys"]
+    describe = analyses[0].points[0]._names.describe
     groups: dict[str, list[int]] = defaultdict(list)
     for at in panel["points"]:
         settings = analyses[0].points[at].settings
@@ -47,22 +49,18 @@ def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -
     if any(point.privacy for point in points):
         results = analyses[0].points
         yield _privacy(number, {name: [results[at] for at in row] for name, row in groups.items()})
-    fixed = {
-        k: v for k, v in points[0].settings.items() if k not in panel["keys"] and v is not None
-    }
-    where = f", at {describe(fixed)}" if fixed else ""
     bounded = analyses if bounds_given(points) else []
     with_risks = len(bounded) < 2
     figure, grid = canvas(len(rows), with_risks + 1 + len(bounded), sharey="col")
     for axes, (title, members) in zip(grid, rows.items(), strict=True):
-        members, x, joined = _x_axis(axes, key, members, analyses[0].points)
+        members, x, joined = x_axis(axes, key, members, analyses[0].points)
         row = [analyses[0].points[at] for at in members]
         if with_risks:
             _risks(axes[0], x, row, joined)
         _gaps(axes[int(with_risks)], x, row, joined)
         for each, analysis in zip(axes[with_risks + 1 :], bounded, strict=True):
             _bounds(each, x, [analysis.points[at] for at in members], joined)
-        axes[0].set_ylabel(_y_label(title, row))
+        label_rows(axes, title, row)
     if len(bounded) > 1:  # side by side, the estimators need one scale
         ends = [*grid[0, -2].get_ylim(), *grid[0, -1].get_ylim()]
         for each in grid[0, -2:]:
@@ -70,33 +68,54 @@ def sweep(number: int, panel: Mapping[str, Any], analyses: Sequence[Analysis]) -
     titles = (
         ["Risks"] * with_risks + ["Gaps"] + [f"Bounds, {a.estimator} estimator" for a in bounded]
     )
-    _finish(grid, titles, AXIS_NAMES.get(key, key))
-    caption = f"Against {key}{where}. {BARS}{_scope(points)}{CHANCE * (len(bounded) > 1)}{cut}"
+    _finish(grid, titles, axis_name(key, points[0]))
+    caption = against(key, panel, points) + CHANCE * (len(bounded) > 1) + cut
     yield Picture(f"sweep-{number}", caption, figure)
 
 
-def _scope(points: Sequence[PointResult]) -> str:
+def axis_name(key: str, point: PointResult) -> str:
+    return point._names.key(key, AXIS_NAMES.get(key, key))
+
+
+def against(key: str, panel: Mapping[str, Any], points: Sequence[PointResult]) -> str:
+    """A caption: the key on the axis, what stays fixed, and what the bars are."""
+    names, settings = points[0]._names, points[0].settings
+    fixed = {k: v for k, v in settings.items() if k not in panel["keys"] and v is not None}
+    where = f", at {names.describe(fixed)}" if fixed else ""
+    return f"Against {names.key(key, key)}{where}. {BARS}{scope(points)}"
+
+
+def scope(points: Sequence[PointResult]) -> str:
     blocks = any(point._in_blocks for point in points)
     return " For a design of blocks they are beyond the pool, each client counting once." * blocks
 
 
-def _x_axis(
+def is_number(value: Any) -> bool:
+    """Whether a setting has a place on an axis, which a seed of 128 bits has not."""
+    return type(value) in (int, float) and abs(value) < 2**53
+
+
+def x_axis(
     row: Sequence[Axes], key: str, members: list[int], points: Sequence[PointResult]
 ) -> tuple[list[int], NDArray[Any], bool]:
     """Set the ticks. Returns the points in order, their places, and whether lines may join them."""
     value = {at: points[at].settings[key] for at in members}
-    numeric = all(type(each) in (int, float) for each in value.values())
+    numeric = all(map(is_number, value.values()))
     members = sorted(members, key=value.__getitem__) if numeric else members
     x = np.array([value[at] for at in members]) if numeric else np.arange(len(members))
-    every = {spell(point.settings.get(key)) for point in points}
-    labels = _ticks([spell(value[at]) for at in members], every)
-    tight = sum(max(map(len, label.split("\n"))) + 2 for label in labels) > 42
+    names = points[0]._names
+    every = {names.value(key, point.settings.get(key)) for point in points}
+    labels = [names.value(key, value[at]) for at in members]
+    if not any(names.is_given(key, value[at]) for at in members):
+        labels = _ticks(labels, every)
+    labels = ["\n".join(shorten(line, 22) for line in own.split("\n")) for own in labels]
+    tight = max(len(line) + 1 for own in labels for line in own.split("\n")) * len(labels) > 32
     for axes in row:
         if numeric and x[0] > 0 and x[-1] >= 8 * x[0]:
             axes.set_xscale("log")
         elif not numeric:
             axes.set_xlim(-0.5, len(x) - 0.5)
-        axes.set_xticks(x, labels, rotation=25 * tight, ha="right" if tight else "center")
+        axes.set_xticks(x, labels, **SLANTED if tight else {})
         axes.minorticks_off()
     return members, x, numeric
 
@@ -115,17 +134,18 @@ def _ticks(labels: list[str], others: Iterable[str] = ()) -> list[str]:
     lines = [
         [name, *", ".join(rest).split(", ")] if names[name] > 1 else [name] for name, *rest in parts
     ]
-    return ["\n".join(shorten(line, 22) for line in own if line) for own in lines]
+    return ["\n".join(filter(None, own)) for own in lines]
 
 
-def _y_label(title: str, row: Sequence[PointResult]) -> str:
-    return f"{shorten(title, 40)}\n{shorten(loss_name(row), 40)}".strip()
+def label_rows(row: NDArray[Any], title: str, points: Sequence[PointResult]) -> None:
+    for axes in row if is_stacked(row) else row[:1]:
+        axes.set_ylabel(f"{shorten(title, 30)}\n{shorten(loss_name(points), 30)}".strip())
 
 
 def _lines(axes: Axes, x: NDArray[Any], series: Mapping[str, list[Estimate]], joined: bool) -> None:
     for position, (name, estimates) in enumerate(series.items()):
         aside = 0 if joined else 0.14 * (position - (len(series) - 1) / 2)
-        draw(axes, x + aside, estimates, name, linestyle="-" if joined else "none")
+        draw(axes, x + aside, estimates, name, **{} if joined else {"linestyle": "none"})
     zero_line(axes)
 
 
@@ -153,11 +173,12 @@ def _bounds(axes: Axes, x: NDArray[Any], row: Sequence[PointResult], joined: boo
 
 def _finish(grid: NDArray[Any], titles: Sequence[str], x_label: str) -> None:
     for column, title in zip(grid.T, titles, strict=True):
-        column[0].set_title(title)
+        for axes in column if is_stacked(grid) else column[:1]:
+            axes.set_title(title)
         low, high = column[0].get_ylim()
-        lines = max(len(column[0].legend(loc="upper right").get_texts()), 3)
+        lines = max(len(column[0].legend(loc="upper right", borderaxespad=0).get_texts()), 3)
         column[0].set_ylim(low, high + (0.2 * lines - 0.25) * (high - low))  # room for the legend
-        column[-1].set_xlabel(shorten(x_label, 44))
+        column[-1].set_xlabel(shorten(x_label, 34))
 
 
 def _privacy(number: int, groups: Mapping[str, list[PointResult]]) -> Picture:
@@ -176,13 +197,13 @@ def _privacy(number: int, groups: Mapping[str, list[PointResult]]) -> Picture:
             label, color, marker = LOOKS[name]
             limit = [getattr(limits, name) for limits, _ in pairs]
             look = {"color": color, "marker": marker, "mfc": "white"}
-            axes[2].plot(x, limit, "--", label=f"limit on the {label}", **look)
+            axes[2].plot(x, limit, ":", label=f"{label.removesuffix(' gap')} limit", **look)
             draw(axes[2], x, [point.gap[name] for point in row], name, label=None)
         for each in axes:
             each.set_xscale("log" if x[0] > 0 else "linear")
             each.set_xticks(x, [f"{epsilon:.3g}" for epsilon in x])
             each.minorticks_off()
-        axes[0].set_ylabel(_y_label(title, row))
+        label_rows(axes, title, row)
     _finish(grid, ["Risks", "Gaps", "Gaps and their limits"], "epsilon")
     caption = f"Against epsilon. The limits are known before training. {BARS}"
     return Picture(f"privacy-{number}", caption + first_of(rows, groups, "rows"), figure)
@@ -203,7 +224,7 @@ def overview(analyses: Sequence[Analysis], at: int) -> Picture:
     if point.shared:
         gaps = point.shared["gap"]
         bars += [(f"{LOOKS[name][0]}, shared model", name, gaps[name], None) for name in LEVELS]
-    figure, ((axes,),) = canvas(1, 1, width=7.5, height=0.7 + 0.34 * len(bars))
+    figure, ((axes,),) = canvas(1, 1, widest=5, height=0.5 + 0.24 * len(bars))
     for y, (_, name, estimate, chance) in enumerate(bars):
         value, low, high = arrays([estimate])
         error = [value - low, high - value]
@@ -211,33 +232,11 @@ def overview(analyses: Sequence[Analysis], at: int) -> Picture:
         if chance is not None:
             axes.barh(y, chance, 0.6, fill=False, hatch="///", edgecolor="white", linewidth=0)
     axes.set_yticks(range(len(bars)), [label for label, *_ in bars])
-    axes.set_xlabel(_y_label("", [point]))
+    axes.set_xlabel(shorten(loss_name([point]), 40))
     axes.invert_yaxis()
     axes.yaxis.grid(False)
     axes.xaxis.grid(True)
     hatching = " Hatching is what the paper's estimator gives for unrelated bits."
-    caption = f"{point.label}. Whiskers are 95% intervals.{_scope([point])}"
+    caption = f"{point.label}. Whiskers are 95% intervals.{scope([point])}"
     caption += hatching * (len(analyses) > 1)
     return Picture(f"point-{at}", caption, figure)
-
-
-def rounds(analysis: Analysis) -> Iterator[Picture]:
-    points = [point for point in analysis.points if len(point.by_round) > 1]
-    if not points:
-        return
-    figure, (pair,) = canvas(1, 2, width=5.1, height=3.1, sharey=True)
-    for axes, name in zip(pair, LEVELS, strict=True):
-        for point in points[:MOST_LINES]:
-            x = list(point.by_round)
-            value, low, high = arrays([gaps[name] for gaps in point.by_round.values()])
-            color = LOOKS[name][1] if len(points) == 1 else None
-            (line,) = axes.plot(x, value, ".-", color=color, label=shorten(point.label, 44))
-            axes.fill_between(x, low, high, color=line.get_color(), alpha=0.1, linewidth=0)
-        zero_line(axes)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set(title=LOOKS[name][0].capitalize(), xlabel="round")
-    pair[0].set_ylabel(_y_label("", points))
-    if len(analysis.points) > 1:
-        figure.legend(*pair[0].get_legend_handles_labels(), loc="outside right center")
-    cut = first_of(points[:MOST_LINES], points, "points")
-    yield Picture("rounds", f"The gaps over the rounds. Bands are 95% intervals.{cut}", figure)

@@ -1,148 +1,93 @@
-"""The report's files: the page, its figures, and the tables as CSV."""
+"""The report's files: the page, its figures, and the tables."""
 
 import base64
-import csv
 import io
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
-
-import matplotlib.style
-import pandas as pd
+from typing import Any, BinaryIO
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.ledger import Facts, Ledger, Manifest
-from fedcmi_flwr.report import Images, curves, forest, portraits, style, words
+from fedcmi_flwr.helpers.files import together
+from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.ledger.outputs import check_not_input
+from fedcmi_flwr.report import Images, latex, portraits, style
+from fedcmi_flwr.report.frames import frames, write_csv
 from fedcmi_flwr.report.page import render
-from fedcmi_flwr.results import Analysis, PointResult, analyze
-from fedcmi_flwr.results.objects import named_clients
+from fedcmi_flwr.report.pictures import MOST_POOLS, SECTIONS, pictures, with_estimators
+from fedcmi_flwr.results import Analysis
 from fedcmi_flwr.results.sites import Sites, named_sites, sites
 
-MOST_PREVIEWS, MOST_POOLS = 5, 2
+PIXELS = 130  # to an inch, on the page
+UNDATED: dict[str, Any] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+Create = Callable[[str], AbstractContextManager[BinaryIO]]
 
 
 def write_report(analysis: Analysis, images: Images | None = None) -> Path:
-    """Write the report of a ledger's pooled analysis into that ledger."""
+    """Write the report of a ledger's pooled analysis into that ledger: all of it, or nothing."""
     assert analysis.ledger
-    path, analyses = analysis.ledger, [analysis]
-    manifest = Ledger(path).manifest
-    if any(entry.facts.design.repeats for entry in manifest.points):
-        # Points that sweep the data may differ in their default loss, and then none was chosen.
-        one_loss = all(point.loss == analysis.loss for point in analysis.points)
-        analyses.append(analyze(path, estimator="paper", loss=analysis.loss if one_loss else None))
+    ledger = Ledger(analysis.ledger)
+    analyses, studies = with_estimators(analysis, ledger), [p.study for p in ledger.manifest.points]
+    for file in ledger.path.glob("*.csv"):
+        if file.stem in ("results", "clients", "curves", "comparisons", "sites"):
+            check_not_input(file, studies)
+    _prepare(ledger.path / "figures")
+    with together() as opener:
+
+        def create(name: str) -> AbstractContextManager[BinaryIO]:
+            return opener(ledger.path / name)
+
+        for name, parts in frames(analyses):
+            with create(name) as stream:
+                write_csv(parts, stream)
+        pools = _write_sites(analysis, create)
+        figures: dict[str, list[dict[str, Any]]] = {
+            section: [] for section in (*SECTIONS, *(f"sites-{own.point.point}" for own in pools))
+        }
+        with style.paper():
+            for section, picture in pictures(ledger, analyses, pools, images):
+                figures[section].append(_save(picture, create))
+        texts = {
+            "tables.tex": latex.render(analyses, pools),
+            "report.html": render(ledger.manifest, analyses, pools, figures),
+        }
+        for name, text in texts.items():
+            with create(name) as stream:
+                stream.write(text.encode())
+    return ledger.path / "report.html"
+
+
+def _prepare(folder: Path) -> None:
     try:
-        _write_tables(path, analyses)
-        pools = _write_sites(path, analysis)
-        figures = _write_figures(path, manifest, analyses, pools, images)
-        page = render(manifest, analyses, pools, figures)
-        (path / "report.html").write_text(page, encoding="utf-8")
+        folder.mkdir(exist_ok=True)
+        for stale in folder.glob(f"{portraits.RAW}-*"):  # raw records stay only while asked for
+            stale.unlink()
     except OSError as error:
-        raise InputError(f"cannot write the report in {path}: {error.strerror or error}") from None
-    return path / "report.html"
+        raise InputError(f"cannot write {folder}: {error.strerror}") from None
 
 
-def _write_tables(path: Path, analyses: Sequence[Analysis]) -> None:
-    first, *others = (analysis.to_frame() for analysis in analyses)
-    # Only these differ between estimators, and a tidy table has each estimate once.
-    own = ["information", "gap_bound", "sqrt_bias", "fast_bias"]
-    _write_csv(pd.concat([first, *(f[f.quantity.isin(own)] for f in others)]), path / "results.csv")
-    for point in analyses[0].points:  # one at a time, since each names a whole pool
-        _write_csv(named_clients(point), path / "clients.csv", more=point.point > 0)
-    if audits := {point.point: point.audit for point in analyses[0].points if point.audit}:
-        for level in ("clients", "records"):
-            frames = {at: getattr(audit, level) for at, audit in audits.items()}
-            _write_csv(
-                pd.concat(frames, names=["point"]).reset_index(0), path / f"audit-{level}.csv"
-            )
-
-
-def _write_sites(path: Path, analysis: Analysis) -> list[Sites]:
+def _write_sites(analysis: Analysis, create: Create) -> list[Sites]:
     """Write every point's sites, and return those that the page has room for."""
-    shown: list[Sites] = []
-    for found in sites(analysis):
-        _write_csv(named_sites(found), path / "sites.csv", more=bool(shown))
-        shown = [*shown, found][:MOST_POOLS]
+    every = sites(analysis)
+    if shown := list(itertools.islice(every, MOST_POOLS)):
+        with create("sites.csv") as stream:
+            write_csv(map(named_sites, itertools.chain(shown, every)), stream)
     return shown
 
 
-def _write_csv(frame: pd.DataFrame, file: Path, *, more: bool = False) -> None:
-    def inert(cell: Any) -> Any:
-        """An apostrophe keeps a spreadsheet from running a name as a formula."""
-        risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if risky else cell
-
-    text = frame.select_dtypes(exclude=["number", "bool"])
-    frame = frame.assign(**{str(name): text[name].map(inert) for name in text})
-    mode = "a" if more else "w"
-    frame.to_csv(file, mode=mode, header=not more, index=False, quoting=csv.QUOTE_NONNUMERIC)
-
-
-def _write_figures(
-    path: Path,
-    manifest: Manifest,
-    analyses: Sequence[Analysis],
-    pools: Sequence[Sites],
-    images: Images | None,
-) -> dict[str, list[dict[str, Any]]]:
-    """Save every figure, and return what each section of the page shows."""
-    folder = path / "figures"
-    folder.mkdir(exist_ok=True)
-    for stale in folder.glob(f"{portraits.RAW}-*"):  # raw records stay only while asked for
-        stale.unlink()
-    analysis = analyses[0]
-
-    def save(pictures: Iterable[style.Picture]) -> list[dict[str, Any]]:
-        return [_save(picture, folder) for picture in pictures]
-
-    with matplotlib.style.context(["default", style.RC]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # in a client's name
-        return {
-            **{
-                f"sites-{own.point.point}": save(forest.pictures(own, Ledger(path)))
-                for own in pools
-            },
-            "gaps": save(_gap_pictures(manifest, list(map(words.beyond_blocks, analyses)))),
-            "rounds": save(curves.rounds(analysis)),
-            "clients": save([*portraits.spread(analysis), *portraits.both_ways(analysis)]),
-            "labels": save(_previews(manifest, analysis, images)),
-            "audit": save(
-                portraits.most_exposed(point, point.audit, images)
-                for point in analysis.points
-                if point.audit and images
-            ),
-        }
-
-
-def _gap_pictures(manifest: Manifest, analyses: Sequence[Analysis]) -> Iterator[style.Picture]:
-    for number, panel in enumerate(manifest.panels):
-        yield from curves.sweep(number, panel, analyses)
-    swept = {at for panel in manifest.panels for at in panel["points"]}
-    for point in analyses[0].points:
-        if point.point not in swept and point.runs:
-            yield curves.overview(analyses, point.point)
-
-
-def _previews(
-    manifest: Manifest, analysis: Analysis, images: Images | None
-) -> Iterator[style.Picture]:
-    """One for each kind of client, which K and n do not change."""
-    kinds: dict[str, tuple[PointResult, Facts]] = {}
-    for point, entry in zip(analysis.points, manifest.points, strict=True):
-        population = entry.study["population"] | {"clients": 0, "samples": 0}
-        kinds.setdefault(repr((entry.facts.data_hash, population)), (point, entry.facts))
-    for point, facts in list(kinds.values())[:MOST_PREVIEWS]:
-        yield from portraits.label_mix(point, facts, images)
-
-
-def _save(picture: style.Picture, folder: Path) -> dict[str, Any]:
-    png = io.BytesIO()
-    picture.figure.savefig(png, format="png")
-    (folder / f"{picture.name}.png").write_bytes(png.getvalue())
-    picture.figure.set_layout_engine(None)  # laid out once is enough, and it is half the time
-    picture.figure.savefig(folder / f"{picture.name}.pdf", metadata={"CreationDate": None})
+def _save(picture: style.Picture, create: Create) -> dict[str, Any]:
+    """Save a figure in every format, and return what the page shows of it."""
+    saved = {}
+    for kind in ("png", "pdf", "svg"):
+        # In memory first, since matplotlib's writers bury a full disk under errors of their own.
+        picture.figure.savefig(drawn := io.BytesIO(), format=kind, metadata=UNDATED.get(kind))
+        picture.figure.set_layout_engine(None)  # laid out once is enough, and it is half the time
+        saved[kind] = drawn.getvalue()
+        with create(f"figures/{picture.name}.{kind}") as stream:
+            stream.write(saved[kind])
     return {
         "caption": picture.caption,
-        "width": round(picture.figure.get_figwidth() * 96),
-        "png": base64.b64encode(png.getvalue()).decode(),
+        "width": round(picture.figure.get_figwidth() * PIXELS),
+        "png": base64.b64encode(saved["png"]).decode(),
     }

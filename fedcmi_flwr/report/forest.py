@@ -4,12 +4,22 @@ from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.ledger import Ledger, Role
 from fedcmi_flwr.report.sites import estimates, measured
-from fedcmi_flwr.report.style import LOOKS, Picture, arrays, canvas, first_of, shorten
+from fedcmi_flwr.report.style import (
+    LOOKS,
+    SERIES,
+    PaperFigure,
+    Picture,
+    arrays,
+    canvas,
+    first_of,
+    is_stacked,
+    legend,
+    shorten,
+)
 from fedcmi_flwr.results.reliability import reliability
 from fedcmi_flwr.results.sites import Sites
 
@@ -38,9 +48,9 @@ def pictures(found: Sites, ledger: Ledger) -> Iterator[Picture]:
         }
     figure, axes = _forest(found, {way: way for way in ways}, more, "left_out")
     if top.trivial.notna().any():
-        axes.plot(top.trivial, range(len(top)), "|k", markersize=12, label="trivial predictor")
+        axes.plot(top.trivial, range(len(top)), "|k", markersize=10, label="trivial predictor")
     axes.set_xlabel(shorten(point._loss_name, 40))
-    figure.legend(loc="outside upper right", ncols=4)
+    legend(figure, *axes.get_legend_handles_labels())
     caption = "The worst site first. A site's bars are 95% intervals over its records."
     yield Picture(f"sites-{point.point}", caption + rest, figure)
 
@@ -61,11 +71,11 @@ def pictures(found: Sites, ledger: Ledger) -> Iterator[Picture]:
 
 def _forest(
     found: Sites, columns: dict[str, str], more: dict[str, Estimate], look: str
-) -> tuple[Figure, Axes]:
+) -> tuple[PaperFigure, Axes]:
     """A row for each site with a bar for each of `columns`, then a row for each of `more`."""
     top = found.table.head(MOST_SITES)
-    height = 0.9 + (0.12 + 0.11 * len(columns)) * (len(top) + len(more))
-    figure, ((axes,),) = canvas(1, 1, width=6.5, height=height)
+    height = 0.6 + (0.09 + 0.08 * len(columns)) * (len(top) + len(more))
+    figure, ((axes,),) = canvas(1, 1, widest=5.5, height=height)
 
     def bars(y: np.ndarray, own: list[Estimate], way: str, *, named: bool) -> None:
         (value, low, high), (label, color, marker) = arrays(own), WAYS[way]
@@ -93,23 +103,20 @@ def _calibration(found: Sites, ledger: Ledger, classes: list[str]) -> Picture:
     roles = {point._way: Role.VAL}
     if found.ranked_by == "left_out":
         roles = {"left_out": Role.UNSEEN} | roles
-    figure, (row,) = canvas(1, len(roles), width=6.5 / len(roles), height=3.5, sharey=True)
+    figure, (row,) = canvas(1, len(roles), widest=3.4, height=2.7, sharey=True)
     two = len(classes) == 2
     for axes, (way, role) in zip(row, roles.items(), strict=True):
         predicted, observed = reliability(ledger, point, role, [position[name] for name in names])
         axes.plot([0, 1], [0, 1], color="#777777", linewidth=0.7)
         lines = []
         for at, (x, y) in enumerate(zip(predicted, observed, strict=True)):
-            look = (
-                {"color": f"C{at - 1}", "linewidth": 1}
-                if at
-                else {"color": "black", "linewidth": 2}
-            )
-            lines += axes.plot(x[~np.isnan(x)], y[~np.isnan(x)], ".-", **look)
+            look = SERIES[at] | {"linewidth": 0.9 if at else 1.6}
+            lines += axes.plot(x[~np.isnan(x)], y[~np.isnan(x)], **look)
         what = f"class {_name(classes[1])}" if two else "the likeliest class"
-        axes.set(title=WAYS[way][0].capitalize(), xlabel=f"predicted chance of {what}")
-    row[0].set_ylabel("observed rate")
-    figure.legend(lines, ["all sites", *map(_name, names)], loc="outside upper center", ncols=4)
+        axes.set(title=WAYS[way][0].capitalize(), xlabel=f"predicted chance of\n{what}")
+    for axes in row if is_stacked(row) else row[:1]:
+        axes.set_ylabel("observed rate")
+    legend(figure, lines, ["all sites", *map(_name, names)])
     caption = (
         "Calibration, in fifths of the predictions. Above the diagonal the model predicts too "
         "little. Beside all sites together, it shows the worst that have 100 records or more."

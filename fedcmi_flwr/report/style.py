@@ -1,19 +1,32 @@
 """How the figures look, and the one way in which they draw estimates."""
 
-from collections.abc import Sequence, Sized
+import io
+import warnings
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from numpy.typing import ArrayLike, NDArray
 
 from fedcmi_flwr.analysis.intervals import Estimate
+from fedcmi_flwr.helpers.text import printable
+from fedcmi_flwr.report.fonts import OURS, fonts_for
+
+WIDTH = 6.75  # inches: the text of a paper in two columns
+NARROWEST = 1.6  # a panel's least width, below which panels are stacked
 
 RC: dict[Any, Any] = {
-    "font.size": 9,
-    "axes.titlesize": 10,
+    "font.family": [OURS],
+    "font.size": 8,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "axes.titlesize": 8.5,
     "axes.titlelocation": "left",
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -22,17 +35,24 @@ RC: dict[Any, Any] = {
     "axes.grid.axis": "y",
     "axes.axisbelow": True,
     "grid.color": "#e8e8e8",
+    "hatch.linewidth": 0.6,
     "legend.frameon": False,
-    "legend.fontsize": 8,
-    "lines.markersize": 4.5,
-    "pdf.fonttype": 42,
-    "savefig.dpi": 150,
+    "legend.fontsize": 7,
+    "legend.handlelength": 2.6,
+    "legend.columnspacing": 1.2,
+    "legend.labelspacing": 0.3,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3.8,
+    "savefig.dpi": 220,
+    "svg.hashsalt": "fedcmi",  # so that the same figure is the same file
     "text.parse_math": False,  # a dollar sign in a client's name is not mathematics
 }
 
-# Each quantity's label, colour (Okabe and Ito's, which survive colour blindness) and marker.
+# Colours are Okabe and Ito's, which survive colour blindness. Whatever shares a panel also differs
+# in its marker and its line, for print in grey.
+DASHED, DOTTED, DASH_DOT = (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2))
 LOOKS = {
-    "train": ("train", "#999999", "s"),
+    "train": ("train", "#888888", "s"),
     "val": ("val", "#0072b2", "o"),
     "unseen": ("unseen", "#d55e00", "^"),
     "participation": ("participation gap", "#d55e00", "^"),
@@ -43,20 +63,114 @@ LOOKS = {
     "chi2": ("chi2 bound", "#009e73", "s"),
     "moment": ("moment bound", "#cc79a7", "D"),
 }
+LINES = {"train": DOTTED, "fast": DASH_DOT, "moment": DASH_DOT}
+LINES |= dict.fromkeys(("val", "out_of_sample", "sqrt", "chi2"), DASHED)
+# For a study's own series, such as its methods.
+SERIES: list[dict[str, Any]] = [
+    {"color": "#222222", "marker": "o", "linestyle": "-"},
+    {"color": "#e69f00", "marker": "s", "linestyle": DASHED},
+    {"color": "#0072b2", "marker": "^", "linestyle": DOTTED},
+    {"color": "#009e73", "marker": "D", "linestyle": DASH_DOT},
+    {"color": "#cc79a7", "marker": "v", "linestyle": "-"},
+    {"color": "#d55e00", "marker": "o", "linestyle": DASHED, "mfc": "white"},
+    {"color": "#56b4e9", "marker": "s", "linestyle": DASH_DOT, "mfc": "white"},
+    {"color": "#888888", "marker": "x", "linestyle": DOTTED},
+]
+
+
+class PaperFigure(Figure):
+    """A figure that embeds its fonts whatever the rcParams of whoever saves it."""
+
+    font_type = 42  # TrueType, as publishers ask
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        fonts: dict[Any, Any] = {"pdf.fonttype": self.font_type, "ps.fonttype": self.font_type}
+        with matplotlib.rc_context(fonts), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # `with_fonts` has said so
+            super().savefig(*arguments, **options)
+
+    def _repr_png_(self) -> bytes:
+        """For a notebook that has not imported pyplot."""
+        self.savefig(png := io.BytesIO(), format="png", dpi=130)
+        return png.getvalue()
 
 
 @dataclass(frozen=True)
 class Picture:
     name: str  # of its files
     caption: str
-    figure: Figure
+    figure: PaperFigure
+
+
+@contextmanager
+def paper(width: float = WIDTH) -> Iterator[None]:
+    """Make figures of this width, in our style. The caller's rcParams come back afterwards."""
+    with matplotlib.style.context(["default", RC, {"figure.figsize": (width, width)}]):
+        yield
+
+
+def text_width() -> float:
+    return float(matplotlib.rcParams["figure.figsize"][0])
 
 
 def canvas(
-    rows: int, columns: int, *, width: float = 3.4, height: float = 2.9, **options: Any
-) -> tuple[Figure, NDArray[Any]]:
-    figure = Figure((width * columns, height * rows), layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+    rows: int,
+    columns: int,
+    *,
+    height: float = 2.1,
+    widest: float = np.inf,
+    stack: bool = True,
+    sharey: bool | str = False,
+) -> tuple[PaperFigure, NDArray[Any]]:
+    """A grid of panels that fills the width, with each at most `widest` inches.
+
+    Where they do not fit side by side they are stacked, and still come as [rows, columns].
+    """
+    across = 1 if stack and text_width() / columns < NARROWEST else columns
+    down = rows * columns // across
+    size = min(text_width(), widest * across), down * height * (0.8 if across < columns else 1)
+    figure = PaperFigure(size, layout="constrained")
+    grid = figure.subplots(down, across, squeeze=False).reshape(rows, columns)
+    for (_, column), axes in np.ndenumerate(grid):
+        if sharey and axes is not (first := grid[0, column if sharey == "col" else 0]):
+            axes.sharey(first)
+            axes.tick_params(labelleft=across == 1 or sharey == "col" or column == 0)
+    return figure, grid
+
+
+def is_stacked(grid: NDArray[Any]) -> bool:
+    return grid.shape[-1] > 1 and grid.flat[0].get_gridspec().ncols == 1
+
+
+def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
+    """A legend above the panels, in as many columns as fit."""
+    room = figure.get_figwidth() - 0.1
+    labels = [shorten(label, int((room - 0.45) / 0.062)) for label in labels]
+    widths = [
+        0.45 + 0.058 * (len(own) + sum(letter > "\u2e7f" for letter in own)) for own in labels
+    ]
+    for rows in range(1, len(labels) + 1):
+        columns = np.array_split(np.array(widths), -(-len(labels) // rows))
+        if sum(map(max, columns)) <= room:
+            break
+    # matplotlib leaves out a label that starts with an underscore, so the texts are set after.
+    made = figure.legend(
+        handles, ["-"] * len(labels), loc="outside upper center", ncols=len(columns)
+    )
+    for text, label in zip(made.get_texts(), labels, strict=True):
+        text.set_text(label)
+    figure.set_figheight(figure.get_figheight() + 0.13 * rows)
+
+
+def with_fonts(figure: PaperFigure) -> str:
+    """Give every text a font that has its characters. Returns those that no installed font has."""
+    texts = figure.findobj(Text)
+    fonts = fonts_for("".join(text.get_text() for text in texts))
+    for text in texts:
+        text.set_fontfamily(fonts.families)
+        text.set_parse_math("$" not in text.get_text())  # so that its user may put a formula there
+    figure.font_type = 42 if fonts.truetype else 3
+    return fonts.missing
 
 
 def arrays(estimates: Sequence[Estimate]) -> NDArray[np.float64]:
@@ -69,9 +183,15 @@ def draw(
 ) -> None:
     """A quantity with its intervals as error bars."""
     label, color, marker = LOOKS[name]
-    value, low, high = arrays(estimates)
     options = {"label": label, "color": color, "marker": marker, **options}
-    axes.errorbar(x, value, [value - low, high - value], capsize=2, elinewidth=0.9, **options)
+    options.setdefault("linestyle", LINES.get(name, "-"))
+    with_bars(axes, x, estimates, **options)
+
+
+def with_bars(axes: Axes, x: ArrayLike, estimates: Sequence[Estimate], **look: Any) -> Any:
+    value, low, high = arrays(estimates)
+    reach = np.maximum([value - low, high - value], 0)
+    return axes.errorbar(x, value, reach, capsize=1.5, elinewidth=0.7, capthick=0.7, **look)
 
 
 def zero_line(axes: Axes) -> None:
@@ -80,6 +200,7 @@ def zero_line(axes: Axes) -> None:
 
 def shorten(text: str, most: int = 28) -> str:
     """Keep both ends, since names in one list often differ at only one of them."""
+    text = printable(text, lines=False)
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
 
 

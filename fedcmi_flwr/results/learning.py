@@ -101,13 +101,13 @@ def _still_learning(selection: Selection, risks: Risks) -> Iterator[Note]:
     left = 1 - now if selection.best == "highest" else abs(now)
     lead = None if trivial is None else abs(trivial - now)
     fall = -selection.sign * change.value
-    if fall <= STEEP * min(left, lead or left):
+    if fall <= (STEEP * left if lead is None else max(STEEP * min(left, lead), SHARE * lead)):
         return
     gaps = risks.gap["total"].value or risks.gap["out_of_sample"].value or 0
     is_early = (lead is None or lead < left) and fall > gaps
     text = (
         f"The model is still learning: from round {then} to {last} its {selection.loss_name} on "
-        "held-out records improved steeply. "
+        "held-out records clearly improved. "
     )
     if is_early:
         text += (

@@ -53,7 +53,7 @@ class Names:
 
     @classmethod
     def of(cls, given: Mapping[str, str], points: Sequence[Settings]) -> Self:
-        short = {}
+        short: dict[tuple[str, str], str] = {}
         for key in dict.fromkeys(key for point in points for key in point):
             heads = {head for point in points if (head := _head(point.get(key)))}
             short |= {(key, head): name for head, name in _shortened(key, heads).items()}

@@ -35,7 +35,8 @@ def drafts(monkeypatch):
 
     def draft(figure, file, **options):
         figure.set_layout_engine(None)
-        return save(figure, file, dpi=30, **options) if options.get("format") else file.touch()
+        if options["format"] == "png":
+            save(figure, file, dpi=30, **options)
 
     monkeypatch.setattr(Figure, "savefig", draft)
 
@@ -55,8 +56,10 @@ def page(ledger, **options):
 
 
 def figures(ledger):
-    names = {kind: {f.stem for f in ledger.glob(f"figures/*.{kind}")} for kind in ("png", "pdf")}
-    assert names["png"] == names["pdf"]
+    names = {
+        kind: {f.stem for f in ledger.glob(f"figures/*.{kind}")} for kind in ("png", "pdf", "svg")
+    }
+    assert names["png"] == names["pdf"] == names["svg"]
     return names["png"]
 
 
@@ -105,9 +108,10 @@ def test_a_comparison_of_strategies_with_hostile_client_names(tmp_path):
     for words in ("age, a&lt;b", "1: tiny", "PCA, 32 dimensions", "a pool of 12"):
         assert words in html
     assert "<script" not in html
-    assert html.count("src=") == html.count('src="data:image/png') == 7
+    assert html.count("src=") == html.count('src="data:image/png') == 8
     assert figures(tmp_path) == {
         "sweep-0",
+        "learning",
         "rounds",
         "clients",
         "clients-paired",
