@@ -151,9 +151,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=400)
     parser.add_argument("--tuning", action="store_true", help="the populations that were tuned on")
+    parser.add_argument("--more", action="store_true", help="add larger pools, and an even one")
     options = parser.parse_args()
-    cases = [("crossval", clients, False) for clients in (4, 10, 30, 100)]
-    cases += [("crossval", 10, True), *((d, m, False) for d in DESIGNS[1:] for m in (10, 30))]
+    cases = [("crossval", 4, False), ("crossval", 30, False), *((d, 10, False) for d in DESIGNS)]
+    if options.more:
+        cases += [("crossval", 100, False), ("crossval", 10, True)]
+        cases += [(design, 30, False) for design in DESIGNS[1:]]
     rows = {
         (design, clients, "even" if even else "uneven", name): score_beyond(
             population, design, sizes_of(clients, even=even), options.trials

@@ -1,13 +1,13 @@
 """What centring does to the gaps of a `split` of a pool. See `docs/calibration.md`."""
 
-import tempfile
+import argparse
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.calibrate import DEFAULT_RUNS, every_population, parser, resample, truth
+from benchmarks.calibrate import DEFAULT_RUNS, resample, truth
+from benchmarks.populations import SIMULATED
 from fedcmi_flwr.analysis.gaps import GAPS
 from fedcmi_flwr.results.risks import risks_of
 from fedcmi_flwr.results.selection import Selection
@@ -38,15 +38,12 @@ def score_centring(every: Selection, known: dict[str, float], trials: int) -> pd
 
 
 def main() -> None:
-    command = parser(__doc__)
-    command.add_argument("--trials", type=int, default=500)
-    options = command.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, population in every_population(options, Path(scratch)).items():
-            if "paper" not in population.designs:  # it is a pool
-                every = population.runs("split", min(population.designs["split"], 1000))
-                table = score_centring(every, population.known, options.trials)
-                print(f"\n{name}\n{table.to_string(float_format='{:.4f}'.format)}", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=500)
+    trials = parser.parse_args().trials
+    for name in ("stable, 10 clients", "stable, 100 clients"):
+        table = score_centring(SIMULATED[name].runs("split", 1000), {}, trials)
+        print(f"\n{name}\n{table.to_string(float_format='{:.4f}'.format)}", flush=True)
 
 
 if __name__ == "__main__":

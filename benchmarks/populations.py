@@ -7,8 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from matplotlib.cbook import get_sample_data
 from numpy.typing import NDArray
 
 import fedcmi_flwr
@@ -26,8 +24,8 @@ Shape = tuple[int, int, int, int]
 CLASSES, FEATURES = 10, 8
 CENTRES = np.random.default_rng(0).normal(size=(CLASSES, FEATURES))
 # The runs that a population gives under each design, for the trials to resample.
-EVERY_DESIGN = {"mirror": 4000, "paper": 3000, "audit": 1000, "split": 2000}
-OF_A_POOL = {"mirror": 2000, "split": 2000}
+EVERY_DESIGN = {"mirror": 1200, "paper": 900, "audit": 400, "split": 500}
+OF_A_POOL = {"mirror": 1200, "split": 500}
 
 
 def _design(kind: str, runs: int) -> dict[str, Any]:
@@ -49,10 +47,12 @@ class Simulated:
     highest: float | None = 1.0  # of the loss
     sizes: tuple[int, ...] = ()
     seed: int = 0  # of the pool
+    only: tuple[str, ...] = ()  # the designs, if not all that it can have
 
     @property
     def designs(self) -> dict[str, int]:
-        return OF_A_POOL if self.sizes else EVERY_DESIGN
+        every = OF_A_POOL if self.sizes else EVERY_DESIGN
+        return {design: every[design] for design in self.only or every}
 
     def runs(self, kind: str, count: int) -> Selection:
         population = {"clients": self.clients, "samples": self.samples, "partition": "natural"}
@@ -102,8 +102,6 @@ class Trained:
 
     def runs(self, kind: str, count: int) -> Selection:
         keys = self.study | {"design": _design(kind, count), "evaluate": {"count": 1}}
-        if kind == "split" and "client" in keys["data"]:
-            del keys["population"]  # all the clients, with all their records
         fedcmi_flwr.run(keys, out=self.folder / kind, engine="local", report=False, quiet=True)
         selection = select(Ledger(self.folder / kind), 0, None, None)
         return replace(selection, runs=selection.runs[:count])
@@ -116,41 +114,7 @@ def digit_shards(folder: Path) -> Trained:
         "model": {"name": "mlp", "hidden": [64]},
         "train": {"rounds": 40, "epochs": 5, "lr": 0.5},
     }
-    return Trained(study, folder, {"mirror": 800, "paper": 300, "audit": 256, "split": 400})
-
-
-def stocks(folder: Path) -> Trained:
-    """Matplotlib's ten monthly price series: how far each moves, from its last three moves."""
-    with get_sample_data("Stocks.csv") as file:
-        prices = pd.read_csv(file, comment="#", index_col="Date")
-    moves = 100 * np.log(prices[prices.index.str.endswith("-01")]).diff().abs()
-    columns = {f"before_{lag}" if lag else "move": moves.shift(lag).stack() for lag in range(4)}
-    table = pd.DataFrame(columns).dropna().rename_axis(["date", "stock"]).droplevel("date")
-    folder.mkdir(parents=True, exist_ok=True)
-    table.to_csv(folder / "stocks.csv")
-    data = {"label": "move", "client": "stock"}
-    return _linear(folder / "stocks.csv", data, folder, clients=4, samples=20)
-
-
-def hospitals(file: Path, folder: Path) -> Trained:
-    data = {"label": "disease", "client": "hospital", "features": ["age", "sex", "cp"]}
-    return _linear(file, data, folder, clients=2, samples=20)
-
-
-def schools(file: Path, folder: Path) -> Trained:
-    features = ["minrty", "sx", "ses", "meanses", "sector"]
-    data = {"label": "mAch", "client": "school", "features": features}
-    return _linear(file, data, folder, clients=20, samples=7)
-
-
-def _linear(file: Path, data: dict[str, Any], folder: Path, **sizes: int) -> Trained:
-    study = {
-        "data": {"source": str(file.resolve()), **data},
-        "population": sizes,
-        "model": {"name": "linear"},
-        "train": {"rounds": 10, "epochs": 2, "lr": 0.1},
-    }
-    return Trained(study, folder, {"mirror": 1000, "split": 500})
+    return Trained(study, folder, {"mirror": 800})
 
 
 def _gaussian_classes(rng: np.random.Generator, shape: Shape) -> tuple[NDArray, NDArray]:
@@ -246,4 +210,30 @@ SIMULATED = {
     # The worst of six such pools that were tried.
     "stable, 10 others": Simulated(nearest_mean_of_a_pool, 4, 6, sizes=TEN, seed=2),
     "stable, 100 clients": Simulated(nearest_mean_of_a_pool, 20, 5, sizes=HUNDRED),
+}
+
+
+def tailed(noise: Callable[[np.random.Generator, Shape], NDArray]) -> Simulated:
+    """A record's loss is `noise` times its client's scale. Taking part takes a fifth off that, and
+    being trained on another fifth."""
+
+    def make(rng: np.random.Generator, shape: Shape) -> Learner:
+        loss = noise(rng, shape) * rng.lognormal(0, 0.5, (*shape[:2], 1, 1))
+        return lambda trained: loss * 0.8**trained * 0.8 ** trained.any(axis=(2, 3), keepdims=True)
+
+    return Simulated(make, clients=10, samples=20, highest=None, only=("mirror",))
+
+
+LOGNORMAL = tailed(lambda rng, shape: rng.lognormal(0, 1.5, shape))
+# No interval's form or constant was chosen on these.
+HELD_OUT = {
+    "Pareto": tailed(lambda rng, shape: rng.pareto(3, shape)),
+    "Weibull": tailed(lambda rng, shape: rng.weibull(0.6, shape)),
+    "gamma": tailed(lambda rng, shape: rng.gamma(4, size=shape)),
+    "zero gap, gamma": Simulated(
+        lambda rng, shape: lambda trained: rng.gamma(2, size=shape),
+        *(10, 20, _NO_GAP),
+        highest=None,
+        only=("mirror",),
+    ),
 }
