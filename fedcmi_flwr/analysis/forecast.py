@@ -1,11 +1,12 @@
 """More clients, or more data? An experimental forecast of the error on unseen clients.
 
-The error is fitted as a + b K^-p + c (Kn)^-p with a, b, c >= 0. The form is empirical, and the
-intervals hold the noise of the pilot's draws, not the form's own error.
+The error is fitted as a + b K^-p + c (Kn)^-p with a, b, c >= 0. The form is empirical. So an
+estimate's `low` and `high` are no 95% interval: they are a noise range, which shows how far the
+pilot's draws move the fit and leaves out the form's own error.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -42,6 +43,8 @@ class Forecast:
     advantage: Estimate  # the error after doubling n, less the error after doubling K
     verdict: Verdict
     power: float  # the fitted p
+    # The error measured at the largest point, less what the other points predict for it.
+    backtest: Estimate = field(default_factory=Estimate, kw_only=True)
 
     def to_frame(self) -> pd.DataFrame:
         """The error on unseen clients at the base, and then at each predicted size."""
@@ -83,13 +86,28 @@ def forecast(
     base, *predictions = (
         Prediction(*size, _estimate(values)) for size, values in zip(targets, fitted.T, strict=True)
     )
-    # Rounding keeps an exact tie, as under a pure power of Kn, from reading as a difference.
-    differences = np.round((doubled[:, 0] - doubled[:, 1]) / (means[0].max() or 1), 9)
-    advantage = _estimate(differences * means[0].max())
+    differences = _rounded(doubled[:, 0] - doubled[:, 1], means[0].max())
+    advantage = _estimate(differences)
     verdict: Verdict = "cannot tell"
     if advantage.excludes_zero:
         verdict = "more clients" if np.median(differences) > 0 else "more data"
-    return Forecast(base, tuple(predictions), advantage, verdict, power)
+    backtest = _backtest(measured, means, weights, measured.index((K, n)))
+    return Forecast(base, tuple(predictions), advantage, verdict, power, backtest=backtest)
+
+
+def _backtest(measured: Sequence[Size], means: Floats, weights: Floats, at: int) -> Estimate:
+    """How far the other points miss one, if they are enough for a pilot."""
+    if len(measured) <= _MIN_POINTS:
+        return Estimate()
+    others = [*measured[:at], *measured[at + 1 :]]
+    rest = np.delete(means, at, axis=1), np.delete(weights, at)
+    predicted, _ = _extrapolate(_curve, others, *rest, [measured[at]])
+    return _estimate(_rounded(means[:, at] - predicted[:, 0], means[0].max()))
+
+
+def _rounded(differences: Floats, scale: float) -> Floats:
+    """Keeps an exact tie, as under a pure power of Kn, from reading as a difference."""
+    return np.round(differences / (scale or 1), 9) * scale
 
 
 def _curve(sizes: Sequence[Size], power: float) -> Floats:

@@ -11,8 +11,14 @@ from fedcmi_flwr.results.objects import SHORT_NAMES, Note
 from fedcmi_flwr.results.verbs import File, analyze
 
 EXPERIMENTAL = Note(
-    "The forecast is experimental. Its curve is empirical, and the intervals hold the noise of "
-    "the draws, not the curve's own error.",
+    "The forecast is experimental. Its ranges are not 95% intervals: they hold the noise of the "
+    "draws, and not the error of the curve, which is empirical. Later measurements often lie "
+    "outside them.",
+    warning=True,
+)
+MISFIT = Note(
+    "The curve does not suit this pilot: fitted without the largest point, it misses that point by "
+    "more than the noise. Expect larger misses beyond it, and measure the sizes that matter.",
     warning=True,
 )
 
@@ -51,5 +57,6 @@ def forecast(ledger: File) -> ForecastResult:
         if point.clients and point.samples
     )
     warnings = dict.fromkeys(note for p in analysis.points for note in p.notes if note.warning)
-    notes, name = [EXPERIMENTAL, *warnings], analysis.points[0]._loss_name
+    notes = [EXPERIMENTAL, *[MISFIT] * found.backtest.excludes_zero, *warnings]
+    name = analysis.points[0]._loss_name
     return ForecastResult(**vars(found), loss=analysis.loss, notes=notes, _loss_name=name)

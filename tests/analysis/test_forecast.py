@@ -26,7 +26,7 @@ def test_a_noiseless_law_is_recovered():
     assert found.advantage.value == pytest.approx(both(20, 80) - both(40, 40))
 
 
-def test_intervals_hold_the_law_at_four_times_the_clients():
+def test_noise_ranges_hold_the_law_at_four_times_the_clients():
     found = [forecast(pilot(both, 0.05, seed=seed), sizes=[(80, 40)]) for seed in range(12)]
     errors = [each.predictions[0].unseen for each in found]
     assert sum(error.low < both(80, 40) < error.high for error in errors) >= 10
@@ -47,10 +47,17 @@ def test_verdicts(law, noise, verdict):
     assert forecast(pilot(law, noise)).verdict == verdict
 
 
+def test_the_backtest_finds_a_largest_point_that_leaves_the_curve():
+    assert forecast(pilot(both)).backtest.value == 0
+    found = forecast(pilot(lambda K, n: both(K, n) + 0.03 * (K * n == 800), 0.01)).backtest
+    assert 0.02 < found.low < 0.03 < found.high < 0.04
+
+
 def test_one_sweep_of_each_size_is_enough():
     cross = [(5, 20), (10, 20), (20, 20), (20, 10), (20, 40)]
     found = forecast(pilot(both, sizes=cross), sizes=[(40, 40)])
     assert found.predictions[0].unseen.value == pytest.approx(both(40, 40))
+    assert found.backtest.value is None
 
 
 @pytest.mark.parametrize(
