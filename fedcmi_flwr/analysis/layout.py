@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedcmi_flwr.errors import InputError
 
-NAMES = ("loss", "V", "U", "draw")
+NAMES = ("loss", "V", "U", "draw", "client", "pool", "left_out")
 # Beyond this a loss's second moment, and then its variance, overflows.
 HUGE = 1e60
 
 
 def checked(arrays: Mapping[str, ArrayLike], origin: str) -> tuple[NDArray[Any], ...]:
-    """Each of `NAMES`, with the draws numbered from 0. `origin` names the arrays in messages."""
+    """`loss`, `V`, `U` and `draw`, with draws numbered from 0. Errors start with `origin`."""
 
     def numbers(name: str) -> NDArray[Any]:
         if name not in arrays:
@@ -55,3 +55,37 @@ def checked(arrays: Mapping[str, ArrayLike], origin: str) -> tuple[NDArray[Any],
     if (draw % 1).any():
         raise InputError(f"{origin}: `draw` must hold whole numbers")
     return loss, V, U, np.unique(draw, return_inverse=True)[1]
+
+
+def checked_pool(
+    arrays: Mapping[str, ArrayLike], draw: NDArray[Any], pairs: int, origin: str
+) -> tuple[NDArray[np.int32], list[str], list[str]] | None:
+    """`client` as [R, 2K], and the names in `pool` and `left_out`, if the arrays have them."""
+    if not (given := [name for name in ("client", "pool", "left_out") if name in arrays]):
+        return None
+    if given[:2] != ["client", "pool"]:
+        raise InputError(f"{origin}: `client` holds positions in `pool`, so give both or neither")
+    try:
+        client, pool, left_out = (
+            np.asarray(arrays.get(name, np.array([], str))) for name in NAMES[4:]
+        )
+    except ValueError:
+        raise InputError(f"{origin}: `client` or `pool` has rows of different lengths") from None
+    for name, ids in (("pool", pool), ("left_out", left_out)):
+        if ids.ndim != 1 or ids.dtype.kind not in "iuU" or len(np.unique(ids)) < len(ids):
+            raise InputError(f"{origin}: `{name}` must list distinct names or whole numbers")
+    if client.shape != (shape := (len(draw), pairs, 2)):
+        raise InputError(
+            f"{origin}: `client` has shape {client.shape}, and to match `loss` it must be "
+            f"[R, K, 2] = {shape}"
+        )
+    if client.dtype.kind not in "iu" or client.min() < 0 or client.max() >= len(pool):
+        raise InputError(f"{origin}: `client` must hold whole numbers from 0 to {len(pool) - 1}")
+    seats = client.reshape(len(draw), -1).astype(np.int32)
+    if (twice := (np.diff(np.sort(seats)) == 0).any(axis=1)).any():
+        raise InputError(f"{origin}: `client` has one client twice in run {twice.argmax()}")
+    if (other := (seats != seats[np.unique(draw, return_index=True)[1][draw]]).any(axis=1)).any():
+        raise InputError(
+            f"{origin}: run {other.argmax()} has other clients than the first run of its `draw`"
+        )
+    return seats, list(map(str, pool.tolist())), list(map(str, left_out.tolist()))

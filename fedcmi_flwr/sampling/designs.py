@@ -112,7 +112,7 @@ class Fresh(Sampler):
     def seats(self, pool: PoolInfo, run: int) -> Seats:
         clients = self._seated(pool, self.draw(run))
         trained = np.full(len(clients), self.study.population.samples)
-        return Seats(self.draw(run), clients, 2 * trained, trained, _one_of_each(self._v(run)))
+        return Seats(self.draw(run), clients, 2 * trained, trained, _one_of_each(self.v(run)))
 
     def records(self, available: int, draw: int, seat: int) -> Integers:
         count = 2 * self.study.population.samples
@@ -121,7 +121,8 @@ class Fresh(Sampler):
     def selected(self, run: int, seat: int, size: int) -> Mask:
         return _one_of_each(self._rng(Purpose.U, run, seat).integers(2, size=size // 2))
 
-    def _v(self, run: int) -> Integers:
+    def v(self, run: int) -> Integers:
+        """Which client of each pair takes part."""
         return self._rng(Purpose.V, run).integers(2, size=self.study.population.clients)
 
 
@@ -136,8 +137,8 @@ class Mirror(Fresh):
     def selected(self, run: int, seat: int, size: int) -> Mask:
         return super().selected(self.draw(run), seat, size)
 
-    def _v(self, run: int) -> Integers:
-        return super()._v(self.draw(run)) ^ run % 2
+    def v(self, run: int) -> Integers:
+        return super().v(self.draw(run)) ^ run % 2
 
 
 class Paper(Fresh):
@@ -151,8 +152,8 @@ class Paper(Fresh):
     def draw(self, run: int) -> int:
         return run // self.study.design.repeats
 
-    def _v(self, run: int) -> Integers:
-        return super()._v(self.draw(run))
+    def v(self, run: int) -> Integers:
+        return super().v(self.draw(run))
 
 
 class Audit(Fresh):
