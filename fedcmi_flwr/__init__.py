@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fedcmi_flwr.api import fit, run
     from fedcmi_flwr.models.model_file import load_model
     from fedcmi_flwr.results import Analysis, analyze, export, forecast
+    from fedcmi_flwr.sampling.draws import draws
     from fedcmi_flwr.theory import exact
 
 __version__ = "0.1.0"
@@ -18,6 +19,7 @@ __all__ = [
     "InputError",
     "RunError",
     "analyze",
+    "draws",
     "exact",
     "export",
     "fit",
@@ -39,7 +41,11 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"run": "api", "fit": "api", "exact": "theory", "load_model": "models.model_file"}.get(
-        name, "results"
-    )
+    module = {
+        "run": "api",
+        "fit": "api",
+        "draws": "sampling.draws",
+        "exact": "theory",
+        "load_model": "models.model_file",
+    }.get(name, "results")
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -100,8 +100,8 @@ def _parser() -> argparse.ArgumentParser:
         help="a certificate's chance to be wrong (0.05)",
     )
 
-    report = verb("report", "write a ledger's figures, tables and HTML page")
-    report.add_argument("ledger")
+    report = verb("report", "write the figures, tables and HTML page of a ledger or an .npz")
+    report.add_argument("ledger", metavar="LEDGER|FILE.npz")
     report.add_argument("--data", action="store_true", help="read the data again and show images")
     loss_argument(report)
 
@@ -218,6 +218,8 @@ def _report(ledger: str, data: bool, loss: str | None) -> None:
     from fedcmi_flwr.api import images_of
     from fedcmi_flwr.report import write
 
+    if data and Path(ledger).is_file():
+        raise InputError(f"--data needs a ledger: {ledger} holds no records, nor where they lie")
     page = write(ledger, images=images_of(Path(ledger)) if data else None, loss=loss)
     print(f"Report: {printable(page)}")
 
