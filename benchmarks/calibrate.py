@@ -164,7 +164,7 @@ def score(
             "rmse": np.sqrt((error**2).mean()),
             "coverage": ((low - rounding <= true[name]) & (true[name] <= high + rounding)).mean(),
             "student": (np.abs(error) <= quantile * se).mean(),
-            "widening": np.nanmean(high - low) / (2 * quantile * np.nanmean(se) or np.nan),
+            "widening": np.nansum(high - low) / (2 * quantile * np.nansum(se) or np.nan),
             "missed": ((true[name] < low - rounding) | (high + rounding < true[name])).mean(),
             "given": np.isfinite(se).mean(),
         }

@@ -5,8 +5,8 @@ import pytest
 from ledgers import write
 from scipy import stats
 
-from benchmarks import populations
-from benchmarks.calibrate import DEFAULT_RUNS, estimates, resample, score, truth
+from benchmarks import populations, real_populations
+from benchmarks.calibrate import DEFAULT_RUNS, estimates, resample, score, trial_results, truth
 from benchmarks.calibrate_attack import score_attack
 from benchmarks.calibrate_beyond import MEASURED, score_beyond, score_sites, sizes_of
 from benchmarks.calibrate_centring import score_centring
@@ -59,6 +59,10 @@ def test_a_trial_gets_what_analyze_gives(tmp_path, design):
     (result,) = analyze(tmp_path).points
     assert result.gap["total"].se > 0
     assert estimates(study, "gaps") == result.gap | {"unseen": result.risk["unseen"]}
+    again = resample(study, 16, np.random.default_rng(1))
+    assert next(trial_results(study, "gaps", 16, np.random.default_rng(1))) == estimates(
+        again, "gaps"
+    )
 
 
 def test_centring_cuts_the_variance_of_a_split_and_still_covers():
@@ -80,11 +84,19 @@ def test_a_sites_own_intervals_cover(loss):
     assert (found >= 0.93 - 0.07).all(axis=None)  # 100 trials know a coverage to about 0.05
 
 
-def test_the_natural_pool_trains(tmp_path):
-    every = populations.stocks(tmp_path).runs("split", 2)
-    sizes = np.bincount(every.runs[0].table.client)
-    assert len(sizes) == 10
-    assert sizes.max() > 5 * sizes.min()
+@pytest.mark.parametrize("name", ["shards", "stocks"])
+def test_mirrored_pairs_cover_on_real_records(name):
+    shards = real_populations.dealt_digits("shards", 20, 10)
+    every = (shards if name == "shards" else real_populations.stocks()).runs("mirror", 300)
+    found = score(every, "gaps", truth(every, "gaps"), runs=16, trials=500)
+    assert (found.coverage >= 0.93).all()
+
+
+def test_a_heavy_tail_seldom_gets_an_interval_that_misses_its_bound():
+    every = populations.LOGNORMAL.runs("mirror", 400)
+    found = score(every, "pooled", truth(every, "pooled"), runs=16, trials=50)
+    assert (found.given < 0.2).all()
+    assert (found.missed <= 0.05).all()
 
 
 def test_pooled_bounds_are_nearly_unbiased_and_covered():
