@@ -9,12 +9,13 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
 
-from fedcmi_flwr.errors import RunError
+from fedcmi_flwr.errors import RunError, explain
 from fedcmi_flwr.ledger import Checkpoint, Ledger, LedgerWriter
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.strategies.exchange import exchange
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.kept_weights import model_arrays
+from fedcmi_flwr.strategies.memory import divided, is_out_of_memory, less_memory
 from fedcmi_flwr.strategies.placement import Placement
 from fedcmi_flwr.strategies.selected import SelectedFedAvg
 from fedcmi_flwr.strategies.stack import (
@@ -23,6 +24,7 @@ from fedcmi_flwr.strategies.stack import (
     StackedRun,
     capture,
     restore,
+    stack_bytes,
     stacks,
     start_stack,
 )
@@ -30,7 +32,7 @@ from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import Event, Listener
 
 # The runs that are still wanted. It is asked again after each stack.
-Pending = Callable[[Ledger], list[RunId]]
+Pending = Callable[[LedgerWriter], list[RunId]]
 
 
 @dataclass(frozen=True)
@@ -51,25 +53,54 @@ def train(
     pending: Pending,
     listener: Listener,
 ) -> None:
-    progress = _Progress(points, listener)
+    progress, memory = _Progress(points, listener), job.options.memory
+    budget, is_first = memory * 2**30, True
 
     def keep(run: StackedRun) -> None:
         ledger.save_model(run.point, run.index, model_arrays(run, job.code))
 
-    while waiting := pending(ledger):
-        checkpoint = ledger.checkpoint()
-        runs = (
-            checkpoint.members
-            if checkpoint
-            else next(stacks(points, waiting, job.options.memory * 2**30))
-        )
-        progress.later = sorted(set(waiting) - set(runs))
+    def play(runs: list[RunId], checkpoint: Checkpoint | None) -> None:
         stack = start_stack(points, runs, job.code)
         strategy = SelectedFedAvg(stack, connection.placement, LossHook(ledger.save_run, keep))
         _play(strategy, connection, ledger, checkpoint, job.options.checkpoint_every, progress)
         ledger.clear_checkpoint()
-        del stack, strategy, checkpoint  # before the next is built
-    ledger.clear_checkpoint()  # left by a kill just after its stack's last run was written
+
+    while waiting := pending(ledger):
+        checkpoint = _checkpoint(ledger, points, set(waiting), budget)
+        runs = checkpoint.members if checkpoint else next(stacks(points, waiting, budget))
+        if checkpoint and is_first:  # a process that is killed for its memory cannot say so
+            advice = f"If it stopped for lack of memory, {less_memory(points, runs, memory)}."
+            listener(Event("note", f"Going on from a checkpoint. {advice}"))
+        progress.expect(set(waiting) - set(runs), ledger)
+        try:
+            play(runs, checkpoint)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            if len(runs) == 1:
+                cause = error if isinstance(error, RunError) else explain(error)
+                raise RunError(f"memory ran out, even for a single run: {cause}") from error
+            budget = stack_bytes(points, runs)  # of which a stack gets half
+            text = f"Memory ran out with {len(runs):,} runs at once. Going on with half as many."
+            listener(Event("note", text))
+        checkpoint, is_first = None, False  # freed before the next stack is built
+    ledger.clear_checkpoint(parts=True)  # left by a kill just after a stack's last run was written
+    progress.end()
+
+
+def _checkpoint(
+    ledger: LedgerWriter, points: Sequence[PointPlan], waiting: set[RunId], budget: float
+) -> Checkpoint | None:
+    """The one to go on from. It stays whole if it can, since that repeats a study to the bit."""
+    while checkpoint := ledger.checkpoint():
+        members = checkpoint.members
+        wanted = [run for run in members if run in waiting or ledger.run_file(*run).is_file()]
+        fits = len(members) == 1 or stack_bytes(points, members) <= budget / 2
+        if fits and wanted == members and waiting.intersection(members):
+            return checkpoint
+        groups = stacks(points, [run for run in members if run in waiting], budget)
+        ledger.replace_checkpoint(divided(checkpoint, list(groups)))
+    return None
 
 
 def play_round(strategy: SelectedFedAvg, connection: Connection, round_: int) -> None:
@@ -107,7 +138,9 @@ def _play(
         try:
             play_round(strategy, connection, round_ + 1)
         except RunError:
-            with suppress(RunError):  # a full disk, say: the first error is what matters
+            with suppress(
+                RunError, MemoryError
+            ):  # a full disk, say: the first error is what matters
                 save()
             raise
         states, round_ = [run.state for run in stack], round_ + 1
@@ -117,7 +150,10 @@ def _play(
 
 
 class _Progress:
-    """Tells the share of the study that is done, counting a round by its records, and any news."""
+    """Tells the share of the study that is done, counting a round by its records, and any news.
+
+    Until a point with a margin stops, it counts as going on to its cap. So the share only rises.
+    """
 
     def __init__(self, points: Sequence[PointPlan], listener: Listener) -> None:
         self._listener, self._said = listener, set[str]()
@@ -126,14 +162,27 @@ class _Progress:
             own * p.study.train.rounds for own, p in zip(self._records, points, strict=True)
         ]
         self._total = sum(own * p.runs for own, p in zip(self._work, points, strict=True))
-        self.later: list[RunId] = []
+        self._points, self._later, self._share = points, 0, 1.0
+
+    def expect(self, later: set[RunId], ledger: Ledger) -> None:
+        """Take note of the runs that wait for later stacks, and of those that a look may add."""
+        self._later = sum(self._work[point] for point, _ in later)
+        for work, point, entry in zip(
+            self._work, self._points, ledger.manifest.points, strict=True
+        ):
+            if point.study.design.margin and not entry.stopped:
+                self._later += work * max(point.runs - entry.runs, 0)
+
+    def end(self) -> None:
+        if self._share < 1:
+            self._listener(Event("progress", "done", 1.0))
 
     def __call__(self, stack: list[StackedRun], round_: int) -> None:
         for warning in {text for run in stack for text in run.state.warnings} - self._said:
             self._said.add(warning)
             self._listener(Event("note", f"Warning: {warning}"))
-        left = sum(self._work[point] for point, _ in self.later)
-        left += sum(
+        left = self._later + sum(
             self._work[r.point] - round_ * self._records[r.point] for r in stack if not r.done
         )
-        self._listener(Event("progress", f"round {round_}", max(0.0, 1 - left / self._total)))
+        self._share = max(0.0, 1 - left / self._total)
+        self._listener(Event("progress", f"round {round_}", self._share))

@@ -48,6 +48,7 @@ class PointPlan:
 
     @property
     def runs(self) -> int:
+        """Under a margin, the most that it may train."""
         return sampler(self.study).runs(self.pool)
 
 
@@ -70,8 +71,7 @@ class StackedRun:
 
 def stacks(points: Sequence[PointPlan], runs: list[RunId], budget: float) -> Iterator[list[RunId]]:
     """The runs in order, in stacks of about one size that fit half the memory budget."""
-    limit = min(budget / 2, LARGEST_STACK)
-    total = sum(points[point].run_bytes for point, _ in runs)
+    limit, total = min(budget / 2, LARGEST_STACK), stack_bytes(points, runs)
     even = total / math.ceil(total / limit) if runs else 0
     stack: list[RunId] = []
     size, held = 0, dict[str, int]()
@@ -85,6 +85,10 @@ def stacks(points: Sequence[PointPlan], runs: list[RunId], budget: float) -> Ite
         size, held = size + plan.run_bytes, {**held, **plan.held}
     if stack:
         yield stack
+
+
+def stack_bytes(points: Sequence[PointPlan], runs: Sequence[RunId]) -> int:
+    return sum(points[point].run_bytes for point, _ in runs)
 
 
 def start_stack(

@@ -11,7 +11,7 @@ FURTHER = 8
 
 
 def first_count(least: int, most: int) -> int:
-    """The draws to begin with. No study stops at its first look, so it includes the further ones."""
+    """The draws to begin with: those of the first look, and the further ones that follow it."""
     return min(max(least, FIRST_LOOK) + FURTHER, most)
 
 

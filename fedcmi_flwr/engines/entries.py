@@ -9,6 +9,7 @@ from torch.backends.cpu import get_cpu_capability
 
 from fedcmi_flwr.clients.trial import Trial
 from fedcmi_flwr.engines.accounting import account
+from fedcmi_flwr.engines.margins import first_runs
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Facts, PointEntry
 from fedcmi_flwr.models.losses import BY_TASK
@@ -72,11 +73,10 @@ def entry(
         trial={_platform(): trial.outcome} if study.has_own_steps else {},
         warnings=warnings + [NEVER_ADAPTS] * (study.scored == "personal"),
     )
-    identity = identity_of(study, job.code, pool.data_hash)
-    if (mean, sd) != (0, 1):  # the data's hash is of the standardized label
-        identity["label's scale"] = f"{sd:.6g} around {sd * round(mean / sd, 4) + 0:.6g}"
+    identity = identity_of(study, job.code, pool.data_hash, (mean, sd))
+    runs = first_runs(study, facts.design) if study.design.margin else plan.runs
     settings = job.study_file.points[index].settings
-    return PointEntry(settings, study.model_dump(), identity, plan.runs, facts, digest_of(identity))
+    return PointEntry(settings, study.model_dump(), identity, runs, facts, digest_of(identity))
 
 
 def notes(point: PointEntry) -> Iterator[str]:

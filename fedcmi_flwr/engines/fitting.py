@@ -7,8 +7,10 @@ from pathlib import Path
 
 from fedcmi_flwr.engines.choice import launch
 from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.helpers.files import atomic
 from fedcmi_flwr.helpers.npz import read_npz
 from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.ledger.outputs import check_output
 from fedcmi_flwr.results.objects import describe
 from fedcmi_flwr.results.selection import select
 from fedcmi_flwr.study.job import Job
@@ -19,6 +21,7 @@ def fit(job: Job, file: Path, point: int | None, listener: Listener) -> str:
     """Write the model, and say what it was trained on."""
     if file.is_dir() or not file.absolute().parent.is_dir():
         raise InputError(f"cannot write {file}: name a file in a folder that exists")
+    check_output(file, [study.model_dump() for study in job.studies])
     if file.exists() and file.stat().st_size and not _is_model(file):
         raise InputError(f"{file} exists, and is not a model that fedcmi wrote. Name another file.")
     with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder:
@@ -26,10 +29,8 @@ def fit(job: Job, file: Path, point: int | None, listener: Listener) -> str:
         ledger = Ledger(folder)
         if diverged := select(ledger, 0, None, None).diverged:
             raise RunError(f"training diverged: {diverged[0].diverged}. Try a lower train.lr.")
-        try:
-            shutil.copyfile(ledger.model_file(0, 0), file)
-        except OSError as error:
-            raise RunError(f"cannot write {file}: {error.strerror}") from None
+        with atomic(file, RunError) as target, ledger.model_file(0, 0).open("rb") as model:
+            shutil.copyfileobj(model, target)
         run = ledger.run(0, 0)
     name = next(iter(run.losses))
     losses = run.losses.get(f"shared.{name}", run.losses[name])  # the file has not adapted
@@ -58,7 +59,7 @@ def _on_everything(job: Job, point: int | None, out: str) -> Job:
         raise InputError("train.alone gives no shared model. Choose another point.")
     is_given = "population.min_records" in job.study_file.given
     study = study.changed(
-        design={"kind": "all", "runs": 1},
+        design={"kind": "all", "runs": 1, "margin": None},
         population={} if is_given else {"min_records": None},
         evaluate={"count": 1, "weights": "first", "scores": False},
     )

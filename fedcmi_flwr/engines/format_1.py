@@ -45,7 +45,7 @@ def to_train_again(ledger: Ledger, point: int) -> set[int]:
     # Such a run is a small file, which spares opening the others.
     for index in ledger.finished(point):
         if ledger.run_file(point, index).stat().st_size < 2500:
-            reason = ledger.run(point, index).diverged
+            reason = ledger.why_diverged(point, index)
             if reason.startswith(DISCARDED):
                 start, final = (float(reason.split()[at]) for at in (-3, -1))
                 runs |= (

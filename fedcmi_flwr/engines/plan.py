@@ -31,12 +31,12 @@ from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.stack import PointPlan, make_aggregator
 from fedcmi_flwr.study.data_keys import CHARACTERS
 from fedcmi_flwr.study.job import Job
-from fedcmi_flwr.study.keys import KEYS, Study
+from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.limits import check_point
 from fedcmi_flwr.wire.events import Event, Listener
 from fedcmi_flwr.wire.internals import flower_logging_to
 from fedcmi_flwr.wire.requests import Request, Setup, Vector
 
-MAX_RUNS = 100_000
 # A run's weights are held by the server, its messages, Ray's store and the node, on both ways.
 COPIES = 10
 UNBOUNDED: list[float | None] = [None, None]
@@ -57,7 +57,6 @@ def plan_simulation(job: Job, catalog: Catalog, listener: Listener) -> Plan:
     for index, study in enumerate(job.studies):
         catalog.keep([study])
         population = catalog.population(study)
-        _check_runs(study, population.pool_info if study.population.is_pool else None)
         pool = population.pool_info
         # Points mostly have the same clients, whose names are then held once.
         lists = {name: getattr(pool, name) for name in ("names", "sizes", "left_out")}
@@ -68,15 +67,7 @@ def plan_simulation(job: Job, catalog: Catalog, listener: Listener) -> Plan:
 
 def plan_for_nodes(job: Job, pools: list[PoolInfo], listener: Listener) -> Plan:
     """The plan of a server that sees no record."""
-    for study, pool in zip(job.studies, pools, strict=True):
-        _check_runs(study, pool)
     return _plan(job, [_plan_point(job, at, pool, None) for at, pool in enumerate(pools)], listener)
-
-
-def _check_runs(study: Study, pool: PoolInfo | None) -> None:
-    if sampler(study).runs(pool) > MAX_RUNS:
-        key = "blocks" if KEYS["design.blocks"].applies(study) else "runs"
-        raise InputError(f"design.{key}: a point has at most {MAX_RUNS:,} runs")
 
 
 def _plan(job: Job, planned: list[tuple[PointPlan, Trial, PointEntry]], listener: Listener) -> Plan:
@@ -86,7 +77,8 @@ def _plan(job: Job, planned: list[tuple[PointPlan, Trial, PointEntry]], listener
     panels = [panel.model_dump() for panel in job.study_file.panels]
     for note in dict.fromkeys(note for own in entries for note in notes(own)):
         listener(Event("note", note))
-    return Plan(job, points, trials, Manifest(job.study_file.name, entries, panels, versions))
+    manifest = Manifest(job.study_file.name, entries, panels, versions, names=job.study_file.names)
+    return Plan(job, points, trials, manifest)
 
 
 def _plan_point(
@@ -94,7 +86,8 @@ def _plan_point(
 ) -> tuple[PointPlan, Trial, PointEntry]:
     study, schema = job.study_file.points[index].study, pool.schema
     design = sampler(study)
-    seats = design.seats(pool, 0)
+    seats, budget = design.seats(pool, 0), job.options.memory * 2**30
+    check_point(study, design.runs(pool), int(seats.sizes.sum()), int(seats.sizes.max()))
     first = Request(index, 0, 1, design.training_seats(seats, 0, 1).tolist(), Setup(""), {})
 
     def request_for(layout: Layout, weights: Vector) -> Request:
@@ -111,7 +104,7 @@ def _plan_point(
     pooled = seats.trained[seats.takes_part].sum(keepdims=True)
     sizes = pooled if study.train.centralized else seats.trained
     trial = try_recipe(
-        study, job.code, *_trial_records(study, pool, population), sizes, request_for
+        study, job.code, *_trial_records(study, pool, population), sizes, request_for, budget
     )
     if study.train.alone and (study.method.name == "scaffold" or "send" in (trial.asks or ())):
         raise InputError("method.name: under train.alone, a client has nobody to send to")
@@ -130,7 +123,7 @@ def _plan_point(
 
     size = _run_bytes(study, schema, trial, seats, len(first.seats), on_nodes=population is None)
     size += 16 * layout.size("frozen") * varies  # a node then builds each draw's model
-    if size > job.options.memory * 2**30:
+    if size > budget:
         raise InputError(
             f"--memory: one run needs about {size / 2**30:.3g} GiB, "
             f"and the budget is {job.options.memory:.3g} GiB"

@@ -1,41 +1,61 @@
 """Whether a ledger holds a plan's study, and what it still lacks."""
 
 import itertools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fedcmi_flwr.engines import format_1
+from fedcmi_flwr.engines import format_1, margins
 from fedcmi_flwr.engines.plan import Plan
-from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.ledger import Ledger, LedgerWriter, Manifest
+from fedcmi_flwr.errors import InputError, NodeLostError, RunError
+from fedcmi_flwr.ledger import Ledger, LedgerWriter, Manifest, PointEntry
+from fedcmi_flwr.ledger.outputs import check_output
+from fedcmi_flwr.ledger.rebuilding import run_files, why_not_rebuilt
 from fedcmi_flwr.models.fingerprint import LOOSE, agree
+from fedcmi_flwr.strategies.memory import is_out_of_memory, less_memory
 from fedcmi_flwr.strategies.stack import RunId
 from fedcmi_flwr.study import identity
 from fedcmi_flwr.study.keys import is_reference
 from fedcmi_flwr.wire.events import Event, Listener
 
+REBUILT = (
+    "The manifest of {} was lost, and is rebuilt: its runs are of these keys, data and code. They "
+    "cannot show whether a library, or a file that your code reads, has changed since."
+)
+
 
 @contextmanager
 def open_ledger(plan: Plan, listener: Listener) -> Iterator[LedgerWriter]:
-    with LedgerWriter.open(Path(plan.job.out), plan.manifest, partial(merged, plan)) as ledger:
+    path = Path(plan.job.out)
+    is_lost = bool(run_files(path)) and not Ledger.find(path)
+    with LedgerWriter.open(path, plan.manifest, partial(merged, plan)) as ledger:
         for file in ledger.remove_damaged():
             listener(Event("note", f"{file} was damaged, so its work is done again"))
+        if is_lost:
+            listener(Event("note", REBUILT.format(path)))
+        pending(plan, listener, ledger)  # a look may be due, which decides what is unfinished
         yield ledger
 
 
 def with_ledger(plan: Plan) -> Plan:
     """Without --out, use ledgers/NAME, NAME-2 and so on: the first that is free or this study's."""
     if plan.job.out:
+        check_output(Path(plan.job.out))
         return plan
 
     def fits(path: Path) -> bool:
-        ledger = Ledger.find(path)
-        if ledger is None or _difference(ledger.manifest, plan.manifest):
-            return ledger is None
-        return all(point.facts.gradients != "wrong" for point in ledger.manifest.points)
+        if not os.path.lexists(path):
+            return True
+        try:
+            if (ledger := Ledger.find(path)) is None:
+                return Ledger.is_free(path) or not why_not_rebuilt(path, plan.manifest)
+        except (InputError, OSError):  # of a later format, or not ours to read
+            return False
+        is_sound = all(point.facts.gradients != "wrong" for point in ledger.manifest.points)
+        return is_sound and not _difference(ledger.manifest, plan.manifest)
 
     name = plan.manifest.name
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
@@ -43,18 +63,30 @@ def with_ledger(plan: Plan) -> Plan:
     return replace(plan, job=plan.job.model_copy(update={"out": str(out)}))
 
 
-def unfinished(plan: Plan, ledger: Ledger | None) -> list[RunId]:
-    """The runs to train. One whose weights are asked for only now is trained again."""
-    waiting = []
-    for point, own in enumerate(plan.points):
-        done = set()
-        if ledger:
-            done = set(ledger.finished(point)) - format_1.to_train_again(ledger, point)
-            wanted = filter(own.study.evaluate.keeps_weights, done)
-            lacking = [run for run in wanted if not ledger.model_file(point, run).is_file()]
-            done -= {run for run in lacking if not ledger.run(point, run).diverged}
-        waiting += [(point, run) for run in range(own.runs) if run not in done]
+def pending(plan: Plan, listener: Listener, ledger: LedgerWriter) -> list[RunId]:
+    """The runs to train, after any look at a margin that is due."""
+    waiting = unfinished(plan, ledger)
+    while margins.look(ledger, {point for point, _ in waiting}, listener):
+        waiting = unfinished(plan, ledger)
     return waiting
+
+
+def unfinished(plan: Plan, ledger: Ledger | None) -> list[RunId]:
+    """The runs to train. Under a margin, they are those that its looks have asked for so far."""
+    entries = (ledger or plan).manifest.points
+    return [(at, run) for at, own in enumerate(entries) for run in _lacking(plan, ledger, at, own)]
+
+
+def _lacking(plan: Plan, ledger: Ledger | None, point: int, entry: PointEntry) -> list[int]:
+    """A run whose weights are asked for only now is trained again, unless it diverged."""
+    own, done = plan.points[point], set[int]()
+    if ledger:
+        done = set(ledger.finished(point)) - format_1.to_train_again(ledger, point)
+        wanted = filter(own.study.evaluate.keeps_weights, done)
+        bare = [run for run in wanted if not ledger.model_file(point, run).is_file()]
+        done -= {run for run in bare if not ledger.why_diverged(point, run)}
+    count = entry.runs if own.study.design.margin else own.runs
+    return [run for run in range(count) if run not in done]
 
 
 def merged(plan: Plan, ledger: Ledger) -> Manifest:
@@ -63,15 +95,19 @@ def merged(plan: Plan, ledger: Ledger) -> Manifest:
     if found := _difference(stored, wanted):
         raise InputError(f"{ledger.path} holds a different study: {found}. Choose a new --out.")
     points = []
-    for at, (old, new) in enumerate(zip(stored.points, wanted.points, strict=True)):
-        facts = replace(
-            format_1.mended_facts(plan, ledger, at, _takes_runs(plan, ledger, at)),
-            trial=old.facts.trial | new.facts.trial,
-            later=old.facts.later,
-            trainer=_trainer(plan, ledger, at),
-        )
-        digest = old.digest or new.digest
-        points.append(replace(new, runs=max(old.runs, new.runs), facts=facts, digest=digest))
+    for at, new in enumerate(margins.carried_over(ledger, wanted.points)):
+        old, trainer = stored.points[at], _trainer(plan, ledger, at)
+        takes_runs = margins.is_open(new) or bool(_lacking(plan, ledger, at, new))
+        why = plan.trials[at].choice.reasons.get(trainer, "this fedcmi has no such trainer")
+        facts = format_1.mended_facts(plan, ledger, at, takes_runs)
+        if why and takes_runs:
+            raise InputError(
+                f"{ledger.path} began with the {trainer} trainer, which now declines: {why}. "
+                "Choose a new --out."
+            )
+        trial = old.facts.trial | new.facts.trial
+        facts = replace(facts, trial=trial, later=old.facts.later, trainer=trainer)
+        points.append(replace(new, facts=facts, digest=old.digest or new.digest))
     versions = dict(stored.versions)
     for name, version in wanted.versions.items():
         earlier = versions[name].split(", ") if name in versions else []
@@ -89,28 +125,38 @@ def as_begun(plan: Plan, ledger: Ledger) -> Plan:
     return replace(plan, points=points, trials=trials)
 
 
+def preview(plan: Plan) -> tuple[Plan, list[RunId], list[RunId]]:
+    """Without writing: the plan as it would resume, its runs, and those that a margin may add."""
+    path = Path(plan.job.out)
+    ledger = Ledger.find(path) or (Ledger.rebuilt(path, plan.manifest) if run_files(path) else None)
+    if ledger:
+        ledger = Ledger(path, merged(plan, ledger))
+        plan = as_begun(plan, ledger)
+    further = [
+        (at, run)
+        for at, entry in enumerate((ledger or plan).manifest.points)
+        if margins.is_open(entry)
+        for run in range(entry.runs, plan.points[at].runs)
+    ]
+    return plan, unfinished(plan, ledger), further
+
+
+def way_on(plan: Plan, ledger: Ledger, error: RunError) -> str:
+    """What to do after training has failed."""
+    kept = f"What has finished is in {ledger.path}"
+    checkpoint = ledger.checkpoint_members()
+    advice = less_memory(plan.points, checkpoint, plan.job.options.memory)
+    if is_out_of_memory(error):
+        return f"{kept}. To resume, free some memory, or {advice}."
+    was_killed = isinstance(error, NodeLostError) or " died" in str(error)
+    return f"{kept}; the same command resumes." + f" If memory ran out, {advice}." * was_killed
+
+
 def _trainer(plan: Plan, ledger: Ledger, point: int) -> str:
-    """The one that a point began with. If that now declines, the point can take no more runs."""
+    """The one that a point began with."""
     study = plan.points[point].study
     is_plain = not is_reference(study.model.name) and study.privacy.level != "record"
-    in_format_1 = "batched" if is_plain else "sequential"
-    name = ledger.manifest.points[point].facts.trainer or in_format_1
-    why = plan.trials[point].choice.reasons.get(name, "this fedcmi has no such trainer")
-    if why and _takes_runs(plan, ledger, point):
-        raise InputError(
-            f"{ledger.path} began with the {name} trainer, which now declines: {why}. "
-            "Choose a new --out."
-        )
-    return name
-
-
-def _takes_runs(plan: Plan, ledger: Ledger, point: int) -> bool:
-    """Like `unfinished`, but it opens no run: damaged ones have not yet been removed."""
-    own, finished = plan.points[point], ledger.finished(point)
-    wanted = filter(own.study.evaluate.keeps_weights, finished)
-    return len(finished) < own.runs or not all(
-        ledger.model_file(point, r).is_file() for r in wanted
-    )
+    return ledger.manifest.points[point].facts.trainer or ("batched" if is_plain else "sequential")
 
 
 def _difference(stored: Manifest, wanted: Manifest) -> str | None:

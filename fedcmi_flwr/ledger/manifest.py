@@ -119,6 +119,8 @@ class Manifest:
             point = format_1.upgraded(stored) if keys["format"] < 2 else stored
             facts = Facts.from_keys(point["facts"], lists)
             points.append(PointEntry(**_known(PointEntry, point, facts=facts)))
+        if not points:
+            raise ValueError("it has no points")
         return cls(**_known(cls, keys, points=points))
 
 

@@ -3,7 +3,7 @@
 import io
 import os
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,10 +16,17 @@ from numpy.typing import NDArray
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.helpers.digests import file_digest
 from fedcmi_flwr.helpers.npz import DAMAGE
-from fedcmi_flwr.ledger.manifest import Manifest
+from fedcmi_flwr.ledger.manifest import Manifest, PointEntry
+from fedcmi_flwr.ledger.rebuilding import run_files, why_not_rebuilt
 from fedcmi_flwr.ledger.runs import Run
 
 MANIFEST, CHECKPOINT, LOCK, LOG = "manifest.json", "checkpoint.npz", ".lock", "flower.log"
+_PARTS = "checkpoint-*.npz"  # of a stack that was divided, which wait for their turn
+_REBUILDS = "Repeat the `fedcmi run` command with --out {}, which rebuilds it from the runs."
+
+
+class DamagedError(InputError):
+    """A ledger's file is lost or damaged, and `fedcmi run` may be able to write it again."""
 
 
 @dataclass(frozen=True)
@@ -34,21 +41,46 @@ class Checkpoint:
 class Ledger:
     """A ledger opened for reading, which is safe while another process writes to it."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], manifest: Manifest | None = None) -> None:
         self.path = Path(path)
+        self.manifest = manifest or self._stored_manifest()
+
+    def _stored_manifest(self) -> Manifest:
         file = self.path / MANIFEST
         if not file.is_file():
-            raise InputError(f"{self.path} is not a ledger: it has no {MANIFEST}")
+            raise self._lost(f"{self.path} is not a ledger: it has no {MANIFEST}")
+        content = _read(file)
         try:
-            self.manifest = Manifest.from_json(file.read_text(encoding="utf-8"))
+            return Manifest.from_json(content.read().decode())
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from None
-        except (ValueError, LookupError, TypeError) as error:
-            raise InputError(f"{file} is damaged: {error!r}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise self._lost(f"{file} is damaged: {error!r:.200}") from None
+
+    def _lost(self, problem: str) -> DamagedError:
+        advice = f". {_REBUILDS.format(self.path)}" if run_files(self.path) else ""
+        return DamagedError(problem + advice)
 
     @staticmethod
     def find(path: str | os.PathLike[str]) -> "Ledger | None":
-        return Ledger(path) if Path(path, MANIFEST).is_file() else None
+        """None where there is no intact manifest."""
+        try:
+            return Ledger(path)
+        except DamagedError:
+            return None
+
+    @staticmethod
+    def rebuilt(path: Path, manifest: Manifest) -> "Ledger":
+        """A ledger whose manifest is lost, if its runs are of this one's study."""
+        if problem := why_not_rebuilt(path, manifest):
+            raise InputError(f"{path} has no intact {MANIFEST}. {problem}")
+        return Ledger(path, manifest)
+
+    @staticmethod
+    def is_free(path: Path) -> bool:
+        """Whether a new ledger can begin there."""
+        names = (file.name for file in path.iterdir()) if path.is_dir() else ()
+        return not path.is_file() and all(name.startswith(".") or name == LOG for name in names)
 
     @property
     def digest(self) -> str:
@@ -73,7 +105,7 @@ class Ledger:
             with np.load(content, allow_pickle=False) as arrays:
                 found = Run.from_arrays(arrays, loss)
         except DAMAGE:
-            raise InputError(
+            raise DamagedError(
                 f"{file} is damaged. Repeat the `fedcmi run` command to redo that run."
             ) from None
         if found.index != run or found.digest not in ("", self.manifest.points[point].digest):
@@ -83,9 +115,24 @@ class Ledger:
             )
         return found
 
+    def why_diverged(self, point: int, run: int) -> str:
+        """Empty if it did not, or if its file is damaged."""
+        try:
+            return self.run(point, run).diverged
+        except DamagedError:
+            return ""
+
     def runs(self, point: int, *, loss: str | None = None) -> list[Run]:
         """A point's finished runs in order, diverged ones included."""
         return [self.run(point, run, loss=loss) for run in self.finished(point)]
+
+    def checkpoint_members(self) -> list[tuple[int, int]]:
+        """The runs of the unfinished stack, if there is one."""
+        try:
+            with np.load(self.path / CHECKPOINT, allow_pickle=False) as file:
+                return [(point, run) for point, run in file["members"].tolist()]
+        except (*DAMAGE, OSError):
+            return []
 
 
 class LedgerWriter(Ledger):
@@ -96,12 +143,18 @@ class LedgerWriter(Ledger):
     def open(
         cls, path: Path, manifest: Manifest, merge: Callable[[Ledger], Manifest]
     ) -> Iterator["LedgerWriter"]:
-        """Create the ledger, or reopen it with the manifest that `merge` makes of it."""
+        """Create the ledger, or reopen it with the manifest that `merge` makes of it.
+
+        One whose manifest is lost gets this `manifest`, if its runs are of that study.
+        """
         with cls.locked(path):
             if existing := Ledger.find(path):
                 manifest = merge(existing)
-            with _atomic(path / MANIFEST) as file:
-                file.write(manifest.to_json().encode())
+            elif not cls.is_free(path):
+                manifest = merge(Ledger.rebuilt(path, manifest))
+                for file in _checkpoints(path):  # they do not say which study they belong to
+                    file.unlink()
+            _write_manifest(path, manifest)
             yield cls(path)
 
     @staticmethod
@@ -110,8 +163,7 @@ class LedgerWriter(Ledger):
         """Hold the lock of a ledger, or of a folder that is free to become one."""
         try:
             path.mkdir(parents=True, exist_ok=True)
-            names = {file.name for file in path.iterdir() if not file.name.startswith(".")}
-            if MANIFEST not in names and names - {LOG}:
+            if not (Ledger.is_free(path) or (path / MANIFEST).exists() or run_files(path)):
                 raise InputError(
                     f"{path} holds other files and is not a ledger. Choose a new --out."
                 )
@@ -127,7 +179,7 @@ class LedgerWriter(Ledger):
     def remove_damaged(self) -> list[Path]:
         """Delete unreadable files, so that their work is done again, and return them."""
         damaged = []
-        for file in [*self.path.glob("*/point-*/run-*.npz"), *self.path.glob(CHECKPOINT)]:
+        for file in [*self.path.glob("*/point-*/run-*.npz"), *_checkpoints(self.path)]:
             content = _read(file)
             try:
                 with zipfile.ZipFile(content) as archive:
@@ -139,6 +191,12 @@ class LedgerWriter(Ledger):
                 damaged.append(file)
         return damaged
 
+    def update(self, entries: Mapping[int, PointEntry]) -> None:
+        """Replace some points' entries in the manifest."""
+        points = [entries.get(at, own) for at, own in enumerate(self.manifest.points)]
+        self.manifest = replace(self.manifest, points=points)
+        _write_manifest(self.path, self.manifest)
+
     def save_run(self, point: int, run: Run) -> None:
         run = replace(run, digest=self.manifest.points[point].digest)
         with _atomic(self.run_file(point, run.index)) as file:
@@ -148,21 +206,38 @@ class LedgerWriter(Ledger):
         with _atomic(self.model_file(point, run)) as file:
             np.savez(file, allow_pickle=False, **arrays)
 
-    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+    def save_checkpoint(self, checkpoint: Checkpoint, name: str = CHECKPOINT) -> None:
         head = {"members": np.array(checkpoint.members), "round": np.array(checkpoint.round)}
-        with _atomic(self.path / CHECKPOINT) as file:
+        with _atomic(self.path / name) as file:
             np.savez(file, allow_pickle=False, **head, **checkpoint.arrays)
 
+    def replace_checkpoint(self, parts: Iterable[Checkpoint]) -> None:
+        """Put parts of the checkpoint in its place. `checkpoint` then gives one after another."""
+        for part in parts:
+            self.save_checkpoint(part, _PARTS.replace("*", "{}-{:05d}".format(*part.members[0])))
+        self.clear_checkpoint()
+
     def checkpoint(self) -> Checkpoint | None:
-        if not (self.path / CHECKPOINT).exists():
+        if not (files := _checkpoints(self.path)):
             return None
+        files[0].replace(self.path / CHECKPOINT)
         with np.load(self.path / CHECKPOINT, allow_pickle=False) as file:
             arrays = dict(file)
         members = [(point, run) for point, run in arrays.pop("members").tolist()]
         return Checkpoint(members, int(arrays.pop("round")), arrays)
 
-    def clear_checkpoint(self) -> None:
-        (self.path / CHECKPOINT).unlink(missing_ok=True)
+    def clear_checkpoint(self, *, parts: bool = False) -> None:
+        for file in _checkpoints(self.path) if parts else [self.path / CHECKPOINT]:
+            file.unlink(missing_ok=True)
+
+
+def _checkpoints(path: Path) -> list[Path]:
+    return [*path.glob(CHECKPOINT), *sorted(path.glob(_PARTS))]
+
+
+def _write_manifest(path: Path, manifest: Manifest) -> None:
+    with _atomic(path / MANIFEST) as file:
+        file.write(manifest.to_json().encode())
 
 
 def _read(file: Path) -> io.BytesIO:

@@ -1,9 +1,14 @@
 """What Flower's strategies do that would falsify a result, and how they resume."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from flwr.serverapp.strategy import DifferentialPrivacyServerSideAdaptiveClipping
-from studies import MODELS, Stack, losses, own, train, warned, weights
+from studies import MODELS, Stack, losses, own, train, warned, weights, write_clients
+
+from fedcmi_flwr import InputError
+from fedcmi_flwr.strategies.exchange import exchange
 
 STRATEGIES = """
 from flwr.app import Array, ArrayRecord, RecordDict
@@ -112,3 +117,78 @@ def test_state_goes_through_a_checkpoint_or_else_the_stack_starts_over(keys, fir
     resumed = train(keys, listener=events.append)
     assert next(event.text for event in events if event.kind == "progress") == f"round {first}"
     assert np.array_equal(losses(resumed), losses(train(keys, "unbroken")))
+
+
+UNUSABLE = """
+import flwr.server.strategy
+from flwr.serverapp.strategy import *
+from flwr.serverapp.strategy.strategy_utils import sample_nodes
+
+class Waits(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        sample_nodes(grid, 100, 100)
+
+class WantsAccuracy(FedAvg):
+    def aggregate_train(self, server_round, replies):
+        return [reply.content["metrics"]["accuracy"] for reply in replies]
+
+class EveryThird(FedAvg):
+    def aggregate_train(self, server_round, replies):
+        return (None, None) if server_round % 3 else super().aggregate_train(server_round, replies)
+
+class Legacy(flwr.server.strategy.FedAvg):
+    def __init__(self, needed): ...
+
+def wraps_legacy():
+    return DifferentialPrivacyServerSideFixedClipping(flwr.server.strategy.FedAvg(), 1.0, 1.0, 4)
+
+def miscounts():
+    return DifferentialPrivacyServerSideFixedClipping(FedAvg(), 0.01, 1.0, 40)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "words"),
+    [
+        ("FedAvg", {"fraction_train": 1.5}, "fraction_train = 1.5, but that is a share"),
+        ("FedAvg", {"fraction_train": 0.0}, "gave no weights"),
+        ("Bulyan", {"num_malicious_nodes": 1}, "Required at least 7.*population.clients"),
+        ("own.py:Waits", {}, "waits for more nodes, but a round has 4"),
+        ("own.py:WantsAccuracy", {}, "trial round.*aggregate_train: KeyError: 'accuracy'"),
+        ("own.py:Legacy", {}, "legacy API.*configure_train"),
+        ("own.py:wraps_legacy", {}, "legacy API"),
+        ("FaultTolerantFedAvg", {}, "legacy API"),
+        ("DifferentialPrivacyServerSideFixedClipping", {}, "(?s)wraps another.*clients=4"),
+        ("DifferentialPrivacyClientSideFixedClipping", {}, "trusts a client mod"),
+    ],
+)
+def test_a_strategy_that_cannot_work_is_refused_before_training(name, options, words):
+    own(UNUSABLE)
+    with pytest.raises(InputError, match=words):
+        train({"strategy": {"name": name, "options": options}})
+    assert not Path("ledger").exists()
+
+
+def test_the_trial_takes_the_run_with_the_fewest_clients():
+    keys = write_clients("d.npz", [10] * 14) | {"design.kind": "crossval"}  # 11 or 12 take part
+    with pytest.raises(InputError, match="a round has 11 clients"):
+        train(keys | {"strategy": {"name": "FedAvg", "options": {"min_train_nodes": 12}}})
+
+
+def test_a_strategy_may_give_weights_only_now_and_then_but_not_never():
+    keys = {"strategy.name": f"{own(UNUSABLE)}:EveryThird"}
+    assert len(train(keys).runs(0)) == 2
+    with pytest.raises(InputError, match="gave no weights in any round"):
+        train(keys | {"train.rounds": 2}, "short")
+
+
+def test_a_privacy_wrapper_that_miscounts_its_clients_gets_a_warning():
+    keys = {"strategy.name": f"{own(UNUSABLE)}:miscounts"}
+    assert "num_sampled_clients = 40, but a round has 4" in warned(keys)
+
+
+@pytest.mark.parametrize("timeout", [None, 10**6])
+def test_a_message_outlives_the_wait_for_it(timeout):
+    stack = Stack()
+    (reply,) = exchange(stack.grid, stack.messages(), str, timeout)
+    assert reply.metadata.ttl > 10**6

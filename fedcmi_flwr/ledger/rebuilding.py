@@ -1,0 +1,41 @@
+"""Whether a study may take over the runs of a ledger whose manifest is lost."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedcmi_flwr.helpers.npz import DAMAGE
+from fedcmi_flwr.ledger.manifest import Manifest
+
+
+def run_files(path: Path) -> list[Path]:
+    return sorted(path.glob("runs/point-[0-9]*/run-[0-9][0-9][0-9][0-9][0-9].npz"))
+
+
+def why_not_rebuilt(path: Path, manifest: Manifest) -> str:
+    """Why the runs there cannot be shown to be this study's, and what to do. Empty if they are."""
+    digests = {f"point-{at}": point.digest for at, point in enumerate(manifest.points)}
+    found = {file: own for file in run_files(path) if (own := _digest(file)) is not None}
+    if not found:
+        return "It has no intact run. Delete the folder, or choose a new --out."
+    if not all(found.values()):
+        return (
+            "It has runs of format 1, which do not say which study they belong to. Restore that "
+            "file from a copy, or train the study again with a new --out."
+        )
+    for file, digest in found.items():
+        if digest != digests.get(file.parent.name):
+            return (
+                f"{file.relative_to(path)} is of another study. To rebuild it, repeat the command "
+                "that trained that one. For this study, choose a new --out."
+            )
+    return ""
+
+
+def _digest(file: Path) -> str | None:
+    """None if the file is damaged."""
+    try:
+        with file.open("rb") as stream, np.load(stream, allow_pickle=False) as arrays:
+            return str(arrays.get("digest", ""))
+    except (*DAMAGE, OSError):
+        return None

@@ -1,0 +1,75 @@
+"""Trying a Flower strategy on made-up rounds, so that one that cannot work fails before training."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+from pathlib import Path
+
+import numpy as np
+
+from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.models.layout import Layout
+from fedcmi_flwr.models.loader import build_model
+from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.pool_info import PoolInfo
+from fedcmi_flwr.strategies.adapter import StrategyAdapter
+from fedcmi_flwr.strategies.state import RunState
+from fedcmi_flwr.study.code import Code
+from fedcmi_flwr.study.keys import Study, is_reference
+from fedcmi_flwr.wire.internals import flower_logging_to
+from fedcmi_flwr.wire.requests import Reply, Request, Setup
+
+MOST_ROUNDS = 100  # for a user's strategy, which may give weights only now and then
+
+
+def try_strategy(study: Study, pool: PoolInfo, layout: Layout, code: Mapping[str, Code]) -> None:
+    """Raise InputError if it fails or never gives weights, in the run with the fewest clients."""
+    design, name, rng = sampler(study), study.strategy.name, np.random.default_rng(0)
+    runs = range(design.facts_for(pool).block or 1)
+    run = min(runs, key=lambda own: int(design.seats(pool, own).takes_part.sum()))
+    seats = design.seats(pool, run)
+    state = RunState(layout.read(build_model(study, pool.schema, code)).cpu().numpy())
+    rounds = min(study.train.rounds, MOST_ROUNDS if is_reference(name) else 1)
+    with _flowers_warnings() as warnings:
+        adapter = StrategyAdapter(study, seats, layout.optimized, None, code)
+        for round_ in range(1, rounds + 1):
+            warnings.clear()
+            clients = design.training_seats(seats, run, round_).tolist()
+            config = {"lr": study.train.lr, "server-round": round_}
+            shared = {"weights": state.weights}
+            plain = Request(0, run, round_, clients, Setup(""), shared, config=config)
+            try:
+                replied = [(own, _made_up(own, rng)) for own in adapter.requests(plain)]
+                with np.errstate(all="ignore"):
+                    adapter.aggregate(state, replied)
+            except RunError as error:
+                raise InputError(f"in a trial round of {len(clients)} clients, {error}") from error
+            if adapter.has_moved:
+                return
+    if warnings or rounds == study.train.rounds or not is_reference(name):
+        why = f' Flower says: "{warnings[-1].getMessage()}"' if warnings else ""
+        raise InputError(
+            f"strategy.name: {name} gave no weights in any round of a trial with {len(clients)} "
+            f"clients.{why} Change strategy.options, or give a round more clients, by "
+            "population.clients or train.fraction."
+        )
+
+
+def _made_up(request: Request, rng: np.random.Generator) -> Reply:
+    """Like honest clients, they mostly agree, and their steps and losses shrink."""
+    count, scale = len(request.seats), 1 / request.round
+    noise = rng.standard_normal((count, request.weights.size), np.float32)
+    update = np.float32(1e-3 * scale) * (1 + noise / 4)
+    return Reply({"update": update, "loss": scale * rng.uniform(0.9, 1, count)})
+
+
+@contextmanager
+def _flowers_warnings() -> Iterator[list[logging.LogRecord]]:
+    handler = BufferingHandler(capacity=10**4)
+    handler.setLevel(logging.WARNING)
+    records = handler.buffer
+    with flower_logging_to(Path(os.devnull)):  # which puts the logger's own handlers back
+        logging.getLogger("flwr").addHandler(handler)
+        yield records

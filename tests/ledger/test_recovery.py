@@ -1,0 +1,119 @@
+"""The ways on after memory has run out, or a manifest is lost."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from studies import job, losses, train
+
+import fedcmi_flwr
+from fedcmi_flwr import InputError, RunError
+from fedcmi_flwr.clients.node import Node
+from fedcmi_flwr.engines.dry_run import dry_run
+from fedcmi_flwr.errors import NodeLostError
+from fedcmi_flwr.strategies import loop
+
+KEYS = {"design.runs": 6, "train.rounds": 4, "strategy.name": "FedAdam"}
+TORCH = RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes")
+
+
+def limit(monkeypatch, runs, error):
+    """From round 3 on, a node fails on more than so many runs. It lists each exchange's size."""
+    reply, seen = Node.reply, []
+
+    def limited(self, requests, *, training):
+        count = len({request.run for request in requests})
+        if count > runs and requests[0].round >= 3:
+            raise error
+        seen.extend([(requests[0].round, count)] * training)
+        return reply(self, requests, training=training)
+
+    monkeypatch.setattr(Node, "reply", limited)
+    return seen
+
+
+@pytest.mark.parametrize("error", [MemoryError(), TORCH], ids=["Python", "torch"])
+def test_a_refused_allocation_halves_the_stack_and_no_round_is_trained_twice(monkeypatch, error):
+    whole, events = losses(train(KEYS, "whole")), []
+    seen = limit(monkeypatch, 2, error)
+    ledger = train(KEYS, listener=events.append)
+    np.testing.assert_allclose(losses(ledger), whole, atol=1e-5)
+    assert sum(count for _, count in seen) == 6 * 4
+    assert "Memory ran out with 6 runs at once" in " ".join(event.text for event in events)
+    assert not list(ledger.path.glob("checkpoint*"))
+
+
+def test_a_single_run_that_does_not_fit_says_so(monkeypatch):
+    limit(monkeypatch, 0, MemoryError())
+    with pytest.raises(RunError, match=r"(?s)even for a single run.*free some memory") as raised:
+        train(KEYS)
+    assert "the same command" not in str(raised.value)
+
+
+def test_the_advised_memory_divides_the_checkpoint_and_survives_another_stop(monkeypatch):
+    whole, play = losses(train(KEYS, "whole")), loop.play_round
+
+    def killed(strategy, connection, round_):
+        if round_ == 3 and len(strategy.stack) > 4:
+            raise NodeLostError("node 2 was lost")
+        play(strategy, connection, round_)
+
+    def stop(event):
+        if event.text == "round 3":
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(loop, "play_round", killed)
+    with pytest.raises(RunError, match="If memory ran out, add --memory") as raised:
+        train(KEYS, memory=0.0008)
+    memory = float(re.search(r"--memory ([\d.e-]+)", str(raised.value))[1])
+    with pytest.raises(KeyboardInterrupt):
+        train(KEYS, listener=stop, memory=memory)
+    seen = limit(monkeypatch, 6, None)
+    np.testing.assert_allclose(losses(train(KEYS)), whole, atol=1e-5)
+    assert sum(count for _, count in seen) == 6 * 2
+
+
+@pytest.mark.parametrize("text", [None, "", '{"format": 2, "poi', "[]", '{"format":2,"points":[]}'])
+def test_the_same_study_rebuilds_a_lost_manifest_and_another_may_not(text):
+    keys, events = {"sweep": [{"train.lr": [0.1, 0.2]}]}, []
+    file = (ledger := train(keys)).path / "manifest.json"
+    before, written = file.read_bytes(), ledger.run_file(1, 1).stat().st_mtime_ns
+    file.unlink() if text is None else file.write_text(text)
+    with pytest.raises(InputError, match="rebuilds it from the runs"):
+        fedcmi_flwr.analyze("ledger")
+    for other in ({"train.lr": 0.1}, keys | {"seed": 1}):
+        with pytest.raises(InputError, match="is of another study"):
+            train(other)
+    train(keys, listener=events.append)
+    assert "is rebuilt" in " ".join(event.text for event in events)
+    assert (file.read_bytes(), ledger.run_file(1, 1).stat().st_mtime_ns) == (before, written)
+
+
+def test_runs_of_format_1_cannot_rebuild_it_and_a_strangers_manifest_is_kept():
+    shutil.copytree(Path(__file__).parents[1] / "formats" / "1" / "sweep", "ledger")
+    Path("ledger/manifest.json").unlink()
+    with pytest.raises(InputError, match=r"format 1.*Restore"):
+        train({"sweep": [{"train.rounds": [2, 6]}], "train.batch_size": 3})
+    Path("site").mkdir()
+    Path("site/manifest.json").write_text('{"name": "my site"}')
+    with pytest.raises(InputError, match="no intact run"):
+        train(out="site")
+    assert "my site" in Path("site/manifest.json").read_text()
+
+
+def test_without_out_a_damaged_ledger_waits_for_its_own_study_and_blocks_no_other():
+    (train(out=None).path / "manifest.json").write_text("{")
+    Path("ledgers/study-2").write_text("a file")
+    Path("ledgers/study-3").mkdir()
+    Path("ledgers/study-3/manifest.json").write_text('{"format": 99}')
+    assert train({"seed": 1}, out=None).path.name == "study-4"
+    assert "0 to train" in dry_run(job(), lambda event: None)
+    assert train(out=None).path.name == "study"
+
+
+def test_fit_replaces_its_own_file_and_no_other_with_a_description():
+    np.savez("notes.npz", description="my measurements")
+    with pytest.raises(InputError, match="is not a model that fedcmi wrote"):
+        fedcmi_flwr.fit("quickstart", "notes.npz")
