@@ -7,6 +7,7 @@ in the stack's exchange, and the replies come back to it as those of a quickstar
 import gc
 import json
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from fedcmi_flwr.errors import RunError, blaming
 from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.sampling.designs import Seats, sampler
 from fedcmi_flwr.strategies.aggregators import Aggregator, Replied, mean_update
-from fedcmi_flwr.strategies.flower_strategies import layers, make_strategy, warnings_about
+from fedcmi_flwr.strategies.flower_strategies import layers, make_strategy, miscounts, warnings_about
 from fedcmi_flwr.strategies.state import RunState
 from fedcmi_flwr.strategies.strategy_state import Keepable
 from fedcmi_flwr.study.callables import callable_digest
@@ -39,6 +40,29 @@ OUTSIDE = (
     "The strategy changes something outside its instance, such as a global or a class attribute, "
     "which all runs share. If that affects the weights, the results are wrong: keep it on `self`."
 )
+LONGEST_WAIT, MOST_POLLS = 3.0, 10**5  # the first in seconds
+
+
+class _RoundGrid(StandInGrid):
+    """A round's clients. No other will join, so a strategy that waits for more is stopped."""
+
+    def __init__(self, nodes: list[int]) -> None:
+        super().__init__(nodes)
+        self._polls, self._clocks = 0, (time.monotonic(), time.thread_time())
+        self._sleeps: list[float] = []  # between the latest polls, with no work among them
+
+    def get_node_ids(self) -> Iterable[int]:
+        nodes, clocks = list(super().get_node_ids()), (time.monotonic(), time.thread_time())
+        passed, worked = (now - then for now, then in zip(clocks, self._clocks, strict=True))
+        self._sleeps = [*self._sleeps, passed] if worked < passed / 10 else []
+        self._polls, self._clocks = self._polls + 1, clocks
+        is_waiting = len(self._sleeps) >= 3 and sum(self._sleeps) >= LONGEST_WAIT
+        if is_waiting or self._polls > MOST_POLLS + 10 * len(nodes):
+            raise TimeoutError(
+                f"it waits for more nodes, but a round has {len(nodes)} clients and no other will "
+                "join. Let it ask for fewer, or raise population.clients"
+            )
+        return nodes
 
 
 class StrategyAdapter(Aggregator):
@@ -64,7 +88,7 @@ class StrategyAdapter(Aggregator):
 
     def requests(self, plain: Request) -> list[Request]:
         self._plain = plain
-        grid = StandInGrid([FIRST_NODE + seat for seat in plain.seats])
+        grid = _RoundGrid([FIRST_NODE + seat for seat in plain.seats])
         with self._calling("configure_train", 0):
             given = plain.round, self._record(plain.weights), self._kept["config"], grid
             sent = list(self._kept["strategy"].configure_train(*given))
@@ -89,17 +113,30 @@ class StrategyAdapter(Aggregator):
             self._warnings[UNEVEN] = None
         return requests
 
-    def combine(self, state: RunState, replied: Replied) -> RunState:
+    @property
+    def has_moved(self) -> bool:
+        """Whether the strategy has given weights in any round."""
+        return bool(self._kept["has_moved"])
+
+    def aggregate(self, state: RunState, replied: Replied) -> Vector:
+        """The next weights, which are the last ones if the strategy gives none."""
         messages = [message for _, message in sorted(self._replies(replied))]
-        weights, buffers = state.weights, state.weights[self._trainable :]
+        buffers = state.weights[self._trainable :]
         if replied:
             buffers = buffers + mean_update(self._seats, replied, self._trainable)
+            self._warnings |= dict.fromkeys(miscounts(self._kept["strategy"], len(messages)))
         with self._calling("aggregate_train", 1):
             arrays, _ = self._kept["strategy"].aggregate_train(self._plain.round, messages)
-            if arrays is not None:
-                weights, self._kept["has_moved"] = self._vector(arrays, buffers), True
-            if self._plain.round == self._study.train.rounds and not self._kept["has_moved"]:
-                raise ValueError("it gave no weights in any round, perhaps for too few clients")
+            self._kept["has_moved"] |= arrays is not None
+            return state.weights if arrays is None else self._vector(arrays, buffers)
+
+    def combine(self, state: RunState, replied: Replied) -> RunState:
+        weights = self.aggregate(state, replied)
+        if self._plain.round == self._study.train.rounds and not self.has_moved:
+            raise RunError(
+                f"strategy {self._study.strategy.name} gave no weights in any round, perhaps for "
+                "too few clients"
+            )
         server = None if OUTSIDE in self._warnings else self._keepable.to_arrays(self._kept)
         return replace(state, weights=weights, server=server, warnings=tuple(self._warnings))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import DEFAULT_TTL, Message
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from fedcmi_flwr.wire.internals import cause
 from fedcmi_flwr.wire.requests import Reply, Request
 
 ATTEMPTS = 3
+# Flower drops a message after 12 hours unless told otherwise. Only --timeout should end a wait.
+LIFETIME = 10 * 365 * 86400.0
 
 
 def exchange(
@@ -31,6 +33,8 @@ def exchange(
         if not waiting:
             break
         sent = list(waiting.values())
+        for message in sent:
+            message.metadata.ttl = min((timeout or LIFETIME) + DEFAULT_TTL, LIFETIME)
         received = list(grid.send_and_receive(sent, timeout=timeout))
         # Flower answers for a node that is gone, so the sender does not tell whose reply it is.
         nodes = {message.metadata.message_id: node for node, message in waiting.items()}

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as built_in
 from flwr.serverapp.strategy import Strategy
 
@@ -12,12 +13,36 @@ from fedcmi_flwr.study.code import Code, load
 from fedcmi_flwr.study.keys import Study, is_reference
 
 _MINIMUMS = ("min_available_nodes", "min_train_nodes")
+_SERVER_SIDE = (
+    built_in.DifferentialPrivacyServerSideFixedClipping,
+    built_in.DifferentialPrivacyServerSideAdaptiveClipping,
+)
+_CLIENT_SIDE = (
+    built_in.DifferentialPrivacyClientSideFixedClipping,
+    built_in.DifferentialPrivacyClientSideAdaptiveClipping,
+)
 # It takes the share of updates that were clipped where Andrew et al. (2021) take the rest.
 WRONG_SIGN = (
     "Flower's adaptive clipping moves its norm the wrong way: the more updates it clips, the lower "
     "the norm goes, until the model stops learning. Use "
     'DifferentialPrivacyServerSideFixedClipping, or privacy.level = "client".'
 )
+LEGACY = (
+    "is of Flower's legacy API, flwr.server.strategy. Use the class of that name in "
+    "flwr.serverapp.strategy, where there is one. In a class of your own, configure_fit becomes "
+    "configure_train, and aggregate_fit becomes aggregate_train."
+)
+CLIENT_SIDE = (
+    "trusts a client mod to clip, and there is none. Use "
+    'DifferentialPrivacyServerSideFixedClipping, or privacy.level = "client".'
+)
+WRAPS = """wraps another strategy, which strategy.options cannot give. Use privacy.level = \
+"client", which also reports epsilon. Or set strategy.name = "mine.py:make", with this in mine.py:
+  from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
+  def make():
+      return DifferentialPrivacyServerSideFixedClipping(
+          FedAvg(), noise_multiplier=1.0, clipping_norm=1.0, num_sampled_clients={clients}
+      )"""
 
 
 def make_strategy(study: Study, code: Mapping[str, Code], clients: int) -> Strategy:
@@ -25,11 +50,18 @@ def make_strategy(study: Study, code: Mapping[str, Code], clients: int) -> Strat
     name = study.strategy.name
     own = [key for key in built_in.__all__ if key not in ("Strategy", "Result")]
     by_lower_case = {key.lower(): getattr(built_in, key) for key in own}
-    if not is_reference(name) and name.lower() not in by_lower_case:
-        raise InputError(
-            f"strategy.name: {name} is not file.py:function or one of {', '.join(own)}"
-        )
-    build = load(name, code, "strategy.name") if is_reference(name) else by_lower_case[name.lower()]
+    build: Any = by_lower_case.get(name.lower())
+    if is_reference(name):
+        build = load(name, code, "strategy.name")
+    elif build is None:
+        known = f"is not file.py:function or one of {', '.join(own)}"
+        is_legacy = name.lower() in map(str.lower, legacy.__all__)
+        raise InputError(f"strategy.name: {name} {known}" + f". It {LEGACY}" * is_legacy)
+    # Some classes cannot even be made, and their TypeError would not say why.
+    if isinstance(build, type) and (reason := _why_unusable_class(build)):
+        raise InputError(f"strategy.name: {name} {reason}")
+    if any(build is wrapper for wrapper in _SERVER_SIDE):
+        raise InputError(f"strategy.name: {name} {WRAPS.format(clients=clients)}")
     with blaming(f"strategy.name: {name} could not be made"):
         strategy = build(**copy.deepcopy(study.strategy.options))
         if is_reference(name) and _share_parts(
@@ -58,6 +90,16 @@ def warnings_about(strategy: Strategy) -> list[str]:
     ]
 
 
+def miscounts(strategy: Strategy, replies: int) -> list[str]:
+    """Flower only logs this, though the wrapper's noise goes by its own count."""
+    return [
+        f"The privacy wrapper has num_sampled_clients = {part.num_sampled_clients}, but a round "
+        f"has {replies}, so its noise is not what noise_multiplier says. Make the two equal."
+        for part in layers(strategy)
+        if isinstance(part, _SERVER_SIDE) and part.num_sampled_clients != replies
+    ]
+
+
 def _share_parts(one: Any, other: Any) -> bool:
     """Whether a factory gave one object twice, or two that hold one list, dict or strategy."""
     mine, theirs = (getattr(own, "__dict__", {}) for own in (one, other))
@@ -67,23 +109,27 @@ def _share_parts(one: Any, other: Any) -> bool:
     )
 
 
+def _why_unusable_class(kind: type) -> str | None:
+    if issubclass(kind, legacy.Strategy):
+        return LEGACY
+    if issubclass(kind, _CLIENT_SIDE):
+        return CLIENT_SIDE
+    if issubclass(kind, built_in.FedXgbBagging | built_in.FedXgbCyclic):
+        return "aggregates XGBoost trees, and the clients train PyTorch models"
+    if issubclass(kind, Strategy) and kind.start is not Strategy.start:
+        return "overrides start(), which is never called, as all runs share one loop of rounds"
+    return None
+
+
 def _why_unusable(strategy: object, clients: int) -> str | None:
+    if reason := _why_unusable_class(type(strategy)):
+        return reason
     if not isinstance(strategy, Strategy):
         return f"gave a {type(strategy).__name__}, not a flwr.serverapp.strategy.Strategy"
-    if type(strategy).start is not Strategy.start:
-        return "overrides start(), which is never called, as all runs share one loop of rounds"
-    if isinstance(strategy, built_in.FedXgbBagging | built_in.FedXgbCyclic):
-        return "aggregates XGBoost trees, and the clients train PyTorch models"
-    if isinstance(
-        strategy,
-        built_in.DifferentialPrivacyClientSideFixedClipping
-        | built_in.DifferentialPrivacyClientSideAdaptiveClipping,
-    ):
-        return (
-            "trusts a client mod to clip, and there is none. Use "
-            'DifferentialPrivacyServerSideFixedClipping, or privacy.level = "client".'
-        )
     for key in _MINIMUMS:
         if getattr(strategy, key, 0) > clients:
             return f"has {key} = {getattr(strategy, key)}, but a round has {clients} clients"
+    share = getattr(strategy, "fraction_train", 1)
+    if isinstance(share, int | float) and not share * clients < clients + 1:
+        return f"has fraction_train = {share}, but that is a share of the clients: at most 1"
     return None

@@ -1,4 +1,4 @@
-"""Trying a Flower strategy on made-up rounds, so that one that cannot work fails before training."""
+"""Trying a Flower strategy on made-up rounds, so that what cannot work fails before training."""
 
 import logging
 import os

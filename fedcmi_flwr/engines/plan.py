@@ -29,6 +29,7 @@ from fedcmi_flwr.sampling.designs import Seats, sampler
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.stack import PointPlan, make_aggregator
+from fedcmi_flwr.strategies.trial import try_strategy
 from fedcmi_flwr.study.data_keys import CHARACTERS
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study
@@ -128,6 +129,8 @@ def _plan_point(
             f"--memory: one run needs about {size / 2**30:.3g} GiB, "
             f"and the budget is {job.options.memory:.3g} GiB"
         )
+    if study.strategy.name != "fedavg":
+        try_strategy(study, pool, layout, job.code)
 
     held = {model_key(study, schema): 4 * layout.size("frozen")} if layout.names("frozen") else {}
     if population:  # its records as read and as tensors, their rows by client, and the names

@@ -121,7 +121,8 @@ def test_a_point_that_diverges_stops_and_holds_no_other_back():
 def test_it_goes_by_the_gaps_that_the_analysis_reports(keys):
     own("""
         def losses(model, batch):
-            return {"mine": nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none")}
+            x, y = batch
+            return {"mine": nn.functional.cross_entropy(model(x), y, reduction="none")}
     """)
     keys = write_clients("d.npz", [15] * 10) | QUICK | {"design.kind": "fresh"} | keys
     ledger = train(keys | {"design.margin": 1e-4, "design.max_runs": 26})
