@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -239,9 +240,14 @@ def test_what_unpacks_to_much_is_refused(monkeypatch):
 
 def test_the_manual_states_every_limit():
     page = (ROOT / "docs" / "limits.md").read_text()
-    for module in (of_studies, jobs, size, memory, table, files, workbook):
-        for limit in vars(module).values():
-            assert not isinstance(limit, limits.Limit) or f" {limit}" in page
+    modules = [
+        import_module(f"fedcmi_flwr.{name.removesuffix('.py').replace('/', '.')}")
+        for name, file in submit.source_files().items()
+        if " = Limit(" in file.read_text()
+    ]
+    found = [own for one in modules for own in vars(one).values() if type(own) is limits.Limit]
+    assert len(found) > 20
+    assert not [limit for limit in found if f" {limit}" not in page]
     for key, limit in of_studies.BY_KEY.items():
         assert any(f"`{key}`" in row and f" {limit}" in row for row in page.splitlines())
     others = [
