@@ -272,7 +272,7 @@ def test_a_strategy_may_set_the_rate():
 
 
 def test_a_strategy_that_never_aggregates_is_no_success():
-    with pytest.raises(RunError, match="gave no weights in any round"):
+    with pytest.raises(InputError, match="gave no weights in any round"):
         train(named("Bulyan", num_malicious_nodes=2))
 
 
