@@ -11,6 +11,7 @@ from fedcmi_flwr.report import sites, tables, words
 from fedcmi_flwr.report.forest import MOST_SITES
 from fedcmi_flwr.report.tables import TextTable
 from fedcmi_flwr.results import Analysis
+from fedcmi_flwr.results.objects import Comparison
 from fedcmi_flwr.results.sites import Sites
 
 ROOM, MOST_ROWS = 48, 36  # characters for a row's settings, and the rows that a page holds
@@ -31,6 +32,7 @@ ESCAPES = {letter: "\\" + letter for letter in "#$%&_{}"} | {
     "*": "{*}",
     "±": r"$\pm$",
     "−": "$-$",
+    "µ": r"$\mu$",
     "≤": r"$\le$",
     "≥": r"$\ge$",
 }
@@ -79,19 +81,27 @@ def _comparisons(analysis: Analysis, rows: tables.Tables) -> Iterator[TextTable]
     if not (found := analysis.comparisons):
         return
     points, span = analysis.points, rows.digits.span
-    labels = [point.label for point in points]
-    if max(map(len, labels)) > ROOM:  # as the other tables have them
-        labels = [", ".join(own) for own in zip(*rows.labels.values(), strict=True)] or labels
+
+    def baseline(own: Comparison) -> str:
+        point = points[own.baseline]
+        values = (point._names.value(key, old) for key, (old, _) in own.changes.items())
+        return (
+            f"point {own.baseline}"
+            if "point" in rows.labels
+            else (point._name if "name" in rows.labels else ", ".join(values))
+        )
+
+    roles = ["val"] * any(point._way == "alone" for point in points) + ["unseen"]
     columns = {
-        "point": [labels[own.point] for own in found],
-        "less": [labels[own.baseline] for own in found],
-        **{role: [span(own.risk[role]) for own in found] for role in ("val", "unseen")},
+        **{name: [cells[own.point] for own in found] for name, cells in rows.labels.items()},
+        "against": list(map(baseline, found)),
+        **{role: [span(own.risk[role]) for own in found] for role in roles},
         **{name.replace("_", "-"): [span(own.gap[name]) for own in found] for name in LEVELS},
     }
     caption = "Changes in the risks and gaps, paired on the same draws, with 95% intervals"
     if any(point._in_blocks for point in points):
         caption += ". For a design of blocks they are beyond the pool, paired by client"
-    yield TextTable("Paired comparisons", columns, 2, caption)
+    yield TextTable("Paired comparisons", columns, len(rows.labels) + 1, caption)
 
 
 def _floats(table: TextTable, subject: str) -> Iterator[str]:
@@ -102,11 +112,14 @@ def _floats(table: TextTable, subject: str) -> Iterator[str]:
         return "    " + " & ".join([*map(escape, cells[:labels]), *numbers]) + r" \\"
 
     width, rows = len(table.columns), table.rows
-    caption = f"{table.title}: {subject}. {table.caption}".rstrip(". ") + "."
+    rest = table.caption[:1].upper() + table.caption[1:]
+    caption = f"{table.title} ({subject}). {rest}".rstrip(". ") + "."
+    if any("±" in cell for row in rows for cell in row[table.labels :]):
+        caption += " ± is the longer side of a 95% interval."
     for start in range(0, len(rows), MOST_ROWS):
         yield "\n".join(
             [
-                r"\begin{table}[htbp]",
+                r"\begin{table*}[htbp]",
                 r"  \centering\small",
                 rf"  \caption{{{escape('Continued. ' * bool(start) + caption)}}}",
                 r"  \smallskip",
@@ -118,6 +131,6 @@ def _floats(table: TextTable, subject: str) -> Iterator[str]:
                 *(line(row, table.labels) for row in rows[start : start + MOST_ROWS]),
                 r"    \bottomrule",
                 r"  \end{tabular}}",
-                r"\end{table}",
+                r"\end{table*}",
             ]
         )

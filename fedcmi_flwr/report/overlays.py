@@ -1,5 +1,6 @@
 """Figures that put several points on one axis: methods against a key, and over the rounds."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -31,7 +32,7 @@ from fedcmi_flwr.report.words import loss_name
 from fedcmi_flwr.results.objects import Analysis, PointResult
 
 METHODS = ("strategy", "method", "optimizer", "model")
-MOST_NAMED = 24
+MOST_NAMED, MOST_PARTS = 24, 3
 TITLES = {
     "train": "Training records",
     "val": "Held-out records",
@@ -77,13 +78,19 @@ def overlay(number: int, panel: Mapping[str, Any], analysis: Analysis) -> Iterat
                 places += aside * (x[-1] - x[0] if joined else 1)
             line = look if joined else look | {"linestyle": "none"}
             handles.append(with_bars(axes, places, [_of(p, quantity) for p in own], **line))
-        axes.set(title=TITLES[quantity], xlabel=shorten(curves.axis_name(key, points[0]), 34))
+        axes.set_title(TITLES[quantity])
         if quantity in LEVELS:
             zero_line(axes)
-    curves.label_rows(row, "", points)
+    _label(row, curves.axis_name(key, points[0]), points)
     legend(figure, handles, shown)
     caption = curves.against(key, panel, points) + first_of(shown, series, "series")
     yield Picture(f"overlay-{number}", caption, figure)
+
+
+def _label(row: NDArray[Any], x_label: str, points: Sequence[PointResult]) -> None:
+    for axes in row[-1:] if is_stacked(row) else row:
+        axes.set_xlabel(shorten(x_label, 34))
+    curves.label_rows(row, "", points)
 
 
 def _is_word(value: Any) -> bool:
@@ -136,38 +143,47 @@ def named(analysis: Analysis, panels: Sequence[Mapping[str, Any]]) -> Iterator[P
 def over_rounds(analysis: Analysis) -> Iterator[Picture]:
     """The learning curves, and then the gaps over the rounds."""
     every = [point for point in analysis.points if len(point.by_round) > 1]
-    if not (points := every[: len(SERIES)]):
-        return
+    shown = every[: MOST_PARTS * len(SERIES)]
+    parts = math.ceil(len(shown) / len(SERIES))
+    for name, quantities in (("learning", RISKS), ("rounds", LEVELS)):
+        for part in range(parts):
+            size = math.ceil(len(shown) / parts)
+            points, suffix = shown[part * size : (part + 1) * size], f"-{part + 1}" * bool(part)
+            cut = first_of(points, every, "points")
+            yield from _over_rounds(
+                name + suffix, points, quantities, len(analysis.points) == 1, cut
+            )
+
+
+def _over_rounds(
+    name: str, points: Sequence[PointResult], quantities: Sequence[str], is_only: bool, cut: str
+) -> Iterator[Picture]:
+    """A study's only point has one panel. Several points have a panel for each quantity."""
     bands = " Bands are 95% intervals."
     if any(point._in_blocks for point in points):
         bands = " They are the pool's own, by client size. Any bands show only the folds' luck."
-    rest = bands + first_of(points, every, "points")
-    for name, what, quantities in (("learning", "risks", RISKS), ("rounds", "gaps", LEVELS)):
-        measured = [own for own in quantities if any(_of(p, own).value is not None for p in points)]
-        if not measured:
-            continue
-        if len(analysis.points) == 1:
-            figure, (row,) = canvas(1, 1, widest=4.5, height=2.3)
-            labels = [LOOKS[own][0] for own in measured]
-            handles = [_curve(row[0], points[0], own, _look(own)) for own in measured]
-        else:
-            figure, (row,) = canvas(1, len(measured), widest=3.4, sharey=True)
-            labels = [point.label for point in points]
-            for axes, own in zip(row, measured, strict=True):
-                handles = [
-                    _curve(axes, p, own, look) for p, look in zip(points, SERIES, strict=False)
-                ]
-                axes.set_title(TITLES[own])
-        for axes in row:
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-            if what == "gaps":
-                zero_line(axes)
-        for axes in row[-1:] if is_stacked(row) else row:
-            axes.set_xlabel("round")
-        curves.label_rows(row, "", points)
-        guessing = _trivial(row, points) if what == "risks" else []
-        legend(figure, handles + guessing, labels + ["trivial predictor"] * len(guessing))
-        yield Picture(name, f"The {what} over the rounds.{rest}", figure)
+    measured = [own for own in quantities if any(_of(p, own).value is not None for p in points)]
+    if not measured:
+        return
+    what = "risks" if measured[0] in RISKS else "gaps"
+    if is_only:
+        figure, (row,) = canvas(1, 1, widest=4.5, height=2.3)
+        labels = [LOOKS[own][0] for own in measured]
+        handles = [_curve(row[0], points[0], own, _look(own)) for own in measured]
+    else:
+        figure, (row,) = canvas(1, len(measured), widest=3.4, sharey=True)
+        labels = [point.label for point in points]
+        for axes, own in zip(row, measured, strict=True):
+            handles = [_curve(axes, p, own, look) for p, look in zip(points, SERIES, strict=False)]
+            axes.set_title(TITLES[own])
+    for axes in row:
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+        if what == "gaps":
+            zero_line(axes)
+    _label(row, "round", points)
+    guessing = _trivial(row, points) if what == "risks" else []
+    legend(figure, handles + guessing, labels + ["trivial predictor"] * len(guessing))
+    yield Picture(name, f"The {what} over the rounds.{bands}{cut}", figure)
 
 
 def _look(quantity: str) -> dict[str, Any]:
