@@ -64,6 +64,10 @@ def _setup(manifest: Manifest) -> dict[str, list[str]]:
     found: dict[str, Counter[str]] = defaultdict(Counter)
     for entry in manifest.points:
         study, facts = entry.study, entry.facts
+        if "data" not in study:  # of arrays
+            found["Losses"][f"as given in {manifest.name}"] += 1
+            found["Clients"][f"a pool of {len(facts.pool)}" if facts.pool else "not named"] += 1
+            continue
         data, model = study["data"], study["model"]
         left_out = facts.left_out and f"{len(facts.left_out)}: {', '.join(facts.left_out)}"
         rows = {

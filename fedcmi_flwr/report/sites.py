@@ -151,10 +151,10 @@ def tables(found: Sites, digits: Digits, *, most: int, brief: bool = False) -> I
     if found.twins and not brief:
         twins = [twin for twin in TWINS if twin in found.twins]
         names = [f"federated_less_{twin}" for twin in twins] + ["pooled"] * ("pooled" in twins)
-        points = "; ".join(f"{twin} is {found.twins[twin].label}" for twin in twins)
-        caption = (
-            f"Paired record by record, and not adjusted for the number of sites. Here {points}."
-        )
+        labels = {twin: found.twins[twin].label for twin in twins}
+        points = "; ".join(f"{twin} is {label}" for twin, label in labels.items() if twin != label)
+        caption = "Paired record by record, and not adjusted for the number of sites."
+        caption += f" Here {points}." * bool(points)
         yield TextTable(
             "What federating changes", {"site": columns["site"]} | cells(names), 1, caption
         )

@@ -58,7 +58,7 @@ def show_forecast(result: ForecastResult, console: Console) -> None:
     columns = {
         "K": [str(row.clients) for row in rows],
         "n": [str(row.samples) for row in rows],
-        "predicted (95% interval)": [digits.span(row.unseen) for row in rows],
+        "predicted (noise range)": [digits.span(row.unseen) for row in rows],
     }
     title = f"Forecast (experimental) of the {result._loss_name} on unseen clients"
     _show_table(

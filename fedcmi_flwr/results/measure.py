@@ -30,6 +30,10 @@ GRADED = Note(
     "This loss has many values, so chance inflates the information and the bounds, the more so "
     "the smaller the gap. The lower ends of their intervals allow for that."
 )
+HEAVY_TAIL = (
+    "This loss has a heavy tail: the runs may have missed rare, huge losses. So intervals may hold "
+    "far less often than 95%, and chi2 and moment have none. More runs or a bounded loss help."
+)
 NO_SUPERSAMPLE = Note(
     "This design has no CMI terms or bounds: they need a supersample, which "
     'design.kind = "fresh" or "mirror" gives.'
@@ -168,7 +172,8 @@ def _cmi(selection: Selection, estimator: str) -> tuple[Cmi, list[Note]]:
             notes.append(RESTATED)
         elif is_graded(selected):
             notes.append(GRADED)
-        return pooled(selected, selection.unit, loss_range), notes
+        found = pooled(selected, selection.unit, loss_range)
+        return found, notes + [Note(HEAVY_TAIL, warning=not loss_range)] * found.heavy_tail
 
     notes.append(BIASED if has_repeats(sample.V, sample.draw) else NO_REPEATS)
     return paper(selected, sample.V, sample.U, sample.draw, loss_range), notes
