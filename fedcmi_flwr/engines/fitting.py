@@ -2,15 +2,14 @@
 
 import shutil
 import tempfile
-import zipfile
 from pathlib import Path
 
 from fedcmi_flwr.engines.choice import launch
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.helpers.files import atomic
-from fedcmi_flwr.helpers.npz import read_npz
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.ledger.outputs import check_output
+from fedcmi_flwr.models.model_file import read_description
 from fedcmi_flwr.results.objects import describe
 from fedcmi_flwr.results.selection import select
 from fedcmi_flwr.study.job import Job
@@ -42,8 +41,11 @@ def fit(job: Job, file: Path, point: int | None, listener: Listener) -> str:
 
 
 def _is_model(file: Path) -> bool:
-    is_zip = zipfile.is_zipfile(file)
-    return is_zip and "description" in (names := read_npz(file, [])[1]) and "x" not in names
+    try:
+        read_description(file)
+    except InputError:
+        return False
+    return True
 
 
 def _on_everything(job: Job, point: int | None, out: str) -> Job:

@@ -106,6 +106,18 @@ class TrainedModel:
         return mean + sd * losses.BY_TASK[schema.task].scores(outputs).double().numpy()
 
 
+def read_description(file: Path) -> dict[str, Any]:
+    """What a model's file says of itself. Any other file raises InputError."""
+    arrays, _ = read_npz(file, ["description"])
+    try:
+        description = json.loads(str(arrays["description"]))
+        if description["format"] <= FORMAT:
+            ModelKeys(**description["model"])
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise InputError(f"{file} is not a model that fedcmi wrote") from None
+    return description
+
+
 def load_model(
     file: str | os.PathLike[str], model: nn.Module | None = None, *, client: str | None = None
 ) -> TrainedModel:
@@ -115,14 +127,11 @@ def load_model(
         model: For a model of your own, a new instance, which is given the weights.
         client: Whose personal tensors to use, in place of the participants' mean.
     """
-    arrays, _ = read_npz(Path(file), read_npz(Path(file), [])[1])
-    try:
-        description = json.loads(str(arrays["description"]))
-        keys, is_newer = ModelKeys(**description["model"]), description["format"] > FORMAT
-    except (KeyError, TypeError, ValueError, RecursionError):
-        raise InputError(f"{file} is not a model that fedcmi wrote") from None
-    if is_newer:
+    description = read_description(Path(file))
+    if description["format"] > FORMAT:
         raise InputError(f"{file} is of a later fedcmi. Upgrade to read it.")
+    keys = ModelKeys(**description["model"])
+    arrays, _ = read_npz(Path(file), read_npz(Path(file), [])[1])
     if model is None and is_reference(keys.name):
         raise InputError(f"{file} holds the weights of {keys.name}: pass a new one as `model`")
     with building(str(file)):
