@@ -19,12 +19,12 @@ from fedcmi_flwr.engines.choice import engine_of
 from fedcmi_flwr.engines.flower_run import Resources
 from fedcmi_flwr.engines.local import LocalEngine, LocalGrid
 from fedcmi_flwr.engines.plan import Plan, plan_simulation
-from fedcmi_flwr.engines.resuming import as_begun, merged, unfinished, with_ledger
+from fedcmi_flwr.engines.resuming import preview, with_ledger
 from fedcmi_flwr.engines.shares import local_processes
 from fedcmi_flwr.engines.simulation import Simulation
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.machine import usable_cores
-from fedcmi_flwr.ledger import Ledger, Run
+from fedcmi_flwr.ledger import Run
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.loop import Connection, play_round
@@ -76,11 +76,8 @@ def dry_run(job: Job, listener: Listener) -> str:
     if not isinstance(engine, LocalEngine):
         raise InputError("--dry-run times the work on this machine, which has no node's data")
     engine.check(job)
-    plan = with_ledger(plan_simulation(job, catalog, listener))
-    if ledger := Ledger.find(plan.job.out):
-        merged(plan, ledger)
-        plan = as_begun(plan, ledger)
-    waiting, process = unfinished(plan, ledger), psutil.Process()
+    plan, waiting, further = preview(with_ledger(plan_simulation(job, catalog, listener)))
+    process = psutil.Process()
     seconds: float = START_FACTOR[options.engine if waiting else "local"] * sum(
         process.cpu_times()[:2]
     )
@@ -106,20 +103,25 @@ def dry_run(job: Job, listener: Listener) -> str:
         moving = SECONDS_PER_BYTE * sum(own.traffic for own in parts)
         return EXCHANGE_SECONDS + busy + moving
 
-    studies = job.studies
-    groups = [
-        [point for point, _ in own] for own in stacks(plan.points, waiting, options.memory * 2**30)
-    ]
-    for group in groups:
+    def stack_seconds(group: list[int]) -> float:
+        studies, total = job.studies, 0.0
         lasts = sorted({0, *(studies[p].train.rounds for p in group)})
         for before, last in pairwise(lasts):  # between two points' ends, rounds are alike
             training = [samples[p][0] for p in group if last <= studies[p].train.rounds]
-            seconds += (last - before) * exchange(training)
+            total += (last - before) * exchange(training)
         due = {p: set(studies[p].evaluated_rounds) for p in set(group)}
         for round_ in set().union(*due.values()):
-            seconds += exchange([samples[p][1] for p in group if round_ in due[p]])
+            total += exchange([samples[p][1] for p in group if round_ in due[p]])
+        return total
 
-    stack = max((sum(plan.points[p].run_bytes for p in group) for group in groups), default=0)
+    groups, later = (
+        [[point for point, _ in own] for own in stacks(plan.points, runs, options.memory * 2**30)]
+        for runs in (waiting, further)
+    )
+    seconds += sum(map(stack_seconds, groups))
+    longest = timedelta(seconds=round(seconds + sum(map(stack_seconds, later))))
+
+    stack = max((sum(plan.points[p].run_bytes for p in own) for own in groups + later), default=0)
     working = process.memory_info().rss
     memory = stack + (
         2 * resident + FLOWER_BYTES + shares.nodes * working
@@ -129,12 +131,14 @@ def dry_run(job: Job, listener: Listener) -> str:
     traffic = max(sample[0].traffic for sample in samples)
     runs = [point.runs for point in plan.points]
     disk = sum(count * sample[2] for count, sample in zip(runs, samples, strict=True))
+    most = "up to " * any(study.design.margin for study in job.studies)
+    margin = f"\nMargin:  its looks may add up to {len(further):,} runs, for {longest} in all"
     trainers = dict.fromkeys(
         own.choice.trainer + "".join(f" (not {why})" for why in own.choice.declined)
         for own in plan.trials
     )
     return (
-        f"Runs:    {sum(runs):,} in {len(runs)} point(s); {len(waiting):,} to train, "
+        f"Runs:    {most}{sum(runs):,} in {len(runs)} point(s); {len(waiting):,} to train, "
         f"in {len(groups)} stack(s)\n"
         f"Trainer: {'; '.join(trainers)}\n"
         f"Traffic: up to {traffic:,.0f} bytes a round for each run\n"
@@ -142,7 +146,7 @@ def dry_run(job: Job, listener: Listener) -> str:
         f"Disk:    about {disk / 2**20:,.1f} MiB, and a checkpoint while it runs\n"
         f"Time:    about {timedelta(seconds=round(seconds))} on this machine "
         f"({options.engine} engine, {node.device.type})"
-    )
+    ) + margin * bool(further)
 
 
 def _sample(plan: Plan, node: Node, point: int) -> tuple[Exchange, Exchange, float]:

@@ -1,13 +1,14 @@
 """Where a study runs."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from flwr.serverapp import Grid
 
 from fedcmi_flwr.engines.plan import Plan
-from fedcmi_flwr.engines.resuming import as_begun, open_ledger, unfinished
+from fedcmi_flwr.engines.resuming import as_begun, open_ledger, pending
 from fedcmi_flwr.strategies.loop import Connection, train
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import Listener
@@ -47,7 +48,5 @@ def serve(plan: Plan, connection: Connection, listener: Listener) -> Path:
     """The server's work, on any engine."""
     with open_ledger(plan, listener) as ledger:
         plan = as_begun(plan, ledger)
-        train(
-            plan.job, plan.points, ledger, connection, lambda own: unfinished(plan, own), listener
-        )
+        train(plan.job, plan.points, ledger, connection, partial(pending, plan, listener), listener)
     return ledger.path

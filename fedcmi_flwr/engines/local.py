@@ -12,7 +12,7 @@ from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.engines.engine import Outcome, serve
 from fedcmi_flwr.engines.forks import Forks
 from fedcmi_flwr.engines.plan import Plan, plan_simulation
-from fedcmi_flwr.engines.resuming import open_ledger, unfinished, with_ledger
+from fedcmi_flwr.engines.resuming import open_ledger, unfinished, way_on, with_ledger
 from fedcmi_flwr.engines.shares import local_processes
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.ledger.store import LOG
@@ -69,8 +69,7 @@ class LocalEngine:
             if waiting:
                 self.run(plan, catalog, listener)
         except RunError as error:
-            resumes = f"What has finished is in {ledger.path}; the same command resumes."
-            raise RunError(f"{error}\n{resumes}") from error
+            raise RunError(f"{error}\n{way_on(plan, ledger, error)}") from error
         return Outcome(str(ledger.path))
 
     def run(self, plan: Plan, catalog: Catalog, listener: Listener) -> None:
