@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from fedcmi_flwr import __version__
+import numpy as np
+
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Facts, Ledger, Manifest, PointEntry
 from fedcmi_flwr.results import Analysis
@@ -22,4 +23,4 @@ class ArraysFolder(Ledger):
         (point,) = analysis.points
         facts = Facts("", {}, point.loss, "dependent", pool=point._pool)
         entry = PointEntry({}, {"population": {}}, {}, point.runs, facts)
-        self.manifest = Manifest(file.name, [entry], [], {"fedcmi": __version__})
+        self.manifest = Manifest(file.name, [entry], [], {"numpy": np.__version__})
