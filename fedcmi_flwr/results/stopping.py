@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from fedcmi_flwr.analysis.gaps import Risks
 from fedcmi_flwr.analysis.stopping import FIRST_LOOK, next_count
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import Ledger, PointEntry
@@ -61,11 +62,9 @@ def stopping_of(entry: PointEntry) -> Stopping | None:
     return Stopping(margin, most, entry.runs, entry.stopped or "unfinished", entry.reach)
 
 
-def reach_of(selection: Selection, draws: int) -> float | None:
-    """The longest side of either gap's interval on the first draws, or None if one is lacking."""
-    first = _first(selection, draws)
-    gaps = risks_of(first).gap
-    names = ["out_of_sample"] + ["participation"] * (not selection.facts.alone)
+def reach_of(risks: Risks, *, alone: bool = False) -> float | None:
+    """The longest side of either gap's interval, or None if one is lacking."""
+    gaps, names = risks.gap, ["out_of_sample"] + ["participation"] * (not alone)
     sides: list[float] = []
     for gap in (gaps[name] for name in names):
         if gap.value is None or gap.low is None or gap.high is None:
@@ -74,13 +73,16 @@ def reach_of(selection: Selection, draws: int) -> float | None:
     return max(sides) if all(map(math.isfinite, sides)) else None
 
 
-def look(selections: Sequence[Selection], draws: int) -> tuple[int, list[float | None], list[bool]]:
+def _look(
+    selections: Sequence[Selection], draws: int
+) -> tuple[int, list[float | None], list[bool]]:
     """For points that share their draws: the next count, and each one's reach and if it is met."""
     design, size = selections[0].study["design"], _runs_a_draw(selections[0])
 
     @cache
     def reach(point: int, count: int) -> float | None:
-        return reach_of(selections[point], count)
+        own = selections[point]
+        return reach_of(risks_of(_first(own, count)), alone=own.facts.alone)
 
     def is_met(point: int, count: int) -> bool:
         found = reach(point, count)
@@ -120,7 +122,7 @@ def _after_look(ledger: Ledger, points: list[int]) -> dict[int, PointEntry]:
     if len(counts) != 1:  # none is left, or earlier keys left them unequal
         return entries | {point: replace(entries[point], runs=max(counts)) for point in sound}
     draws = counts.pop() // size
-    wanted, reaches, met = look(list(sound.values()), draws)
+    wanted, reaches, met = _look(list(sound.values()), draws)
     for point, reach, is_met in zip(sound, reaches, met, strict=True):
         stopped = "" if wanted > draws else "margin" if is_met else "max_runs"
         entries[point] = replace(entries[point], runs=wanted * size, stopped=stopped, reach=reach)

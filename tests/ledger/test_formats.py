@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import stored_studies
+import torch
 from studies import losses, train, write_clients
 
 import fedcmi_flwr
@@ -25,6 +26,8 @@ def stored(name, *, without=()):
 
 
 def same_losses(ledger, name):
+    if name in ("own-file", "checkpoint") and torch.__version__ < "2.14":
+        pytest.skip("stored under torch 2.14, and 2.6 draws other masks for dropout")
     # Another processor rounds differently, and a few rounds magnify that.
     np.testing.assert_allclose(losses(ledger), losses(FOLDERS[name]), atol=1e-4)
 
