@@ -21,7 +21,12 @@ from fedcmi_flwr.errors import RunError, blaming
 from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.sampling.designs import Seats, sampler
 from fedcmi_flwr.strategies.aggregators import Aggregator, Replied, mean_update
-from fedcmi_flwr.strategies.flower_strategies import layers, make_strategy, miscounts, warnings_about
+from fedcmi_flwr.strategies.flower_strategies import (
+    layers,
+    make_strategy,
+    miscounts,
+    warnings_about,
+)
 from fedcmi_flwr.strategies.state import RunState
 from fedcmi_flwr.strategies.strategy_state import Keepable
 from fedcmi_flwr.study.callables import callable_digest
