@@ -24,11 +24,15 @@ def write(
     """Write report.html, the tables and figures/ inside a ledger, and return the page's path.
 
     With `images` the report also shows raw records, which a ledger otherwise never holds. `loss`
-    chooses among the stored losses.
+    chooses among the stored losses. For an .npz of losses, FILE.npz, it all goes in FILE-report/.
     """
+    from fedcmi_flwr.report.arrays import ArraysFolder
     from fedcmi_flwr.report.files import write_report  # matplotlib is slow to import
     from fedcmi_flwr.results import analyze
 
+    if Path(ledger).is_file():
+        analysis = analyze(ledger, loss=loss)
+        return write_report(analysis, ledger=ArraysFolder(Path(ledger), analysis))
     return write_report(analyze(Ledger(ledger).path, loss=loss), images)
 
 

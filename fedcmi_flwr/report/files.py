@@ -24,18 +24,20 @@ UNDATED: dict[str, Any] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 Create = Callable[[str], AbstractContextManager[BinaryIO]]
 
 
-def write_report(analysis: Analysis, images: Images | None = None) -> Path:
+def write_report(
+    analysis: Analysis, images: Images | None = None, *, ledger: Ledger | None = None
+) -> Path:
     """Write the report of a ledger's pooled analysis into that ledger: all of it, or nothing."""
-    assert analysis.ledger
-    ledger = Ledger(analysis.ledger)
+    if ledger is None:  # arrays have a stand-in
+        assert analysis.ledger
+        ledger = Ledger(analysis.ledger)
     analyses, studies = with_estimators(analysis, ledger), [p.study for p in ledger.manifest.points]
-    for file in ledger.path.glob("*.csv"):
-        if file.stem in ("results", "clients", "curves", "comparisons", "sites"):
-            check_not_input(file, studies)
     _prepare(ledger.path / "figures")
     with together() as opener:
 
         def create(name: str) -> AbstractContextManager[BinaryIO]:
+            if name.endswith(".csv"):  # someone may keep the study's table beside its results
+                check_not_input(ledger.path / name, studies)
             return opener(ledger.path / name)
 
         for name, parts in frames(analyses):
