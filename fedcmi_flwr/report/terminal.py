@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from fedcmi_flwr.helpers.text import printable
-from fedcmi_flwr.report import sites, tables, words
+from fedcmi_flwr.report import forecast, sites, tables, words
 from fedcmi_flwr.report.answer import Answer, answer
 from fedcmi_flwr.results import Analysis, ForecastResult
 from fedcmi_flwr.results.objects import Note
@@ -52,29 +52,10 @@ def _show_answer(found: Answer, console: Console) -> None:
 
 
 def show_forecast(result: ForecastResult, console: Console) -> None:
-    """Print the predictions, and whether more clients or more data helps more."""
-    rows = [result.base, *result.predictions]
-    digits = words.Digits.fitting(row.unseen for row in rows)
-    columns = {
-        "K": [str(row.clients) for row in rows],
-        "n": [str(row.samples) for row in rows],
-        "predicted (noise range)": [digits.span(row.unseen) for row in rows],
-    }
-    title = f"Forecast (experimental) of the {result._loss_name} on unseen clients"
-    _show_table(
-        tables.TextTable(
-            title, columns, 2, "The first row is the fit at the study's largest point"
-        ),
-        console,
-    )
-    verdict = {
-        "more clients": "Doubling the clients helps more than doubling each one's data.",
-        "more data": "Doubling each client's data helps more than doubling the clients.",
-        "cannot tell": "This study cannot tell whether more clients or more data helps more.",
-    }[result.verdict]
-    console.print()
-    console.print(_text(verdict, "bold"))
-    console.print(_text(f"Doubling K beats doubling n by {digits.span(result.advantage)}."))
+    """Print whether more clients or more data helps more, and the predictions."""
+    verdict, reason, table = forecast.told(result)
+    console.print(_text(verdict, "bold"), _text(reason), sep="\n")
+    _show_table(table, console)
     _show_notes(result.notes, console)
 
 

@@ -218,7 +218,7 @@ class Sweep:
             yield f"{'It' if len(self.points) > 1 else 'The setting'} is {best.label}{sizes}."
         others = sorted((p for p in self.points if p is not best), key=self._badness)
         if others and self._worse(others[0], best) <= 0:
-            yield "It won narrowly, so luck may flatter it a little."
+            yield "Its lead is not clear, so luck may flatter it a little."
 
 
 def _often(count: int, cases: int) -> str:

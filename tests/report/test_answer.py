@@ -23,9 +23,9 @@ from ledgers import (
 from rich.console import Console
 
 from fedcmi_flwr.analysis.gaps import Risks
-from fedcmi_flwr.report import sites, terminal
+from fedcmi_flwr.report import notebook, sites, terminal
 from fedcmi_flwr.report.answer import answer
-from fedcmi_flwr.results import analyze
+from fedcmi_flwr.results import analyze, forecast
 from fedcmi_flwr.results.differences import Difference
 
 TRIVIAL = {"trivial": {"error": 0.9}}  # which the planted models have left far behind
@@ -233,3 +233,13 @@ def test_a_notebook_shows_a_result_a_point_and_one_whose_ledger_is_gone(tmp_path
     assert "Trained alone" in analysis.points[1]._repr_html_()
     shutil.rmtree(tmp_path / "ledger")
     assert "on new clients, against" in analysis._repr_html_()
+
+
+def test_a_notebook_shows_a_forecast(tmp_path):
+    sizes = [
+        {"population.clients": K, "population.samples": n} for K in (2, 4, 8) for n in (2, 4, 8)
+    ]
+    result = forecast(write(tmp_path, *(point(own, runs=4) for own in sizes)))
+    html = notebook.forecast_to_html(result)
+    assert f"<td>{result.base.unseen.value:.3f} (" in html
+    assert "<b>Warning.</b> The forecast is experimental" in html
