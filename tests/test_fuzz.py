@@ -18,11 +18,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from rich.console import Console
 from studies import SMALL, train, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
 from fedcmi_flwr.data.sources import load_dataset
+from fedcmi_flwr.report.terminal import show
 from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.file import parse_override, read_study
 from fedcmi_flwr.study.keys import KEYS, Study
@@ -111,9 +113,11 @@ def run_with(keys, flags):
     with refusals:
         ledger = train(keys, mkdtemp(dir="."), **flags)
         try:
-            json.dumps(fedcmi_flwr.analyze(ledger.path).to_dict(), allow_nan=False)
+            analysis = fedcmi_flwr.analyze(ledger.path)
         except InputError as error:
             raise AssertionError(f"refused only after training: {error}") from error
+        json.dumps(analysis.to_dict(), allow_nan=False)
+        show(analysis, Console(file=io.StringIO()))
 
 
 @examples(20)
