@@ -1,6 +1,7 @@
 """Faults of Ray and of the server."""
 
 import random
+import signal
 import time
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from studies import losses, train
 
 from faults.checks import finishes, sabotaged, stops
 from faults.held import HeldStudy
+from fedcmi_flwr.analysis.stopping import first_count
 from fedcmi_flwr.ledger import Ledger
 
 KILLS, RUNS_BETWEEN = 12, 4
@@ -74,6 +76,19 @@ def serverapp_killed_while_writing():
     assert Ledger("ledger").finished(0) == [0]
     assert losses(train(keys)).tobytes() == losses(train(keys, "unbroken")).tobytes()
     return f"{text}; resumes to the same losses"
+
+
+def killed_under_a_margin():
+    keys = {"design.margin": 0.06}
+    unbroken = train(keys, "unbroken")
+    runs, first = len(unbroken.finished(0)), first_count(2, 10**6)
+    assert runs > first + 1, "this margin asks for no more runs"
+    Path("fault").write_text(f"die in run-{first + 1:05d}")
+    arguments = ["run", write_study(keys), "--out", "ledger", "--engine", "local"]
+    assert Command(*arguments, env=sabotaged("fault")).finish() == -signal.SIGKILL
+    assert first <= len(Ledger("ledger").finished(0)) < runs
+    finishes(Command(*arguments), "ledger", losses(unbroken))
+    return f"Killed after the first look; stops at the same {runs} runs, with the same losses"
 
 
 def many_kills():
