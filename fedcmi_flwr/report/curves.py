@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from fedcmi_flwr.analysis.gaps import GAPS, RISKS
@@ -109,7 +110,11 @@ def x_axis(
     if not any(names.is_given(key, value[at]) for at in members):
         labels = _ticks(labels, every)
     labels = ["\n".join(shorten(line, 22) for line in own.split("\n")) for own in labels]
-    tight = max(len(line) + 1 for own in labels for line in own.split("\n")) * len(labels) > 32
+    longest = max(len(line) for own in labels for line in own.split("\n"))
+    if tight := (longest + 1) * len(labels) > 32:  # slanted labels would take the panels' height
+        figure = cast(Figure, row[0].figure)
+        lines = len(row) if is_stacked(np.asarray(row)) else 1
+        figure.set_figheight(figure.get_figheight() + 0.035 * longest * lines)
     for axes in row:
         if numeric and x[0] > 0 and x[-1] >= 8 * x[0]:
             axes.set_xscale("log")

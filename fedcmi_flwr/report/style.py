@@ -132,6 +132,7 @@ def canvas(
     figure = PaperFigure(size, layout="constrained")
     grid = figure.subplots(down, across, squeeze=False).reshape(rows, columns)
     for (_, column), axes in np.ndenumerate(grid):
+        axes.tick_params(labelsize=RC["xtick.labelsize"])  # or the saver's rcParams space the ticks
         if sharey and axes is not (first := grid[0, column if sharey == "col" else 0]):
             axes.sharey(first)
             axes.tick_params(labelleft=across == 1 or sharey == "col" or column == 0)
