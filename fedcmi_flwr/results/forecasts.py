@@ -1,6 +1,7 @@
 """More clients, or more data? A ledger's forecast."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from fedcmi_flwr.analysis import forecast as curves
@@ -33,6 +34,10 @@ class ForecastResult(curves.Forecast):
 
     def to_dict(self) -> dict[str, Any]:
         return {"experimental": True, **plain(self)}
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows. The report stands on this layer, so it is loaded by name."""
+        return str(import_module("fedcmi_flwr.report.notebook").forecast_to_html(self))
 
 
 def forecast(ledger: File) -> ForecastResult:
