@@ -24,7 +24,8 @@ test-all: $(READY)
 # Each dependency at the lowest version that pyproject.toml allows. uv comes with Flower.
 test-lowest: $(READY)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(LOWEST)
-	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct -e ".[privacy,pretrained,text]"
+	$(BIN)/uv pip install --python $(LOWEST) --compile-bytecode --resolution lowest-direct \
+		--editable ".[privacy,pretrained,text]"
 	$(BIN)/uv pip install --python $(LOWEST) hypothesis pip pytest "setuptools>=77"
 	.ci/offline $(LOWEST)/bin/pytest -m "not slow" $(ARGS)
 
