@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from processes import ROOT
 from studies import train, write_clients
 
+from fedcmi_flwr.cli import main
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Role
 from fedcmi_flwr.results import analyze
@@ -57,6 +59,20 @@ def test_counts_give_the_same_draws_numbered_within_each_client():
         assert [*by_row.score] == [*within.score]
         for name, rows in by_row.train.items():
             assert (np.flatnonzero(ids == name)[within.train[name]] == rows).all()
+
+
+def test_the_manuals_example_gives_a_report(capsys):
+    text = (ROOT / "docs" / "own-training.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {})
+    for command in re.findall(r"^fedcmi (\w+ \S+)", text, re.MULTILINE):
+        assert main(command.split()) == 0
+    assert "losses-report" in capsys.readouterr().out
+    assert "a pool of 40" in Path("losses-report/report.html").read_text()
+    assert "site-39" in Path("losses-report/clients.csv").read_text()
+    assert analyze("losses.npz").points[0].gap["total"].low > 0
+    for flags, message in ((["--data"], "holds no records"), (["--loss", "error"], "one loss")):
+        assert main(["report", "losses.npz", *flags]) == 2
+        assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
