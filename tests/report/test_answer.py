@@ -23,7 +23,7 @@ from ledgers import (
 from rich.console import Console
 
 from fedcmi_flwr.analysis.gaps import Risks
-from fedcmi_flwr.report import notebook, sites, terminal
+from fedcmi_flwr.report import sites, terminal
 from fedcmi_flwr.report.answer import answer
 from fedcmi_flwr.results import analyze, forecast
 from fedcmi_flwr.results.differences import Difference
@@ -240,6 +240,6 @@ def test_a_notebook_shows_a_forecast(tmp_path):
         {"population.clients": K, "population.samples": n} for K in (2, 4, 8) for n in (2, 4, 8)
     ]
     result = forecast(write(tmp_path, *(point(own, runs=4) for own in sizes)))
-    html = notebook.forecast_to_html(result)
+    html = result._repr_html_()
     assert f"<td>{result.base.unseen.value:.3f} (" in html
     assert "<b>Warning.</b> The forecast is experimental" in html
