@@ -69,7 +69,9 @@ def _news(before: Sequence[PointEntry], after: Mapping[int, PointEntry]) -> str:
     entry = after[point]
     where = f" at {describe(entry.settings)}" if entry.settings else ""
     found = "have no interval" if entry.reach is None else f"are known to {entry.reach:.3g}"
+    margin = entry.study["design"]["margin"]
+    step = "Going on to" if entry.reach is None or entry.reach > margin else "Checking that with"
     return (
         f"After {before[point].runs:,} runs{where}, the gaps {found} (design.margin = "
-        f"{entry.study['design']['margin']:g}). Going on to {entry.runs:,}."
+        f"{margin:g}). {step} {entry.runs:,} runs."
     )

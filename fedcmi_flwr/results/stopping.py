@@ -43,7 +43,8 @@ class Stopping:
             return f"{capped}, with too few draws to judge {margin}. Raise it."
         return (
             f"{capped}, short of {margin}: a gap's interval reaches {self.reach:.3g} from its "
-            f"value. Raise design.max_runs to about {self.runs_needed:,} and repeat the command."
+            f"value, and that margin takes about {self.runs_needed:,} runs. Raise design.max_runs "
+            "or the margin, and repeat the command."
         )
 
     @property
