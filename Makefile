@@ -59,6 +59,7 @@ calibrate: $(READY)
 	$(BIN)/python -m benchmarks.calibrate
 	$(BIN)/python -m benchmarks.calibrate_beyond
 	$(BIN)/python -m benchmarks.calibrate_centring
+	$(BIN)/python -m benchmarks.calibrate_stopping
 
 faults: $(READY)
 	PYTHONPATH=tests .ci/offline $(BIN)/python -m faults $(ARGS)
