@@ -1,6 +1,7 @@
 """Forks of the `local` engine's process, since threads do little for a small model."""
 
 import io
+import logging
 import multiprocessing
 import os
 import signal
@@ -32,17 +33,27 @@ class Forks:
 
     def __init__(self, deliver: Deliver) -> None:
         self._deliver, self._pipes, self._threads = deliver, list[Connection](), 0
+        self._undo = ExitStack()
 
     @contextmanager
     def running(self, count: int) -> Iterator[None]:
         self._threads = torch.get_num_threads()
-        with ExitStack() as undo:
+        with self._undo as undo:
             undo.callback(_use_threads, self._threads)
             undo.callback(self._pipes.clear)
-            self._pipes += [undo.enter_context(_fork(self._deliver)) for _ in range(count)]
+            with suppress(OSError):  # where the system allows no more processes, fewer will do
+                self._pipes.extend(undo.enter_context(_fork(self._deliver)) for _ in range(count))
             yield
 
     def deliver(self, messages: list[Message]) -> list[Message]:
+        """A failure ends the forks: they may still owe replies, and hold memory that ran out."""
+        try:
+            return self._deal(messages)
+        except Exception:
+            self._undo.close()
+            raise
+
+    def _deal(self, messages: list[Message]) -> list[Message]:
         shares: dict[int, list[Message]] = defaultdict(list)
         for message in messages:
             place = message.metadata.dst_node_id - FIRST_NODE
@@ -92,14 +103,24 @@ def _serve(deliver: Deliver, pipe: Connection) -> None:
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     while True:
         messages, threads = pipe.recv()
-        # The launcher prints for it: a progress bar or a notebook may hold the streams' locks.
-        printed, warned = sys.stdout, sys.stderr = io.StringIO(), io.StringIO()
+        printed, warned = _capture_output()
         _use_threads(threads)
         try:
             replies: list[Message] | RunError = list(map(deliver, messages))
         except RunError as error:
             replies = error
         pipe.send((replies, printed.getvalue(), warned.getvalue()))
+
+
+def _capture_output() -> tuple[io.StringIO, io.StringIO]:
+    """The launcher prints for a fork: a progress bar or a notebook may hold the streams' locks."""
+    printed, warned = io.StringIO(), io.StringIO()
+    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+        for own in map(vars, getattr(logger, "handlers", ())):
+            if own.get("stream", False) in (sys.stdout, sys.stderr):
+                own["stream"] = printed if own["stream"] is sys.stdout else warned
+    sys.stdout, sys.stderr = printed, warned
+    return printed, warned
 
 
 def _use_threads(count: int) -> None:

@@ -1,5 +1,6 @@
 """The `local` engine on more than one core."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -13,7 +14,7 @@ from processes import Command, wait_until, write_study
 from studies import Stack, losses, own, train
 
 from fedcmi_flwr import RunError
-from fedcmi_flwr.engines import shares
+from fedcmi_flwr.engines import local, shares
 from fedcmi_flwr.engines.forks import can_fork
 from fedcmi_flwr.helpers.machine import usable_cores
 
@@ -96,3 +97,45 @@ def test_the_number_of_processes_follows_the_work_the_memory_and_the_threads():
     torch.set_num_threads(1)
     assert shares.local_processes(Stack(large).plan) == 1
     torch.set_num_threads(2)
+
+
+@pytest.mark.parametrize("where", ["fork", "launcher"])
+def test_when_memory_runs_out_no_fork_answers_the_round_that_was_given_up(where, monkeypatch):
+    source = """
+    import os
+    def train(net, loader, lr, round):
+        place = "launcher" if os.environ["LAUNCHER"] == str(os.getpid()) else "fork"
+        if round == 2 and os.path.exists(place) and os.path.exists("ledger"):
+            raise MemoryError
+        for x, y in loader:
+            net.dense[0].bias.data += lr * x.mean()
+    """
+    study, notes = {"method.name": f"{own(source)}:train", "design.runs": 6}, []
+    whole = losses(train(study, "whole", nodes=1))
+
+    def listener(event):
+        if event.kind == "progress" and not notes:
+            Path(where).touch()
+        elif event.text.startswith("Memory ran out"):
+            notes.append(event)
+            Path(where).unlink()
+
+    monkeypatch.setattr(local, "local_processes", lambda plan: 3)
+    found = losses(train(study, listener=listener))
+    assert len(notes) == 1
+    np.testing.assert_allclose(found, whole, atol=1e-6)
+
+
+def test_the_launcher_writes_what_a_fork_logs(capsys, monkeypatch):
+    handler = logging.StreamHandler(sys.stderr)
+    monkeypatch.setattr(logging.getLogger("mine"), "handlers", [handler])
+    train(keys("import logging; logging.getLogger('mine').warning('cheese')"), nodes=2)
+    assert "cheese" in capsys.readouterr().err
+
+
+def test_a_system_that_refuses_to_fork_leaves_the_work_to_the_launcher(monkeypatch):
+    def refuse():
+        raise BlockingIOError("too many processes")
+
+    monkeypatch.setattr(os, "fork", refuse)
+    assert train(keys(), nodes=2).finished(0) == [0, 1]
