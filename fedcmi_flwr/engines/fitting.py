@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from fedcmi_flwr.engines.choice import launch
+from fedcmi_flwr.engines.resuming import KEPT
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.helpers.files import atomic
 from fedcmi_flwr.ledger import Ledger
@@ -24,7 +25,10 @@ def fit(job: Job, file: Path, point: int | None, listener: Listener) -> str:
     if file.exists() and file.stat().st_size and not _is_model(file):
         raise InputError(f"{file} exists, and is not a model that fedcmi wrote. Name another file.")
     with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder:
-        launch(_on_everything(job, point, folder), listener)
+        try:
+            launch(_on_everything(job, point, folder), listener)
+        except RunError as error:  # without the advice on resuming, since the folder goes
+            raise RunError(str(error).partition(f"\n{KEPT}")[0]) from error
         ledger = Ledger(folder)
         if diverged := select(ledger, 0, None, None).diverged:
             raise RunError(f"training diverged: {diverged[0].diverged}. Try a lower train.lr.")

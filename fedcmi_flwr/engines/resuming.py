@@ -21,6 +21,7 @@ from fedcmi_flwr.study import identity
 from fedcmi_flwr.study.keys import is_reference
 from fedcmi_flwr.wire.events import Event, Listener
 
+KEPT = "What has finished is in"
 REBUILT = (
     "The manifest of {} was lost, and is rebuilt: its runs are of these keys, data and code. They "
     "cannot show whether a library, or a file that your code reads, has changed since."
@@ -143,7 +144,7 @@ def preview(plan: Plan) -> tuple[Plan, list[RunId], list[RunId]]:
 
 def way_on(plan: Plan, ledger: Ledger, error: RunError) -> str:
     """What to do after training has failed."""
-    kept = f"What has finished is in {ledger.path}"
+    kept = f"{KEPT} {ledger.path}"
     checkpoint = ledger.checkpoint_members()
     advice = less_memory(plan.points, checkpoint, plan.job.options.memory)
     if is_out_of_memory(error):

@@ -117,3 +117,9 @@ def test_fit_replaces_its_own_file_and_no_other_with_a_description():
     np.savez("notes.npz", description="my measurements")
     with pytest.raises(InputError, match="is not a model that fedcmi wrote"):
         fedcmi_flwr.fit("quickstart", "notes.npz")
+
+
+def test_a_fit_that_fails_promises_no_resuming(monkeypatch):
+    limit(monkeypatch, 0, RunError("cheese"))
+    with pytest.raises(RunError, match=r"cheese$"):
+        fedcmi_flwr.fit("quickstart", "model.npz", point=0, quiet=True)
