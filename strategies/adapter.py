@@ -123,6 +123,11 @@ class StrategyAdapter(Aggregator):
         """Whether the strategy has given weights in any round."""
         return bool(self._kept["has_moved"])
 
+    @property
+    def keeps_outside(self) -> bool:
+        """Whether it has changed something outside its instance."""
+        return OUTSIDE in self._warnings
+
     def aggregate(self, state: RunState, replied: Replied) -> Vector:
         """The next weights, which are the last ones if the strategy gives none."""
         messages = [message for _, message in sorted(self._replies(replied))]
@@ -142,7 +147,7 @@ class StrategyAdapter(Aggregator):
                 f"strategy {self._study.strategy.name} gave no weights in any round, perhaps for "
                 "too few clients"
             )
-        server = None if OUTSIDE in self._warnings else self._keepable.to_arrays(self._kept)
+        server = None if self.keeps_outside else self._keepable.to_arrays(self._kept)
         return replace(state, weights=weights, server=server, warnings=tuple(self._warnings))
 
     def restore(self, state: RunState) -> None:

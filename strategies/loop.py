@@ -53,7 +53,7 @@ def train(
     pending: Pending,
     listener: Listener,
 ) -> None:
-    progress, memory = _Progress(points, listener), job.options.memory
+    progress, memory = _Progress(points, ledger, listener), job.options.memory
     budget, is_first = memory * 2**30, True
 
     def keep(run: StackedRun) -> None:
@@ -71,7 +71,7 @@ def train(
         if checkpoint and is_first:  # a process that is killed for its memory cannot say so
             advice = f"If it stopped for lack of memory, {less_memory(points, runs, memory)}."
             listener(Event("note", f"Going on from a checkpoint. {advice}"))
-        progress.expect(set(waiting) - set(runs), ledger)
+        progress.expect(set(waiting) - set(runs))
         try:
             play(runs, checkpoint)
         except (MemoryError, RuntimeError) as error:
@@ -138,9 +138,7 @@ def _play(
         try:
             play_round(strategy, connection, round_ + 1)
         except RunError:
-            with suppress(
-                RunError, MemoryError
-            ):  # a full disk, say: the first error is what matters
+            with suppress(RunError, MemoryError):  # the first error is what matters
                 save()
             raise
         states, round_ = [run.state for run in stack], round_ + 1
@@ -155,8 +153,9 @@ class _Progress:
     Until a point with a margin stops, it counts as going on to its cap. So the share only rises.
     """
 
-    def __init__(self, points: Sequence[PointPlan], listener: Listener) -> None:
-        self._listener, self._said = listener, set[str]()
+    def __init__(self, points: Sequence[PointPlan], ledger: Ledger, listener: Listener) -> None:
+        self._ledger, self._listener = ledger, listener
+        self._said = {text for entry in ledger.manifest.points for text in entry.facts.warnings}
         self._records = [int(sampler(p.study).seats(p.pool, 0).sizes.sum()) for p in points]
         self._work = [
             own * p.study.train.rounds for own, p in zip(self._records, points, strict=True)
@@ -164,11 +163,11 @@ class _Progress:
         self._total = sum(own * p.runs for own, p in zip(self._work, points, strict=True))
         self._points, self._later, self._share = points, 0, 1.0
 
-    def expect(self, later: set[RunId], ledger: Ledger) -> None:
+    def expect(self, later: set[RunId]) -> None:
         """Take note of the runs that wait for later stacks, and of those that a look may add."""
         self._later = sum(self._work[point] for point, _ in later)
         for work, point, entry in zip(
-            self._work, self._points, ledger.manifest.points, strict=True
+            self._work, self._points, self._ledger.manifest.points, strict=True
         ):
             if point.study.design.margin and not entry.stopped:
                 self._later += work * max(point.runs - entry.runs, 0)

@@ -14,7 +14,7 @@ from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.sampling.pool_info import PoolInfo
-from fedcmi_flwr.strategies.adapter import StrategyAdapter
+from fedcmi_flwr.strategies.adapter import OUTSIDE, StrategyAdapter
 from fedcmi_flwr.strategies.state import RunState
 from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.study.keys import Study, is_reference
@@ -24,8 +24,13 @@ from fedcmi_flwr.wire.requests import Reply, Request, Setup
 MOST_ROUNDS = 100  # for a user's strategy, which may give weights only now and then
 
 
-def try_strategy(study: Study, pool: PoolInfo, layout: Layout, code: Mapping[str, Code]) -> None:
-    """Raise InputError if it fails or never gives weights, in the run with the fewest clients."""
+def try_strategy(
+    study: Study, pool: PoolInfo, layout: Layout, code: Mapping[str, Code]
+) -> list[str]:
+    """Raise InputError if it fails or never gives weights, in the run with the fewest clients.
+
+    It warns of a strategy that keeps something of the trial, which no run could then notice.
+    """
     design, name, rng = sampler(study), study.strategy.name, np.random.default_rng(0)
     runs = range(design.facts_for(pool).block or 1)
     run = min(runs, key=lambda own: int(design.seats(pool, own).takes_part.sum()))
@@ -47,14 +52,16 @@ def try_strategy(study: Study, pool: PoolInfo, layout: Layout, code: Mapping[str
             except RunError as error:
                 raise InputError(f"in a trial round of {len(clients)} clients, {error}") from error
             if adapter.has_moved:
-                return
-    if warnings or rounds == study.train.rounds or not is_reference(name):
+                break
+    is_sure = warnings or rounds == study.train.rounds or not is_reference(name)
+    if is_sure and not adapter.has_moved:
         why = f' Flower says: "{warnings[-1].getMessage()}"' if warnings else ""
         raise InputError(
             f"strategy.name: {name} gave no weights in any round of a trial with {len(clients)} "
             f"clients.{why} Change strategy.options, or give a round more clients, by "
             "population.clients or train.fraction."
         )
+    return [OUTSIDE] * adapter.keeps_outside
 
 
 def _made_up(request: Request, rng: np.random.Generator) -> Reply:

@@ -130,7 +130,9 @@ def _plan_point(
             f"and the budget is {job.options.memory:.3g} GiB"
         )
     if study.strategy.name != "fedavg":
-        try_strategy(study, pool, layout, job.code)
+        trial = replace(
+            trial, warnings=trial.warnings + try_strategy(study, pool, layout, job.code)
+        )
 
     held = {model_key(study, schema): 4 * layout.size("frozen")} if layout.names("frozen") else {}
     if population:  # its records as read and as tensors, their rows by client, and the names

@@ -192,3 +192,19 @@ def test_a_message_outlives_the_wait_for_it(timeout):
     stack = Stack()
     (reply,) = exchange(stack.grid, stack.messages(), str, timeout)
     assert reply.metadata.ttl > 10**6
+
+
+def test_what_a_strategy_keeps_outside_itself_from_its_trial_gets_one_warning():
+    source = """
+    from flwr.serverapp.strategy import FedAvg
+    class Anchors(FedAvg):
+        first = None
+        def aggregate_train(self, server_round, replies):
+            if Anchors.first is None:
+                Anchors.first = len(replies)
+            return super().aggregate_train(server_round, replies)
+    """
+    assert "outside its instance" in warned({"strategy.name": f"{own(source)}:Anchors"})
+    events = []
+    train(strategy("Counts"), "counts", events.append)
+    assert sum("outside its instance" in event.text for event in events) == 1
