@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -132,9 +133,14 @@ class Cluster:
         env = private_environment(self.group.scratch) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
         del env["RAY_ADDRESS"]
         ray = "ray start --num-cpus=1 --object-store-memory=200000000 --disable-usage-stats --block"
+        # The checkout and the environment may themselves lie under /tmp.
+        places = ROOT.resolve(), Path(sys.prefix).resolve()
+        kept = [str(own.relative_to("/tmp")) for own in places if own.is_relative_to("/tmp")]
         script = f"""
-            mount --rbind {ROOT} /mnt && mount -t tmpfs none /tmp
-            mkdir -p {ROOT} && mount --rbind /mnt {ROOT}  # the checkout may itself lie under /tmp
+            mount --rbind /tmp /mnt && mount -t tmpfs none /tmp
+            for own in {shlex.join(kept)}; do
+                mkdir -p "/tmp/$own" && mount --rbind "/mnt/$own" "/tmp/$own"
+            done
             cd /tmp && hostname worker && mkdir -p "$HOME"
             echo 'provider: {{type: local}}' > "$HOME/ray_bootstrap_config.yaml"
             until ip addr add 10.77.0.2/24 dev worker 2>/dev/null; do sleep 0.1; done
