@@ -23,7 +23,7 @@ def page(name):
     return (ROOT / "docs" / f"{name}.md").read_text()
 
 
-def test_the_tutorial_runs(monkeypatch, capsys):
+def test_the_tutorial_and_the_readme_run(monkeypatch, capsys):
     text = page("tutorial")
     for name, body in re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", text, re.DOTALL):
         Path(name).write_text(body)
@@ -44,6 +44,13 @@ def test_the_tutorial_runs(monkeypatch, capsys):
     assert space["chances"]["true"][0] < space["chances"]["true"][1]
     result = runpy.run_path("notebook.py")["result"]
     assert result.points[0].gap["participation"].value == pytest.approx(gap.value, abs=0.01)
+
+    readme = PAGES[0].read_text()  # its study is the tutorial's, with a margin
+    Path("clinics.toml").write_text(re.search(r"```toml\n(.*?)```", readme, re.DOTALL)[1])
+    (point,) = fedcmi_flwr.run("clinics.toml", engine="local", report=False).points
+    quoted = re.search(r"participation gap is (\S+) \((\S+) to (\S+)\)", readme).groups()
+    gap = point.gap["participation"]
+    assert [gap.value, gap.low, gap.high] == pytest.approx([*map(float, quoted)], abs=0.005)
 
 
 @pytest.mark.parametrize("name", ["forecast", "results", "theory"])
