@@ -67,7 +67,7 @@ def train(
 
     while waiting := pending(ledger):
         checkpoint = _checkpoint(ledger, points, set(waiting), budget)
-        runs = checkpoint.members if checkpoint else next(stacks(points, waiting, budget))
+        runs = checkpoint.runs if checkpoint else next(stacks(points, waiting, budget))
         if checkpoint and is_first:  # a process that is killed for its memory cannot say so
             advice = f"If it stopped for lack of memory, {less_memory(points, runs, memory)}."
             listener(Event("note", f"Going on from a checkpoint. {advice}"))
@@ -93,12 +93,12 @@ def _checkpoint(
 ) -> Checkpoint | None:
     """The one to go on from. It stays whole if it can, since that repeats a study to the bit."""
     while checkpoint := ledger.checkpoint():
-        members = checkpoint.members
-        wanted = [run for run in members if run in waiting or ledger.run_file(*run).is_file()]
-        fits = len(members) == 1 or stack_bytes(points, members) <= budget / 2
-        if fits and wanted == members and waiting.intersection(members):
+        runs = checkpoint.runs
+        wanted = [run for run in runs if run in waiting or ledger.run_file(*run).is_file()]
+        fits = len(runs) == 1 or stack_bytes(points, runs) <= budget / 2
+        if fits and wanted == runs and waiting.intersection(runs):
             return checkpoint
-        groups = stacks(points, [run for run in members if run in waiting], budget)
+        groups = stacks(points, [run for run in runs if run in waiting], budget)
         ledger.replace_checkpoint(divided(checkpoint, list(groups)))
     return None
 

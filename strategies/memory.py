@@ -17,7 +17,7 @@ _OUT_OF_MEMORY = re.compile(
 def divided(checkpoint: Checkpoint, groups: list[list[RunId]]) -> list[Checkpoint]:
     """A checkpoint for each group of its runs. At round 0 there is nothing to keep."""
     parts = [Checkpoint(group, checkpoint.round, {}) for group in groups]
-    homes = {f"{point}/{run}": part for part in parts for point, run in part.members}
+    homes = {f"{point}/{run}": part for part in parts for point, run in part.runs}
     for key, values in checkpoint.arrays.items():
         if home := homes.get("/".join(key.split("/", 2)[:2])):
             home.arrays[key] = values

@@ -45,7 +45,7 @@ def choose(
     """`sizes` are those of a run's tasks."""
     recipe = recipe_of(study, code, model, records)
     memory = MemoryEstimate.of(model, recipe.objective, records, 0)
-    is_ours = not BatchedTrainer.declines(study, model, records)  # all of it, and so tested
+    is_tested = not BatchedTrainer.declines(study, model, records)  # since all of it is ours
     reasons: dict[str, str | None] = {}
     for name, kind in TRAINERS.items():
         if kind.pads and sizes.min() == sizes.max():
@@ -53,7 +53,7 @@ def choose(
         with model.borrowed():
             why = kind.declines(study, model, records)
         why = why or kind.slows(study, model, memory, int(np.median(sizes)))
-        if not why and not is_ours and issubclass(kind, VectorizedTrainer):
+        if not why and not is_tested and issubclass(kind, VectorizedTrainer):
             why = disproof(kind, study, model, recipe, records)
         reasons[name] = why
     return Choice(reasons)

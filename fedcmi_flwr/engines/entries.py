@@ -118,6 +118,7 @@ def _declared(study: Study, plan: PointPlan, trained: str) -> dict[str, list[flo
 def _unasked(job: Job, study: Study, trial: Trial) -> Iterator[str]:
     if trial.asks is None:
         return
+    # The rate also reaches it through its optimizer, or its config.
     asked = {*trial.asks, *["lr"] * (trial.reads is None or "lr" in trial.reads)}
     arguments = _ARGUMENTS | ({"train.clip": ""} if KEYS["train.clip"].applies(study) else {})
     effect = "reaches at most the adaptation" if study.adapt else "is ignored"

@@ -145,8 +145,7 @@ def preview(plan: Plan) -> tuple[Plan, list[RunId], list[RunId]]:
 def way_on(plan: Plan, ledger: Ledger, error: RunError) -> str:
     """What to do after training has failed."""
     kept = f"{KEPT} {ledger.path}"
-    checkpoint = ledger.checkpoint_members()
-    advice = less_memory(plan.points, checkpoint, plan.job.options.memory)
+    advice = less_memory(plan.points, ledger.checkpoint_runs(), plan.job.options.memory)
     if is_out_of_memory(error):
         return f"{kept}. To resume, free some memory, or {advice}."
     was_killed = isinstance(error, NodeLostError) or " died" in str(error)

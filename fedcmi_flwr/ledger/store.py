@@ -33,7 +33,7 @@ class DamagedError(InputError):
 class Checkpoint:
     """A stack between two rounds."""
 
-    members: list[tuple[int, int]]  # (point, run)
+    runs: list[tuple[int, int]]  # (point, run). The file calls them "members"
     round: int
     arrays: dict[str, NDArray[Any]]
 
@@ -126,7 +126,7 @@ class Ledger:
         """A point's finished runs in order, diverged ones included."""
         return [self.run(point, run, loss=loss) for run in self.finished(point)]
 
-    def checkpoint_members(self) -> list[tuple[int, int]]:
+    def checkpoint_runs(self) -> list[tuple[int, int]]:
         """The runs of the unfinished stack, if there is one."""
         try:
             with np.load(self.path / CHECKPOINT, allow_pickle=False) as file:
@@ -207,14 +207,14 @@ class LedgerWriter(Ledger):
             np.savez(file, allow_pickle=False, **arrays)
 
     def save_checkpoint(self, checkpoint: Checkpoint, name: str = CHECKPOINT) -> None:
-        head = {"members": np.array(checkpoint.members), "round": np.array(checkpoint.round)}
+        head = {"members": np.array(checkpoint.runs), "round": np.array(checkpoint.round)}
         with _atomic(self.path / name) as file:
             np.savez(file, allow_pickle=False, **head, **checkpoint.arrays)
 
     def replace_checkpoint(self, parts: Iterable[Checkpoint]) -> None:
         """Put parts of the checkpoint in its place. `checkpoint` then gives one after another."""
         for part in parts:
-            self.save_checkpoint(part, _PARTS.replace("*", "{}-{:05d}".format(*part.members[0])))
+            self.save_checkpoint(part, _PARTS.replace("*", "{}-{:05d}".format(*part.runs[0])))
         self.clear_checkpoint()
 
     def checkpoint(self) -> Checkpoint | None:
@@ -223,8 +223,8 @@ class LedgerWriter(Ledger):
         files[0].replace(self.path / CHECKPOINT)
         with np.load(self.path / CHECKPOINT, allow_pickle=False) as file:
             arrays = dict(file)
-        members = [(point, run) for point, run in arrays.pop("members").tolist()]
-        return Checkpoint(members, int(arrays.pop("round")), arrays)
+        runs = [(point, run) for point, run in arrays.pop("members").tolist()]
+        return Checkpoint(runs, int(arrays.pop("round")), arrays)
 
     def clear_checkpoint(self, *, parts: bool = False) -> None:
         for file in _checkpoints(self.path) if parts else [self.path / CHECKPOINT]:
