@@ -40,7 +40,9 @@ class Scorer:
         shared = tensors(request.shared, self.records.device)
         study = self.study
         is_built_in = not (is_reference(study.model.name) or study.model.losses)
-        if study.scored == "shared" and (is_built_in or self.is_proven):  # all the seats go together
+        if study.scored == "shared" and (
+            is_built_in or self.is_proven
+        ):  # all the seats go together
             with self.model.task(shared["weights"], None, 0) as model:
                 return self._losses(model, np.concatenate([rows.records for rows in seats]))
         pairs = zip(request.seats, seats, strict=True)

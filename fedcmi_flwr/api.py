@@ -25,6 +25,13 @@ if TYPE_CHECKING:
     from fedcmi_flwr.report import Images
     from fedcmi_flwr.results import Analysis
 
+# By argument: `model=` stands for model.name, and `adapt=` for evaluate.adapt.
+_CODE_KEYS = {
+    name.removesuffix(".name").rpartition(".")[2]: name
+    for name, key in KEYS.items()
+    if key.kind == "code"
+}
+
 
 @safe_streams()
 def run(
@@ -114,10 +121,8 @@ def fit(
     """
     from fedcmi_flwr.engines import fitting
 
-    options, console = (
-        make_options(engine="local", device=device),
-        Console(stderr=True, quiet=quiet),
-    )
+    options = make_options(engine="local", device=device)
+    console = Console(stderr=True, quiet=quiet)
     with _job(study, set, data, functions, None, options) as job, progress_bar(console) as listener:
         summary = fitting.fit(job, Path(file), point, listener)
     _say(console, summary)
@@ -136,14 +141,9 @@ def _job(
     """The job, with Python's objects in forms that can reach other processes."""
     from fedcmi_flwr.data import memory
 
-    keys = {
-        k.removesuffix(".name").rpartition(".")[2]: k
-        for k, own in KEYS.items()
-        if own.kind == "code"
-    }
     overrides, code = dict(changes or {}), {}
     for name, function in functions.items():
-        if name not in keys:
+        if name not in _CODE_KEYS:
             raise TypeError(f"unexpected keyword argument {name!r}")
         if function is None:
             continue
@@ -154,7 +154,7 @@ def _job(
             raise InputError(f"{name}: pass a function{why * builds}")
         if is_built and name == "losses" and type(function).__module__.startswith("torch."):
             raise InputError("losses: it is called as losses(model, batch), and gives a dict")
-        reference = overrides[keys[name]] = f"python:{name}"
+        reference = overrides[_CODE_KEYS[name]] = f"python:{name}"
         with blaming(f"{name}: it cannot be sent to other processes"):
             code[reference] = pack_code(
                 function, by_value=options.mode in ("cluster", "deployment")

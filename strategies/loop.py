@@ -10,12 +10,13 @@ from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
 
 from fedcmi_flwr.errors import RunError, explain
+from fedcmi_flwr.helpers.limits import lacks_memory
 from fedcmi_flwr.ledger import Checkpoint, Ledger, LedgerWriter
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.strategies.exchange import exchange
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.kept_weights import model_arrays
-from fedcmi_flwr.strategies.memory import divided, is_out_of_memory, less_memory
+from fedcmi_flwr.strategies.memory import divided, less_memory
 from fedcmi_flwr.strategies.placement import Placement
 from fedcmi_flwr.strategies.selected import SelectedFedAvg
 from fedcmi_flwr.strategies.stack import (
@@ -75,7 +76,7 @@ def train(
         try:
             play(runs, checkpoint)
         except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
+            if not lacks_memory(error):
                 raise
             if len(runs) == 1:
                 cause = error if isinstance(error, RunError) else explain(error)

@@ -1,17 +1,11 @@
 """Going on with smaller stacks, when memory has run out or its budget has been lowered."""
 
-import re
 from collections.abc import Sequence
 
-from fedcmi_flwr.errors import NodeLostError
 from fedcmi_flwr.ledger import Checkpoint
 from fedcmi_flwr.strategies.stack import PointPlan, RunId, stack_bytes
 
 SLIGHT = 0.1  # GiB. Advising a lower budget than this would only slow a study down
-# A node's error arrives as text. These are Python's, torch's on a GPU and a CPU, and C++'s.
-_OUT_OF_MEMORY = re.compile(
-    r"MemoryError|out of memory|(can't|cannot) allocate memory|bad_alloc", re.I
-)
 
 
 def divided(checkpoint: Checkpoint, groups: list[list[RunId]]) -> list[Checkpoint]:
@@ -22,12 +16,6 @@ def divided(checkpoint: Checkpoint, groups: list[list[RunId]]) -> list[Checkpoin
         if home := homes.get("/".join(key.split("/", 2)[:2])):
             home.arrays[key] = values
     return [part for part in parts if part.arrays]
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Whether an allocation was refused, in a process that lives on."""
-    is_refused = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))
-    return bool(is_refused) and not isinstance(error, NodeLostError)
 
 
 def less_memory(points: Sequence[PointPlan], runs: Sequence[RunId], memory: float) -> str:

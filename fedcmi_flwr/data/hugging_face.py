@@ -17,7 +17,7 @@ UNLABELLED = -1  # of a ClassLabel, as in a test split
 
 
 @dataclass(frozen=True, eq=False)
-class Records:
+class Columns:
     inputs: Any  # a `datasets.Dataset` without the label
     beside: dict[str, Any]  # the label and the client, under their names in the file
     notes: Notes
@@ -49,7 +49,7 @@ class Records:
         return getattr(feature, "dtype", None) == "uint8"
 
 
-def partitioned(partitioner: Any, keys: DataKeys) -> Records:
+def partitioned(partitioner: Any, keys: DataKeys) -> Columns:
     """Each partition is a client, named by its id if the partitioner goes by one."""
     if not partitioner.is_dataset_assigned():
         raise InputError("The partitioner has no data: set `partitioner.dataset` first.")
@@ -69,7 +69,7 @@ def partitioned(partitioner: Any, keys: DataKeys) -> Records:
     return records_of(dataset, keys, np.repeat(clients, list(map(len, partitions))))
 
 
-def records_of(dataset: Any, keys: DataKeys, clients: NDArray[Any] | None = None) -> Records:
+def records_of(dataset: Any, keys: DataKeys, clients: NDArray[Any] | None = None) -> Columns:
     label, client, _ = array_names(keys)
     dataset = dataset.with_format(None)
     if clients is None and client in dataset.column_names:
@@ -77,7 +77,7 @@ def records_of(dataset: Any, keys: DataKeys, clients: NDArray[Any] | None = None
         dataset = dataset.remove_columns(client)
     beside = {} if clients is None else {client: clients}
     if not keys.has_labels:
-        return Records(dataset, beside, Notes())
+        return Columns(dataset, beside, Notes())
     own = _label_column(dataset, keys)
     if own not in dataset.column_names:
         raise InputError(
@@ -87,7 +87,7 @@ def records_of(dataset: Any, keys: DataKeys, clients: NDArray[Any] | None = None
     values, names = dataset.select_columns(own)[:][own], _class_names(dataset.features[own])
     dataset = dataset.remove_columns(own)
     if not names:
-        return Records(dataset, {label: values, **beside}, Notes())
+        return Columns(dataset, {label: values, **beside}, Notes())
     rows = np.flatnonzero([value not in (None, UNLABELLED) for value in values])
     if not rows.size:
         raise InputError(
@@ -103,7 +103,7 @@ def records_of(dataset: Any, keys: DataKeys, clients: NDArray[Any] | None = None
     by_name = keys.task != "regression" and (not declared or declared & {*map(str.casefold, names)})
     beside = {label: np.array(names)[y] if by_name else y} | {k: v[rows] for k, v in beside.items()}
     notes = Notes(classes=names if by_name else (), warnings=warnings)
-    return Records(dataset.select(rows) if lost else dataset, beside, notes)
+    return Columns(dataset.select(rows) if lost else dataset, beside, notes)
 
 
 def _label_column(dataset: Any, keys: DataKeys) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.arrays import array_names
-from fedcmi_flwr.data.hugging_face import Records, partitioned, records_of
+from fedcmi_flwr.data.hugging_face import Columns, partitioned, records_of
 from fedcmi_flwr.data.notes import NOTES, Notes
 from fedcmi_flwr.errors import InputError, blaming
 from fedcmi_flwr.helpers.generators import seeded
@@ -195,7 +195,7 @@ def _bytes(record: Mapping[str, NDArray[Any]]) -> list[object]:
     return [repr(array) if array.dtype.hasobject else array.tobytes() for array in record.values()]
 
 
-def _from_hugging_face(records: Records, keys: DataKeys) -> Named:
+def _from_hugging_face(records: Columns, keys: DataKeys) -> Named:
     """Image or array columns are the inputs. Without any, all columns are a table."""
     named, arrays = {**records.beside, NOTES: records.notes}, records.arrays
     if keys.text or not arrays:

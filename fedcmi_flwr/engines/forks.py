@@ -116,9 +116,9 @@ def _capture_output() -> tuple[io.StringIO, io.StringIO]:
     """The launcher prints for a fork: a progress bar or a notebook may hold the streams' locks."""
     printed, warned = io.StringIO(), io.StringIO()
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
-        for own in map(vars, getattr(logger, "handlers", ())):
-            if own.get("stream", False) in (sys.stdout, sys.stderr):
-                own["stream"] = printed if own["stream"] is sys.stdout else warned
+        for handler in getattr(logger, "handlers", ()):
+            if vars(handler).get("stream", False) in (sys.stdout, sys.stderr):
+                handler.stream = printed if handler.stream is sys.stdout else warned
     sys.stdout, sys.stderr = printed, warned
     return printed, warned
 

@@ -11,11 +11,12 @@ from pathlib import Path
 from fedcmi_flwr.engines import format_1, margins
 from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError
+from fedcmi_flwr.helpers.limits import lacks_memory
 from fedcmi_flwr.ledger import Ledger, LedgerWriter, Manifest, PointEntry
 from fedcmi_flwr.ledger.outputs import check_output
 from fedcmi_flwr.ledger.rebuilding import run_files, why_not_rebuilt
 from fedcmi_flwr.models.fingerprint import LOOSE, agree
-from fedcmi_flwr.strategies.memory import is_out_of_memory, less_memory
+from fedcmi_flwr.strategies.memory import less_memory
 from fedcmi_flwr.strategies.stack import RunId
 from fedcmi_flwr.study import identity
 from fedcmi_flwr.study.keys import is_reference
@@ -146,7 +147,7 @@ def way_on(plan: Plan, ledger: Ledger, error: RunError) -> str:
     """What to do after training has failed."""
     kept = f"{KEPT} {ledger.path}"
     advice = less_memory(plan.points, ledger.checkpoint_runs(), plan.job.options.memory)
-    if is_out_of_memory(error):
+    if lacks_memory(error):
         return f"{kept}. To resume, free some memory, or {advice}."
     was_killed = isinstance(error, NodeLostError) or " died" in str(error)
     return f"{kept}; the same command resumes." + f" If memory ran out, {advice}." * was_killed

@@ -1,13 +1,20 @@
 """A size's limit, and the refusal of what goes past it. `docs/limits.md` states them all."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.errors import InputError, NodeLostError
 
 LONGEST_NAME, LONGEST_PATH = 255, 4000  # in bytes, a little under what file systems take
+# On a CPU torch has no class of error for it, and a node's error arrives as text.
+_NO_MEMORY = re.compile(
+    "MemoryError|(out of|not enough|can't allocate|cannot allocate) memory|bad_alloc"
+    "|size calculation overflowed",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -37,10 +44,9 @@ def gib(size: float) -> str:
 
 
 def lacks_memory(error: Exception) -> bool:
-    """On a CPU, torch has no class of error for it."""
-    words = "can't allocate memory", "not enough memory", "size calculation overflowed"
-    is_torchs = type(error) is RuntimeError and any(own in str(error) for own in words)
-    return is_torchs or isinstance(error, MemoryError)
+    """Whether an allocation was refused, in a process that lives on."""
+    is_told = isinstance(error, RuntimeError) and not isinstance(error, NodeLostError)
+    return isinstance(error, MemoryError) or bool(is_told and _NO_MEMORY.search(str(error)))
 
 
 @contextmanager

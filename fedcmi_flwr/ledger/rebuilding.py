@@ -17,7 +17,7 @@ def why_not_rebuilt(path: Path, manifest: Manifest) -> str:
     digests = {f"point-{at}": point.digest for at, point in enumerate(manifest.points)}
     found = {file: own for file in run_files(path) if (own := _digest(file)) is not None}
     if not found:
-        return "It has no intact run. Delete the folder, or choose a new --out."
+        return "It has no intact run. Choose a new --out, or if it was a ledger, delete it."
     if not all(found.values()):
         return (
             "It has runs of format 1, which do not say which study they belong to. Restore that "

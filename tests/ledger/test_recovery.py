@@ -17,6 +17,7 @@ from fedcmi_flwr.strategies import loop
 
 KEYS = {"design.runs": 6, "train.rounds": 4, "strategy.name": "FedAdam"}
 TORCH = RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes")
+WINDOWS = RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes.")
 
 
 def limit(monkeypatch, runs, error):
@@ -34,7 +35,9 @@ def limit(monkeypatch, runs, error):
     return seen
 
 
-@pytest.mark.parametrize("error", [MemoryError(), TORCH], ids=["Python", "torch"])
+@pytest.mark.parametrize(
+    "error", [MemoryError(), TORCH, WINDOWS], ids=["Python", "torch", "Windows"]
+)
 def test_a_refused_allocation_halves_the_stack_and_no_round_is_trained_twice(monkeypatch, error):
     whole, events = losses(train(KEYS, "whole")), []
     seen = limit(monkeypatch, 2, error)
