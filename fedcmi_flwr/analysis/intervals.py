@@ -76,6 +76,13 @@ class Estimate:
         return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
 
 
+def longer_side(estimate: Estimate) -> float | None:
+    """How far the interval reaches from the value, if there is one."""
+    if estimate.value is None or estimate.low is None or estimate.high is None:
+        return None
+    return max(estimate.high - estimate.value, estimate.value - estimate.low)
+
+
 def jackknife(
     statistics: Callable[..., Mapping[Key, Floats]], *sums: ArrayLike, **options: Any
 ) -> dict[Key, Estimate]:

@@ -6,9 +6,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedcmi_flwr.analysis import symbols, tails
+from fedcmi_flwr.analysis import symbols
 from fedcmi_flwr.analysis.bounds import BOUNDS, gap_bounds, moment_bounds
 from fedcmi_flwr.analysis.gaps import HIDDEN_SKEW
+from fedcmi_flwr.analysis.heaviness import is_heavy
 from fedcmi_flwr.analysis.information import Floats, Terms, differences, terms_of_laws
 from fedcmi_flwr.analysis.intervals import Estimate, jackknife, sum_by_draw
 
@@ -65,9 +66,14 @@ def pooled(selected: Floats, draw: ArrayLike, loss_range: Range | None) -> Cmi:
     sums = part.by_draw, out.by_draw, trained, records
     graded = is_graded(selected)
     found = jackknife(statistics, *sums, inflated=graded, hidden=(0, HIDDEN_SKEW))
-    heavy = graded and any(tails.shape(G) > tails.HEAVY for G in (unseen - val, val - train))
+    heavy = has_heavy_tail(selected)
     bare = {key: Estimate(own.value) for key, own in found.items() if key[1] in OF_SECOND_MOMENT}
     return replace(Cmi.from_estimates(found | bare if heavy else found), heavy_tail=heavy)
+
+
+def has_heavy_tail(selected: Floats) -> bool:
+    """Whether either level's differences have one."""
+    return is_graded(selected) and is_heavy(*np.diff(selected, axis=0))
 
 
 def is_graded(losses: Floats) -> bool:

@@ -7,6 +7,7 @@ from fedcmi_flwr.report import sites, words
 from fedcmi_flwr.report.findings import DOUBTS, Findings
 from fedcmi_flwr.report.trends import Sweep
 from fedcmi_flwr.report.words import Digits
+from fedcmi_flwr.results.caveats import ROUGH_UP_TO
 from fedcmi_flwr.results.objects import Analysis, AuditResult, PointResult
 from fedcmi_flwr.results.sites import Sites
 
@@ -29,6 +30,9 @@ def answer(analysis: Analysis, leading: Sites | None = None) -> Answer:
     """`leading` are the sites of a study that is about them."""
     if not any(point.runs for point in analysis.points):
         return Answer("There is no run to measure.", [], "")
+    if backwards := [point for point in analysis.points if point._doubt == "backwards"]:
+        name = backwards[0]._loss_name
+        return Answer(f"There is no answer for the {name}, since higher seems better.", [], "")
     digits = Digits.of_risks(analysis.points)
     if leading:
         found = Findings(words.beyond(leading.point), digits, is_beyond=True, noun="site")
@@ -40,7 +44,7 @@ def answer(analysis: Analysis, leading: Sites | None = None) -> Answer:
         if found.point.audit and len(analysis.points) == 1:
             headline = words.leaks(found.point.audit)
     texts = [(question, " ".join(sentences)) for question, sentences in parts]
-    legend = " ".join(_legend(found, is_sweep=not leading and len(analysis.points) > 1))
+    legend = " ".join(_legend(found, [leading.point] if leading else analysis.points))
     return Answer(headline, [(question, text) for question, text in texts if text], legend)
 
 
@@ -99,10 +103,15 @@ def _leaks(points: Sequence[PointResult]) -> Iterator[str]:
 
 def _privacy(points: Sequence[PointResult], digits: Digits) -> Iterator[str]:
     """The weakest promise and the strongest."""
-    private = {point.privacy.epsilon: point.privacy for point in points if point.privacy}
-    for epsilon in dict.fromkeys([max(private), min(private)] if private else []):
-        limits = private[epsilon]
-        out, part = digits.number(limits.out_of_sample), digits.number(limits.participation)
+    private = [point.privacy for point in points if point.privacy]
+    epsilons = sorted((limits.epsilon for limits in private), reverse=True)
+    for epsilon in dict.fromkeys(epsilons[:1] + epsilons[-1:]):
+        # One epsilon promises less where it is for a record, and clients have more of them.
+        alike = [limits for limits in private if f"{limits.epsilon:.3g}" == f"{epsilon:.3g}"]
+        out, part = (
+            digits.number(max(getattr(limits, gap) for limits in alike))
+            for gap in ("out_of_sample", "participation")
+        )
         yield (
             f"At epsilon {epsilon:.3g}, privacy limits the out-of-sample gap to {out} and the "
             f"participation gap to {part}."
@@ -111,7 +120,7 @@ def _privacy(points: Sequence[PointResult], digits: Digits) -> Iterator[str]:
         yield "These limits are on the expected gaps, and are known before training."
 
 
-def _legend(found: Findings, *, is_sweep: bool) -> Iterator[str]:
+def _legend(found: Findings, points: Sequence[PointResult]) -> Iterator[str]:
     point, name = found.point, words.plain_name(found.point)
     if name != point._loss_name:
         yield f"The {name}, or {point._loss_name}, is the share of wrong predictions."
@@ -123,6 +132,14 @@ def _legend(found: Findings, *, is_sweep: bool) -> Iterator[str]:
         }[point._best]
     if point.samples and not found.is_beyond:
         yield "K clients take part, and each trains on n records."
-    if is_sweep:
+    if not found.is_beyond:
+        yield (
+            "A run is one training"
+            + ", and a point one setting of the study" * (len(points) > 1)
+            + "."
+        )
+    elif len(points) > 1:
         yield "A point is one setting of the study."
-    yield "Brackets hold 95% intervals, and a table's ± is the longer side of one."
+    yield f"Brackets hold {words.intervals(points)}, and a table's ± is the longer side of one."
+    if found.is_beyond and point.beyond_pool and point.beyond_pool.clients <= ROUGH_UP_TO:
+        yield f"With so few {found.noun}s, those for new ones may fall short of 95%."

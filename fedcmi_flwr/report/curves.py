@@ -24,13 +24,12 @@ from fedcmi_flwr.report.style import (
     zero_line,
 )
 from fedcmi_flwr.report.tables import bounds_given
-from fedcmi_flwr.report.words import loss_name
+from fedcmi_flwr.report.words import intervals, loss_name
 from fedcmi_flwr.results.objects import Analysis, PointResult
 
 AXIS_NAMES = {"population.clients": "clients, K", "population.samples": "samples per client, n"}
 MOST_ROWS = 8
 SLANTED: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
-BARS = "Bars are 95% intervals."
 CHANCE = " Dotted lines are what the paper's estimator gives for unrelated bits."
 
 
@@ -83,12 +82,12 @@ def against(key: str, panel: Mapping[str, Any], points: Sequence[PointResult]) -
     names, settings = points[0]._names, points[0].settings
     fixed = {k: v for k, v in settings.items() if k not in panel["keys"] and v is not None}
     where = f", at {names.describe(fixed)}" if fixed else ""
-    return f"Against {names.key(key, key)}{where}. {BARS}{scope(points)}"
+    return f"Against {names.key(key, key)}{where}. {bars(points)}"
 
 
-def scope(points: Sequence[PointResult]) -> str:
-    blocks = any(point._in_blocks for point in points)
-    return " For a design of blocks they are beyond the pool, each client counting once." * blocks
+def bars(points: Sequence[PointResult], name: str = "Bars") -> str:
+    blocks = " For a design of blocks they are beyond the pool, each client counting once."
+    return f"{name} are {intervals(points)}." + blocks * any(point._in_blocks for point in points)
 
 
 def is_number(value: Any) -> bool:
@@ -210,38 +209,39 @@ def _privacy(number: int, groups: Mapping[str, list[PointResult]]) -> Picture:
             each.minorticks_off()
         label_rows(axes, title, row)
     _finish(grid, ["Risks", "Gaps", "Gaps and their limits"], "epsilon")
-    caption = f"Against epsilon. The limits are known before training. {BARS}"
+    shown = [point for row in rows.values() for point in row]
+    caption = f"Against epsilon. The limits are known before training. {bars(shown)}"
     return Picture(f"privacy-{number}", caption + first_of(rows, groups, "rows"), figure)
 
 
 def overview(analyses: Sequence[Analysis], at: int) -> Picture:
     """One point's gaps and bounds, for a study without a sweep."""
     point = analyses[0].points[at]
-    bars: list[tuple[str, str, Estimate, float | None]]
-    bars = [(LOOKS[name][0], name, point.gap[name], None) for name in GAPS]
+    rows: list[tuple[str, str, Estimate, float | None]]
+    rows = [(LOOKS[name][0], name, point.gap[name], None) for name in GAPS]
     for analysis in analyses:
         result = analysis.points[at]
         for name in bounds_given([result])[:2]:
             label = LOOKS[name][0] + f", {analysis.estimator}" * (len(analyses) > 1)
-            bars.append(
+            rows.append(
                 (label, name, result.gap_bound[name], result.bias.get(name, {}).get("by_chance"))
             )
     if point.shared:
         gaps = point.shared["gap"]
-        bars += [(f"{LOOKS[name][0]}, shared model", name, gaps[name], None) for name in LEVELS]
-    figure, ((axes,),) = canvas(1, 1, widest=5, height=0.5 + 0.24 * len(bars))
-    for y, (_, name, estimate, chance) in enumerate(bars):
+        rows += [(f"{LOOKS[name][0]}, shared model", name, gaps[name], None) for name in LEVELS]
+    figure, ((axes,),) = canvas(1, 1, widest=5, height=0.5 + 0.24 * len(rows))
+    for y, (_, name, estimate, chance) in enumerate(rows):
         value, low, high = arrays([estimate])
         error = [value - low, high - value]
         axes.barh(y, value, 0.6, xerr=error, color=LOOKS[name][1], alpha=0.75, capsize=3)
         if chance is not None:
             axes.barh(y, chance, 0.6, fill=False, hatch="///", edgecolor="white", linewidth=0)
-    axes.set_yticks(range(len(bars)), [label for label, *_ in bars])
+    axes.set_yticks(range(len(rows)), [label for label, *_ in rows])
     axes.set_xlabel(shorten(loss_name([point]), 40))
     axes.invert_yaxis()
     axes.yaxis.grid(False)
     axes.xaxis.grid(True)
     hatching = " Hatching is what the paper's estimator gives for unrelated bits."
-    caption = f"{point.label}. Whiskers are 95% intervals.{scope([point])}"
+    caption = f"{point.label}. {bars([point], 'Whiskers')}"
     caption += hatching * (len(analyses) > 1)
     return Picture(f"point-{at}", caption, figure)

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedcmi_flwr.analysis.intervals import Estimate, draws_needed
+from fedcmi_flwr.analysis.intervals import Estimate, draws_needed, longer_side
 from fedcmi_flwr.analysis.pooled import LEVELS
 from fedcmi_flwr.report.words import GAP_NAMES, SCORED, Digits, percent, plain_name
 from fedcmi_flwr.results.caveats import FEW_DRAWS
 from fedcmi_flwr.results.objects import PointResult
+from fedcmi_flwr.results.stopping import roughly
+from fedcmi_flwr.study.keys import DesignKeys
 
 TAKES_A_MARGIN = ("fresh", "mirror", "split")
+USUAL_CAP = DesignKeys.model_fields["max_runs"].default
 # What a point's doubt adds to the headline, and what follows from it.
 DOUBTS = {
     "wrong": ("But the training was faulty.", "Nothing: the warning says to train it again."),
@@ -33,6 +36,7 @@ class Findings:
     digits: Digits
     is_beyond: bool  # whether the point's risks and gaps are those beyond its pool
     noun: str = "client"
+    picked_from: int = 1  # the points of which it measured best
 
     @property
     def role(self) -> str:
@@ -78,14 +82,22 @@ class Findings:
             theirs = digits.span(point.shared["risk"]["unseen"])
             yield f"That is for {SCORED[point.scored]}, and the shared model's is {theirs}."
         if self._trivial is not None:
-            is_overall = point._pool and self._trivial is point.trivial
-            start = "Over all records, a" if is_overall else "A"
+            start = "Over all records, a" if point._pool else "A"
+            if self._trivial is not point.trivial:
+                start = f"Averaged over these {self.noun}s, a"
             yield f"{start} predictor that ignores its input has {digits.number(self._trivial)}."
-        if found := point.certificate:
+        if (found := point.certificate) and (surely := self._surely(found.confidence)):
             yield (
-                f"With probability {percent(found.confidence)}, the first run's final model "
-                f"averages at most {digits.number(found.limit)} on new {self.noun}s."
+                f"{surely}, the first run's final model averages at most "
+                f"{digits.number(found.limit)} on new {self.noun}s."
             )
+
+    def _surely(self, confidence: float) -> str:
+        """A certificate is for a point chosen beforehand, and any of them could have been best."""
+        left = 1 - self.picked_from * (1 - confidence)
+        if self.picked_from == 1:
+            return f"With probability {percent(confidence)}"
+        return f"With probability {percent(left)}, allowing for the pick of the best" * (left > 0.5)
 
     @property
     def _trivial(self) -> float | None:
@@ -100,8 +112,8 @@ class Findings:
             low, high = map(digits.number, (wider.new_client.low, wider.new_client.high))
             yield (
                 f"Over new {self.noun}s like these {wider.clients:,}, the mean "
-                f"{plain_name(self.point)} is {digits.span(wider.risk['unseen'])}. One new "
-                f"{self.noun} may measure anywhere from {low} to {high}."
+                f"{plain_name(self.point)} is {digits.span(wider.risk['unseen'])}. About 19 in 20 "
+                f"of them would measure from {low} to {high}."
             )
 
     def division(self) -> Iterator[str]:
@@ -134,22 +146,24 @@ class Findings:
         point, digits = self.point, self.digits
         if (worst := point.worst_tenth) and worst.loss.value is not None:
             sign, side = (-1, "less") if point._best == "highest" else (1, "more")
-            whose = f"{self.noun}s" if self.role == "val" else self.whom
+            kind = "left-out " if point._pool else "new "  # even where the risks are beyond it
+            whose = f"{kind * (self.role == 'unseen')}{self.noun}s"
             if point._pool and point.unweighted:  # each has one mean, over all the runs
                 whose = f"these {worst.clients:,} {self.noun}s"
                 whose += ", when left out," * (self.role == "unseen")
             yield f"The worst tenth of {whose} measured {digits.span(worst.loss)} or {side}."
             alike = f"would show {digits.number(worst.by_chance)}, by the luck of their records"
+            least = worst.loss.value if worst.loss.low is None else worst.loss.low
             if worst.by_chance is None:
                 yield "Some of that is the luck of their records."
-            elif sign * (_or(worst.loss.low, worst.loss.value) - worst.by_chance) > 0:
+            elif sign * (least - worst.by_chance) > 0:
                 yield f"Even {self.noun}s that were all alike {alike}."
             else:
                 yield f"That need not mean that they differ: {self.noun}s all alike {alike}."
-        if found := point.tail_certificate:
+        if (found := point.tail_certificate) and (surely := self._surely(found.confidence)):
             yield (
-                f"With probability {percent(found.confidence)}, nine new {self.noun}s in ten would "
-                f"measure at most {digits.number(found.limit)} on the first run's final model."
+                f"{surely}, nine new {self.noun}s in ten would measure at most "
+                f"{digits.number(found.limit)} on the first run's final model."
             )
 
     def consequences(self) -> Iterator[str]:
@@ -170,6 +184,8 @@ class Findings:
             yield from advice
             if advice and point._pool and not self.is_beyond:
                 yield f"That is for this pool of {len(point._pool):,}."
+            if advice and point.by_round and point.round != max(point.by_round):
+                yield f"That is for round {point.round}, and the training went on."
             yield from self._sharper()
 
     def _advice(self) -> Iterator[str]:
@@ -213,43 +229,28 @@ class Findings:
             if unsure or any(gap.low is None for gap in gaps.values()):
                 yield f"A sharper answer would take more {self.noun}s, not more runs."
             return
-        reach = max(map(_reach, gaps.values()), default=0)
+        reach = max((longer_side(gap) or 0 for gap in gaps.values()), default=0)
         is_missed = point.stopping and not point.stopping.is_met  # which has its own warning
         if is_missed or not (unsure and 1e-100 < reach < 1e100):
             return
         for name, gap in gaps.items():
             is_positive = _is_unclear(gap) and (gap.value or 0) > 0  # a true gap nearly always is
             if is_positive and (draws := draws_needed(gap, point.draws)):
-                runs = _roughly(draws * point.runs / point.draws)
+                runs = f"{roughly(draws * point.runs / point.draws):,}"
                 yield f"A true {GAP_NAMES[name]} of that size would take about {runs} runs to show."
-        if point.design not in TAKES_A_MARGIN:
+        if point.design not in TAKES_A_MARGIN or not point._is_default:
             yield "Four times the runs would halve the intervals."
             return
         step = 10 ** math.floor(math.log10(reach / 2))
         margin = max(math.floor(reach / 2 / step), 1) * step
+        needed = point.runs * (reach / margin) ** 2
+        cap = point.stopping.max_runs if point.stopping else USUAL_CAP
         yield (
             f"For a sharper answer, design.margin = {margin:g} adds runs until each gap is known "
-            f"that closely: about {_roughly(point.runs * (reach / margin) ** 2)} in all."
+            f"that closely: about {roughly(needed):,} in all"
+            f"{', if you raise design.max_runs' * (needed > cap)}."
         )
 
 
 def _is_unclear(estimate: Estimate) -> bool:
     return estimate.low is not None and not estimate.excludes_zero
-
-
-def _or(value: float | None, default: float) -> float:
-    return default if value is None else value
-
-
-def _reach(estimate: Estimate) -> float:
-    value = estimate.value or 0
-    return max(_or(estimate.high, value) - value, value - _or(estimate.low, value))
-
-
-def _roughly(runs: float) -> str:
-    """
-    >>> _roughly(1234.5)
-    '1,300'
-    """
-    step = 10 ** max(math.floor(math.log10(runs)) - 1, 0)
-    return f"{math.ceil(runs / step) * step:,}"

@@ -73,7 +73,8 @@ def render(analyses: Sequence[Analysis], pools: Sequence[Sites]) -> str:
         for note in notes
         for line in textwrap.wrap(printable(f"Warning: {note.text}", lines=False), 96)
     ]
-    floats = (part for pair in zip(found, subjects, strict=True) for part in _floats(*pair))
+    kind, pairs = words.intervals(analysis.points), zip(found, subjects, strict=True)
+    floats = (part for pair in pairs for part in _floats(*pair, kind))
     return "\n\n".join(["\n".join([OPENING, *warnings]), *floats]) + "\n"
 
 
@@ -98,13 +99,14 @@ def _comparisons(analysis: Analysis, rows: tables.Tables) -> Iterator[TextTable]
         **{role: [span(own.risk[role]) for own in found] for role in roles},
         **{name.replace("_", "-"): [span(own.gap[name]) for own in found] for name in LEVELS},
     }
-    caption = "Changes in the risks and gaps, paired on the same draws, with 95% intervals"
+    caption = "Changes in the risks and gaps, paired on the same draws, with "
+    caption += words.intervals(points)
     if any(point._in_blocks for point in points):
         caption += ". For a design of blocks they are beyond the pool, paired by client"
     yield TextTable("Paired comparisons", columns, len(rows.labels) + 1, caption)
 
 
-def _floats(table: TextTable, subject: str) -> Iterator[str]:
+def _floats(table: TextTable, subject: str, intervals: str) -> Iterator[str]:
     """A table in as many floats as its rows need, each shrunk to the line if it is wider."""
 
     def line(cells: Sequence[str], labels: int) -> str:
@@ -115,7 +117,7 @@ def _floats(table: TextTable, subject: str) -> Iterator[str]:
     rest = table.caption[:1].upper() + table.caption[1:]
     caption = f"{table.title} ({subject}). {rest}".rstrip(". ") + "."
     if any("±" in cell for row in rows for cell in row[table.labels :]):
-        caption += " ± is the longer side of a 95% interval."
+        caption += f" ± is the longer side of the {intervals}."
     for start in range(0, len(rows), MOST_ROWS):
         yield "\n".join(
             [

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.report.tables import TextTable
-from fedcmi_flwr.report.words import MISSING, RIVALS, Digits, plain_name
+from fedcmi_flwr.report.words import MISSING, RIVALS, Digits, intervals, plain_name
 from fedcmi_flwr.results.objects import Analysis
 from fedcmi_flwr.results.sites import LEAST_TO_RANK, TWINS, WAYS, Sites, families, sites
 
@@ -91,10 +91,9 @@ def worst(found: Sites, digits: Digits) -> Iterator[str]:
         yield f"When left out: {', then '.join(names)}."
         low, high = (ranked[f"{way}_{end}"].to_numpy() for end in ("low", "high"))
         if close := int(((low[1:] <= high[0]) & (high[1:] >= low[0])).sum()):
-            yield (
-                f"The order is unsure: the first interval overlaps {close:,} of the other "
-                f"{len(ranked) - 1:,}."
-            )
+            others = len(ranked) - 1
+            some = "all the others" if close == others else f"{close:,} of the other {others:,}"
+            yield f"The order is unsure: the first interval overlaps {some}."
     if len(ranked) > MANY:
         yield "Among so many, the worst were also unlucky, and may measure better next time."
     if found.point._best == "lowest" and len(lost := ranked[ranked.trivial < ranked[f"{way}_low"]]):
@@ -138,8 +137,8 @@ def tables(found: Sites, digits: Digits, *, most: int, brief: bool = False) -> I
         columns["trivial"] = list(map(digits.number, top.trivial))
     way = found.ranked_by.replace("_", " ")
     caption = (
-        "95% intervals over each site's own records, for these models: other training records "
-        f"could move them further. Rank 1 is the worst {way}."
+        f"These are {intervals([point])} over each site's own records, for these models: other "
+        f"training records could move them further. Rank 1 is the worst {way}."
     )
     if top.too_small.any():
         caption += f" A rank needs {LEAST_TO_RANK} records, and more where a class is rare."

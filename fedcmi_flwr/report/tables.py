@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 from fedcmi_flwr.analysis.gaps import RISKS
-from fedcmi_flwr.report.words import MISSING, Digits, loss_name, percent, scored
+from fedcmi_flwr.report.words import MISSING, Digits, intervals, loss_name, percent, scored
 from fedcmi_flwr.results.objects import SHORT_NAMES, Analysis, AuditResult, PointResult
 
 Row = dict[str, str]  # a point's cells, by header
 RANKING = "Shift is how far training on it lowers its loss. Information is in nats."
 ROLES = "val is on new records of the clients that took part, and unseen on other clients; "
-BEYOND = "Means with 95% intervals, and where 19 in 20 single new clients would measure"
+BEYOND = "Means with {}, and where 19 in 20 single new clients would measure"
 ROOM_FOR_SETTINGS = 11  # what the numbers leave of 80 columns
 ROOM_ON_A_PAGE = 48  # beyond either, the points are numbered
 
@@ -72,12 +72,17 @@ class Tables:
         if self.labels is not self.settings:
             yield TextTable("Points", self.labels | self.settings, 1 + len(self.settings))
         split = any(point.unweighted for point in self.points)
-        caption = "participation = unseen - val; out-of-sample = val - train; 95% intervals"
+        caption = "participation = unseen - val; out-of-sample = val - train"
         if any(point._best == "highest" for point in self.points):
-            caption = "participation = val - unseen; out-of-sample = train - val; 95% intervals"
+            caption = "participation = val - unseen; out-of-sample = train - val"
+        if any(point._in_blocks for point in self.points):
+            caption += "; for a design of blocks, any intervals show only the folds' luck"
+        if not all(point._in_blocks for point in self.points):
+            caption += f"; {intervals(self.points)}"
         guesses = (self.digits.number(p.trivial) for p in self.points if p.trivial is not None)
         trivial = " or ".join(dict.fromkeys(guesses))
-        beside = f". A predictor that ignores its input has {trivial}" * bool(trivial)
+        start = "Over all records, a" if any(point._pool for point in self.points) else "A"
+        beside = f". {start} predictor that ignores its input has {trivial}" * bool(trivial)
         title = "Risks and gaps" + ", weighted by client size" * split
         if personal := any(point.shared for point in self.points):
             title += f", of the {' or '.join(dict.fromkeys(p.scored for p in self.points))} model"
@@ -87,7 +92,7 @@ class Tables:
             yield self._table(title, lambda point: row(point.unweighted or vars(point)), caption)
         if any(point.beyond_pool and point.runs for point in self.points):
             title = "Beyond the pool: new clients like these, each counting once"
-            yield self._table(title, self._beyond, BEYOND)
+            yield self._table(title, self._beyond, BEYOND.format(intervals(self.points)))
         if personal:
             title = "The shared model, without adaptation"
             caption = "It has the participants' mean in place of any personal tensors"

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -36,7 +36,7 @@ class Sweep:
 
     @cached_property
     def best(self) -> Findings:
-        return self._findings(self._best_of(self.points))
+        return replace(self._findings(self._best_of(self.points)), picked_from=len(self.points))
 
     def _findings(self, point: PointResult) -> Findings:
         return Findings(point, self.digits, is_beyond=point._in_blocks)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from fedcmi_flwr.analysis.intervals import Estimate
+from fedcmi_flwr.analysis.intervals import Estimate, longer_side
 from fedcmi_flwr.analysis.pooled import LEVELS
 from fedcmi_flwr.results.objects import Analysis, AuditResult, Note, PointResult, spell
 from fedcmi_flwr.results.selection import OUR_LOSSES, SHARED
@@ -49,9 +49,8 @@ class Digits:
         >>> Digits().interval(Estimate(0.047, 0.005, 0.037, 0.057))
         '0.047 ± 0.010'
         """
-        if estimate.value is None or estimate.low is None or estimate.high is None:
+        if (reach := longer_side(estimate)) is None:
             return self.number(estimate.value)
-        reach = max(estimate.high - estimate.value, estimate.value - estimate.low)
         return f"{self.number(estimate.value)} ± {self.number(reach)}"
 
     def span(self, estimate: Estimate) -> str:
@@ -64,6 +63,12 @@ class Digits:
 
 def percent(share: float) -> str:
     return f"{100 * share:.8g}%"
+
+
+def intervals(points: Iterable[PointResult]) -> str:
+    """What to call their intervals. Under a heavy tail, some held in only three trials of four."""
+    is_heavy = any(point._is_heavy for point in points)
+    return "rough intervals (the loss has a heavy tail)" if is_heavy else "95% intervals"
 
 
 def loss_name(points: Iterable[PointResult]) -> str:

@@ -13,6 +13,7 @@ FEW_DRAWS = 8
 SMALL_POOL = 30
 ROUGH_UP_TO = 10  # clients, for the intervals beyond a pool
 MUCH_MISSING = 0.1  # of a pool's records or clients
+OPPOSED, LEAST_TO_OPPOSE = -0.3, 50  # a correlation, and the records that it needs
 GRADIENTS = {
     "wrong": "These results are wrong. An earlier fedcmi trained this model on wrong gradients "
     "under record-level privacy. Train the study again, in a new ledger.",
@@ -94,6 +95,24 @@ def caveats(
         )
     for text in dict.fromkeys([*facts.warnings, *selection.warnings]):
         yield Note(text, warning=True)
+
+
+def runs_backwards(selection: Selection) -> Iterator[Note]:
+    """A warning if an own loss goes against the training loss, as an accuracy does."""
+    trained = selection.prefix + selection.facts.training_loss
+    if not (selection.own_losses and selection.runs) or selection.metric:
+        return
+    if trained not in (run := selection.runs[0]).losses:
+        return
+    both = np.array([selection.losses(run), run.at(trained, selection.round)], float)
+    is_enough = both.shape[1] >= LEAST_TO_OPPOSE and both.std(axis=1).all()
+    if is_enough and np.corrcoef(both)[0, 1] < OPPOSED:
+        yield Note(
+            f"The {selection.loss_name} is high where the training loss is low, so higher seems "
+            "better. But lower counts as better in model.losses: every gap has the opposite sign, "
+            "and what is called worst is best. Return an error, or the negative, in its place.",
+            warning=True,
+        )
 
 
 def _divergence(selection: Selection) -> str:

@@ -2,18 +2,20 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
 from fedcmi_flwr.analysis import gaps
 from fedcmi_flwr.analysis.bounds import fast, fast_constants
+from fedcmi_flwr.analysis.heaviness import is_heavy
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.paper import has_repeats, paper
-from fedcmi_flwr.analysis.pooled import LEVELS, Cmi, is_graded, pooled
+from fedcmi_flwr.analysis.pooled import LEVELS, Cmi, has_heavy_tail, is_graded, pooled
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import PointEntry, Role
 from fedcmi_flwr.results import claims, clients
 from fedcmi_flwr.results.beyond import beyond_pool
-from fedcmi_flwr.results.caveats import caveats
+from fedcmi_flwr.results.caveats import caveats, runs_backwards
 from fedcmi_flwr.results.learning import learned_nothing, learning_notes
 from fedcmi_flwr.results.objects import Estimates, Note, PointResult
 from fedcmi_flwr.results.risks import ClientMeans, risks_of, run_risks
@@ -32,8 +34,9 @@ GRADED = Note(
 )
 HEAVY_TAIL = (
     "This loss has a heavy tail: the runs may have missed rare, huge losses. So intervals may hold "
-    "far less often than 95%, and chi2 and moment have none. More runs or a bounded loss help."
+    "far less often than 95%{}. More runs or a bounded loss help."
 )
+NO_SECOND_MOMENT = ", and chi2 and moment have none"
 NO_SUPERSAMPLE = Note(
     "This design has no CMI terms or bounds: they need a supersample, which "
     'design.kind = "fresh" or "mirror" gives.'
@@ -60,6 +63,7 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
     wider = None if by_client is None else beyond_pool(selection, by_client, equal.risk)
     guessing, guessing_by_client = trivial(selection)
     cmi, cmi_notes = _cmi(selection, estimator)
+    heavy = cmi.heavy_tail or _is_heavy(selection)
     information = {level: cmi.terms[level].get("mi_single", Estimate()) for level in LEVELS}
     certificate, tail, certificate_notes = claims.certificates(selection, failure)
     doubt, learning = _doubt(selection, risks)
@@ -104,6 +108,7 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         notes=[
             *caveats(selection, means, risks, wider, learning),
             *cmi_notes,
+            *[Note(HEAVY_TAIL.format(""), warning=True)] * (heavy and not cmi.heavy_tail),
             *privacy_notes,
             *certificate_notes,
         ],
@@ -122,6 +127,8 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         _way="alone" if selection.facts.alone else "pooled" if pooled_twin else "federated",
         _best=selection.best,
         _in_blocks=bool(selection.facts.design.block),
+        _is_default=selection.is_default,
+        _is_heavy=heavy,
     )
 
 
@@ -129,16 +136,17 @@ def with_stopping(result: PointResult, entry: PointEntry) -> PointResult:
     """The results with why `design.margin` stopped, if the point has one."""
     if not (stopping := stopping_of(entry)):
         return result
-    judged = next(iter(entry.facts.losses)), entry.study["train"]["rounds"]
     other = " The margin is for the default loss, at the last round."
-    text = stopping.text + other * ((result.loss, result.round) != judged)
+    text = stopping.text + other * (not result._is_default)
     note = Note(text, warning=not stopping.is_met)
     return replace(result, stopping=stopping, notes=[*result.notes, note])
 
 
 def _doubt(selection: Selection, risks: gaps.Risks) -> tuple[str, list[Note]]:
     """Why nothing should be concluded from the gaps, if so, and the notes on the learning."""
-    if notes := list(learned_nothing(selection)):
+    if notes := list(runs_backwards(selection)):
+        doubt = "backwards"
+    elif notes := list(learned_nothing(selection)):
         doubt = "unlearned"
     else:
         notes = list(learning_notes(selection, risks))
@@ -172,11 +180,21 @@ def _cmi(selection: Selection, estimator: str) -> tuple[Cmi, list[Note]]:
             notes.append(RESTATED)
         elif is_graded(selected):
             notes.append(GRADED)
-        found = pooled(selected, selection.unit, loss_range)
-        return found, notes + [Note(HEAVY_TAIL, warning=not loss_range)] * found.heavy_tail
+        found, lacking = pooled(selected, selection.unit, loss_range), NO_SECOND_MOMENT
+    else:
+        notes.append(BIASED if has_repeats(sample.V, sample.draw) else NO_REPEATS)
+        found, lacking = paper(selected, sample.V, sample.U, sample.draw, loss_range), ""
+        found = replace(found, heavy_tail=has_heavy_tail(selected))
+    heavy = Note(HEAVY_TAIL.format(lacking), warning=not loss_range)
+    return found, notes + [heavy] * found.heavy_tail
 
-    notes.append(BIASED if has_repeats(sample.V, sample.draw) else NO_REPEATS)
-    return paper(selected, sample.V, sample.U, sample.draw, loss_range), notes
+
+def _is_heavy(selection: Selection) -> bool:
+    """Without a supersample there are no differences to judge, so the losses stand in."""
+    if selection.has_supersample or selection.loss_range or not selection.is_mean:
+        return False
+    runs = selection.runs[:1] if selection.whole_pool else selection.runs  # one has every record
+    return bool(runs) and is_heavy(np.concatenate([selection.losses(run) for run in runs]))
 
 
 def _constants(

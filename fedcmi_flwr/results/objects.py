@@ -139,12 +139,14 @@ class PointResult:
     worst_tenth: WorstTenth | None = None
     tail_certificate: TailCertificate | None = None
     stopping: Stopping | None = None
-    _doubt: str = field(default="", repr=False)  # or "wrong", "unlearned" or "undertrained"
+    _doubt: str = field(default="", repr=False)  # why its gaps say nothing: `measure._doubt`
     _trivial: Floats | None = field(default=None, repr=False, compare=False)  # by client
     _by_client: Floats | None = field(default=None, repr=False, compare=False)  # [client, 3]
     _way: str = field(default="federated", repr=False)  # or "pooled", or "alone"
     _best: str = field(default="lowest", repr=False)  # as `Metric.best`
     _in_blocks: bool = field(default=False, repr=False)
+    _is_default: bool = field(default=True, repr=False)  # the loss and round that a margin judges
+    _is_heavy: bool = field(default=False, repr=False)  # in its tail, so intervals may fall short
     _names: Names = field(default_factory=Names, repr=False, compare=False)  # the whole study's
     _name: str = field(default="", repr=False, compare=False)  # if the study gave it one
 

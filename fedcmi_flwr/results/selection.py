@@ -34,6 +34,12 @@ class Selection:
         return "design" in self.study
 
     @property
+    def is_default(self) -> bool:
+        """Whether it is the study's first loss, at the last round."""
+        last = dig(self.study, "train.rounds")
+        return (self.loss, self.round) == (next(iter(self.facts.losses)), last)
+
+    @property
     def unit(self) -> NDArray[np.int64]:
         """For each run, the unit that is independent of the others."""
         alone = self.facts.design.unit == "run"

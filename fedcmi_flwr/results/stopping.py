@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from fedcmi_flwr.analysis.gaps import Risks
+from fedcmi_flwr.analysis.intervals import longer_side
 from fedcmi_flwr.analysis.stopping import FIRST_LOOK, next_count
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import Ledger, PointEntry
@@ -49,10 +50,18 @@ class Stopping:
 
     @property
     def runs_needed(self) -> int:
-        """A rough count, to two digits: an interval narrows with the root of the runs."""
-        needed = self.runs * min((self.reach or 0) / self.margin, 1e6) ** 2 + 1
-        step = 10 ** max(int(math.log10(needed)) - 1, 1)
-        return math.ceil(needed / step) * step
+        """An interval narrows with the root of the runs."""
+        return roughly(self.runs * min((self.reach or 0) / self.margin, 1e6) ** 2 + 1)
+
+
+def roughly(runs: float) -> int:
+    """A count rounded up to two digits.
+
+    >>> roughly(1234.5), roughly(31)
+    (1300, 31)
+    """
+    step: int = 10 ** max(int(math.log10(runs)) - 1, 0)
+    return math.ceil(runs / step) * step
 
 
 def stopping_of(entry: PointEntry) -> Stopping | None:
@@ -66,12 +75,9 @@ def stopping_of(entry: PointEntry) -> Stopping | None:
 def reach_of(risks: Risks, *, alone: bool = False) -> float | None:
     """The longest side of either gap's interval, or None if one is lacking."""
     gaps, names = risks.gap, ["out_of_sample"] + ["participation"] * (not alone)
-    sides: list[float] = []
-    for gap in (gaps[name] for name in names):
-        if gap.value is None or gap.low is None or gap.high is None:
-            return None
-        sides += [gap.value - gap.low, gap.high - gap.value]
-    return max(sides) if all(map(math.isfinite, sides)) else None
+    sides = [longer_side(gaps[name]) for name in names]
+    known = [side for side in sides if side is not None and math.isfinite(side)]
+    return max(known) if len(known) == len(sides) else None
 
 
 def _look(

@@ -4,6 +4,7 @@ import io
 import re
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from ledgers import (
     personalised,
     point,
     pool_point,
+    said,
     scored_point,
     with_facts,
     with_keys,
@@ -243,3 +245,62 @@ def test_a_notebook_shows_a_forecast(tmp_path):
     html = result._repr_html_()
     assert f"<td>{result.base.unseen.value:.3f} (" in html
     assert "<b>Warning.</b> The forecast is experimental" in html
+
+
+def test_a_margin_is_suggested_only_for_the_loss_and_round_that_it_would_judge(tmp_path):
+    write(tmp_path, point(rates=(0.0, 0.3, 0.3), **TRIVIAL))
+    for options in ({"loss": "cross_entropy"}, {"round": 5}):
+        follows = answer(analyze(tmp_path, **options)).parts[-1][1]
+        assert "design.margin" not in follows
+        assert "Four times the runs" in follows
+        assert ("the training went on" in follows) == ("round" in options)
+
+
+def test_a_margin_beyond_the_cap_says_so(tmp_path):
+    text = told(tmp_path, point(rates=(0.0, 0.3, 0.3), runs=130, **TRIVIAL))
+    assert "in all, if you raise design.max_runs." in text
+
+
+def test_the_best_settings_certificate_allows_for_its_pick(tmp_path):
+    keys = [{"population.clients": 30, "train.lr": lr} for lr in (0.1, 0.2, 0.3)]
+    points = [point(own, sampling="independent", runs=2) for own in keys]
+    text = told(tmp_path / "a", *points)
+    assert text.count("With probability 85%, allowing for the pick of the best,") == 2
+    assert "With probability" not in told(tmp_path / "b", *points, failure=0.2)
+
+
+def test_one_epsilon_is_given_its_weakest_promise(tmp_path):
+    analysis = analyze(write(tmp_path, steady({"train.lr": 1}), steady({"train.lr": 2})))
+    points = [
+        replace(own, privacy=SimpleNamespace(epsilon=1, out_of_sample=0.1, participation=limit))
+        for own, limit in zip(analysis.points, (0.9, 0.2), strict=True)
+    ]
+    promise = dict(answer(replace(analysis, points=points)).parts)["What does privacy promise?"]
+    assert "the participation gap to 0.900." in promise
+
+
+@pytest.mark.parametrize("name", ["accuracy", "mistakes"])
+def test_an_own_accuracy_gets_no_verdict(tmp_path, name):
+    def make(run):
+        wrong = run.losses["error"]
+        return {"own": run.losses["cross_entropy"], "accuracy": 1 - wrong, "mistakes": wrong}
+
+    ranges = {"own": [0, None], "accuracy": [0, 1], "mistakes": [0, 1]}
+    entry, runs = with_losses(with_keys(point(), {"model.losses": "a.py:f"}), ranges, make)
+    text = told(tmp_path, (entry, [replace(run, untrained=2.0) for run in runs]), loss=name)
+    (result,) = analyze(tmp_path, loss=name).points
+    assert said(result, "higher seems better", warning=True) == (name == "accuracy")
+    assert text.startswith("There is no answer") == (name == "accuracy")
+
+
+def test_a_pools_worst_tenth_is_not_called_new_beside_its_twin(tmp_path):
+    design = {"kind": "mirror", "runs": 40}
+    twins = with_twins([30] * 12, informed(2, 1, 1), informed(2, 0.3, 0), design=design)
+    assert "The worst tenth of left-out sites" in told(tmp_path, *twins)
+
+
+def test_few_sites_are_promised_neither_95_percent_nor_a_hard_range(tmp_path):
+    text = told(tmp_path, scored_point([60] * 4, informed(2, 1, 1)))
+    assert "may fall short of 95%" in text
+    assert "About 19 in 20 of them would measure from" in text
+    assert "Averaged over these sites, a predictor" in text

@@ -9,6 +9,10 @@ HEAVY = 0.25
 _FEWEST = 10
 
 
+def is_heavy(*samples: Floats) -> bool:
+    return any(shape(values) > HEAVY for values in samples)
+
+
 def shape(values: Floats) -> float:
     """The shape of a generalized Pareto law fitted to the largest sizes, or NaN if they are few.
 
