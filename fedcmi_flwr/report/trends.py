@@ -9,6 +9,7 @@ from typing import Any
 from fedcmi_flwr.analysis.pooled import LEVELS
 from fedcmi_flwr.report.findings import Findings
 from fedcmi_flwr.report.words import GAP_NAMES, RIVALS, Digits, listed, plain_name
+from fedcmi_flwr.results.caveats import FEW_DRAWS
 from fedcmi_flwr.results.differences import difference
 from fedcmi_flwr.results.objects import Analysis, PointResult, spell
 
@@ -105,6 +106,7 @@ class Sweep:
             same = sum(self._without(self._best_of(g), self._lines) == own for g in elsewhere)
             keys = listed([first._names.key(key) for key in self._lines])
             yield f"For other values of {keys}, it measures best {_often(same, len(elsewhere))}."
+        yield from _thin(rivals)
 
     def _with_risk(self, point: PointResult, rivals: Points) -> str:
         """Its name, or else what tells it from the first of its rivals."""
@@ -153,7 +155,8 @@ class Sweep:
         if first.privacy and last.privacy and first.privacy.epsilon != last.privacy.epsilon:
             span += f" (epsilon {first.privacy.epsilon:.3g} to {last.privacy.epsilon:.3g})"
         where = self._where(first, self._without(first, [key]))
-        if key in QUESTIONS and first._best != "zero":
+        thin = list(_thin([first, last]))
+        if key in QUESTIONS and first._best != "zero" and not thin:
             verdicts = {-1: "Yes.", 1: "No.", 0: f"{self.best.evidence} cannot tell."}
             yield verdicts[self._worse(last, first)]
         yield (
@@ -173,6 +176,7 @@ class Sweep:
                 if way in found
             ]
             yield f"At other settings, the {plain_name(first)} {listed(tally)}."
+        yield from thin
         if first._doubt or last._doubt:
             yield "A warning doubts the training at one end or both, so read little into the gaps."
         if any(point.diverged for point in line):
@@ -219,6 +223,14 @@ class Sweep:
         others = sorted((p for p in self.points if p is not best), key=self._badness)
         if others and self._worse(others[0], best) <= 0:
             yield "Its lead is not clear, so luck may flatter it a little."
+
+
+def _thin(points: Points) -> Iterator[str]:
+    """Why a difference between the points is no verdict, if it is none."""
+    if any(point.design == "audit" for point in points):
+        yield "An audit has one draw of clients, and another draw may show otherwise."
+    elif any(point.draws < FEW_DRAWS and not point._in_blocks for point in points):
+        yield f"That is unreliable: a comparison needs {FEW_DRAWS} independent draws."
 
 
 def _often(count: int, cases: int) -> str:

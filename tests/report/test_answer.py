@@ -304,3 +304,17 @@ def test_few_sites_are_promised_neither_95_percent_nor_a_hard_range(tmp_path):
     assert "may fall short of 95%" in text
     assert "About 19 in 20 of them would measure from" in text
     assert "Averaged over these sites, a predictor" in text
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"kind": "audit", "runs": 16}, "another draw may"), ({"runs": 4}, "That is unreliable")],
+)
+def test_one_draw_or_few_give_a_sweep_no_verdict(tmp_path, options, words):
+    rates = {4: (0, 0.1, 0.8), 8: (0, 0.1, 0.2)}
+    points = [point({"population.clients": K}, rates=own, **options) for K, own in rates.items()]
+    text = told(tmp_path / "trend", *points)
+    assert "Do more clients help? From K = 4 to 8" in text
+    assert words in text
+    rivals = [point({"model.name": name}, **options) for name in "ab"]
+    assert words in told(tmp_path / "ranking", *rivals)
