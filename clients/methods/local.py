@@ -131,8 +131,8 @@ Example:
 
 
 def autocast(study: Study, device: torch.device) -> AbstractContextManager[Any]:
-    if not (study.autocasts or torch.is_autocast_enabled(device.type)):
-        return nullcontext()
+    if device.type == "cpu" and not (study.autocasts or torch.is_autocast_enabled("cpu")):
+        return nullcontext()  # to switch it off takes a share of a small step
     return torch.autocast(device.type, torch.bfloat16, enabled=study.autocasts)
 
 
