@@ -56,6 +56,19 @@ def from_arrays(arrays: Mapping[str, ArrayLike], origin: str) -> Selection:
     return Selection(study, facts, "loss", round=0, runs=runs)
 
 
+def pool_arrays(selection: Selection) -> dict[str, Any]:
+    """Those that say which clients were drawn. Without them, a pool would read as new clients."""
+    facts, pairs = selection.facts, selection.study["population"]["clients"]
+    if facts.sampling != "pool" or not facts.pool:
+        return {}
+    by_place = [run.table.client[np.argsort(run.table.place)] for run in selection.runs]
+    return {
+        "client": np.reshape(by_place, (len(by_place), pairs, 2, -1))[..., 0],
+        "pool": np.array(facts.pool, str),
+        "left_out": np.array(facts.left_out, str),
+    }
+
+
 def _unfair(name: str, bits: NDArray[Any]) -> Iterator[str]:
     ones = int(np.count_nonzero(bits))
     if 2 * bdtr(min(ones, bits.size - ones), bits.size, 0.5) < UNFAIR_BELOW:

@@ -14,7 +14,7 @@ from fedcmi_flwr.helpers.files import atomic
 from fedcmi_flwr.helpers.npz import read_npz
 from fedcmi_flwr.ledger import Ledger, Manifest
 from fedcmi_flwr.ledger.outputs import check_output
-from fedcmi_flwr.results.arrays import from_arrays
+from fedcmi_flwr.results.arrays import from_arrays, pool_arrays
 from fedcmi_flwr.results.audit import with_audit
 from fedcmi_flwr.results.comparisons import compare
 from fedcmi_flwr.results.measure import measure, with_stopping
@@ -141,5 +141,5 @@ def export(
     if not selection.runs:
         raise InputError(f"point {point} of {opened.path} has no finished run to export")
     with atomic(Path(file)) as stream:
-        np.savez_compressed(stream, **vars(selection.supersample()))
+        np.savez_compressed(stream, **vars(selection.supersample()), **pool_arrays(selection))
     return Path(file)
