@@ -27,7 +27,7 @@ MOST_ROUNDS = 100  # for a user's strategy, which may give weights only now and 
 def try_strategy(
     study: Study, pool: PoolInfo, layout: Layout, code: Mapping[str, Code]
 ) -> list[str]:
-    """Raise InputError if it fails or never gives weights, in the run with the fewest clients.
+    """Raise InputError if it fails or can give no weights, in the run with the fewest clients.
 
     It warns of a strategy that keeps something of the trial, which no run could then notice.
     """
@@ -53,8 +53,8 @@ def try_strategy(
                 raise InputError(f"in a trial round of {len(clients)} clients, {error}") from error
             if adapter.has_moved:
                 break
-    is_sure = warnings or rounds == study.train.rounds or not is_reference(name)
-    if is_sure and not adapter.has_moved:
+    # A user's strategy may have reasons to turn made-up updates down, such as a validation set.
+    if not adapter.has_moved and (warnings or not is_reference(name)):
         why = f' Flower says: "{warnings[-1].getMessage()}"' if warnings else ""
         raise InputError(
             f"strategy.name: {name} gave no weights in any round of a trial with {len(clients)} "

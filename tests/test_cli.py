@@ -8,7 +8,7 @@ import psutil
 import pytest
 import tomli_w
 import torch
-from studies import SMALL, train, write_clients
+from studies import SMALL, own, train, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr.cli import main
@@ -71,8 +71,14 @@ def test_a_dry_run_counts_what_is_left_and_writes_nothing(small, capsys):
     assert "3 to train" in capsys.readouterr().out
 
 
-def test_a_dry_run_takes_a_strategy_that_sends_nothing(small, capsys):
-    idle = ["--set", "strategy.name=FedAvg", "--set", "strategy.options.fraction_train=0.0"]
+def test_a_dry_run_takes_a_strategy_that_sends_nothing_at_first(small, capsys):
+    source = """
+        from flwr.serverapp.strategy import FedAvg
+        class Late(FedAvg):
+            def configure_train(self, server_round, *given):
+                return super().configure_train(server_round, *given) if server_round > 2 else []
+    """
+    idle = ["--set", f"strategy.name={own(source)}:Late"]
     assert main(["run", small, "--dry-run", *idle]) == 0
     assert "2 to train" in capsys.readouterr().out
 

@@ -161,8 +161,10 @@ def test_fit_replaces_no_file_but_a_model(file):
     study = {"train": {"rounds": 1}}
     for _ in range(2):
         fedcmi_flwr.fit(study, "model.npz", quiet=True)
-    with pytest.raises(fedcmi_flwr.InputError, match="not a model"):
-        fedcmi_flwr.fit(study, file, quiet=True)
+    np.savez("data.npz", x=[1])
+    for other, words in (file, "is a study or code"), ("data.npz", "not a model"):
+        with pytest.raises(fedcmi_flwr.InputError, match=words):
+            fedcmi_flwr.fit(study, other, quiet=True)
 
 
 def test_a_designs_key_and_its_sampler_agree_on_what_it_is():

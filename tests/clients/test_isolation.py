@@ -161,7 +161,9 @@ def test_sys_exit_in_a_later_round_or_a_strategy_is_a_failure():
         from flwr.serverapp.strategy import FedAvg
         def train(net, loader, round): round < 3 or sys.exit(0)
         class Quits(FedAvg):
-            def aggregate_train(self, server_round, replies): sys.exit(0)
+            def aggregate_train(self, server_round, replies):
+                server_round < 3 or sys.exit(0)
+                return super().aggregate_train(server_round, replies)
         """
     )
     for key, name in {"method.name": "train", "strategy.name": "Quits"}.items():

@@ -87,7 +87,7 @@ def test_real_nodes_give_a_simulations_losses(monkeypatch):
     [
         ({"population.partition": "iid"}, "needs fixed clients"),
         ({"sweep": [{"design.blocks": [1, 2]}]}, "cannot be swept"),
-        ({"design.blocks": 10_001}, "design.blocks: a point has at most"),
+        ({"design.blocks": 10_001}, "design.blocks: at most 100,000 runs at a point"),
         ({"population.min_records": 6}, "needs 2 clients with 6 records each"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 from flwr.serverapp.strategy import DifferentialPrivacyServerSideAdaptiveClipping
 from studies import MODELS, Stack, losses, own, train, warned, weights, write_clients
 
-from fedcmi_flwr import InputError
+from fedcmi_flwr import InputError, RunError
 from fedcmi_flwr.strategies.exchange import exchange
 
 STRATEGIES = """
@@ -178,8 +178,19 @@ def test_the_trial_takes_the_run_with_the_fewest_clients():
 def test_a_strategy_may_give_weights_only_now_and_then_but_not_never():
     keys = {"strategy.name": f"{own(UNUSABLE)}:EveryThird"}
     assert len(train(keys).runs(0)) == 2
-    with pytest.raises(InputError, match="gave no weights in any round"):
+    with pytest.raises(RunError, match="gave no weights in any round"):
         train(keys | {"train.rounds": 2}, "short")
+
+
+def test_a_strategy_that_turns_made_up_updates_down_still_trains():
+    source = """
+        from flwr.serverapp.strategy import FedAvg
+        class Choosy(FedAvg):
+            def aggregate_train(self, server_round, replies):
+                arrays, metrics = super().aggregate_train(server_round, replies)
+                return arrays if metrics["train_loss"] > 1 else None, metrics
+    """
+    assert len(train({"strategy.name": f"{own(source)}:Choosy"}).runs(0)) == 2
 
 
 def test_a_privacy_wrapper_that_miscounts_its_clients_gets_a_warning():
