@@ -33,7 +33,8 @@ def recipe_of(study: Study, code: Mapping[str, Code], model: NodeModel, records:
     if study.privacy.level == "record":
         with model.borrowed():
             batch = records.take(np.arange(min(len(records), 4)))
-            method = private_method(model.module, objective, batch)
+            frozen = model.layout.tensors(model.module, "frozen")
+            method = private_method(model.module, frozen, objective, batch)
     else:
         method = _method(study, code)
     adapt: Method | None = METHODS["sgd"] if study.adapt else None

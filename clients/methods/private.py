@@ -26,9 +26,11 @@ CHUNK_BYTES = 64 * 2**20
 UNBATCHED = "There is a performance drop"  # how vmap warns that it loops over an operation
 
 
-def private_method(model: nn.Module, objective: Objective, batch: Batch) -> Method:
+def private_method(
+    model: nn.Module, frozen: list[Tensor], objective: Objective, batch: Batch
+) -> Method:
     """DP-SGD by `vmap` if that gives autograd's gradients on this batch, else record by record."""
-    snapshot = Snapshot(model.train(), but_not_values_of=model.parameters())
+    snapshot = Snapshot(model.train(), but_not_values_of=frozen)
 
     def gradients(find: Callable[..., Chunks], records: Batch) -> Tensor:
         with seeded(0, batch["y"].device):
@@ -44,18 +46,19 @@ def private_method(model: nn.Module, objective: Objective, batch: Batch) -> Meth
         if ((fast - true).norm(dim=1) <= 1e-4 * true.norm(dim=1)).all():
             find = _together
     snapshot.restore()
-    return partial(dp_sgd, find=find)
+    return partial(dp_sgd, find=find, frozen=frozen)
 
 
-def dp_sgd(local: Local, find: Callable[..., Chunks]) -> None:
+def dp_sgd(local: Local, find: Callable[..., Chunks], frozen: list[Tensor]) -> None:
     privacy, size = local.study.privacy, len(local.records)
     chance, steps = local.study.train.poisson_batches(size)
-    snapshot = Snapshot(local.model, but_not_values_of=local.model.parameters())
     # Users' code may reseed the global generator, and every step would then add the same noise.
     secret = torch.Generator(local.records.device).manual_seed(local.seed)
     reseed(local.seed ^ 1 << 31, local.records.device)  # so that dropout is not that noise
 
     def backward(batch: Batch) -> Tensor:
+        # With the weights, since a layer may write into its own, as Embedding's max_norm does.
+        snapshot = Snapshot(local.model, but_not_values_of=frozen)
         parameters = local.parameters.values()
         sums = [torch.empty_like(own).normal_(generator=secret) for own in parameters]
         sums = [noise.mul_(privacy.noise * privacy.clip) for noise in sums]

@@ -113,3 +113,35 @@ def test_what_cannot_be_accounted_for_is_refused():
     ]:
         with pytest.raises(InputError, match=message):
             train(keys)
+
+
+WRITES = """
+class Writes(nn.Module):
+    def __init__(self, is_trained=True, writes=True):
+        super().__init__()
+        self.head, self.writes = nn.Linear(64, 10), writes
+        self.centre = nn.Parameter(torch.zeros(64), requires_grad=is_trained)
+    def forward(self, x):
+        if self.training and self.writes:
+            self.centre.data.lerp_(x.mean(0), 0.1)
+        return self.head(x if self.training else x - self.centre)
+
+class Replaces(torch.optim.SGD):
+    def step(self, closure=None):
+        for own in self.param_groups[0]["params"]:
+            own.data = own.data - self.defaults["lr"] * own.grad
+"""
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_what_a_layer_writes_into_its_weights_does_not_pass_the_noise(is_trained):
+    model = {"name": f"{own(WRITES)}:Writes", "options": {"is_trained": is_trained}}
+    stack = Stack({"model": model, "privacy": {"level": "record", "noise": 9.0}, "train.lr": 0})
+    before = stack.weights
+    np.testing.assert_array_equal(stack.play(2), before)
+
+
+def test_an_optimizer_may_replace_the_data_of_its_weights():
+    keys = OPEN | {"model": {"name": f"{own(WRITES)}:Writes", "options": {"writes": False}}}
+    replacing = weights(keys | {"optimizer.name": f"{own(WRITES)}:Replaces"})
+    np.testing.assert_allclose(replacing, weights(keys), atol=1e-6)
