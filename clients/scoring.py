@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.clients.recipe import Recipe
 from fedcmi_flwr.clients.task import local_of, seed_of, tensors
 from fedcmi_flwr.helpers.nesting import prefixed
+from fedcmi_flwr.models.layout import write
 from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.keys import Study, is_reference
 from fedcmi_flwr.study.seeds import Purpose, generator, integer
 from fedcmi_flwr.wire.requests import Request
 
-Rows = NDArray[np.int64]
 Losses = dict[str, Tensor]
 
 
@@ -63,6 +63,9 @@ class Scorer:
         with self.model.task(weights, own, seed_of(rng)) as model:
             if self.recipe.adapt:
                 self._adapt(model, request, seat, rows.trained, rng)
+            if self.study.model.personal and isinstance(self.study.adapt, int):
+                # Shared buffers, such as BatchNorm's statistics, move without a gradient.
+                write(self.model.layout.tensors(model, "shared"), weights)
             return self._losses(model, rows.records) | prefixed("shared.", common)
 
     def _adapt(

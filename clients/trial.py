@@ -12,7 +12,7 @@ from torch import nn
 
 from fedcmi_flwr.clients.methods.own import OwnFunction
 from fedcmi_flwr.clients.model import FrozenChangedError, NodeModel
-from fedcmi_flwr.clients.scoring import Rows, SeatRows
+from fedcmi_flwr.clients.scoring import SeatRows
 from fedcmi_flwr.clients.sizing import Cache
 from fedcmi_flwr.clients.trainers.batched import BatchedTrainer
 from fedcmi_flwr.clients.trainers.choice import Choice, choose
@@ -23,9 +23,10 @@ from fedcmi_flwr.helpers.nesting import prefixed, under
 from fedcmi_flwr.models.check import check_fit, mixing_layer
 from fedcmi_flwr.models.fingerprint import agree, fingerprint, summary
 from fedcmi_flwr.models.layout import Layout
-from fedcmi_flwr.models.loader import build_model
+from fedcmi_flwr.models.loader import build_model, model_arguments
 from fedcmi_flwr.models.objective import objective_of
 from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.study.keys import Study, is_reference
 from fedcmi_flwr.wire.requests import Reduce, Reply, Request, Setup, Vector
@@ -89,6 +90,8 @@ def try_recipe(
             _refuse_mixing(layer)
             model.snapshot.restore()
         losses, warnings = check_fit(module, objective, study, records, int(min(batch, first)))
+    if is_reference(study.model.name):
+        warnings += model_arguments(study, schema, code).warnings
     request = request_for(model.layout, model.built["shared"].numpy())
     trial = Trial(
         model.layout,
@@ -194,8 +197,8 @@ def _try_tasks(
 def _doubts(study: Study, trial: Trial, trained: Reply, scored: Reply) -> Iterator[str]:
     if not (trained.finite and scored.finite and study.train.lr):
         return
-    update, optimized = trained.arrays["update"][0], trial.layout.optimized
-    if trial.asks is not None and optimized and not update.any():
+    update = trained.arrays["update"][0]
+    if trial.asks is not None and trial.layout.optimized and not update.any():
         name = study.method.name.rpartition("/")[2]
         yield f"{name} left the shared weights as they were. {IN_PLACE}"
     if isinstance(study.adapt, str) and all(
@@ -203,7 +206,7 @@ def _doubts(study: Study, trial: Trial, trained: Reply, scored: Reply) -> Iterat
         for name in trial.losses
     ):
         yield f"evaluate.adapt: {study.adapt.rpartition('/')[2]} changed no loss. {IN_PLACE}"
-    if study.privacy.level == "client" and update[sum(map(math.prod, optimized.values())) :].any():
+    if study.privacy.level == "client" and update[trial.layout.optimized_size :].any():
         yield (
             "Under client-level privacy, buffers such as BatchNorm's statistics stay as they were "
             "built, which costs accuracy that is not the noise's doing. Use GroupNorm or LayerNorm."

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.clients.recipe import recipe_of
-from fedcmi_flwr.clients.scoring import Rows, Scorer, SeatRows
+from fedcmi_flwr.clients.scoring import Scorer, SeatRows
 from fedcmi_flwr.clients.sizing import Cache, MemoryEstimate
 from fedcmi_flwr.clients.trainers import TRAINERS
 from fedcmi_flwr.clients.trainers.group import Group, Trained
 from fedcmi_flwr.clients.trainers.vectorized import VectorizedTrainer
 from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.wire.requests import Arrays, Reply, Request, Vector
@@ -109,7 +110,7 @@ class Worker:
         return list(map(self._finish, requests, gathered))
 
     def _finish(self, request: Request, gathered: _Gathered) -> Reply:
-        update, loss = gathered.updates[0][1], torch.from_numpy(gathered.loss) * self._scale
+        update, loss = gathered.updates[0][1], torch.from_numpy(gathered.loss)
         if len(gathered.updates) > 1:
             places, parts = zip(*gathered.updates, strict=True)
             update = torch.cat(parts)[np.argsort(np.concatenate(places))]

@@ -102,3 +102,8 @@ class ClippedAverage(Aggregator):
         moved = state.weights.copy()
         moved[: self.trainable] += total / len(updates)
         return replace(state, weights=moved)
+
+
+def plain_config(study: Study, round_: int) -> dict[str, float]:
+    """What clients get unless a strategy says otherwise."""
+    return {"lr": study.train.lr, "server-round": round_}

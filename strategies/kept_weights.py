@@ -1,6 +1,5 @@
 """A finished run's model, for a study that asks to keep it."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -28,7 +27,7 @@ def model_arrays(run: StackedRun, code: Mapping[str, Code]) -> Arrays:
     arrays = model_file.to_arrays(model, run.plan.description)
     write(tensors, built)  # a factory may give this object again
     names = layout.names("personal")
-    ends = np.cumsum([math.prod(layout.shapes[name]) for name in names], dtype=int)
+    ends = np.cumsum(layout.sizes("personal"), dtype=int)
     for seat, own in run.state.by_seat.items() if names else ():
         client = pool.names[run.seats.clients[seat]] if pool.names else seat
         for name, part in zip(names, np.split(own["personal"], ends), strict=False):

@@ -15,7 +15,7 @@ from flwr.serverapp.strategy import Strategy
 from fedcmi_flwr.errors import RunError
 from fedcmi_flwr.helpers.nesting import prefixed
 from fedcmi_flwr.strategies import by_seat
-from fedcmi_flwr.strategies.aggregators import Replied
+from fedcmi_flwr.strategies.aggregators import Replied, plain_config
 from fedcmi_flwr.strategies.exchange import check_reply
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.placement import Placement, Tiles
@@ -57,7 +57,9 @@ class SelectedFedAvg(Strategy):
             replied, state = by_run[run], run.state
             if server_round == 1 and replied:
                 losses = np.concatenate([reply.arrays["loss"] for _, reply in replied])
-                state = replace(state, untrained=float(losses.mean()))
+                # A strategy gets the loss that is trained on, and a ledger the label's own units.
+                sd = 1.0 if run.study.model.losses else run.plan.description["label_scaling"][1]
+                state = replace(state, untrained=float(losses.mean()) * sd**2)
             if finite := all(reply.finite for _, reply in replied):
                 with np.errstate(over="ignore", invalid="ignore"):
                     state = run.aggregator.combine(state, replied)
@@ -117,7 +119,7 @@ class SelectedFedAvg(Strategy):
 
 def plain_request(run: StackedRun, round_: int, seats: list[int]) -> Request:
     shared = {"weights": run.state.weights, **prefixed("received.", by_seat.means(run, "send."))}
-    config = {"lr": run.study.train.lr, "server-round": round_}
+    config = plain_config(run.study, round_)
     return Request(run.point, run.index, round_, seats, run.setup, shared, config=config)
 
 

@@ -130,7 +130,7 @@ def make_aggregator(
     if study.strategy.name != "fedavg":
         return StrategyAdapter(study, seats, layout.optimized, reads, code)
     if study.privacy.level == "client":
-        return ClippedAverage(study, sum(map(math.prod, layout.optimized.values())))
+        return ClippedAverage(study, layout.optimized_size)
     return Alone(seats) if study.train.alone else Average(seats)
 
 
@@ -154,8 +154,7 @@ def restore(stack: Sequence[StackedRun], checkpoint: Checkpoint) -> None:
             continue
         run.state, layout = RunState.from_arrays(arrays), run.plan.layout
         if len(run.state.weights) != layout.size("shared"):  # format 1 kept the frozen ones too
-            names = layout.names("shared", "frozen")
-            sizes = [math.prod(layout.shapes[name]) for name in names]
+            names, sizes = layout.names("shared", "frozen"), layout.sizes("shared", "frozen")
             shared = np.repeat([layout.kinds[name] == "shared" for name in names], sizes)
             run.state = replace(run.state, weights=run.state.weights[shared])
         run.aggregator.restore(run.state)

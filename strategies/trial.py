@@ -15,6 +15,7 @@ from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.strategies.adapter import OUTSIDE, StrategyAdapter
+from fedcmi_flwr.strategies.aggregators import plain_config
 from fedcmi_flwr.strategies.state import RunState
 from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.study.keys import Study, is_reference
@@ -42,8 +43,7 @@ def try_strategy(
         for round_ in range(1, rounds + 1):
             warnings.clear()
             clients = design.training_seats(seats, run, round_).tolist()
-            config = {"lr": study.train.lr, "server-round": round_}
-            shared = {"weights": state.weights}
+            shared, config = {"weights": state.weights}, plain_config(study, round_)
             plain = Request(0, run, round_, clients, Setup(""), shared, config=config)
             try:
                 replied = [(own, _made_up(own, rng)) for own in adapter.requests(plain)]

@@ -1,5 +1,6 @@
 """A study's optimizer: a class of `torch.optim`, or the user's own."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,7 +26,7 @@ def optimizer_of(study: Study, code: Mapping[str, Code]) -> MakeOptimizer | None
 
     def make(parameters: list[Tensor], lr: float) -> Any:
         with blaming(f"optimizer.name: {name} could not be made"):
-            optimizer = build(parameters, lr=lr, **options)
+            optimizer = build(parameters, lr=lr, **copy.deepcopy(options))
         if not hasattr(optimizer, "step"):
             raise InputError(f"optimizer.name: {name} gave a {type(optimizer).__name__}")
         if study.privacy.level == "record" and needs_closure(optimizer):

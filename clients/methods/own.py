@@ -132,7 +132,8 @@ class OwnRecords(Dataset[Any]):
         )
 
     def __getitem__(self, index: Any) -> list[Tensor] | dict[str, Tensor]:
-        rows = np.arange(len(self))[index]
+        # numpy would take a tensor of one value for a number.
+        rows = np.arange(len(self))[index.cpu().numpy() if isinstance(index, Tensor) else index]
         batch = self._records.take(np.atleast_1d(rows))
         own = batch if np.ndim(rows) else {name: values[0] for name, values in batch.items()}
         return for_user(own, self._records.schema)

@@ -42,7 +42,7 @@ class BatchedTrainer(Trainer):
     ) -> None:
         assert isinstance(model.module, Network)
         self.study, self.model, self.records = study, model.module, records
-        self.shapes = model.layout.optimized
+        self.shapes, self.sizes = model.layout.optimized, model.layout.sizes("shared")
         # With a fraction of the clients, each round's groups are new.
         self.cache = cache if study.train.fraction == 1 else Cache(0)
         # On a CPU, convolutions grouped over clients are slower than one client after another.
@@ -115,7 +115,7 @@ class BatchedTrainer(Trainer):
     def _copies(self, group: Group, given: _Inputs) -> tuple[Trunk | None, list[Layer]]:
         """The model's parts, each in the form that is cheapest for this many records."""
         runs, clients, size = group.rows.shape
-        flat = group.weights.split([int(np.prod(shape)) for shape in self.shapes.values()], dim=1)
+        flat = group.weights.split(self.sizes, dim=1)
         named = {
             name: part.unflatten(1, shape)
             for (name, shape), part in zip(self.shapes.items(), flat, strict=True)

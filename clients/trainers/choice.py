@@ -11,9 +11,9 @@ from fedcmi_flwr.clients.sizing import MemoryEstimate
 from fedcmi_flwr.clients.trainers import TRAINERS
 from fedcmi_flwr.clients.trainers.batched import BatchedTrainer
 from fedcmi_flwr.clients.trainers.proof import disproof
-from fedcmi_flwr.clients.trainers.steps import Rows
 from fedcmi_flwr.clients.trainers.vectorized import VectorizedTrainer
 from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.study.keys import Study
 

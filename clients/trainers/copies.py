@@ -1,6 +1,5 @@
 """Any model with a copy of its weights for each task, on a first axis. Frozen ones stay single."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -34,7 +33,7 @@ class Copies:
             for name, layer in layers
             if type(layer) is nn.Linear and layer.out_features >= NARROW
         }
-        parts = weights.split([math.prod(layout.shapes[name]) for name in names], dim=1)
+        parts = weights.split(layout.sizes("shared"), dim=1)
         built = layout.tensors(model.module, "shared")
         for name, part, like in zip(names, parts, built, strict=True):
             part = part.reshape(len(weights), *like.shape)

@@ -15,8 +15,8 @@ from fedcmi_flwr.clients.task import seed_of
 from fedcmi_flwr.clients.trainers.copies import Copies
 from fedcmi_flwr.clients.trainers.descent import norms
 from fedcmi_flwr.clients.trainers.dropout import scrambled
-from fedcmi_flwr.clients.trainers.steps import Rows
 from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.keys import Study
 
 

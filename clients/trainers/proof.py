@@ -34,7 +34,7 @@ def disproof(
     """The first reason to doubt it, if there is one."""
     # Two runs, away from the start, where a layer of zeros would hide all that is before it.
     weights, size = model.built["shared"].repeat(2, 1), model.layout.size("shared")
-    trained = sum(int(np.prod(shape)) for shape in model.layout.optimized.values())
+    trained = model.layout.optimized_size
     noise = torch.randn(2, size, generator=torch.Generator().manual_seed(0))
     weights[:, :trained] += 0.03 * noise[:, :trained]
     try:
@@ -129,8 +129,7 @@ def _difference(
     with WithoutDropout():
         true = SequentialTrainer(plain, model, recipe, records, Cache(0))(group).update
 
-    names = model.layout.names("shared")
-    lengths = [int(np.prod(model.layout.shapes[name])) for name in names]
+    names, lengths = model.layout.names("shared"), model.layout.sizes("shared")
     parts = (own.split(lengths, dim=1) for own in (found - true, true, weights[group.runs]))
     for name, error, change, start in zip(names, *parts, strict=True):
         # Rounding leaves a little in each weight, and in a gradient that should be 0.
@@ -154,13 +153,13 @@ class _Before(Snapshot):
         for container, contents in self._containers:
             is_dict = isinstance(container, dict)
             now = list(container.values() if is_dict else container)
-            old = [value for _, value in contents] if is_dict else contents
+            old = list(contents.values()) if is_dict else contents
             if len(now) != len(old) or any(
                 new is not own and id(own) not in self._moving
                 for new, own in zip(now, old, strict=True)
             ):
                 return True
-        return any(((now != old) & (old == old)).any() for now, old in self._values)
+        return self._has_other_values()
 
     def _generator_states(self) -> bytes:
         states = [random.getstate(), np.random.get_state()]  # noqa: NPY002

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.clients.methods.local import cuts, is_full_batch
+from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.keys import TrainKeys
-
-Rows = NDArray[np.int64]
 
 
 @dataclass(frozen=True)

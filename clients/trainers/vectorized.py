@@ -17,9 +17,10 @@ from fedcmi_flwr.clients.trainers.descent import ELEMENTWISE, Descent
 from fedcmi_flwr.clients.trainers.dropout import scrambled
 from fedcmi_flwr.clients.trainers.group import PLAIN_KEYS, Group, Trained, Trainer, other_key
 from fedcmi_flwr.clients.trainers.private import private_gradients
-from fedcmi_flwr.clients.trainers.steps import Rows, padded_width, steps
+from fedcmi_flwr.clients.trainers.steps import padded_width, steps
 from fedcmi_flwr.models.builtin import Network
 from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, integer
 

@@ -11,9 +11,10 @@ from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Facts, Ledger
 from fedcmi_flwr.ledger.format_1 import DISCARDED
-from fedcmi_flwr.models.loader import build_model
+from fedcmi_flwr.models.loader import build_model, model_arguments
 from fedcmi_flwr.models.objective import objective_of
 from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.study.keys import is_reference
 
 LEAKED = (
     "This model keeps values outside its weights, or its factory gives one object twice. An older "
@@ -25,8 +26,14 @@ LEAKED = (
 def mended_facts(plan: Plan, ledger: Ledger, point: int, takes_runs: bool) -> Facts:
     """The plan's facts, with what is wrong with the ledger's runs. Wrong gradients end a ledger."""
     old, facts = ledger.manifest.points[point].facts, plan.manifest.points[point].facts
-    if LEAKED in old.warnings or (ledger.manifest.format < 2 and plan.trials[point].keeps_values):
+    is_old = ledger.manifest.format < 2
+    if LEAKED in old.warnings or (is_old and plan.trials[point].keeps_values):
         facts = replace(facts, warnings=[*facts.warnings, LEAKED])
+    if is_old and (other := _trained_otherwise(plan, point)):
+        raise InputError(
+            f"{ledger.path} cannot be resumed: an older fedcmi {other}. Train the study again, "
+            "with a new --out."
+        )
     if old.gradients == "sound" or (
         old.gradients == "unchecked" and _hooks_were_right(plan, point)
     ):
@@ -54,6 +61,18 @@ def to_train_again(ledger: Ledger, point: int) -> set[int]:
                     else set()
                 )
     return runs
+
+
+def _trained_otherwise(plan: Plan, point: int) -> str | None:
+    """How its runs differ from those that would join them."""
+    own = plan.points[point]
+    study, schema = own.study, own.pool.schema
+    if is_reference(study.model.name):
+        if len(model_arguments(study, schema, plan.job.code).in_order) < 2:
+            return "built its model with the data's sizes in place of its arguments' defaults"
+    if study.strategy.name.lower() == "qfedavg" and own.description["label_scaling"][1] != 1:
+        return "gave QFedAvg losses in other units than those of the training"
+    return None
 
 
 def _hooks_were_right(plan: Plan, point: int) -> bool:

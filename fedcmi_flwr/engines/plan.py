@@ -28,6 +28,7 @@ from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import Seats, sampler
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import Population
+from fedcmi_flwr.strategies.aggregators import plain_config
 from fedcmi_flwr.strategies.stack import PointPlan, make_aggregator
 from fedcmi_flwr.strategies.trial import try_strategy
 from fedcmi_flwr.study.data_keys import CHARACTERS
@@ -92,9 +93,7 @@ def _plan_point(
     first = Request(index, 0, 1, design.training_seats(seats, 0, 1).tolist(), Setup(""), {})
 
     def request_for(layout: Layout, weights: Vector) -> Request:
-        plain = replace(
-            first, shared={"weights": weights}, config={"lr": study.train.lr, "server-round": 1}
-        )
+        plain = replace(first, shared={"weights": weights}, config=plain_config(study, 1))
         try:
             with flower_logging_to(Path(os.devnull)):
                 sent = make_aggregator(study, seats, layout, None, job.code).requests(plain)

@@ -64,13 +64,20 @@ class Layout:
     def names(self, *kinds: Kind) -> list[str]:
         return [name for name, kind in self.kinds.items() if kind in kinds]
 
+    def sizes(self, *kinds: Kind) -> list[int]:
+        return [math.prod(self.shapes[name]) for name in self.names(*kinds)]
+
     def size(self, *kinds: Kind) -> int:
-        return sum(math.prod(self.shapes[name]) for name in self.names(*kinds))
+        return sum(self.sizes(*kinds))
 
     @property
     def optimized(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the shared trainable parameters, which open the shared vector."""
         return {name: self.shapes[name] for name in self.trainable if self.kinds[name] == "shared"}
+
+    @property
+    def optimized_size(self) -> int:
+        return sum(map(math.prod, self.optimized.values()))
 
     def tensors(self, model: nn.Module, kind: Kind) -> list[Tensor]:
         # Looked up each time, since a layer may replace a buffer instead of updating it.

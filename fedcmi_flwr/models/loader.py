@@ -1,10 +1,7 @@
 """Builds a study's model, with weights that depend on nothing but a seed."""
 
-import inspect
 import math
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -14,14 +11,13 @@ from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError, blaming
 from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.models import builtin
+from fedcmi_flwr.models.arguments import Arguments, arguments_of
 from fedcmi_flwr.models.objective import call
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.models.size import building, check_trainable
 from fedcmi_flwr.study.code import Code, load
 from fedcmi_flwr.study.keys import Study, is_reference
 from fedcmi_flwr.study.seeds import Purpose, integer
-
-_COUNTS = {"outputs", "num_classes", "n_classes"}
 
 
 def model_key(study: Study, schema: Schema) -> str:
@@ -44,8 +40,8 @@ def build_model(
     sizes = f"input_shape = {schema.input_shape} and outputs = {schema.outputs}"
     failed = f"model.name: {name} failed for {sizes}"
     with blaming(failed), seeded(seed), building("model.name"):
-        given, named = _arguments(build, schema, study.model.options)
-        model = build(*given, **named)
+        given = arguments_of(build, schema, study.model.options)
+        model = build(*given.in_order, **given.by_name)
         if not isinstance(model, nn.Module):
             raise InputError(
                 f"model.name: {name} returned {type(model).__name__}, not an nn.Module"
@@ -61,22 +57,6 @@ def build_model(
     return model
 
 
-def _arguments(
-    build: Callable[..., Any], schema: Schema, options: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """`input_shape` and `outputs` in order if it can take them, and the rest by name."""
-    signature, sizes = inspect.signature(build), (schema.input_shape, schema.outputs)
-    known = {"input_shape": sizes[0], "outputs": sizes[1], "vocabulary": schema.vocabulary}
-    asked = {name: value for name, value in known.items() if name in signature.parameters}
-    needed = {name for name, own in signature.parameters.items() if own.default is own.empty}
-    asked |= dict.fromkeys(needed & _COUNTS, schema.outputs)
-    first = next(iter(signature.parameters.values()), None)
-    # `Net(width=64, depth=2)` does not mean its first number for a record's shape.
-    if first and first.name not in (*_COUNTS, "vocabulary"):
-        named = {name: asked[name] for name in asked.keys() & {"vocabulary"}} | options
-        is_shape = "shape" in first.name or isinstance(first.default, tuple | list | None)
-        if is_shape or first.default is first.empty:
-            with suppress(TypeError):
-                signature.bind(*sizes, **named)
-                return sizes, named
-    return (), asked | options
+def model_arguments(study: Study, schema: Schema, code: Mapping[str, Code]) -> Arguments:
+    """Those of a user's model."""
+    return arguments_of(load(study.model.name, code, "model.name"), schema, study.model.options)

@@ -62,19 +62,22 @@ class TaskLosses:
         one_logit = schema.task == "classes" and schema.outputs == 2
         shapes = [(count, *each, schema.outputs)] + [(count, 1)] * one_logit
         fitting = {
-            id(output): output.reshape(shape).float()
+            id(output): (output, shape)
             for output in (found if isinstance(found, tuple | list) else [found])
             for shape in shapes
             # A model may squeeze away an axis of one output, or of one record.
             if isinstance(output, Tensor) and _squeezed(output.shape) == _squeezed(shape)
         }
+        # For one record, a penalty of the whole batch has the size of one logit.
+        fitting = {key: own for key, own in fitting.items() if own[0].ndim} or fitting
         if len(fitting) > 1:
             raise InputError(
                 f"model.name: {self.name} returns {len(fitting)} tensors that could be its "
                 "logits. Say which with model.losses."
             )
         if fitting:
-            return next(iter(fitting.values()))
+            ((output, shape),) = fitting.values()
+            return output.reshape(shape).float()
         gives = tuple(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
         what = "a prediction" if schema.task == "regression" else "logits"
         raise InputError(

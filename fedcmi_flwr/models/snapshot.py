@@ -37,7 +37,7 @@ class Snapshot:
         """Remember a thing, and give those that it holds."""
         match thing:
             case dict():
-                self._containers.append((thing, list(thing.items())))
+                self._containers.append((thing, dict(thing)))
                 return thing.values()
             case list() | set() | deque():
                 self._containers.append((thing, list(thing)))
@@ -92,12 +92,15 @@ class Snapshot:
         """Whether any tensor or array that it keeps has changed, or been replaced."""
         held = (
             (container.get(key), value)
-            for container, items in self._containers
+            for container, contents in self._containers
             if isinstance(container, dict)
-            for key, value in items
+            for key, value in contents.items()
         )
         replaced = any(now is not kept and isinstance(now, Tensor) for now, kept in held)
-        return replaced or any((now != kept).any() for now, kept in self._values)
+        return replaced or self._has_other_values()
+
+    def _has_other_values(self) -> bool:
+        return any(((now != kept) & (kept == kept)).any() for now, kept in self._values)
 
 
 def _is_users_object(thing: Any) -> bool:

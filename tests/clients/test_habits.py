@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_digits
-from studies import losses, own, train, warned
+from studies import Stack, losses, own, train, warned, weights, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr.models.layout import Layout
@@ -14,6 +14,7 @@ from fedcmi_flwr.sampling.designs import SAMPLERS
 from fedcmi_flwr.study.keys import DesignKeys
 
 CODE = """
+    import collections
     import copy
 
     def each(model, batch):
@@ -65,6 +66,36 @@ CODE = """
 
         def forward(self, x):
             return self.head(x.flatten(1) @ self.P)
+
+    class Counts(nn.Linear):
+        def __init__(self):
+            super().__init__(64, 10)
+            self.counts = collections.Counter({0: 1})
+
+        def forward(self, x):
+            return super().forward(x) * self.counts[0]
+
+    class Penalized(nn.Linear):
+        def __init__(self, shape, outputs):
+            super().__init__(shape[0], outputs)
+
+        def forward(self, x):
+            return super().forward(x), self.weight.square().sum()
+
+    def linear(shape, outputs):
+        return nn.Linear(shape[0], outputs)
+
+    def keeps_a_step(model, loader, state):
+        step = state.setdefault("step", torch.zeros((), requires_grad=True))
+        optimizer = torch.optim.SGD([step], 1.0)
+        (model.bias.sum() * 0 - step).backward()
+        optimizer.step()
+        model.bias.data += step.detach()
+
+    def by_index(model, loader):
+        for rows in torch.randperm(len(loader.dataset)).split(5):
+            assert loader.dataset[rows][0].shape == (len(rows), 64)
+        model.bias.data += 1
 """
 
 
@@ -149,6 +180,25 @@ def test_a_model_that_cannot_be_given_its_random_tensors_is_refused(file):
     kept = train({"model": model, "evaluate.weights": "first"}).model_file(0, 0)
     with pytest.raises(fedcmi_flwr.InputError, match="gives other outputs"):
         fedcmi_flwr.load_model(kept, new("Features", is_buffer=False))
+
+
+def test_a_counter_that_a_model_holds_keeps_its_counts(file):
+    counted, plain = (weights({"model.name": f"{file}:{name}"}) for name in ("Counts", "linear"))
+    np.testing.assert_allclose(counted, plain, atol=1e-6)
+
+
+def test_a_penalty_beside_the_prediction_is_not_taken_for_that_of_one_record(file):
+    keys = write_clients("sites.npz", [12] * 8, regression=True)
+    keys |= {"train.batch_size": 1, "train.lr": 0.01, "data.task": "regression"}
+    both, plain = (weights(keys | {"model.name": f"{file}:{n}"}) for n in ("Penalized", "linear"))
+    np.testing.assert_allclose(both, plain, atol=1e-6)
+
+
+@pytest.mark.parametrize(("function", "moved"), [("keeps_a_step", 1 + 2 + 3), ("by_index", 3)])
+def test_a_trained_tensor_in_state_goes_on_and_one_index_is_a_batch(file, function, moved):
+    stack = Stack({"model.name": f"{file}:linear", "method.name": f"{file}:{function}"})
+    before = stack.weights
+    np.testing.assert_allclose((stack.play(3) - before)[:, -10:], moved, atol=1e-5)
 
 
 def test_asking_the_dataset_for_its_targets_says_what_it_offers():

@@ -89,3 +89,10 @@ def test_what_cannot_hold_with_personal_tensors_is_said():
     assert fedcmi_flwr.analyze(private).points[0].privacy is None
     with pytest.raises(InputError, match=r"'head\.\*' matches no tensor.*dense\.0\.weight"):
         train({"model.personal": ["head.*"]}, "other")
+
+
+def test_adapting_a_head_leaves_the_shared_statistics_alone():
+    file = own("def build(): return nn.Sequential(nn.BatchNorm1d(64), nn.Linear(64, 10))")
+    model = {"name": f"{file}:build", "personal": ["1.*"]}
+    found = train({"model": model, "train.lr": 0, "evaluate.adapt": 20}).run(0, 0).losses
+    np.testing.assert_allclose(found["cross_entropy"], found["shared.cross_entropy"], atol=1e-5)

@@ -56,6 +56,7 @@ SOUND = {
 MENDED = {
     "private-cnn": {"set": {"model.name": "mnist-cnn", "privacy": RECORD}, "data": _images()},
     "private-patches": {"set": {"model.name": f"{FILE}:Patches", "privacy": RECORD}},
+    "defaults": {"set": {"model.name": "stored_defaults:build"}},
     "discarded": {"set": {"model.name": "linear", "privacy": {"level": "client", "noise": 40.0}}},
     "mislabelled": {
         "set": {

@@ -76,6 +76,11 @@ def test_a_ledger_of_wrong_private_gradients_warns_and_takes_no_more_runs(name):
     same_losses("ledger", name)
 
 
+def test_a_model_that_format_1_built_otherwise_is_not_mixed_with_the_right_one():
+    with pytest.raises(fedcmi_flwr.InputError, match="in place of its arguments' defaults"):
+        stored_studies.run("defaults", stored("defaults", without=(3,)))
+
+
 def test_a_private_model_that_format_1_got_right_is_cleared_by_resuming():
     assert "gradients" in warnings_of(stored("own-record-privacy"))
     assert stored_studies.run("own-record-privacy", "ledger").points[0].privacy.epsilon > 0

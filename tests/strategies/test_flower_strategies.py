@@ -219,3 +219,20 @@ def test_what_a_strategy_keeps_outside_itself_from_its_trial_gets_one_warning():
     events = []
     train(strategy("Counts"), "counts", events.append)
     assert sum("outside its instance" in event.text for event in events) == 1
+
+
+def test_a_strategy_that_reads_the_loss_does_not_depend_on_the_labels_unit():
+    rng = np.random.default_rng(0)
+    x, ledgers = rng.normal(size=400), []
+    for unit in 1, 1000:
+        table = np.stack([x, unit * (x + np.sin(9 * x))], axis=1)
+        np.savetxt(f"{unit}.csv", table, delimiter=",", header="x,y", comments="")
+        keys = {
+            "data": {"source": f"{unit}.csv", "label": "y", "task": "regression"},
+            "population.partition": "iid",
+            "strategy": {"name": "QFedAvg", "options": {"client_learning_rate": 0.3, "q": 1.0}},
+        }
+        ledgers.append(train(keys, out=f"in-{unit}"))
+    small, large = ledgers
+    np.testing.assert_allclose(losses(large) / 1e6, losses(small), atol=1e-4)
+    assert large.run(0, 0).untrained / 1e6 == pytest.approx(small.run(0, 0).untrained, rel=1e-4)
