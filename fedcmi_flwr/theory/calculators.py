@@ -2,7 +2,8 @@
 
 Nothing here is measured, and nothing checks that a theorem's assumptions hold. Information is in
 nats. Losses lie in [0, 1] unless a function takes `sigma`, a sub-Gaussian scale. A term that varies
-over clients, samples or supersamples may be an array of equally likely values.
+over clients, samples or supersamples may be an array of equally likely values, where its type is
+`ArrayLike`.
 """
 
 import math
@@ -51,7 +52,7 @@ def thm_4_1(*, client_info: ArrayLike, sample_info: ArrayLike) -> Bound:
     return Bound(_mean_root(client_info) + _mean_root(sample_info), "total gap", "Theorem 4.1")
 
 
-def cor_4_1(*, info_v: float, info_u: float, clients: int, samples: int) -> Bound:
+def cor_4_1(*, info_v: ArrayLike, info_u: ArrayLike, clients: int, samples: int) -> Bound:
     """From I(W; V | Z, U) and I(W; U | Z, V). For exact ERM it bounds the excess risk too.
 
     >>> round(cor_4_1(info_v=0.2, info_u=1, clients=10, samples=20).value, 6)
@@ -59,7 +60,7 @@ def cor_4_1(*, info_v: float, info_u: float, clients: int, samples: int) -> Boun
     """
     _terms(info_v=info_v, info_u=info_u)
     _counts(clients=clients, samples=samples)
-    value = _mean_root(info_v / clients) + _mean_root(info_u / (clients * samples))
+    value = _mean_root(info_v, clients) + _mean_root(info_u, clients * samples)
     return Bound(value, "total gap", "Corollary 4.1")
 
 
@@ -69,7 +70,7 @@ def cor_5_1(*, train: float, info_v: float, info_u: float, clients: int, samples
     >>> round(cor_5_1(train=0.1, info_v=0, info_u=2, clients=10, samples=20).value, 6)
     0.110172
     """
-    _terms(train=train, info_v=info_v, info_u=info_u)
+    _numbers(train=train, info_v=info_v, info_u=info_u)
     _counts(clients=clients, samples=samples)
     if train > 1:
         raise InputError(f"train is a risk in [0, 1], not {train}")
@@ -107,15 +108,16 @@ def thm_4_3(
     return Bound(value, f"excess risk, with probability {1 - failure:g}", "Theorem 4.3, repaired")
 
 
-def thm_c_1(*, info: float, clients: int, samples: int, sigma: float = 0.5) -> Bound:
+def thm_c_1(*, info: ArrayLike, clients: int, samples: int, sigma: float = 0.5) -> Bound:
     """From I(W; S), the information in the model about all the training records.
 
     >>> round(thm_c_1(info=2, clients=5, samples=20).value, 6)
     0.1
     """
-    _terms(info=info, sigma=sigma)
+    _terms(info=info)
+    _numbers(sigma=sigma)
     _counts(clients=clients, samples=samples)
-    return Bound(sigma * _mean_root(info / (clients * samples)), "out-of-sample gap", "Theorem C.1")
+    return Bound(sigma * _mean_root(info, clients * samples), "out-of-sample gap", "Theorem C.1")
 
 
 def thm_c_2(*, client_kl: ArrayLike, record_info: ArrayLike, sigma: float = 0.5) -> Bound:
@@ -126,7 +128,8 @@ def thm_c_2(*, client_kl: ArrayLike, record_info: ArrayLike, sigma: float = 0.5)
     >>> thm_c_2(client_kl=[0, math.inf], record_info=0).value
     inf
     """
-    _terms(client_kl=client_kl, record_info=record_info, sigma=sigma)
+    _terms(client_kl=client_kl, record_info=record_info)
+    _numbers(sigma=sigma)
     value = sigma * (_mean_root(client_kl) + _mean_root(record_info))
     return Bound(value, "total gap", "Theorem C.2")
 
@@ -141,7 +144,7 @@ def thm_6_1(
     >>> thm_6_1(client_info=0.5, sample_info=0.5, clients=10).value
     0.2
     """
-    _terms(sigma=sigma)
+    _numbers(sigma=sigma)
     _counts(clients=clients)
     local = thm_4_1(client_info=client_info, sample_info=sample_info)
     return Bound(sigma * local.value / clients, "total gap", "Theorem 6.1")
@@ -158,7 +161,7 @@ def gaussian_averaging(
     >>> found.participation, found.out_of_sample
     (0.4, 0.08)
     """
-    _terms(between=between, within=within)
+    _numbers(between=between, within=within)
     if math.inf in (between, within):
         raise InputError("between and within must be finite")
     _counts(clients=clients, samples=samples, dimensions=dimensions)
@@ -180,17 +183,17 @@ def thm_6_2(
     >>> round(found.value, 6), found.label
     (0.75, 'unverified formula on declared constants')
     """
-    _terms(sample_info=sample_info, train=train)
+    _numbers(sample_info=sample_info, train=train)
     _counts(clients=clients)
     if not 0 < convexity <= smoothness < math.inf:
         raise InputError(f"need 0 < convexity <= smoothness, not {convexity} and {smoothness}")
-    _terms(smoothness=smoothness)
+    _numbers(smoothness=smoothness)
     scaled = 2 * smoothness / (convexity * math.log(2)) * sample_info
     value = scaled / clients**2 + 2 / clients * math.sqrt(train * scaled)
     return Bound(value, "out-of-sample gap", "Theorem 6.2", f"unverified {DECLARED}")
 
 
-def communication_limit(*, bits: float, samples: int) -> Bound:
+def communication_limit(*, bits: ArrayLike, samples: int) -> Bound:
     """For a client that uploads `bits` in the whole training, which its n bits of U must share.
 
     >>> round(communication_limit(bits=8, samples=1000).value, 3)
@@ -198,7 +201,7 @@ def communication_limit(*, bits: float, samples: int) -> Bound:
     """
     _terms(bits=bits)
     _counts(samples=samples)
-    value = _mean_root(min(bits / samples, 1) * math.log(2))
+    value = _mean_root(np.minimum(np.asarray(bits, float) / samples, 1) * math.log(2))
     return Bound(value, "out-of-sample gap", "Theorem 4.1, with limited communication")
 
 
@@ -218,7 +221,7 @@ def hoeffding(count: int, failure: float) -> float:
 def _three_events(
     kl_v: float, kl_u: float, clients: int, samples: int, failure: float, events: int
 ) -> float:
-    _terms(kl_v=kl_v, kl_u=kl_u)
+    _numbers(kl_v=kl_v, kl_u=kl_u)
     _counts(clients=clients, samples=samples)
     if not 1 / LARGEST <= failure < 1:
         raise InputError(f"failure must lie between {1 / LARGEST:g} and 1, not {failure}")
@@ -227,8 +230,15 @@ def _three_events(
     return float(levels) + hoeffding(clients, each / 2)
 
 
-def _mean_root(info: ArrayLike) -> float:
-    return float(np.sqrt(2 * np.asarray(info, float)).mean())
+def _mean_root(info: ArrayLike, count: int = 1) -> float:
+    return float(np.sqrt(2 * (np.asarray(info, float) / count)).mean())
+
+
+def _numbers(**terms: float) -> None:
+    for name, value in terms.items():
+        if isinstance(value, list | tuple) or np.size(value) > 1:
+            raise InputError(f"{name} must be one number, not {value!r}")
+    _terms(**terms)
 
 
 def _terms(**terms: ArrayLike) -> None:
