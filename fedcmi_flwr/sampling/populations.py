@@ -131,13 +131,16 @@ class Pool(Population):
                 f"{len(sizes)} clients, and {len(eligible)} have that many."
             )
         if len(eligible) < needed:
+            floor = population.min_records or 0
             advice = what_fits(
                 population.clients,
-                least_records(self.study) // 2,
-                lambda clients, samples: (sizes >= 2 * samples).sum() >= 2 * clients,
+                population.samples,
+                lambda clients, samples: (sizes >= max(2 * samples, floor)).sum() >= 2 * clients,
             )
-            if (sizes >= 2).sum() >= 2:
+            if (sizes >= max(2, floor)).sum() >= 2:
                 advice = f"{EVERYTHING}, and gives no bounds. Or keep the design. {advice}"
+            if (sizes >= floor).sum() < needed <= len(sizes):
+                advice += f" A lower population.min_records than {floor} admits more clients."
             raise InputError(
                 f"too little data: population.clients and population.samples need {needed} clients "
                 f"with {least_records(self.study)} records each. There are {sizes.sum():,} records "

@@ -252,3 +252,19 @@ def test_a_folder_keeps_the_warnings_of_all_its_files():
         Path(f"nodes/{name}.csv").write_text("\n".join(["x,y", *rows]))
     (warning,) = load_dataset(DataKeys(source="nodes")).warnings
     assert "a copy of the label" in warning
+
+
+@pytest.mark.parametrize(
+    ("sizes", "advice"),
+    [([50] * 4, "many. No sizes fit."), ([50, 50, 70, 70], "fit: clients = 1 and samples = 5.")],
+)
+def test_sizes_that_fit_respect_min_records(sizes, advice):
+    keys = write_clients("d.npz", sizes) | {"population.partition": "natural"}
+    keys |= {"population.clients": 2, "population.samples": 5, "population.min_records": 60}
+    with pytest.raises(InputError, match=f"{advice} A lower population.min_records"):
+        _ = population(keys).pool_info
+
+
+def test_semantic_clients_need_classes():
+    with pytest.raises(InputError, match="semantic needs classes"):
+        population({"population.partition": "semantic", "data.task": "unlabelled"})
