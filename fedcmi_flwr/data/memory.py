@@ -16,7 +16,7 @@ from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.helpers.limits import Limit, in_memory
 from fedcmi_flwr.helpers.npz import check_arrays
 from fedcmi_flwr.study.data_keys import DataKeys
-from fedcmi_flwr.study.seeds import Purpose, generator
+from fedcmi_flwr.study.seeds import Purpose, integer
 
 ACCEPTED = (
     "a pandas DataFrame, a tuple (x, y) or (x, y, client), a mapping of those arrays, a torch "
@@ -46,7 +46,7 @@ def save(data: object, folder: Path, keys: DataKeys, seed: int = 0) -> Path:
         )
     if taken_too := [name for name in keys.batch.values() if name in SAVEZ_KEYWORDS]:
         raise InputError(f"data.batch cannot name an array {taken_too[0]!r}. Rename it.")
-    parts = _named(data, keys, int(generator(seed, Purpose.SOURCE).integers(2**32)))
+    parts = _named(data, keys, integer(seed, Purpose.SOURCE))
     notes: Notes = parts.pop(NOTES, Notes())
     table = parts.pop("x") if _is(parts.get("x"), "pandas", "DataFrame") else None
     if keys.text and table is None:

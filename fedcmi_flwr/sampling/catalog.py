@@ -13,7 +13,7 @@ from fedcmi_flwr.data.sources import lacks_alphabet, load_dataset, load_node
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.limits import in_memory
 from fedcmi_flwr.helpers.text import printable
-from fedcmi_flwr.sampling.partitions import Rows
+from fedcmi_flwr.sampling.partitions import Rows, rows_by_client
 from fedcmi_flwr.sampling.pool_info import Scaling
 from fedcmi_flwr.sampling.populations import OwnFile, Pool, Population, Synthetic, least_records
 from fedcmi_flwr.study.keys import Study
@@ -155,9 +155,7 @@ def _by_client(owner: np.ndarray | None, study: Study) -> dict[str, Rows]:
             f"population.partition is natural, but {study.data.source} names no clients. Set "
             "data.client, or choose a partition that makes clients, such as iid or shards."
         )
-    names, position, counts = np.unique(owner, return_inverse=True, return_counts=True)
-    rows = np.split(np.argsort(position, kind="stable"), np.cumsum(counts)[:-1])
-    return dict(zip(map(str, names), rows, strict=True))
+    return {str(name): rows for name, rows in rows_by_client(owner).items()}
 
 
 def _plan_scaling(study: Study, dataset: Dataset, groups: dict[str, Rows]) -> tuple[Scaling, Rows]:

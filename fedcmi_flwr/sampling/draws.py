@@ -14,6 +14,7 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.files import atomic
 from fedcmi_flwr.helpers.limits import Limit
 from fedcmi_flwr.sampling.designs import Fresh, Integers, sampler
+from fedcmi_flwr.sampling.partitions import rows_by_client
 from fedcmi_flwr.sampling.populations import what_fits
 from fedcmi_flwr.study.file import read_study
 
@@ -143,9 +144,7 @@ def _owned(ids: ArrayLike | Mapping[Any, int]) -> Mapping[Hashable, Integers | r
             if all(0 <= size < 2**62 for size in ids.values()):
                 return {name: range(ids[name]) for name in sorted(ids)}
         elif (owner := np.asarray(ids)).ndim == 1 and len(owner) and (owner == owner).all():
-            names, position, counts = np.unique(owner, return_inverse=True, return_counts=True)
-            rows = np.split(np.argsort(position, kind="stable"), np.cumsum(counts)[:-1])
-            return dict(zip(names.tolist(), rows, strict=True))
+            return rows_by_client(owner)
     except (TypeError, ValueError):  # ids that cannot be sorted, or counts that are not whole
         pass
     raise InputError(

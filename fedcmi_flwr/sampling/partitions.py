@@ -17,6 +17,13 @@ class ShortageError(Exception):
     """There are too few records for a draw."""
 
 
+def rows_by_client(owner: NDArray[Any]) -> dict[Any, Rows]:
+    """From each record's client to each client's records, in the order of the ids."""
+    names, position, counts = np.unique(owner, return_inverse=True, return_counts=True)
+    rows = np.split(np.argsort(position, kind="stable"), np.cumsum(counts)[:-1])
+    return dict(zip(names.tolist(), rows, strict=True))
+
+
 def partition(y: NDArray[Any], population: PopulationKeys, rng: np.random.Generator) -> Rows:
     """2K clients of 2n records, each client's in random order and the clients in random order."""
     clients, size = 2 * population.clients, 2 * population.samples

@@ -32,11 +32,7 @@ class Clusters:
 
 def semantic_clients(dataset: Dataset, population: PopulationKeys, seed: int) -> NDArray[np.int64]:
     """Each record's client, in range(population.pool). A client has one cluster of each label."""
-    if dataset.classes is None:
-        raise InputError(
-            'population.partition = "semantic" clusters the records of each class, and '
-            f'{dataset.task} data has no classes. Use "natural" or "iid".'
-        )
+    assert dataset.classes is not None  # the catalog refuses other tasks
     labels, counts = np.unique(dataset.y, return_counts=True)
     if counts.min() < population.pool:
         raise InputError(

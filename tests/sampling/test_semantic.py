@@ -114,7 +114,6 @@ def test_unusable_own_embeddings(vectors, message, tmp_path):
 @pytest.mark.parametrize(
     ("dataset", "keys", "message"),
     [
-        (replace(WRITTEN, classes=None, task="regression"), {}, "regression data has no classes"),
         (WRITTEN, {"pool": 101}, "100 records for population.pool = 101"),
         (WRITTEN, {"embedding": "umap"}, "not 'umap'"),
         (WRITTEN, {"embedding": "absent.npy"}, "Cannot read population.embedding"),
