@@ -231,6 +231,7 @@ def _text_table(parts: Named, column: str) -> Any:
     """Move the texts out of `parts`. In an array, each would take the room of the longest."""
     import pandas as pd
 
+    _refuse_masked(parts["x"], "x")
     texts = np.asarray(parts.pop("x"), dtype=object)
     if texts.ndim != 1:
         raise InputError(f"With data.text, x is one text a record, not of shape {texts.shape}.")
@@ -254,12 +255,36 @@ def _numpy(value: Any, name: str) -> NDArray[Any]:
         narrow = value.is_floating_point() and value.element_size() < 4
         return (value.float() if narrow else value).numpy(force=True)
     if _is(value, "PIL.Image", "Image") and value.mode not in ("L", "RGB"):
+        _refuse_deep(value, name)
         # Otherwise a palette image would give its colours' numbers instead of the colours.
         value = value.convert("L" if value.mode == "1" else "RGB")
+    _refuse_masked(value, name)
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} cannot be made one array: {error}") from error
+
+
+def _refuse_deep(image: Any, name: str) -> None:
+    """Conversion clips 16-bit, 32-bit and float values to whole numbers up to 255."""
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        if not (values == np.clip(values, 0, 255).round()).all():
+            raise InputError(
+                f"{name} is an image of mode {image.mode}, with values that 8-bit pixels cannot "
+                "hold. Give each image as `np.asarray(image, np.float32)[None]`, scaled as your "
+                "model needs it."
+            )
+
+
+def _refuse_masked(value: Any, name: str) -> None:
+    """`np.asarray` drops a mask, and leaves whatever lay beneath it."""
+    parts = value if isinstance(value, list | tuple) else (value,)
+    if any(isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part) for part in parts):
+        raise InputError(
+            f"{name} has masked values. Leave those records out, or fill them in with "
+            "`array.filled(value)`, or pass a DataFrame and set data.missing."
+        )
 
 
 def _array(value: Any, name: str) -> NDArray[Any]:

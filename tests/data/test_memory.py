@@ -191,3 +191,21 @@ TEXTS = ["ab", "b", "ba", "a"]
 def test_texts_from_python(data, tmp_path):
     dataset = loaded(data, tmp_path, text="review", length=2)
     np.testing.assert_equal((dataset.x, dataset.y), ([[1, 2], [2, 0], [2, 1], [1, 0]], Y))
+
+
+@pytest.mark.parametrize(("dtype", "deep"), [("uint16", 4095), ("int32", -5), ("float32", 0.5)])
+def test_an_image_is_never_clipped(tmp_path, dtype, deep):
+    def images(value):
+        return Items(lambda i: (Image.fromarray(np.full((2, 2), value, dtype)), Y[i]))
+
+    assert (arrays(images(200), tmp_path)["x"] == np.full((4, 2, 2, 3), 200)).all()
+    with pytest.raises(InputError, match="8-bit pixels cannot hold"):
+        arrays(images(deep), tmp_path)
+
+
+def test_a_mask_is_never_dropped(tmp_path):
+    x, y = np.ma.masked_equal(X, 3), np.ma.masked_equal(Y, 0)
+    for data in ((x, Y), (list(x), Y), (X, y), Items(lambda i: (x[i], Y[i]))):
+        with pytest.raises(InputError, match="has masked values"):
+            arrays(data, tmp_path)
+    assert (arrays((np.ma.masked_equal(X, -1), Y), tmp_path)["x"] == X).all()
