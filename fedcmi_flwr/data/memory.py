@@ -317,13 +317,32 @@ def _with_columns(frame: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
     return frame.assign(**{name: array.ravel() for name, array in arrays.items()})
 
 
+def _dense(frame: Any) -> Any:
+    """Arrow has no sparse columns."""
+    import pandas as pd
+
+    from fedcmi_flwr.data.tables.table import check_cells
+
+    if not any(isinstance(dtype, pd.SparseDtype) for dtype in frame.dtypes):
+        return frame
+    check_cells(frame.size, "The DataFrame, made dense,")
+    columns = (own for _, own in frame.items())
+    return pd.concat(
+        [
+            own.sparse.to_dense() if isinstance(own.dtype, pd.SparseDtype) else own
+            for own in columns
+        ],
+        axis=1,
+    )
+
+
 def _save_frame(frame: Any, folder: Path, notes: Notes) -> Path:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     # A named index, such as the client, is data. An unnamed one only counts rows.
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(named) if named else frame
+    frame = _dense(frame.reset_index(named) if named else frame)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         frame = frame.set_axis(list(map(str, frame.columns)), axis=1)

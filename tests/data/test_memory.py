@@ -209,3 +209,9 @@ def test_a_mask_is_never_dropped(tmp_path):
         with pytest.raises(InputError, match="has masked values"):
             arrays(data, tmp_path)
     assert (arrays((np.ma.masked_equal(X, -1), Y), tmp_path)["x"] == X).all()
+
+
+def test_a_sparse_frame_reads_as_the_dense_one(tmp_path):
+    frame = pd.DataFrame({"a": X[:, 0], "kind": list("uvvw"), "y": Y}, index=[0, 0, 1, 1])
+    dense, sparse = (loaded(pd.get_dummies(frame, sparse=own), tmp_path) for own in (False, True))
+    assert (sparse.hash, sparse.features) == (dense.hash, dense.features)
