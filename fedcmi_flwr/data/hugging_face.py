@@ -1,7 +1,7 @@
 """Hugging Face data, read as its `features` describe it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
@@ -14,6 +14,10 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.data_keys import DataKeys
 
 UNLABELLED = -1  # of a ClassLabel, as in a test split
+UNTRANSFORMED = (
+    "The Hugging Face dataset's `with_transform` or `set_transform` is not applied: the records "
+    "are used as stored. Apply it with `dataset.map`, or remove it with `with_format(None)`."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +58,9 @@ def partitioned(partitioner: Any, keys: DataKeys) -> Columns:
     if not partitioner.is_dataset_assigned():
         raise InputError("The partitioner has no data: set `partitioner.dataset` first.")
     partitions = [partitioner.load_partition(i) for i in range(partitioner.num_partitions)]
-    dataset = import_module("datasets").concatenate_datasets(partitions)
+    dataset = import_module("datasets").concatenate_datasets(
+        [own.with_format(None) for own in partitions]
+    )
     clients: list[Any] = list(range(len(partitions)))
     by_one = getattr(partitioner, "partition_id_to_natural_id", None)
     if by_one or hasattr(partitioner, "partition_id_to_natural_ids"):
@@ -66,10 +72,21 @@ def partitioned(partitioner: Any, keys: DataKeys) -> Columns:
         kept = (*named, _label_column(dataset, keys), keys.text or "")
         if column.casefold() not in map(str.casefold, kept):
             dataset = dataset.remove_columns(column)
-    return records_of(dataset, keys, np.repeat(clients, list(map(len, partitions))))
+    records = _stored(dataset, keys, np.repeat(clients, list(map(len, partitions))))
+    return _noting_transforms(records, partitioner.dataset, *partitions)
 
 
-def records_of(dataset: Any, keys: DataKeys, clients: NDArray[Any] | None = None) -> Columns:
+def records_of(dataset: Any, keys: DataKeys) -> Columns:
+    return _noting_transforms(_stored(dataset, keys, None), dataset)
+
+
+def _noting_transforms(records: Columns, *datasets: Any) -> Columns:
+    if all(own.format["type"] != "custom" for own in datasets):
+        return records
+    return replace(records, notes=records.notes.warning(UNTRANSFORMED))
+
+
+def _stored(dataset: Any, keys: DataKeys, clients: NDArray[Any] | None) -> Columns:
     label, client, _ = array_names(keys)
     dataset = dataset.with_format(None)
     if clients is None and client in dataset.column_names:

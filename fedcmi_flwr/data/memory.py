@@ -210,6 +210,13 @@ def _from_hugging_face(records: Columns, keys: DataKeys) -> Named:
             f"The Hugging Face dataset has several image or array columns: {', '.join(arrays)}. "
             "Name them in data.batch, or keep one, with `dataset.remove_columns`."
         )
+    settled = {*inputs.values(), *keys.ignore, *([keys.label] if keys.label else ["y", "label"])}
+    if unused := [name for name in columns if name not in settled]:
+        named[NOTES] = records.notes.warning(
+            f"Of the Hugging Face dataset's columns, the model gets only {[*inputs.values()]}, and "
+            f"{unused} are left out. Name them in data.batch, or drop either kind with "
+            "`dataset.remove_columns`."
+        )
 
     def column(own: str) -> NDArray[Any]:
         check_arrays(len(records.inputs) * _least_bytes(records.inputs[0][own], own), "data")

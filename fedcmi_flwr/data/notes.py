@@ -21,6 +21,9 @@ class Notes(BaseModel, frozen=True):
         except ValidationError as error:
             raise InputError(f"data.source has a damaged entry {NOTES}.") from error
 
+    def warning(self, text: str) -> Self:
+        return self.model_copy(update={"warnings": (*self.warnings, text)})
+
     def applied_to(self, data: DataKeys) -> DataKeys:
         if data.classes or not self.classes:
             return data

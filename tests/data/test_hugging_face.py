@@ -54,6 +54,28 @@ def test_grouped_ids_are_no_feature_either(load):
     assert (own.features, own.client.tolist()) == (("age",), list("0011"))
 
 
+@pytest.mark.parametrize("name", ["", "iid", "natural"])
+def test_a_transform_is_not_dropped_in_silence(load, name):
+    def doubled(batch):
+        return {key: [2 * v for v in own] if key == "age" else own for key, own in batch.items()}
+
+    data = records(age=[1, 2, 4, 6]).with_transform(doubled)
+    if name:
+        natural = partitioners.NaturalIdPartitioner("site")
+        dataset, data = data, natural if name == "natural" else partitioners.IidPartitioner(2)
+        data.dataset = dataset
+    own = load(data, ignore=["site"])
+    assert sorted(own.x.ravel()) == [1, 2, 4, 6]
+    assert ["is not applied" in warning for warning in own.warnings] == [True]
+
+
+def test_columns_left_out_beside_an_array_are_named(load):
+    data = by_site(tags=[[1, 2], [3, 4], [5, 6], [7, 9]], age=[1, 2, 4, 6], bmi=[3, 1, 4, 1])
+    (warning,) = load(data).warnings
+    assert "only ['tags'], and ['age', 'bmi'] are left out" in warning
+    assert load(data, batch={"t": "tags", "a": "age", "b": "bmi"}).warnings == ()
+
+
 def test_several_arrays_and_texts(load):
     pair = by_site(ids=[[1, 2]] * 4, seen=[[1, 0]] * 4)
     own = load(pair, batch={"input_ids": "ids", "mask": "seen"})
