@@ -67,6 +67,8 @@ SAME = {
     "names twice": (CLEAN, {"columns": NAMES}),
     "units and totals": (text([NAMES, UNITS, *RECORDS, TOTALS]), {"skip_rows": [2, -1]}),
     "footnote": (CLEAN + "Source: post\n", {"skip_rows": [6]}),
+    "last footnote": (CLEAN + "Source: post\n\n", {"skip_rows": [-1]}),
+    "two footnotes": (CLEAN + "Source: post\na,b,c,d,e,f\n", {"skip_rows": [-1, -2, -99]}),
 }
 
 
@@ -76,8 +78,10 @@ def test_it_loads_as_the_clean_table_does(load, content, keys):
     assert (own.hash, own.warnings) == (load(CLEAN).hash, ())
 
 
-def test_row_names_are_left_out(load):
-    own = load(text([NAMES, *([f'"{row}"', *record] for row, record in enumerate(RECORDS))]))
+@pytest.mark.parametrize(("end", "keys"), [("", {}), ("Source: post\n", {"skip_rows": [-1]})])
+def test_row_names_are_left_out(load, end, keys):
+    rows = [NAMES, *([f'"{row}"', *record] for row, record in enumerate(RECORDS))]
+    own = load(text(rows) + end, **keys)
     assert own.hash == load(CLEAN).hash
     assert ["R's row names" in warning for warning in own.warnings] == [True]
 
@@ -90,6 +94,8 @@ REFUSED = [
     (text([NAMES, *([*record, 1] for record in RECORDS)]), {}, "ragged: row 2"),
     ("a,y\n0.25,1,3\n0.75,0,4\n", {}, "ragged: row 2"),
     ("a,b,sick\n1,2,n\n3,4,y\n5,6,n\n", {}, "no column 'y'"),
+    (CLEAN + "a\nb\n", {"skip_rows": [-1]}, "ragged: row 6"),
+    (CLEAN + "a\n" + text(RECORDS), {"skip_rows": [-1]}, "row 6 has 1 cells"),
     (text(RECORDS), {}, "data.columns for a file without names"),
     (text(RECORDS), {"columns": NAMES[1:]}, "row 1 has 5 cells, but data.columns has 4"),
     ("a;y\n1,234;0\n12,500;1\n", {}, "'1,234'.*data.decimal"),

@@ -46,14 +46,16 @@ def from_rows(rows: Iterator[Row], file: str, data: DataKeys, *, pad: bool = Fal
             f"Row {header_row} of {file} is taken for names, but holds only numbers. If it is a "
             "record, name the columns in data.columns."
         )
-    if header_row and not pad and _has_row_names(opening, len(names)):
+    from_end = {row for row in data.skip_rows or () if row < 0}
+    sample = opening[: max(2, len(opening) - len(from_end))]  # a short file's may end in a footnote
+    if header_row and not pad and _has_row_names(sample, len(names)):
         names, first = ["", *names], 1
         warnings.append(
             f"{file} has one more column than names, so the first is taken for R's row names. If "
             "another name is lacking, list them all in data.columns, and set data.header_row."
         )
     check_names(names, file)
-    numbers, flat = _cells(chain(opening, rows), (header_row, names), file, pad=pad)
+    numbers, flat = _cells(chain(opening, rows), (header_row, names), file, from_end, pad=pad)
     columns, unnamed = {}, []
     for position, name in enumerate(names[first:], first):
         column = pc.utf8_trim_whitespace(flat.take(np.arange(position, len(flat), len(names))))
@@ -104,23 +106,38 @@ def _has_row_names(records: list[Row], width: int) -> bool:
 
 
 def _cells(
-    rows: Iterable[Row], header: tuple[int | None, list[str]], file: str, *, pad: bool
+    rows: Iterable[Row],
+    header: tuple[int | None, list[str]],
+    file: str,
+    from_end: set[int],
+    *,
+    pad: bool,
 ) -> tuple[NDArray[np.int64], pa.Array]:
-    """Each record's row, and all their cells in turn."""
+    """Each record's row, and all their cells in turn.
+
+    The records at `from_end` are about to be skipped, and so may have any width.
+    """
     width = len(header[1])
     numbers: list[int] = []
     batches, cells = [], []
+    ragged: dict[int, str] = {}
     for number, row in rows:
         if pad:
             row += [""] * (width - len(row))
         if len(row) != width and not _filled(row) <= width < len(row):
-            raise InputError(_ragged(file, header, (number, row)))
+            ragged[len(numbers)] = _ragged(file, header, (number, row))
+            row = [""] * width
         numbers.append(number)
+        if len(ragged) > len(from_end):
+            break  # they cannot all be skipped
         cells += row[:width]
         if len(cells) >= BATCH_CELLS:
             check_cells(len(numbers) * width, f"The start of {file}")
             batches.append(pa.array(cells, pa.string()))
             cells = []
+    for position, message in ragged.items():
+        if position - len(numbers) not in from_end:
+            raise InputError(message)
     return np.array(numbers, np.int64), pa.concat_arrays([*batches, pa.array(cells, pa.string())])
 
 
