@@ -163,3 +163,18 @@ def test_a_folder_of_compressed_files_has_the_same_clients(tmp_path):
             (tmp_path / folder / f"{site}.{suffix}").write_bytes(pack(CLEAN.encode()))
     plain, packed = (load_dataset(DataKeys(source=str(tmp_path / n))) for n in ("plain", "packed"))
     assert (packed.hash, set(packed.client)) == (plain.hash, {"p", "q"})
+
+
+@pytest.mark.parametrize("separator", ["\t", ",", ";"])
+@pytest.mark.parametrize("last", [3, 8])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_stray_quote_that_merges_rows_is_named(load, separator, last, order):
+    rows = [["t", "y"], *([f"text {n}", n % 2] for n in range(12))]
+    rows[2][0], rows[last][0] = '"Great film', 'a fine end"'
+    (warning,) = load(text([row[::order] for row in rows], separator), text="t").warnings
+    assert "row 3 has a cell that seems to hold further rows" in warning
+
+
+def test_a_text_of_several_lines_holds_no_rows(load):
+    content = 'y,t\n0,"Speak,\nspeak, I say"\n1,"Ay,--\n\'Go,\' he said"\n0,"1,000"\n'
+    assert load(content, text="t").warnings == ()
