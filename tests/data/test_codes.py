@@ -33,6 +33,9 @@ SUSPECT = [
     ("a", marked(RNG.integers(18, 70, N), -1), "-1 in 6 rows"),
     ("a", marked(RNG.integers(1, 6, N), 9), "9 in 6 rows"),
     ("a", marked(RNG.integers(9000, size=N), -99), "-99 in 6 rows"),
+    ("a", marked(np.arange(N) * 7 % 300 + 120, -9), "-9 in 6 rows"),
+    ("a", marked(marked(np.arange(N) * 7 % 300 + 120, -1, 9), -9), "-9 in 6 rows"),
+    ("a", marked(np.arange(N) * 7 % 300 + 120, -99, 1), "-99 in 1 rows"),
     ("a", [f"{n:05}" for n in RNG.integers(40, size=N) * 700], "leading zeros"),
     ("a", RNG.choice(900_000, N, replace=False) + 100_000, "as an id has"),
     ("a", DAYS.strftime("%Y%m%d"), "dates written as"),
@@ -95,6 +98,7 @@ def test_honest_columns_get_no_warning(warnings):
         "income": RNG.choice(200_000, N, replace=False) + 9000,
         "paid": RNG.integers(30, size=N),
         "state": [f"{'abcde'[n % 5]}{'vwxyz'[n // 5]}" for n in RNG.integers(25, size=N)],
+        "celsius": np.arange(N) % 40 - 9,
         "strong": 3 * Y + NOISE,
     }
     assert warnings(honest) == ()

@@ -30,9 +30,10 @@ def missing_code(name: str, values: NDArray[np.float64]) -> str | None:
             apart = count > 2 and rest[0] >= 1
         else:
             # A single digit, or a value seen once, is more easily a measurement.
-            common = count > 2 and abs(code) >= 99
-            far = gap > spread / 4 if common else gap >= spread and (count > 2 or abs(code) >= 99)
-            apart = nines[end] and (far or (common and code < 0 <= rest[0]))
+            often, long = count > 2, abs(code) >= 99
+            far = gap > spread / 4 if often and long else gap >= spread and (often or long)
+            wrong_sign = code < 0 and ((rest >= 0) | (rest == -1)).all()
+            apart = nines[end] and (far or (wrong_sign and (often or long)))
         if apart:
             spelled = name_of(float(code))
             return (
