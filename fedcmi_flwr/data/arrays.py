@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fedcmi_flwr.data.batch import batch_of
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.labels import encode_labels, no_labels, task_of
+from fedcmi_flwr.data.names import seem_missing, twin_clients
 from fedcmi_flwr.data.notes import NOTES, Notes
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.npz import read_npz
@@ -63,14 +64,19 @@ def read_arrays(path: Path, data: DataKeys) -> Dataset:
     y, classes = no_labels(len(x)), None
     if labels:
         y, classes = encode_labels(arrays[label], data, f"{path}: {label}")
+    owner = _client_names(arrays[client], f"{path}: {client}") if client in arrays else None
     return Dataset(
         x,
         y,
         classes,
-        client=_client_names(arrays[client], f"{path}: {client}") if client in arrays else None,
+        client=owner,
         label=label,
         image_shape=image_shape(x),
-        warnings=(*notes.warnings, *(() if raw else _rounding(given, first))),
+        warnings=(
+            *notes.warnings,
+            *(() if raw else _rounding(given, first)),
+            *_odd_names(() if data.classes else classes or (), owner),
+        ),
         task=task_of(classes, data),
         more={name: _for_torch(arrays[name], f"{path}: {name}") for name in more},
         pixels=pixels,
@@ -118,6 +124,20 @@ def _rounding(x: NDArray[Any], name: str) -> tuple[str, ...]:
         f"The array {name} has whole numbers so large that float32 rounds them. Set "
         'data.inputs = "raw" to keep them, or centre and scale them first.',
     )
+
+
+def _odd_names(classes: tuple[str, ...], client: NDArray[np.str_] | None) -> list[str]:
+    """An array of text cannot hold a missing value, so numpy writes "nan" or "None" for one."""
+    clients = [] if client is None else np.unique(client).tolist()
+    remedy = "If it marks a missing value, leave those records out."
+    return [
+        *(
+            f"{name!r} counts as a class. {remedy} If not, list the classes in data.classes."
+            for name in seem_missing(classes)
+        ),
+        *(f"{name!r} counts as one client. {remedy}" for name in seem_missing(clients)),
+        *twin_clients(clients, authors=True),
+    ]
 
 
 def _client_names(values: NDArray[Any], where: str) -> NDArray[np.str_]:

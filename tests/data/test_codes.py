@@ -89,6 +89,21 @@ def test_a_client_spelled_in_two_ways(warnings):
     assert "'North' and 'north' count as two clients" in warning
 
 
+@pytest.mark.parametrize(
+    ("names", "keys", "warns"),
+    [
+        (["1", "1.0"], {}, True),
+        (["7", "007", "1.1", "1.10", "10"], {}, False),
+        (["north", "North"], {"text": "a"}, True),
+        (["all", "All", *range(150)], {"text": "a"}, False),
+        (["1.0", *range(150)], {"text": "a"}, True),
+    ],
+)
+def test_which_clients_are_twins(warnings, names, keys, warns):
+    found = warnings({"a": NOISE, "client": np.resize(names, N)}, **keys)
+    assert ["count as two clients" in warning for warning in found] == [True] * warns
+
+
 def test_honest_columns_get_no_warning(warnings):
     honest = {
         "percent": RNG.integers(100, size=N),

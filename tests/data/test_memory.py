@@ -215,3 +215,19 @@ def test_a_sparse_frame_reads_as_the_dense_one(tmp_path):
     frame = pd.DataFrame({"a": X[:, 0], "kind": list("uvvw"), "y": Y}, index=[0, 0, 1, 1])
     dense, sparse = (loaded(pd.get_dummies(frame, sparse=own), tmp_path) for own in (False, True))
     assert (sparse.hash, sparse.features) == (dense.hash, dense.features)
+
+
+@pytest.mark.parametrize("mark", [float("nan"), "None", "<NA>", "NA"])
+def test_a_name_that_stands_for_a_missing_value_is_warned_of(tmp_path, mark):
+    names = ["a", "b", mark, "a"]
+    (label,) = loaded((X, names), tmp_path).warnings
+    (client,) = loaded((X, Y, names), tmp_path).warnings
+    assert label.startswith(f"'{mark}' counts as a class")
+    assert client.startswith(f"'{mark}' counts as one client")
+    assert loaded((X, names), tmp_path, classes=["a", "b", str(mark)]).warnings == ()
+
+
+def test_odd_clients_in_arrays(tmp_path):
+    empty, twins = loaded((X, Y, ["1", "1.0", "", "2"]), tmp_path).warnings
+    assert empty.startswith("'' counts as one client")
+    assert "'1' and '1.0' count as two clients" in twins

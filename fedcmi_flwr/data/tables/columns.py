@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.labels import FLOAT32_MAX, name_of
+from fedcmi_flwr.data.names import MISSING as MISSING
 from fedcmi_flwr.errors import InputError
 
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 NUMBER = r"^[+-]?(\d+{mark}?\d*|{mark}\d+)([eE][+-]?\d+)?$"
 # A quantity as a spreadsheet displays it: 1,5  1'234.5  12%  $3  (4.20)  −1.
 DISPLAYED_NUMBER = r"^[-+−('\p{Sc}\p{Z}]*[.,]?\d[\d.,'\p{Z}]*([eE][+-]?\d+)?[-%)\p{Sc}]?$"

@@ -18,12 +18,13 @@ from fedcmi_flwr.data.labels import (
     no_labels,
     task_of,
 )
+from fedcmi_flwr.data.names import seem_missing, twin_classes, twin_clients
 from fedcmi_flwr.data.tables.codes import code_as_categories, code_as_quantity, missing_code
 from fedcmi_flwr.data.tables.columns import MISSING, Column, Text, decimal_mark
 from fedcmi_flwr.data.tables.files import read_columns
 from fedcmi_flwr.data.tables.missing import kept_records
 from fedcmi_flwr.data.tables.odd_rows import check_totals, refuse_units
-from fedcmi_flwr.data.tables.suspects import spelled_alike, suspicion
+from fedcmi_flwr.data.tables.suspects import suspicion
 from fedcmi_flwr.data.tables.table import TableFile, check_cells
 from fedcmi_flwr.data.tables.text import with_text
 from fedcmi_flwr.errors import InputError
@@ -107,8 +108,8 @@ def read_table(path: Path, data: DataKeys) -> Dataset:
             *losses,
             *_unnamed_clients(client),
             *_question_marks(features, classes, roles, data),
-            *_twins(classes or (), "labels", "classes"),
-            *_twins(client.names if client and not roles.text else (), "names", "clients"),
+            *twin_classes(classes or ()),
+            *twin_clients(client.names if client else (), authors=bool(roles.text)),
             *_unasked_label(table, data),
             *filter(None, suspicions),
         ),
@@ -209,11 +210,6 @@ def _unasked_label(table: TableFile, data: DataKeys) -> list[str]:
         for name in table.columns
         if name.casefold() in unsettled
     ]
-
-
-def _twins(names: Sequence[str], what: str, parts: str) -> list[str]:
-    twins = spelled_alike(list(names))
-    return [f"The {what} {twins[0]!r} and {twins[1]!r} count as two {parts}."] if twins else []
 
 
 def _find(table: TableFile, name: str, key: str) -> str:
@@ -337,8 +333,7 @@ def _unnamed_clients(client: Text | None) -> list[str]:
     return [
         f"{name!r} counts as one client. If it marks a missing value, list it for the client's "
         "column in data.missing_values."
-        for name in (client.names if client else ())
-        if name.casefold() in MISSING
+        for name in seem_missing(client.names if client else ())
     ]
 
 

@@ -1,12 +1,12 @@
 """Warnings about features that are probably in a table by accident."""
 
-import unicodedata
 from math import lgamma
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcmi_flwr.data.names import spelled_alike
 from fedcmi_flwr.data.tables.columns import Text
 
 FEWEST_RECORDS = 8  # in fewer, any column can look like anything
@@ -85,13 +85,3 @@ def _counts_rows(values: NDArray[Any]) -> bool:
     if (steps > 0).all() or (steps < 0).all():
         return True
     return bool(np.ptp(values) == len(values) - 1 and len(np.unique(values)) == len(values))
-
-
-def spelled_alike(names: list[str]) -> tuple[str, str] | None:
-    """Two names that differ only in letter case, character width or a final full stop."""
-    seen: dict[str, str] = {}
-    for name in names:
-        first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
-        if first != name:
-            return first, name
-    return None
