@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from fedcmi_flwr.data.arrays import read_arrays
 from fedcmi_flwr.data.dataset import Dataset, MissingCounts, Schema
 from fedcmi_flwr.data.duplicates import first_copies
 from fedcmi_flwr.data.misreadings import misreadings
+from fedcmi_flwr.data.names import twin_clients
 from fedcmi_flwr.data.tokens import alphabet_of
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.limits import gib
@@ -23,6 +25,9 @@ from fedcmi_flwr.study.data_keys import (
     DataKeys,
     format_of,
 )
+
+if TYPE_CHECKING:
+    from fedcmi_flwr.data.tables.findings import Reading
 
 READABLE = (".npz", *TABLE_SUFFIXES)
 # Beside these in a folder, the other formats are more often originals or codebooks than clients.
@@ -104,9 +109,11 @@ def _read_folder(folder: Path, data: DataKeys) -> Dataset:
 
         alphabet = alphabet_of(text for file in tables for text in read_texts(file, data))
         data = data.model_copy(update={"alphabet": alphabet})
-    parts, size, memory = [], 0, usable_memory()
+    parts, readings, size, memory = [], [], 0, usable_memory()
     for file in files:
-        parts.append(read_file(file, data))
+        part, own = _read_part(file, data)
+        parts.append(part)
+        readings.append(own)
         if 2 * (size := size + parts[-1].x.nbytes) > memory:  # joining them makes a copy
             raise InputError(
                 f"data.source: up to {file.name}, the records of {folder} take {gib(size)}, and "
@@ -117,6 +124,8 @@ def _read_folder(folder: Path, data: DataKeys) -> Dataset:
             raise InputError(f"{file} does not match {files[0].name}: {difference}")
     client, missing, warnings = _folder_clients(files, parts, data)
     warnings += [warning for part in parts for warning in part.warnings]
+    y = np.concatenate([part.y for part in parts])
+    warnings += _joint_warnings(readings, y, client, data)
     warnings += [warning for file in files for warning in _idle_keys(file, data)]
     if unread := [
         file.name for file in _files(folder, (*READABLE, *UNREADABLE)) if file not in files
@@ -128,13 +137,35 @@ def _read_folder(folder: Path, data: DataKeys) -> Dataset:
     return replace(
         parts[0],
         x=np.concatenate([part.x for part in parts]),
-        y=np.concatenate([part.y for part in parts]),
+        y=y,
         client=client,
         missing=missing,
         more={name: np.concatenate([p.more[name] for p in parts]) for name in parts[0].more},
         unscaled={c: np.concatenate([p.unscaled[c] for p in parts]) for c in parts[0].unscaled},
         warnings=tuple(dict.fromkeys(warnings)),
     )
+
+
+def _read_part(file: Path, data: DataKeys) -> tuple[Dataset, dict[str, "Reading"]]:
+    if not (_is_table(file) and file.is_file()):
+        return read_file(file, data), {}
+    from fedcmi_flwr.data.tables.reader import read_part
+
+    return read_part(file, data)
+
+
+def _joint_warnings(
+    readings: list[dict[str, "Reading"]], y: NDArray[Any], client: NDArray[np.str_], data: DataKeys
+) -> list[str]:
+    """What no file shows by itself, such as a column that is constant in each."""
+    names, codes = np.unique(client, return_inverse=True)
+    twins = twin_clients(names.tolist(), authors=bool(data.text) or not readings[0])
+    if not readings[0]:
+        return twins
+    from fedcmi_flwr.data.tables.columns import Text
+    from fedcmi_flwr.data.tables.findings import joint_findings
+
+    return [*twins, *joint_findings(readings, y, Text(names.tolist(), codes))]
 
 
 def _folder_clients(

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.data.tables.reader import read_table
 from fedcmi_flwr.study.data_keys import DataKeys
 
@@ -120,3 +121,45 @@ def test_honest_columns_get_no_warning(warnings):
     assert (
         warnings({"a": np.tile(NOISE[:50] + np.arange(50) % 7, 4), "y": np.tile(Y[:50], 4)}) == ()
     )
+
+
+SITE = np.arange(N) // 50
+
+
+@pytest.fixture
+def in_folder(tmp_path):
+    def in_folder(columns, site=SITE, **keys):
+        (folder := tmp_path / "sites").mkdir(exist_ok=True)
+        for name, rows in pd.DataFrame({"y": Y, **columns}).groupby(site):
+            rows.to_csv(folder / f"{name:02}.csv", index=False, sep=keys.get("separator", ","))
+        return load_dataset(DataKeys(source=str(folder), **keys)).warnings
+
+    return in_folder
+
+
+@pytest.mark.parametrize(
+    ("values", "site", "part"),
+    [
+        (SITE * 7 + 3, SITE, "a copy of the client column"),
+        (np.where(SITE == 1, -999, NOISE), SITE, "-999 in 50 rows"),
+        (np.where(np.arange(N) % 50 <= SITE, -999, NOISE), SITE, "-999 in 10 rows"),
+        (3 * Y, np.arange(N) // 7, "a copy of the label"),
+    ],
+)
+def test_a_folder_warns_as_one_table_does(warnings, in_folder, values, site, part):
+    columns, keys = {"a": values, "b": NOISE[::-1]}, {"classes": [0, 1]}
+    (warning,) = in_folder(columns, site, **keys)
+    assert part in warning
+    assert (warning,) == warnings({**columns, "client": site}, **keys)
+    assert bool(in_folder(columns, site, quantities=["a"], **keys)) == ("copy" in part)
+
+
+def test_what_only_a_file_shows_is_said_once(in_folder):
+    (warning,) = in_folder({"a": np.arange(N) % 50, "b": NOISE})
+    assert warning.startswith("In 00.csv: Column 'a' looks like a row number")
+
+
+def test_a_client_spelled_otherwise_in_another_file(in_folder):
+    clients = np.array(["1", "1.0", "2", "2"])[SITE]
+    (warning,) = in_folder({"a": NOISE, "client": clients}, client="client")
+    assert "'1' and '1.0' count as two clients" in warning

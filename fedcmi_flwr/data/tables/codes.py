@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.labels import FEW_CLASSES, name_of
-from fedcmi_flwr.data.tables.columns import NUMBER, Column, Text
+from fedcmi_flwr.data.tables.columns import NUMBER, Form, Text
 
 FEWEST_RECORDS = 20
 NINES = [float("9" * digits + end) for digits in range(1, 10) for end in ("", ".9", ".99")]
@@ -44,7 +44,7 @@ def missing_code(name: str, values: NDArray[np.float64]) -> str | None:
     return None
 
 
-def code_as_quantity(name: str, column: Column, values: NDArray[np.float64]) -> str | None:
+def code_as_quantity(name: str, values: NDArray[np.float64], forms: frozenset[Form]) -> str | None:
     known = values[~np.isnan(values)]
     if len(known) < FEWEST_RECORDS or (known % 1).any() or known.min() < 0:
         return None
@@ -54,7 +54,7 @@ def code_as_quantity(name: str, column: Column, values: NDArray[np.float64]) -> 
     month, day = distinct // 100 % 100, distinct % 100
     if len(distinct) < 3:  # two values are an indicator, whatever they stand for
         return None
-    if column.has_leading_zeros:
+    if "leading zeros" in forms:
         sign = "has leading zeros, as a postcode, an id or a date has"
     elif (
         low > 1900_00_00

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,9 @@ from fedcmi_flwr.errors import InputError
 NUMBER = r"^[+-]?(\d+{mark}?\d*|{mark}\d+)([eE][+-]?\d+)?$"
 # A quantity as a spreadsheet displays it: 1,5  1'234.5  12%  $3  (4.20)  −1.
 DISPLAYED_NUMBER = r"^[-+−('\p{Sc}\p{Z}]*[.,]?\d[\d.,'\p{Z}]*([eE][+-]?\d+)?[-%)\p{Sc}]?$"
+
+# What a column's numbers alone do not show.
+Form = Literal["leading zeros"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,12 +19,11 @@ from fedcmi_flwr.data.labels import (
     task_of,
 )
 from fedcmi_flwr.data.names import seem_missing, twin_classes, twin_clients
-from fedcmi_flwr.data.tables.codes import code_as_categories, code_as_quantity, missing_code
-from fedcmi_flwr.data.tables.columns import MISSING, Column, Text, decimal_mark
+from fedcmi_flwr.data.tables.columns import MISSING, Column, Form, Text, decimal_mark
 from fedcmi_flwr.data.tables.files import read_columns
+from fedcmi_flwr.data.tables.findings import Reading, findings
 from fedcmi_flwr.data.tables.missing import kept_records
 from fedcmi_flwr.data.tables.odd_rows import check_totals, refuse_units
-from fedcmi_flwr.data.tables.suspects import suspicion
 from fedcmi_flwr.data.tables.table import TableFile, check_cells
 from fedcmi_flwr.data.tables.text import with_text
 from fedcmi_flwr.errors import InputError
@@ -54,6 +53,12 @@ class Roles:
 
 def read_table(path: Path, data: DataKeys) -> Dataset:
     """The records of a table's file, not yet standardized."""
+    dataset, readings = read_part(path, data)
+    return replace(dataset, warnings=(*dataset.warnings, *findings(readings)))
+
+
+def read_part(path: Path, data: DataKeys) -> tuple[Dataset, dict[str, Reading]]:
+    """The records without the warnings about their columns, and what those are found from."""
     table = read_columns(path, data)
     data = table.notes.applied_to(data)
     roles = _roles(table, data)
@@ -73,19 +78,21 @@ def read_table(path: Path, data: DataKeys) -> Dataset:
     client = None if roles.client is None else _client(columns[roles.client])
     quantities = {_find(table, name, "data.quantities") for name in data.quantities}
     features: dict[str, Numbers | Text] = {}
-    suspicions = [
-        missing_code(name, np.where(column.absent, np.nan, column.parsed))
+    readings = {
+        name: Reading(
+            table.file,
+            np.where(column.absent, np.nan, column.parsed),
+            _forms(column),
+            settled=name in quantities,
+        )
         for name, column in labels.items()
-        if name not in quantities and not data.classes and data.task != "classes"
-    ]
+        if not data.classes and data.task != "classes"
+    }
     for name in roles.features:
         column = columns.pop(name)  # and with it go the copies that reading it makes
         features[name] = feature = _feature(column, roles.categories.get(name), data)
         settled = name in quantities or name in roles.categories
-        suspicions.append(
-            suspicion(name, feature, y, client)
-            or (None if settled else _code(name, column, feature))
-        )
+        readings[name] = Reading(table.file, feature, _forms(column), settled, y, client)
     names, x = _encode(features, len(y), table.file)
     numeric = {name: values for name, values in features.items() if not isinstance(values, Text)}
     aliases = {roles.labels[0]: "y"} if len(roles.labels) == 1 else {}
@@ -111,16 +118,16 @@ def read_table(path: Path, data: DataKeys) -> Dataset:
             *twin_classes(classes or ()),
             *twin_clients(client.names if client else (), authors=bool(roles.text)),
             *_unasked_label(table, data),
-            *filter(None, suspicions),
         ),
         unscaled=numeric | unscaled_label,
         task=task_of(classes, data),
         missing=missing,
     )
     if roles.text is None:
-        return replace(dataset, batch=batch_of(data, aliases))
+        return replace(dataset, batch=batch_of(data, aliases)), readings
     dataset = with_text(dataset, columns[roles.text].prose(), data, table.file)
-    return replace(dataset, batch=batch_of(data, {roles.text: "x", **aliases}, dataset.more))
+    batch = batch_of(data, {roles.text: "x", **aliases}, dataset.more)
+    return replace(dataset, batch=batch), readings
 
 
 def read_texts(path: Path, data: DataKeys) -> list[str]:
@@ -131,10 +138,8 @@ def read_texts(path: Path, data: DataKeys) -> list[str]:
     return (column if data.missing == "refuse" else column.take(~column.absent)).prose().names
 
 
-def _code(name: str, column: Column, feature: Numbers | Text) -> str | None:
-    if isinstance(feature, Text):
-        return code_as_categories(name, feature)
-    return missing_code(name, feature) or code_as_quantity(name, column, feature)
+def _forms(column: Column) -> frozenset[Form]:
+    return frozenset(["leading zeros"] if column.has_leading_zeros else [])
 
 
 def _odd_rows(table: TableFile, columns: list[Column], data: DataKeys) -> list[str]:
