@@ -42,7 +42,7 @@ class Columns:
         frame = scalars.to_pandas()
         for name, feature in scalars.features.items():
             if names := _class_names(feature):
-                frame[name] = frame[name].map(dict(enumerate(names)))
+                frame[name] = frame[name].map(dict(enumerate(names))).astype("category")
         return frame
 
     def is_uint8(self, column: str) -> bool:

@@ -113,3 +113,9 @@ def test_classes_keep_their_names_and_numbers_and_minus_one_is_none(load, x):
 def test_a_dataset_needs_no_partitioner_and_its_class_columns_are_categories(load):
     own = load(records({"pet": PETS}, pet=[0, 1, 1, 1]), client="site")
     assert (own.features, own.client.tolist()) == (("pet=cat", "pet=dog"), list("abab"))
+
+
+def test_a_class_column_named_by_numbers_is_warned_of(load):
+    zones = datasets.ClassLabel(num_classes=3)
+    (warning,) = load(records({"zone": zones}, zone=[0, 1, 2, 1]), client="site").warnings
+    assert "'zone' is stored as categories" in warning

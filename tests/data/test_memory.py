@@ -231,3 +231,15 @@ def test_odd_clients_in_arrays(tmp_path):
     empty, twins = loaded((X, Y, ["1", "1.0", "", "2"]), tmp_path).warnings
     assert empty.startswith("'' counts as one client")
     assert "'1' and '1.0' count as two clients" in twins
+
+
+def test_categories_that_are_numbers_are_warned_of(tmp_path):
+    plain = pd.DataFrame({"zone": [1, 2, 7, 2], "sex": [0, 0, 1, 1], "y": Y})
+    frame = plain.astype("category")
+    own = loaded(frame, tmp_path)
+    assert own.hash == loaded(plain, tmp_path).hash
+    assert [text.split(",")[0] for text in own.warnings] == [
+        "Column 'zone' is stored as categories"
+    ]
+    assert loaded(frame, tmp_path, categories={"zone": [1, 2, 7]}).warnings == ()
+    assert loaded(frame, tmp_path, quantities=["zone"]).warnings == ()

@@ -46,6 +46,11 @@ def missing_code(name: str, values: NDArray[np.float64]) -> str | None:
 
 def code_as_quantity(name: str, values: NDArray[np.float64], forms: frozenset[Form]) -> str | None:
     known = values[~np.isnan(values)]
+    if "categorical" in forms and len(np.unique(known)) > 2:
+        return (
+            f"Column {name!r} is stored as categories, but they are numbers, so it is used as a "
+            "quantity. List its values in data.categories, or add it to data.quantities."
+        )
     if len(known) < FEWEST_RECORDS or (known % 1).any() or known.min() < 0:
         return None
     distinct = np.unique(known)

@@ -21,7 +21,7 @@ NUMBER = r"^[+-]?(\d+{mark}?\d*|{mark}\d+)([eE][+-]?\d+)?$"
 DISPLAYED_NUMBER = r"^[-+−('\p{Sc}\p{Z}]*[.,]?\d[\d.,'\p{Z}]*([eE][+-]?\d+)?[-%)\p{Sc}]?$"
 
 # What a column's numbers alone do not show.
-Form = Literal["leading zeros"]
+Form = Literal["leading zeros", "categorical"]
 
 
 @dataclass(frozen=True, eq=False)

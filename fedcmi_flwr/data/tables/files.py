@@ -86,7 +86,19 @@ def _read_parquet(path: Path) -> TableFile:
         if not name.startswith("__index_level_")  # the unnamed index of a DataFrame
     }
     notes = Notes.read((table.schema.metadata or {}).get(NOTES.encode()))
-    return TableFile(path.name, columns, np.arange(1, table.num_rows + 1), notes=notes)
+    rows = np.arange(1, table.num_rows + 1)
+    return TableFile(path.name, columns, rows, notes=notes, categorical=_categorical(table.schema))
+
+
+def _categorical(schema: pa.Schema) -> frozenset[str]:
+    """Parquet stores categories that are numbers as plain numbers, but pandas leaves a note."""
+    try:
+        described = schema.pandas_metadata["columns"]
+        return frozenset(
+            str(own["name"]).strip() for own in described if own["pandas_type"] == "categorical"
+        )
+    except (LookupError, RecursionError, TypeError, ValueError):  # there is none, or it is damaged
+        return frozenset()
 
 
 def _unpacked_bytes(metadata: pq.FileMetaData) -> int:

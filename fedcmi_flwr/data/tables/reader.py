@@ -82,7 +82,7 @@ def read_part(path: Path, data: DataKeys) -> tuple[Dataset, dict[str, Reading]]:
         name: Reading(
             table.file,
             np.where(column.absent, np.nan, column.parsed),
-            _forms(column),
+            _forms(table, name, column),
             settled=name in quantities,
         )
         for name, column in labels.items()
@@ -92,7 +92,9 @@ def read_part(path: Path, data: DataKeys) -> tuple[Dataset, dict[str, Reading]]:
         column = columns.pop(name)  # and with it go the copies that reading it makes
         features[name] = feature = _feature(column, roles.categories.get(name), data)
         settled = name in quantities or name in roles.categories
-        readings[name] = Reading(table.file, feature, _forms(column), settled, y, client)
+        readings[name] = Reading(
+            table.file, feature, _forms(table, name, column), settled, y, client
+        )
     names, x = _encode(features, len(y), table.file)
     numeric = {name: values for name, values in features.items() if not isinstance(values, Text)}
     aliases = {roles.labels[0]: "y"} if len(roles.labels) == 1 else {}
@@ -138,8 +140,13 @@ def read_texts(path: Path, data: DataKeys) -> list[str]:
     return (column if data.missing == "refuse" else column.take(~column.absent)).prose().names
 
 
-def _forms(column: Column) -> frozenset[Form]:
-    return frozenset(["leading zeros"] if column.has_leading_zeros else [])
+def _forms(table: TableFile, name: str, column: Column) -> frozenset[Form]:
+    forms: set[Form] = set()
+    if column.has_leading_zeros:
+        forms.add("leading zeros")
+    if name in table.categorical:
+        forms.add("categorical")
+    return frozenset(forms)
 
 
 def _odd_rows(table: TableFile, columns: list[Column], data: DataKeys) -> list[str]:

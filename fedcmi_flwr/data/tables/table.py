@@ -28,6 +28,7 @@ class TableFile:
     warnings: tuple[str, ...] = ()
     unnamed: tuple[int, ...] = ()  # the places, from 1, of columns with values but no name
     separator: str | None = None
+    categorical: frozenset[str] = frozenset()  # the columns that pandas held as categories
     notes: Notes = field(default_factory=Notes)
 
     @cached_property
