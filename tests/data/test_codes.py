@@ -163,3 +163,10 @@ def test_a_client_spelled_otherwise_in_another_file(in_folder):
     clients = np.array(["1", "1.0", "2", "2"])[SITE]
     (warning,) = in_folder({"a": NOISE, "client": clients}, client="client")
     assert "'1' and '1.0' count as two clients" in warning
+
+
+def test_thousands_in_one_file_and_hundreds_in_another(in_folder):
+    sizes = np.arange(N) * 37 % 800 + 100
+    values = [f"2.{size}" if site else str(size) for size, site in zip(sizes, SITE, strict=True)]
+    (warning,) = in_folder({"a": values}, separator=";")
+    assert "If that point parts thousands" in warning

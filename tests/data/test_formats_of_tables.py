@@ -178,3 +178,16 @@ def test_a_stray_quote_that_merges_rows_is_named(load, separator, last, order):
 def test_a_text_of_several_lines_holds_no_rows(load):
     content = 'y,t\n0,"Speak,\nspeak, I say"\n1,"Ay,--\n\'Go,\' he said"\n0,"1,000"\n'
     assert load(content, text="t").warnings == ()
+
+
+def test_a_point_that_may_part_thousands_is_warned_of(load):
+    content = "a;y\n2.587;0\n413;1\n12.000;1\n0;0\n"
+    (warning,) = load(content).warnings
+    assert "'a' has whole numbers under 1000" in warning
+    assert load(content, quantities=["a"]).warnings == (warning,)
+    assert load(content, decimal=".").warnings == ()
+    assert load(content.replace("a;y", "y;a"), task="regression").warnings
+    for plain in ("0.587;1\n", "2.5;1\n", "1413;1\n"):
+        assert load(content + plain).warnings == ()
+    assert load(content.replace("413", "0")).warnings == ()
+    assert load(content.replace(";", ",")).warnings == ()

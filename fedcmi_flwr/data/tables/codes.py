@@ -81,6 +81,16 @@ def code_as_quantity(name: str, values: NDArray[np.float64], forms: frozenset[Fo
     )
 
 
+def thousands_as_decimals(name: str, forms: frozenset[Form]) -> str | None:
+    if not {"thousands", "hundreds"} <= forms or "ungrouped" in forms:
+        return None
+    return (
+        f"Column {name!r} has whole numbers under 1000, and others like 2.587, which are read as "
+        "decimals. If that point parts thousands, write them without it. If not, set "
+        'data.decimal = ".".'
+    )
+
+
 def code_as_categories(name: str, text: Text) -> str | None:
     names = text.names
     words = [own for own in names if not re.match(NUMBER.format(mark="[.,]"), own)]

@@ -21,7 +21,7 @@ NUMBER = r"^[+-]?(\d+{mark}?\d*|{mark}\d+)([eE][+-]?\d+)?$"
 DISPLAYED_NUMBER = r"^[-+−('\p{Sc}\p{Z}]*[.,]?\d[\d.,'\p{Z}]*([eE][+-]?\d+)?[-%)\p{Sc}]?$"
 
 # What a column's numbers alone do not show.
-Form = Literal["leading zeros", "categorical"]
+Form = Literal["leading zeros", "categorical", "thousands", "hundreds", "ungrouped"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +121,20 @@ class Column:
         return not self._is_stored_exactly and bool(
             _matches(self._distinct[0], r"^0+[1-9]\d*$").any()
         )
+
+    @property
+    def groupings(self) -> set[Form]:
+        """How its numbers would read if a point parted thousands: 2.587, 413, or not at all."""
+        distinct, codes = self._distinct
+        numbers = distinct.take(np.unique(codes[~self.absent]))
+        thousands = _matches(numbers, r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
+        hundreds = _matches(numbers, r"^[+-]?[1-9]\d{0,2}$")
+        found: dict[Form, NDArray[np.bool_]] = {
+            "thousands": thousands,
+            "hundreds": hundreds,
+            "ungrouped": ~(thousands | hundreds | _matches(numbers, "^0$")),
+        }
+        return {form for form, matches in found.items() if matches.any()}
 
     @property
     def _is_stored_exactly(self) -> bool:

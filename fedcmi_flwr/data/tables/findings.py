@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcmi_flwr.data.tables.codes import code_as_categories, code_as_quantity, missing_code
+from fedcmi_flwr.data.tables.codes import (
+    code_as_categories,
+    code_as_quantity,
+    missing_code,
+    thousands_as_decimals,
+)
 from fedcmi_flwr.data.tables.columns import Form, Text
 from fedcmi_flwr.data.tables.suspects import suspicion
 
@@ -47,12 +52,13 @@ def joint_findings(
             None if first.y is None else y,
             client,
         )
-        yield from _about(name, [whole, *parts])
+        # Another file can show that a point marks decimals.
+        yield from _about(name, [whole, *(replace(part, forms=whole.forms) for part in parts)])
 
 
 def _about(name: str, readings: Sequence[Reading]) -> Iterator[str]:
     """The gravest warning that any of them gives."""
-    for check in (_accident, _code):
+    for check in (_accident, _thousands, _code):
         for own in readings:
             if text := check(name, own):
                 yield f"In {own.file}: {text}" if own.file and len(readings) > 1 else text
@@ -61,6 +67,10 @@ def _about(name: str, readings: Sequence[Reading]) -> Iterator[str]:
 
 def _accident(name: str, own: Reading) -> str | None:
     return None if own.y is None else suspicion(name, own.values, own.y, own.client)
+
+
+def _thousands(name: str, own: Reading) -> str | None:
+    return None if isinstance(own.values, Text) else thousands_as_decimals(name, own.forms)
 
 
 def _code(name: str, own: Reading) -> str | None:

@@ -82,7 +82,7 @@ def read_part(path: Path, data: DataKeys) -> tuple[Dataset, dict[str, Reading]]:
         name: Reading(
             table.file,
             np.where(column.absent, np.nan, column.parsed),
-            _forms(table, name, column),
+            _forms(table, name, column, data),
             settled=name in quantities,
         )
         for name, column in labels.items()
@@ -93,7 +93,7 @@ def read_part(path: Path, data: DataKeys) -> tuple[Dataset, dict[str, Reading]]:
         features[name] = feature = _feature(column, roles.categories.get(name), data)
         settled = name in quantities or name in roles.categories
         readings[name] = Reading(
-            table.file, feature, _forms(table, name, column), settled, y, client
+            table.file, feature, _forms(table, name, column, data), settled, y, client
         )
     names, x = _encode(features, len(y), table.file)
     numeric = {name: values for name, values in features.items() if not isinstance(values, Text)}
@@ -140,12 +140,15 @@ def read_texts(path: Path, data: DataKeys) -> list[str]:
     return (column if data.missing == "refuse" else column.take(~column.absent)).prose().names
 
 
-def _forms(table: TableFile, name: str, column: Column) -> frozenset[Form]:
+def _forms(table: TableFile, name: str, column: Column, data: DataKeys) -> frozenset[Form]:
     forms: set[Form] = set()
     if column.has_leading_zeros:
         forms.add("leading zeros")
     if name in table.categorical:
         forms.add("categorical")
+    # Where a point parts thousands, a comma marks decimals, and so cannot part the cells.
+    if table.separator not in (None, ",") and data.decimal is None:
+        forms |= column.groupings
     return frozenset(forms)
 
 
