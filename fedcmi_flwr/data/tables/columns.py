@@ -126,15 +126,18 @@ class Column:
     def groupings(self) -> set[Form]:
         """How its numbers would read if a point parted thousands: 2.587, 413, or not at all."""
         distinct, codes = self._distinct
-        numbers = distinct.take(np.unique(codes[~self.absent]))
-        thousands = _matches(numbers, r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
-        hundreds = _matches(numbers, r"^[+-]?[1-9]\d{0,2}$")
-        found: dict[Form, NDArray[np.bool_]] = {
-            "thousands": thousands,
-            "hundreds": hundreds,
-            "ungrouped": ~(thousands | hundreds | _matches(numbers, "^0$")),
+        known = codes[~self.absent]
+        for sample in (known[:100], known):  # most columns are settled by their first values
+            numbers = distinct.take(np.unique(sample))
+            thousands = _matches(numbers, r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
+            hundreds = _matches(numbers, r"^[+-]?[1-9]\d{0,2}$")
+            if not (thousands | hundreds | _matches(numbers, "^0$")).all():
+                return {"ungrouped"}
+        found: dict[Form, bool] = {
+            "thousands": thousands.any().item(),
+            "hundreds": hundreds.any().item(),
         }
-        return {form for form, matches in found.items() if matches.any()}
+        return {form for form, present in found.items() if present}
 
     @property
     def _is_stored_exactly(self) -> bool:

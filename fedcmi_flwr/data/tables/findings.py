@@ -43,7 +43,7 @@ def joint_findings(
             yield from _about(name, parts)  # a number's name can equal that of a one-hot feature
             continue
         arrays = [p.values.codes if isinstance(p.values, Text) else p.values for p in parts]
-        values = np.concatenate(arrays)
+        values: NDArray[Any] = np.concatenate(arrays)
         whole = Reading(
             None,
             replace(first.values, codes=values) if isinstance(first.values, Text) else values,
