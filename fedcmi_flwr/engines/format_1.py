@@ -67,9 +67,9 @@ def _trained_otherwise(plan: Plan, point: int) -> str | None:
     """How its runs differ from those that would join them."""
     own = plan.points[point]
     study, schema = own.study, own.pool.schema
-    if is_reference(study.model.name):
-        if len(model_arguments(study, schema, plan.job.code).in_order) < 2:
-            return "built its model with the data's sizes in place of its arguments' defaults"
+    is_own = is_reference(study.model.name)
+    if is_own and len(model_arguments(study, schema, plan.job.code).in_order) < 2:
+        return "built its model with the data's sizes in place of its arguments' defaults"
     if study.strategy.name.lower() == "qfedavg" and own.description["label_scaling"][1] != 1:
         return "gave QFedAvg losses in other units than those of the training"
     return None
