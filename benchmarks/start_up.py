@@ -15,7 +15,7 @@ from benchmarks.workloads import WORKLOADS, write_study, write_task
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=11)  # three differ too much
     for name in ("fedcmi_flwr", "clients", "strategies", "benchmarks"):  # as an installer does
         compileall.compile_dir(ROOT / name, quiet=1)
     with tempfile.TemporaryDirectory() as scratch:

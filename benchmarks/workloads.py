@@ -85,21 +85,20 @@ def write_study(workload: Workload, folder: Path) -> None:
     keys = asdict(workload)
     sizes = {"clients": workload.clients, "samples": workload.samples}
     study: dict[str, Any] = {
-        "data": {"source": "data.npz"} | ({"inputs": "raw"} if workload.tokens else {}),
+        "data": {"source": "data.npz", "inputs": "raw" if workload.tokens else "pixels"},
         "population": {"partition": "shards" if workload.classes > 2 else "iid", **sizes},
         "design": {"runs": workload.runs},
         "model": {"name": workload.model, "hidden": [workload.hidden]},
-        # Without the random crops, so that every contender can reach the same weights.
-        "train": {k: keys[k] for k in ("rounds", "epochs", "batch_size", "lr")}
-        | {"augment": False},
+        "train": {k: keys[k] for k in ("rounds", "epochs", "batch_size", "lr")},
         "evaluate": {"count": 1},
     }
+    if workload.model == "cifar-cnn":  # so that every contender can reach the same weights
+        study["train"]["augment"] = False
     if workload.is_own:
         study["model"] = {
             "name": f"{modules.__file__}:{workload.model}",
             "options": workload.options,
         }
-        del study["train"]["augment"]
     if workload.is_uneven:
         study["population"], study["design"]["kind"] = {"partition": "natural"}, "split"
     if workload.own_function:
