@@ -9,7 +9,7 @@ from fedcmi_flwr.errors import InputError, RunError
 if TYPE_CHECKING:
     from fedcmi_flwr.api import fit, run
     from fedcmi_flwr.models.model_file import load_model
-    from fedcmi_flwr.results import Analysis, analyze, export, forecast
+    from fedcmi_flwr.results import Analysis, analyze, export
     from fedcmi_flwr.sampling.draws import draws
     from fedcmi_flwr.theory import exact
 
@@ -23,7 +23,6 @@ __all__ = [
     "exact",
     "export",
     "fit",
-    "forecast",
     "load_model",
     "run",
 ]

@@ -105,9 +105,6 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--data", action="store_true", help="read the data again and show images")
     loss_argument(report)
 
-    forecast = verb("forecast", "predict whether more clients or more data help (experimental)")
-    forecast.add_argument("ledger")
-
     export = verb("export", "write one point's loss, V, U and draw to an .npz")
     export.add_argument("ledger")
     export.add_argument("file", metavar="FILE.npz")
@@ -127,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     study_arguments(verb("federate", "run a study on real local nodes, with TLS"), "federation")
     verb("studies", "list the ready studies")
 
-    for command in (analyze, forecast, exact):
+    for command in (analyze, exact):
         command.add_argument("--json", action="store_true", help="print JSON and nothing else")
     return parser
 
@@ -222,14 +219,6 @@ def _report(ledger: str, data: bool, loss: str | None) -> None:
         raise InputError(f"--data needs a ledger: {ledger} holds no records, nor where they lie")
     page = write(ledger, images=images_of(Path(ledger)) if data else None, loss=loss)
     print(f"Report: {printable(page)}")
-
-
-def _forecast(ledger: str, json: bool) -> None:
-    from rich.console import Console
-
-    from fedcmi_flwr.report.terminal import show_forecast
-
-    _print(fedcmi_flwr.forecast(ledger), json, lambda own: show_forecast(own, Console()))
 
 
 def _export(ledger: str, file: str, **choices: Any) -> None:

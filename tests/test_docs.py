@@ -53,7 +53,7 @@ def test_the_tutorial_and_the_readme_run(monkeypatch, capsys):
     assert [gap.value, gap.low, gap.high] == pytest.approx([*map(float, quoted)], abs=0.005)
 
 
-@pytest.mark.parametrize("name", ["forecast", "results", "theory"])
+@pytest.mark.parametrize("name", ["results", "theory"])
 def test_a_snippet_gives_the_figure_in_its_comment(name):
     (code,) = re.findall(r"```python\n((?:(?!```).)*  # \d.*?)```", page(name), re.DOTALL)
     exec(code, space := {})

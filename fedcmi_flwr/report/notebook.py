@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.report import forecast, sites, tables, words
+from fedcmi_flwr.report import sites, tables, words
 from fedcmi_flwr.report.answer import answer
 from fedcmi_flwr.report.markup import fill
-from fedcmi_flwr.results import Analysis, ForecastResult
+from fedcmi_flwr.results import Analysis
 
 MOST_SITES = 10
 
@@ -32,8 +32,3 @@ def to_html(analysis: Analysis) -> str:
         comparisons=list(words.comparisons(words.beyond_blocks(analysis))),
         bound_tables=[*rows.bounds(every=True), *rows.guarantees()],
     )
-
-
-def forecast_to_html(result: ForecastResult) -> str:
-    verdict, reason, table = forecast.told(result)
-    return fill("forecast", verdict=verdict, reason=reason, table=table, notes=result.notes)

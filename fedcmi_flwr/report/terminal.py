@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.text import Text
 
 from fedcmi_flwr.helpers.text import printable
-from fedcmi_flwr.report import forecast, sites, tables, words
+from fedcmi_flwr.report import sites, tables, words
 from fedcmi_flwr.report.answer import Answer, answer
-from fedcmi_flwr.results import Analysis, ForecastResult
+from fedcmi_flwr.results import Analysis
 from fedcmi_flwr.results.objects import Note
 
 PROSE_WIDTH = 100
@@ -49,14 +49,6 @@ def _show_answer(found: Answer, console: Console) -> None:
     for paragraph in filter(None, paragraphs):
         console.print()
         console.print(paragraph, width=min(console.width, PROSE_WIDTH))
-
-
-def show_forecast(result: ForecastResult, console: Console) -> None:
-    """Print whether more clients or more data helps more, and the predictions."""
-    verdict, reason, table = forecast.told(result)
-    console.print(_text(verdict, "bold"), _text(reason), sep="\n")
-    _show_table(table, console)
-    _show_notes(result.notes, console)
 
 
 def _show_table(table: tables.TextTable, console: Console) -> None:

@@ -93,8 +93,9 @@ def caveats(
         yield Note(
             "An audit has one draw. Its intervals are over runs, and describe that draw only."
         )
-    for text in dict.fromkeys([*facts.warnings, *selection.warnings]):
-        yield Note(text, warning=True)
+    for remark in dict.fromkeys([*facts.warnings, *selection.warnings]):
+        code, text = ("", remark) if isinstance(remark, str) else remark
+        yield Note(text, warning=True, code=code)
 
 
 def runs_backwards(selection: Selection) -> Iterator[Note]:

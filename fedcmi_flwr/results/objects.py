@@ -37,6 +37,7 @@ def describe(settings: Mapping[str, Any]) -> str:
 class Note:
     text: str
     warning: bool = False  # the numbers mislead whoever skips it
+    code: str = ""  # what programs read in place of the text
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from rich.console import Console
 from fedcmi_flwr.analysis.gaps import Risks
 from fedcmi_flwr.report import sites, terminal
 from fedcmi_flwr.report.answer import answer
-from fedcmi_flwr.results import analyze, forecast
+from fedcmi_flwr.results import analyze
 from fedcmi_flwr.results.differences import Difference
 
 TRIVIAL = {"trivial": {"error": 0.9}}  # which the planted models have left far behind
@@ -235,16 +235,6 @@ def test_a_notebook_shows_a_result_a_point_and_one_whose_ledger_is_gone(tmp_path
     assert "Trained alone" in analysis.points[1]._repr_html_()
     shutil.rmtree(tmp_path / "ledger")
     assert "on new clients, against" in analysis._repr_html_()
-
-
-def test_a_notebook_shows_a_forecast(tmp_path):
-    sizes = [
-        {"population.clients": K, "population.samples": n} for K in (2, 4, 8) for n in (2, 4, 8)
-    ]
-    result = forecast(write(tmp_path, *(point(own, runs=4) for own in sizes)))
-    html = result._repr_html_()
-    assert f"<td>{result.base.unseen.value:.3f} (" in html
-    assert "<b>Warning.</b> The forecast is experimental" in html
 
 
 def test_a_margin_is_suggested_only_for_the_loss_and_round_that_it_would_judge(tmp_path):

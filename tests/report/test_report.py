@@ -1,6 +1,5 @@
 import io
 import json
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -19,9 +18,8 @@ from matplotlib.figure import Figure
 from rich.console import Console
 
 from fedcmi_flwr import report
-from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.report import terminal
-from fedcmi_flwr.results import analyze, forecast
+from fedcmi_flwr.results import analyze
 
 HOSTILE = ["=1+1", "<script>alert(1)</script>", "[red]x[/]", r"$\bad$", "007", "学校"]
 POOL = [*HOSTILE, *"abcdef"]
@@ -271,24 +269,3 @@ def test_two_keys_of_one_name_are_two_columns(tmp_path):
     keys = [{"train.clip": clip, "privacy.clip": 10 * clip} for clip in (1, 2)]
     text = shown(write(tmp_path, *(with_keys(point(), own, swept=True) for own in keys)))
     assert "train.clip privacy.clip" in text
-
-
-def test_forecast_recovers_a_planted_curve(tmp_path):
-    def planted(K, n):
-        entry, runs = point({"population.clients": K, "population.samples": n}, runs=4)
-        flat = {"error": np.full((2, 4 * K * n), 0.1 + 1 / K)}
-        return entry, [replace(run, losses=flat) for run in runs]
-
-    result = forecast(write(tmp_path, *(planted(K, n) for K in (2, 4, 8) for n in (2, 4, 8))))
-    assert result.to_frame().set_index(["clients", "samples"]).value[32, 8] == pytest.approx(
-        0.13125
-    )
-    assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["verdict"] == "more clients"
-    text = printed(terminal.show_forecast, result)
-    assert "Forecast (experimental)" in text
-    assert "Doubling the clients helps more" in text
-
-
-def test_forecast_refuses_other_sweeps(tmp_path):
-    with pytest.raises(InputError, match=r"also sweeps train\.lr"):
-        forecast(write(tmp_path, *(point({"train.lr": lr}) for lr in (0.1, 0.2))))

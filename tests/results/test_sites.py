@@ -22,7 +22,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from fedcmi_flwr import InputError
-from fedcmi_flwr.results import analyze, export, forecast, site_table
+from fedcmi_flwr.results import analyze, export, site_table
 
 SIZES = [120, 2, 7, 60, 200]
 GOOD = informed(2, 1, 0.3)
@@ -149,8 +149,6 @@ def test_what_cannot_be_given_is_refused_with_the_reason(tmp_path):
         export(ledger, tmp_path / "out.npz", point=0, loss="auc")
     with pytest.raises(InputError, match=r"train\.alone"):
         export(ledger, tmp_path / "out.npz", point=1)
-    with pytest.raises(InputError, match=r"train\.alone"):
-        forecast(ledger)
 
 
 def test_sites_are_ranked_only_if_large_enough_and_paired_by_record(tmp_path):
