@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedcmi_flwr.errors import InputError, NodeLostError
+from fedcmi_flwr.helpers.machine import usable_memory
 
 LONGEST_NAME, LONGEST_PATH = 255, 4000  # in bytes, a little under what file systems take
 # On a CPU torch has no class of error for it, and a node's error arrives as text.
@@ -41,6 +42,15 @@ def spelled(number: float) -> str:
 
 def gib(size: float) -> str:
     return f"{size / 2**30:,.3g} GiB"
+
+
+def check_memory(size: int, subject: str, remedy: str = "Use fewer or smaller records.") -> None:
+    """Refuse data of `size` bytes if this machine cannot hold it beside one working copy."""
+    if size > 2**26 and 2 * size > usable_memory():  # to ask takes longer than to read a small file
+        raise InputError(
+            f"{subject} takes {gib(size)}, over half of this machine's memory of "
+            f"{gib(usable_memory())}. {remedy}"
+        )
 
 
 def lacks_memory(error: Exception) -> bool:

@@ -14,6 +14,10 @@ from fedcmi_flwr.study.traits import Count, Key, Pair, Section, only_with
 DOWNLOADS = ("mnist", "fashion-mnist", "cifar10", "qmnist")
 SOURCES_WITHOUT_CLIENTS = ("digits", "mnist", "fashion-mnist", "cifar10")
 BUILT_IN_SOURCES = (*SOURCES_WITHOUT_CLIENTS, "qmnist", "gaussian")
+# The sources of `run(data=...)`, and the formats whose keys they take.
+FROM_PYTHON_TABLE, FROM_PYTHON_ARRAYS = "python:table", "python:arrays"
+FROM_PYTHON = {FROM_PYTHON_TABLE: ".parquet", FROM_PYTHON_ARRAYS: ".npz"}
+NAMED_SOURCES = (*BUILT_IN_SOURCES, *FROM_PYTHON)
 JSON_LINES = (".jsonl", ".ndjson")
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", *JSON_LINES)
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".xlsx")
@@ -36,7 +40,8 @@ def format_of(file: Path) -> str:
 
 
 def _is_file(data: "DataKeys", *other_than: str) -> bool:
-    return data.source not in BUILT_IN_SOURCES and format_of(Path(data.source)) not in other_than
+    suffix = FROM_PYTHON.get(data.source) or format_of(Path(data.source))
+    return data.source not in BUILT_IN_SOURCES and suffix not in other_than
 
 
 def _has_features(data: "DataKeys") -> bool:
@@ -69,6 +74,17 @@ ARRAYS = _where(
     "a data.source that is arrays or a download",
 )
 TEXT = _where(lambda data: _is_file(data, ".npz") and bool(data.text), "a table with data.text")
+TOKENIZER = _where(
+    lambda data: _is_file(data, ".npz") and bool(data.text) and data.tokenizer != CHARACTERS,
+    "data.text, with a Hugging Face data.tokenizer",
+)
+IMAGES = _where(
+    lambda data: _is_file(data, ".npz", *TABLE_SUFFIXES), "a data.source that is a folder of images"
+)
+IGNORE = _where(
+    lambda data: _is_file(data, ".npz") or data.source == FROM_PYTHON_ARRAYS,
+    "a data.source that is a table or a folder, or Hugging Face data",
+)
 ALPHABET = _where(
     lambda data: _is_file(data, ".npz") and bool(data.text) and data.tokenizer == CHARACTERS,
     f'data.text, with data.tokenizer = "{CHARACTERS}"',
@@ -94,7 +110,7 @@ def _in_the_hash(key: Key) -> Key:
 
 
 class DataKeys(Section):
-    source: Annotated[str, Key("path", BUILT_IN_SOURCES.__contains__, identity=False)] = "digits"
+    source: Annotated[str, Key("path", NAMED_SOURCES.__contains__, identity=False)] = "digits"
     root: Annotated[
         str | None, only_with("data.source", *DOWNLOADS, kind="path", identity=False)
     ] = None
@@ -103,7 +119,7 @@ class DataKeys(Section):
     task: Annotated[Task | None, TASK] = None
     classes: Annotated[list[int] | list[str] | None, CLASSES] = None
     features: Annotated[list[str] | None, FEATURES] = None
-    ignore: Annotated[list[str], TABLES] = []
+    ignore: Annotated[list[str], IGNORE] = []
     categories: Annotated[dict[str, list[str] | list[int]], FEATURES] = {}
     quantities: Annotated[list[str], _in_the_hash(TABLES)] = []
     missing: Annotated[Literal["refuse", "drop", "mean"], _in_the_hash(TABLES)] = "refuse"
@@ -119,11 +135,15 @@ class DataKeys(Section):
     encoding: Annotated[str, _in_the_hash(ENCODED)] = "utf-8-sig"
     duplicates: Annotated[Literal["keep", "drop"] | None, _in_the_hash(FILES)] = None
     inputs: Annotated[Literal["pixels", "raw"] | None, _in_the_hash(ARRAYS)] = None
+    image_size: Annotated[
+        Annotated[list[Count], Field(min_length=2, max_length=2)] | None, _in_the_hash(IMAGES)
+    ] = None
     batch: dict[str, str] = {}
     text: Annotated[Annotated[str, Field(min_length=1)] | None, TABLES] = None
     tokenizer: Annotated[
         str, replace(_in_the_hash(TEXT), kind="path", is_name=is_tokenizer_name)
     ] = CHARACTERS
+    pad_token: Annotated[str | None, _in_the_hash(TOKENIZER)] = None
     alphabet: Annotated[Annotated[str, Field(min_length=1)] | None, ALPHABET] = None
     length: Annotated[Count, TEXT] = 80
 
