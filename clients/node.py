@@ -15,7 +15,7 @@ from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import RunError
 from fedcmi_flwr.models.fingerprint import agree, fingerprint
 from fedcmi_flwr.models.loader import build_model, model_key
-from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.models.records import Records, passes_labels
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.sampling.populations import Population
@@ -37,7 +37,7 @@ class Node:
         self._stack: Sequence[Sequence[int]] = ()
         self._workers: dict[tuple[int, int], Worker] = {}  # by point, and the model's draw
         self._models: dict[tuple[str, int, str], NodeModel] = {}
-        self._records: dict[str, Records] = {}  # by the data's hash
+        self._records: dict[tuple[str, bool], Records] = {}  # by the data's hash and units
         self._seats: dict[tuple[int, int, int], SeatRows] = {}  # by point, run and seat
 
     @within_cores()
@@ -71,7 +71,7 @@ class Node:
         }
         self._models = {key: own for key, own in self._models.items() if key[:2] in wanted}
         hashes = {population.dataset.hash for population in populations}
-        self._records = {key: own for key, own in self._records.items() if key in hashes}
+        self._records = {key: own for key, own in self._records.items() if key[0] in hashes}
 
     def worker(self, request: Request) -> Worker:
         key, study = (
@@ -85,9 +85,10 @@ class Node:
                 raise RunError(
                     f"its data ({study.data.source}) has changed since the study started"
                 )
-            if dataset.hash not in self._records:
-                self._records[dataset.hash] = Records.of(dataset, self.device)
-            records = self._records[dataset.hash]
+            unscaled = passes_labels(study) and dataset.unscaled_y is not None
+            if (held := (dataset.hash, unscaled)) not in self._records:
+                self._records[held] = Records.of(dataset, self.device, unscaled=unscaled)
+            records = self._records[held]
             model = self._model(study, records.schema, request.setup)
             seats_of = partial(self._seats_of, population)
             self._workers[key] = Worker(
@@ -98,7 +99,7 @@ class Node:
                 seats_of,
                 self._cache,
                 request.setup.trainer,
-                dataset.label_scale,
+                1.0 if unscaled else dataset.label_scale,
             )
         return self._workers[key]
 

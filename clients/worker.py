@@ -54,7 +54,7 @@ class Worker:
     seats_of: Callable[[Request], list[SeatRows]]
     cache: Cache
     trainer_name: str
-    label_scale: float = 1.0
+    label_scale: float = 1.0  # what the label was divided by; losses are stored in its own units
 
     def __post_init__(self) -> None:
         study, model, records = self.study, self.model, self.records
@@ -64,8 +64,6 @@ class Worker:
         self.trainer = self._kind(study, model, self.recipe, records, self.cache)
         is_proven, at_once = issubclass(self._kind, VectorizedTrainer), self.memory.records_at_once
         self._scorer = Scorer(study, model, self.recipe, records, at_once, is_proven)
-        # Our squared loss is stored in the label's own units.
-        self._scale = 1.0 if study.model.losses else self.label_scale**2
 
     def train(self, requests: list[Request]) -> list[Reply]:
         return self._within_memory(lambda: self._train(requests))
@@ -88,7 +86,7 @@ class Worker:
         seats = self.seats_of(request)
         losses = self._scorer(request, seats)
         scaled = {
-            f"loss.{name}": own * self._scale if name.endswith("squared") else own
+            f"loss.{name}": own * self.label_scale**2 if name.endswith("squared") else own
             for name, own in losses.items()
         }
         record = torch.from_numpy(np.concatenate([seat.records for seat in seats]))

@@ -39,7 +39,7 @@ def wrong_inputs(input_shape, outputs):
 
 
 def wrong_outputs(input_shape, outputs):
-    return nn.Linear(input_shape[0], outputs + 1)
+    return nn.Linear(input_shape[0], outputs - 1)
 
 
 def not_a_model(input_shape, outputs):

@@ -134,6 +134,9 @@ class OwnRecords(Dataset[Any]):
     def __getitem__(self, index: Any) -> list[Tensor] | dict[str, Tensor]:
         # numpy would take a tensor of one value for a number.
         rows = np.arange(len(self))[index.cpu().numpy() if isinstance(index, Tensor) else index]
-        batch = self._records.take(np.atleast_1d(rows))
-        own = batch if np.ndim(rows) else {name: values[0] for name, values in batch.items()}
-        return for_user(own, self._records.schema)
+        batch = for_user(self._records.take(np.atleast_1d(rows)), self._records.schema)
+        if np.ndim(rows):
+            return batch
+        if isinstance(batch, dict):
+            return {key: values[0] for key, values in batch.items()}
+        return [values[0] for values in batch]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fedcmi_flwr.data.batch import batch_of
 from fedcmi_flwr.data.dataset import Dataset
-from fedcmi_flwr.data.labels import encode_labels, no_labels, task_of
+from fedcmi_flwr.data.labels import ArrayLabels, array_labels, no_labels
 from fedcmi_flwr.data.names import seem_missing, twin_clients
 from fedcmi_flwr.data.notes import NOTES, Notes
 from fedcmi_flwr.errors import InputError
@@ -61,23 +61,21 @@ def read_arrays(path: Path, data: DataKeys) -> Dataset:
         )
     x = _for_torch(given, f"{path}: {first}", keep_integers=raw or pixels)
     x = x if raw else channels_first(x)
-    y, classes = no_labels(len(x)), None
+    encoded = ArrayLabels(no_labels(len(x)), None, "unlabelled")
     if labels:
-        y, classes = encode_labels(arrays[label], data, f"{path}: {label}")
+        encoded = array_labels(arrays[label], data, f"{path}: {label}")
     owner = _client_names(arrays[client], f"{path}: {client}") if client in arrays else None
     return Dataset(
         x,
-        y,
-        classes,
+        **encoded._asdict(),
         client=owner,
         label=label,
         image_shape=image_shape(x),
         warnings=(
             *notes.warnings,
             *(() if raw else _rounding(given, first)),
-            *_odd_names(() if data.classes else classes or (), owner),
+            *_odd_names(() if data.classes else encoded.classes or (), owner),
         ),
-        task=task_of(classes, data),
         more={name: _for_torch(arrays[name], f"{path}: {name}") for name in more},
         pixels=pixels,
         batch=batch_of(data, {first: "x", label: "y"}, more),

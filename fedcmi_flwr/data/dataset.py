@@ -5,17 +5,34 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcmi_flwr.study.data_keys import Task as Task
+from fedcmi_flwr.study import data_keys
+
+# Segmentation is data.task = "classes" with a class for each pixel or token.
+Task = Literal[data_keys.Task, "segmentation"]
 
 PADDING = -100  # a next-token target that does not count, and torch's default `ignore_index`
 
 # (column, client, count), in the file as it was. The client is "" where the file names none.
 MissingCounts = tuple[tuple[str, str, int], ...]
+
+
+class StoredLabel(NamedTuple):
+    """How the source held the label, which is how users' functions get it. Empty means as in `y`.
+
+    Args:
+        shape: That of one record's label. For classes, more than one value means one-hot.
+        dtype: "bool", "int64" or "float32".
+        values: The number that stood for each class, unless that is its position.
+    """
+
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    values: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +43,7 @@ class Dataset:
     regression   [N, outputs] float32
     multi-label  [N, outputs] float32, each 0 or 1
     next-token   [N, length] int64 ids or PADDING, with at least one id in each record
+    segmentation [N, ...] int64 classes, negative where there is none; each record has one
     unlabelled   [N] int64 zeros
     """
 
@@ -51,6 +69,9 @@ class Dataset:
     # What `standardize` did to each column: (mean, sd), so that it holds (value - mean) / sd. A
     # third number is what stands for a missing value, where that is not this mean.
     scaling: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    stored_label: StoredLabel = field(default_factory=StoredLabel)
+    unscaled_y: NDArray[np.float32] | None = None  # `y` in its own units, if it was standardized
+    segments: int | None = None  # for segmentation, the number of classes
 
     def __post_init__(self) -> None:
         if (self.classes is None) == (self.task == "classes"):
@@ -62,13 +83,14 @@ class Dataset:
             return len(self.classes)
         if self.task == "next-token" and self.vocabulary is not None:
             return self.vocabulary
-        return 1 if self.y.ndim == 1 else self.y.shape[1]
+        return self.segments or (1 if self.y.ndim == 1 else self.y.shape[1])
 
     def take(self, rows: NDArray[np.int64]) -> Self:
         return replace(
             self,
             x=self.x[rows],
             y=self.y[rows],
+            unscaled_y=None if self.unscaled_y is None else self.unscaled_y[rows],
             client=None if self.client is None else self.client[rows],
             unscaled={name: values[rows] for name, values in self.unscaled.items()},
             more={name: array[rows] for name, array in self.more.items()},
@@ -97,6 +119,8 @@ class Dataset:
         further = (schema.more, self.vocabulary, self.batch)
         if not implied or any(further):
             digest.update(repr((self.task, schema.dtype, self.pixels, *further)).encode())
+        if self.stored_label != StoredLabel():
+            digest.update(repr(self.stored_label).encode())
         return digest.hexdigest()[:16]
 
 
@@ -114,6 +138,7 @@ class Schema:
     pixels: bool = False
     vocabulary: int | None = None
     batch: tuple[tuple[str, str], ...] = ()
+    stored_label: StoredLabel = field(default_factory=StoredLabel)
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
@@ -128,12 +153,15 @@ class Schema:
             pixels=dataset.pixels,
             vocabulary=dataset.vocabulary,
             batch=dataset.batch,
+            stored_label=dataset.stored_label,
         )
 
     @classmethod
     def from_keys(cls, keys: Mapping[str, Any]) -> Self:
         """Undo `json.loads(json.dumps(asdict(schema)))`."""
-        return cls(**{name: _tuples(value) for name, value in keys.items()})
+        values = {name: _tuples(value) for name, value in keys.items()}
+        values["stored_label"] = StoredLabel(*values.get("stored_label", ()))
+        return cls(**values)
 
     def difference(self, other: "Schema") -> str | None:
         # Causes come before their effects: other features also give another input shape.

@@ -1,17 +1,63 @@
 """A label's raw values as class positions or as targets."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcmi_flwr.data.dataset import PADDING, StoredLabel, Task
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.data_keys import DataKeys, Task
+from fedcmi_flwr.study.data_keys import DataKeys
 
 FEW_CLASSES = 20  # this many distinct values are taken for classes without question
 MOST_CLASSES = 1000  # more than this need data.task
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class ArrayLabels(NamedTuple):
+    """The fields of a `Dataset` that follow from an array of labels."""
+
+    y: NDArray[Any]
+    classes: tuple[str, ...] | None
+    task: Task
+    stored_label: StoredLabel = StoredLabel()
+    segments: int | None = None
+
+
+def array_labels(values: NDArray[Any], data: DataKeys, where: str) -> ArrayLabels:
+    """Encode labels shaped [records, ...], and note the form in which users' functions get them.
+
+    Args:
+        where: Names the array in messages.
+    """
+    values = np.asarray(values)
+    shape = values.shape[1:]
+    rows = _checked(values.reshape(len(values), -1) if values.size and shape else values, where)
+    dtype = {"b": "bool", "f": "float32"}.get(values.dtype.kind, "int64")
+    if _is_segmentation(rows, shape, data):
+        y, segments = _segments(rows, data, where)
+        stored = StoredLabel(shape, dtype if data.classes is None else None)
+        return ArrayLabels(y.reshape(values.shape), None, "segmentation", stored, segments)
+    y, classes = encode_labels(rows, data, where)
+    if data.task in ("regression", "multi-label") or (data.classes and rows.ndim == 1):
+        dtype = y.dtype.name
+    stored = StoredLabel(
+        shape=None if shape == y.shape[1:] else shape,
+        dtype=None if dtype == y.dtype.name else dtype,
+        values=class_values(rows, data) if classes and rows.ndim == 1 else (),
+    )
+    return ArrayLabels(y, classes, task_of(classes, data), stored)
+
+
+def class_values(values: NDArray[Any], data: DataKeys) -> tuple[float, ...]:
+    """Return `StoredLabel.values` for a column of classes. Texts and declared classes have none."""
+    if values.dtype.kind not in "iuf" or data.classes is not None:
+        return ()
+    distinct = np.unique(values).tolist()
+    if distinct == list(range(len(distinct))):
+        return ()
+    return tuple(int(value) if value % 1 == 0 else value for value in distinct)
 
 
 def encode_labels(
@@ -87,7 +133,7 @@ def _checked(values: NDArray[Any], where: str) -> NDArray[Any]:
     """Numbers or text with nothing missing, as [N] or as [N, several]."""
     if values.ndim not in (1, 2) or values.size == 0:
         raise InputError(
-            f"{where} has shape {values.shape}, but a label is [records] or [records, outputs]. "
+            f"{where} has shape {values.shape}, but a label is [records, ...]. "
             "Choose another with data.label."
         )
     if values.dtype.kind == "S":
@@ -107,6 +153,40 @@ def _checked(values: NDArray[Any], where: str) -> NDArray[Any]:
     return values[:, 0] if values.shape[1:] == (1,) else values
 
 
+def _is_segmentation(rows: NDArray[Any], shape: tuple[int, ...], data: DataKeys) -> bool:
+    """Tell whether a record has a class for each pixel or token, and not one class or targets."""
+    if rows.ndim == 1 or data.task not in (None, "classes"):
+        return False
+    if data.task == "classes" or data.classes is not None:
+        return len(shape) > 1 or not is_one_hot(rows)
+    return len(shape) > 1 and (rows.dtype.kind != "f" or is_zero_or_one(rows))
+
+
+def _segments(rows: NDArray[Any], data: DataKeys, where: str) -> tuple[NDArray[np.int64], int]:
+    """Return each pixel's or token's class, and the number of classes."""
+    if data.classes is not None:
+        distinct, places = np.unique(rows, return_inverse=True)
+        names = np.array([name_of(value) for value in distinct.tolist()])
+        positions, counts = np.full(len(names), PADDING), names != str(PADDING)
+        positions[counts] = declared_positions(
+            names[counts].tolist(), data.classes, where, "data.classes"
+        )
+        y = positions[places]
+    elif rows.dtype.kind in "biu" or (rows.dtype.kind == "f" and not (rows % 1).any()):
+        y = rows.astype(np.int64)
+    else:
+        raise InputError(
+            f"{where} has several values a record that are not whole numbers. List the classes "
+            'in data.classes, or set data.task = "regression".'
+        )
+    if not (is_labelled := (y >= 0).any(axis=1)).all():
+        raise InputError(
+            f"{where} has only negative values at index {is_labelled.argmin()}, which mark pixels "
+            'or tokens without a class. Remove such records, or set data.task = "regression".'
+        )
+    return y, len(data.classes) if data.classes else max(2, int(y.max()) + 1)
+
+
 def _is_regression(values: NDArray[Any], data: DataKeys, where: str) -> bool:
     if data.task == "regression" and data.classes is not None:
         raise InputError(f'{where}: data.classes has no meaning with data.task = "regression".')
@@ -123,8 +203,8 @@ def _from_one_hot(
     width = values.shape[1]
     if not is_one_hot(values):
         raise InputError(
-            f"{where} has {width} values a record that are not one-hot, but a record has one "
-            'class. Set data.task = "multi-label" or "regression".'
+            f"{where} has {width} values a record that are not one-hot. Set data.task to "
+            '"classes" for a class at each position, or to "multi-label" or "regression".'
         )
     classes = tuple(map(str, data.classes or range(width)))
     if not len(classes) == len(set(classes)) == width:

@@ -58,7 +58,7 @@ def standardize(dataset: Dataset, data: DataKeys, rows: NDArray[Any]) -> Dataset
     if dataset.task != "regression":
         return done
     y = prepared(dataset.label).astype(np.float32)[:, None]
-    return replace(done, y=y, label_scale=scaling[dataset.label][1])
+    return replace(done, y=y, unscaled_y=dataset.y, label_scale=scaling[dataset.label][1])
 
 
 def _fit(

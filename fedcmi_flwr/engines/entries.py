@@ -44,11 +44,6 @@ def entry(
     trivial = summaries.trivial_risks(population) if population and not study.model.losses else {}
     warnings = [*job.warnings[index], *pool.warnings, *trial.warnings, *_unasked(job, study, trial)]
     mean, sd = plan.description["label_scaling"]
-    if study.model.losses and (mean, sd) != (0, 1):
-        warnings.append(
-            f"model.losses gets the label standardized, as (y - {mean:.6g}) / {sd:.6g}, so its "
-            "losses are not in the label's own units. Undo that in your function if they should be."
-        )
     facts = Facts(
         data_hash=pool.data_hash,
         losses=_declared(study, plan, trained),

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fedcmi_flwr.data.dataset import StoredLabel
 from fedcmi_flwr.data.sources import data_files
 from fedcmi_flwr.engines.credentials import make_certificate, make_node_key
 from fedcmi_flwr.engines.deployment import Deployment, run_on
@@ -19,6 +20,7 @@ from fedcmi_flwr.engines.superlink import free_port, private_environment, start_
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.ledger import LedgerWriter
 from fedcmi_flwr.ledger.store import LOG
+from fedcmi_flwr.models.records import passes_labels
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.study.data_keys import DataKeys
@@ -102,6 +104,12 @@ def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[P
         )
     if dataset.vocabulary:
         raise InputError("data.source: real nodes cut texts themselves, so name a folder of files")
+    has_stored_form = dataset.stored_label != StoredLabel() and any(map(passes_labels, studies))
+    if dataset.task == "segmentation" or has_stored_form:
+        raise InputError(
+            "data.source: real nodes read such labels themselves, so name a folder with a file "
+            "for each node"
+        )
     seats = len(sampler(study).seats(population.pool_info, 0))
     for seat, rows in enumerate(population.records(0, range(seats))):
         y = np.take(dataset.classes, dataset.y[rows]) if dataset.classes else dataset.y[rows]

@@ -22,7 +22,7 @@ from fedcmi_flwr.models.fingerprint import exact_digest
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model, model_key
 from fedcmi_flwr.models.model_file import describe
-from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.models.records import Records, passes_labels
 from fedcmi_flwr.sampling import summaries
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import Seats, sampler
@@ -186,7 +186,8 @@ def _trial_records(
         own[design.selected(0, seat, len(own))][:size]
         for seat, size, own in zip(seats, sizes, population.records(0, seats), strict=True)
     ]
-    return Records.of(population.dataset).subset(np.concatenate(rows)), sizes[0]
+    records = Records.of(population.dataset, unscaled=passes_labels(study))
+    return records.subset(np.concatenate(rows)), sizes[0]
 
 
 def _ranges(study: Study, names: list[str]) -> Mapping[str, list[float | None]]:

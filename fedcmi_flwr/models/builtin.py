@@ -85,6 +85,11 @@ def build(model: ModelKeys, schema: Schema) -> nn.Module:
             f"model.name: {model.name} does not fit the data. Of the built-in models, char-lstm "
             "is for data.text, and the others are for numbers."
         )
+    if schema.task == "segmentation":
+        raise InputError(
+            "model.name: no built-in model gives a class for each pixel or token. Name a model "
+            "of your own, or set data.task."
+        )
     match model.name:
         case "linear":
             return Network(None, [math.prod(shape), outputs])

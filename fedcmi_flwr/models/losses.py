@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedcmi_flwr.data.dataset import PADDING, Task
+from fedcmi_flwr.data.dataset import Task
 
 RANGES: dict[str, list[float | None]] = {
     "error": [0.0, 1.0],
@@ -40,12 +40,12 @@ def label_entropy(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def token_error(logits: Tensor, y: Tensor) -> Tensor:
-    return _per_record((logits.argmax(-1) != y).float(), y)
+    return _per_record((_each_class(logits).argmax(-1) != y).float(), y)
 
 
 def token_entropy(logits: Tensor, y: Tensor) -> Tensor:
-    chances = logits.log_softmax(-1).gather(-1, y.clamp(min=0)[..., None]).squeeze(-1)
-    return _per_record(-chances, y)
+    log_probabilities = _each_class(logits).log_softmax(-1)
+    return _per_record(-log_probabilities.gather(-1, y.clamp(min=0)[..., None]).squeeze(-1), y)
 
 
 def classes_first(logits: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def _each_class(logits: Tensor) -> Tensor:
 
 def _per_record(values: Tensor, y: Tensor) -> Tensor:
     """The mean over a record's targets, so that it counts once however long it is."""
-    return values.where(y != PADDING, 0).sum(-1) / (y != PADDING).sum(-1)
+    return values.where(y >= 0, 0).flatten(1).sum(1) / (y >= 0).flatten(1).sum(1)
 
 
 @dataclass(frozen=True)
@@ -80,4 +80,5 @@ BY_TASK: dict[Task, Losses] = {
         scores=torch.sigmoid,
     ),
     "next-token": Losses({"error": token_error, "cross_entropy": token_entropy}),
+    "segmentation": Losses({"error": token_error, "cross_entropy": token_entropy}),
 }

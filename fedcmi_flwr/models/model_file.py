@@ -20,7 +20,7 @@ from fedcmi_flwr.helpers.npz import read_npz
 from fedcmi_flwr.models import builtin, losses
 from fedcmi_flwr.models.fingerprint import LOOSE, agree, fingerprint
 from fedcmi_flwr.models.objective import TaskLosses
-from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.models.records import Records, passes_labels
 from fedcmi_flwr.models.rows import table_inputs
 from fedcmi_flwr.models.size import building
 from fedcmi_flwr.study.keys import ModelKeys, Study, is_reference
@@ -48,7 +48,7 @@ def describe(study: Study, schema: Schema, dataset: Dataset | None) -> dict[str,
         | {"name": Path(study.model.name).name},
         **asdict(schema),
         "scaling": {name: own for name, own in scaling.items() if name in schema.features},
-        "label_scaling": label[0] if label else (0.0, 1.0),
+        "label_scaling": label[0] if label and not passes_labels(study) else (0.0, 1.0),
         **data.model_dump(include={"missing", "missing_values"}),
         "text": data.model_dump(include={"tokenizer", "alphabet", "length"}) if data.text else None,
     }
@@ -101,7 +101,7 @@ class TrainedModel:
         batches = map(known.take, np.array_split(np.arange(len(x)), len(x) // AT_ONCE + 1))
         outputs = torch.cat(
             [TaskLosses(schema, "").outputs(self.module.eval(), own) for own in batches]
-        )
+        )[..., : schema.outputs]
         mean, sd = self.description["label_scaling"]
         return mean + sd * losses.BY_TASK[schema.task].scores(outputs).double().numpy()
 
@@ -161,4 +161,5 @@ def _tensors(arrays: Mapping[str, NDArray[Any]]) -> dict[str, torch.Tensor]:
 
 
 def _schema(description: Mapping[str, Any]) -> Schema:
-    return Schema.from_keys({own.name: description[own.name] for own in fields(Schema)})
+    names = {field.name for field in fields(Schema)} & description.keys()
+    return Schema.from_keys({name: description[name] for name in names})

@@ -1,6 +1,7 @@
 """What is trained and stored: a model's losses on each record of a batch."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.models import losses
-from fedcmi_flwr.models.records import Batch, for_user
+from fedcmi_flwr.models.records import Batch, for_user, label_positions
 from fedcmi_flwr.study.code import Code, load, where
 from fedcmi_flwr.study.keys import Study
 
@@ -45,46 +46,76 @@ class TaskLosses:
     def __call__(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
         outputs = self.outputs(model, batch)
         task = losses.BY_TASK[self.schema.task]
-        kept = {"scores": task.scores(outputs), "labels": batch["y"]} if self.keeps_scores else {}
-        return {name: loss(outputs, batch["y"]) for name, loss in task.stored.items()} | kept
+        stored = {name: loss(outputs, batch["y"]) for name, loss in task.stored.items()}
+        if not self.keeps_scores:
+            return stored
+        scores = task.scores(outputs[..., : self.schema.outputs])
+        return stored | {"scores": scores, "labels": batch["y"]}
 
     def trained(self, model: nn.Module, batch: Batch) -> Tensor:
         task = losses.BY_TASK[self.schema.task]
         return task.stored[task.trained](self.outputs(model, batch), batch["y"])
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The model's logits or predictions, out of whatever it returns."""
-        schema, count = self.schema, len(batch["y"])
-        found = call(model, batch, schema)
-        found = found.get("logits", found) if isinstance(found, Mapping) else found
-        found = getattr(found, "logits", found)
-        each = schema.input_shape if schema.task == "next-token" else ()
-        one_logit = schema.task == "classes" and schema.outputs == 2
-        shapes = [(count, *each, schema.outputs)] + [(count, 1)] * one_logit
-        fitting = {
-            id(output): (output, shape)
-            for output in (found if isinstance(found, tuple | list) else [found])
-            for shape in shapes
-            # A model may squeeze away an axis of one output, or of one record.
-            if isinstance(output, Tensor) and _squeezed(output.shape) == _squeezed(shape)
-        }
+        """Call the model, and return its logits or predictions as [records, ..., outputs].
+
+        A head may have more logits than there are classes. The classes' logits then come first.
+        """
+        returned, count = call(model, batch, self.schema), len(batch["y"])
+        if isinstance(returned, Mapping):  # as transformers and torchvision name them
+            returned = returned.get("logits", returned.get("out", returned))
+        returned = getattr(returned, "logits", returned)
+        parts = returned if isinstance(returned, tuple | list) else [returned]
+        tensors = list({id(part): part for part in parts if isinstance(part, Tensor)}.values())
         # For one record, a penalty of the whole batch has the size of one logit.
-        fitting = {key: own for key, own in fitting.items() if own[0].ndim} or fitting
-        if len(fitting) > 1:
+        tensors = [tensor for tensor in tensors if tensor.ndim] or tensors
+        readings = [reading for t in tensors for reading in _readings(t, count, self.schema)]
+        # Beside logits of the exact width, a wider tensor is an embedding.
+        exact = [reading for reading in readings if reading.shape[-1] <= self.schema.outputs]
+        readings = exact or readings
+        if len(readings) > 1:
             raise InputError(
-                f"model.name: {self.name} returns {len(fitting)} tensors that could be its "
-                "logits. Say which with model.losses."
+                f"model.name: what {self.name} returns can be read as logits in {len(readings)} "
+                "ways. Say which with model.losses."
             )
-        if fitting:
-            ((output, shape),) = fitting.values()
-            return output.reshape(shape).float()
-        gives = tuple(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
-        what = "a prediction" if schema.task == "regression" else "logits"
+        if readings:
+            return _classes_in_front(readings[0].float(), self.schema)
+        given = " and ".join(str(tuple(t.shape)) for t in tensors) or f"a {type(returned).__name__}"
+        needed = count, *label_positions(self.schema), self.schema.outputs
         raise InputError(
-            f"model.name: {self.name} gives {gives} for a batch of shape "
-            f"{tuple(batch['x'].shape)}. It must give {what}: a tensor of shape {shapes[0]}. "
-            "For any other output, give model.losses."
+            f"model.name: {self.name} gives {given} for a batch of shape "
+            f"{tuple(batch['x'].shape)}. The data's task is {self.schema.task}, which needs a "
+            f"tensor of shape {needed}. For any other output, set data.task or give model.losses."
         )
+
+
+def _readings(output: Tensor, count: int, schema: Schema) -> list[Tensor]:
+    """Return each way to read a tensor as [records, ..., outputs].
+
+    Axes of size 1 do not count, since a model may squeeze away one output or one record.
+    """
+    sizes, positions = _squeezed(output.shape), label_positions(schema)
+    if schema.task in ("regression", "multi-label"):
+        shapes = (count, schema.outputs), (count, *(schema.stored_label.shape or [schema.outputs]))
+        return [output.reshape(shapes[0])] if sizes in map(_squeezed, shapes) else []
+    width = output.numel() // (count * math.prod(positions))
+    if width < schema.outputs and (width, schema.outputs) != (1, 2):
+        return []
+    readings = []
+    if sizes == _squeezed((count, *positions, width)):
+        readings.append(output.reshape(count, *positions, width))
+    has_channels = schema.task == "segmentation" and width > 1
+    if has_channels and sizes == _squeezed((count, width, *positions)):
+        readings.append(output.reshape(count, width, *positions).movedim(1, -1))
+    return readings
+
+
+def _classes_in_front(logits: Tensor, schema: Schema) -> Tensor:
+    """In a head that has room for it, a class stored as the number 7 has logit 7."""
+    values, width = schema.stored_label.values, logits.shape[-1]
+    if not values or width <= schema.outputs or not all(v in range(width) for v in values):
+        return logits
+    return logits[..., [*values, *sorted(set(range(width)) - set(values))]]
 
 
 @dataclass(frozen=True)
@@ -121,6 +152,8 @@ def objective_of(study: Study, schema: Schema, code: Mapping[str, Code]) -> Obje
         return OwnLosses(schema, load(study.model.losses, code, "model.losses"))
     if schema.task not in losses.BY_TASK:
         raise InputError(f'data.task = "{schema.task}" has no usual loss, so give model.losses')
+    if study.evaluate.scores and schema.task == "segmentation":
+        raise InputError("evaluate.scores needs one label a record, not one a pixel or token")
     return TaskLosses(schema, study.model.name, study.evaluate.scores)
 
 

@@ -1,5 +1,6 @@
 """Records as tensors on the training device."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcmi_flwr.data.dataset import Dataset, Schema
+from fedcmi_flwr.study.keys import Study, is_reference
 
 Batch = Mapping[str, Tensor]  # "x", "y" and any further inputs, with records on the first axis
 
@@ -20,8 +22,12 @@ class Records:
     schema: Schema
 
     @classmethod
-    def of(cls, dataset: Dataset, device: torch.device | None = None) -> Self:
-        arrays = {"x": dataset.x, "y": dataset.y, **dataset.more}
+    def of(
+        cls, dataset: Dataset, device: torch.device | None = None, *, unscaled: bool = False
+    ) -> Self:
+        """Wrap a dataset. With `unscaled`, a standardized label is back in its own units."""
+        y = dataset.unscaled_y if unscaled and dataset.unscaled_y is not None else dataset.y
+        arrays = {"x": dataset.x, "y": y, **dataset.more}
         tensors = {
             name: torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device)
             for name, array in arrays.items()
@@ -46,8 +52,7 @@ class Records:
         if schema.task in ("regression", "multi-label"):
             arrays["y"] = rng.integers(2, size=(count, schema.outputs)).astype(np.float32)
         else:
-            each = schema.input_shape if schema.task == "next-token" else ()
-            arrays["y"] = rng.integers(schema.outputs, size=(count, *each))
+            arrays["y"] = rng.integers(schema.outputs, size=(count, *label_positions(schema)))
         return cls({name: torch.from_numpy(array) for name, array in arrays.items()}, schema)
 
     def __len__(self) -> int:
@@ -70,6 +75,31 @@ class Records:
         return batch
 
 
+def label_positions(schema: Schema) -> tuple[int, ...]:
+    """Return the shape of a record's pixels or tokens that have a class each, or ()."""
+    if schema.task == "segmentation":
+        return schema.stored_label.shape or ()
+    return schema.input_shape if schema.task == "next-token" else ()
+
+
+def passes_labels(study: Study) -> bool:
+    """Tell whether a user's function gets labels. The model then learns them in their own units."""
+    return any(map(is_reference, (study.model.losses, study.method.name, study.adapt)))
+
+
 def for_user(batch: Batch, schema: Schema) -> list[Tensor] | dict[str, Tensor]:
-    """A batch as a DataLoader gives it to users' functions: [x, y], or by `data.batch`'s keys."""
+    """Return a batch as a DataLoader would give it: [x, y], or a dict with `data.batch`'s keys."""
+    batch = {**batch, "y": _as_stored(batch["y"], schema)}
     return {key: batch[name] for key, name in schema.batch} or [batch["x"], batch["y"]]
+
+
+def _as_stored(y: Tensor, schema: Schema) -> Tensor:
+    """Give a batch's labels the shape, type and values that they had in the data."""
+    shape, dtype, values = schema.stored_label
+    if values:
+        y = torch.tensor(values, device=y.device)[y]
+    elif schema.task == "classes" and math.prod(shape or ()) > 1:
+        y = (y[:, None] == torch.arange(schema.outputs, device=y.device)).long()
+    if shape is not None:
+        y = y.reshape(len(y), *shape)
+    return y.to(getattr(torch, dtype)) if dtype else y

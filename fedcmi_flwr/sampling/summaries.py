@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from fedcmi_flwr.data.dataset import PADDING
 from fedcmi_flwr.helpers.digests import file_digest
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.sampling.populations import OwnFile, Population
@@ -61,7 +60,7 @@ def trivial_risks(population: Population) -> dict[str, float]:
         )
     else:  # each record counts once, however many targets it has
         y = y.reshape(len(y), -1)
-        weights = (y != PADDING) / (y != PADDING).sum(axis=1, keepdims=True)
+        weights = (y >= 0) / (y >= 0).sum(axis=1, keepdims=True)
         shares = np.bincount(y.clip(0).ravel(), weights.ravel())[None] / len(y)
     entropy = -(shares * np.log(np.where(shares > 0, shares, 1))).sum(axis=1)
     return {"error": float(1 - shares.max(axis=1).mean()), "cross_entropy": float(entropy.mean())}
