@@ -89,7 +89,9 @@ def _parser() -> argparse.ArgumentParser:
 
     analyze = verb("analyze", "print the gaps and bounds of a ledger or an .npz")
     analyze.add_argument("source", metavar="LEDGER|FILE.npz")
-    analyze.add_argument("--estimator", choices=["pooled", "paper"], default="pooled")
+    analyze.add_argument(
+        "--estimator", type=str.lower, choices=["pooled", "paper"], default="pooled"
+    )
     loss_arguments(analyze)
     analyze.add_argument("--all-bounds", action="store_true", help="add js, kl, chi2 and moment")
     analyze.add_argument(
@@ -116,7 +118,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("file", metavar="MODEL.npz")
     set_argument(fit)
     fit.add_argument("--point", type=int, metavar="N", help="which point of a sweep, from 0")
-    fit.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    fit.add_argument("--device", type=str.lower, choices=["auto", "cpu", "cuda"], default="auto")
 
     exact = verb("exact", "enumerate small problems for their true gaps and bounds")
     exact.add_argument("file", metavar="FILE.json")
@@ -131,8 +133,13 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run_options(run: argparse.ArgumentParser) -> None:
     add = run.add_argument
-    add("--engine", choices=["flower", "local"], help="local needs no Ray (flower)")
-    add("--device", choices=["auto", "cpu", "cuda"], help="where clients train (auto)")
+    add("--engine", type=str.lower, choices=["flower", "local"], help="local needs no Ray (flower)")
+    add(
+        "--device",
+        type=str.lower,
+        choices=["auto", "cpu", "cuda"],
+        help="where clients train (auto)",
+    )
     add(
         "--gpus-per-client", type=float, metavar="FRACTION", help="a Ray actor's share of a GPU (1)"
     )

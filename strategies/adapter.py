@@ -19,6 +19,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 
 from fedcmi_flwr.errors import RunError, blaming
 from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.sampling.designs import Seats, sampler
 from fedcmi_flwr.strategies.aggregators import Aggregator, Replied, mean_update
 from fedcmi_flwr.strategies.flower_strategies import (
@@ -36,14 +37,10 @@ from fedcmi_flwr.study.seeds import Purpose, integer
 from fedcmi_flwr.wire.internals import FIRST_NODE, StandInGrid
 from fedcmi_flwr.wire.requests import Request, Vector
 
-UNREAD = "The strategy sends `{}`, which no client reads. Your own method.name gets it as `config`."
-UNEVEN = (
+UNEVEN = Remark(
+    "strategy-sends-different-weights",
     "The strategy sends its clients different weights, but every client is scored on the weights "
-    "that aggregate_train returns. To score each on its own, use model.personal or evaluate.adapt."
-)
-OUTSIDE = (
-    "The strategy changes something outside its instance, such as a global or a class attribute, "
-    "which all runs share. If that affects the weights, the results are wrong: keep it on `self`."
+    "that aggregate_train returns. To score each on its own, use model.personal or evaluate.adapt.",
 )
 LONGEST_WAIT, MOST_POLLS = 3.0, 10**5  # the first in seconds
 
@@ -90,6 +87,7 @@ class StrategyAdapter(Aggregator):
         self._keepable = Keepable(strategy)
         self._warnings = dict.fromkeys(warnings_about(strategy))
         self._sent: dict[int, Message] = {}
+        self._outside = self._outside_digest()
 
     def requests(self, plain: Request) -> list[Request]:
         self._plain = plain
@@ -123,11 +121,6 @@ class StrategyAdapter(Aggregator):
         """Whether the strategy has given weights in any round."""
         return bool(self._kept["has_moved"])
 
-    @property
-    def keeps_outside(self) -> bool:
-        """Whether it has changed something outside its instance."""
-        return OUTSIDE in self._warnings
-
     def aggregate(self, state: RunState, replied: Replied) -> Vector:
         """The next weights, which are the last ones if the strategy gives none."""
         messages = [message for _, message in sorted(self._replies(replied))]
@@ -147,7 +140,7 @@ class StrategyAdapter(Aggregator):
                 f"strategy {self._study.strategy.name} gave no weights in any round, perhaps for "
                 "too few clients"
             )
-        server = None if self.keeps_outside else self._keepable.to_arrays(self._kept)
+        server = self._keepable.to_arrays(self._kept)
         return replace(state, weights=weights, server=server, warnings=tuple(self._warnings))
 
     def restore(self, state: RunState) -> None:
@@ -167,7 +160,11 @@ class StrategyAdapter(Aggregator):
         neutral = {**usual, "proximal-mu": 0}
         for key, value in config.items() if self._reads is not None else ():
             if key not in (self._reads or ()) and value != neutral.get(key):
-                self._warnings[UNREAD.format(key)] = None
+                raise RunError(
+                    f"strategy.name: {self._study.strategy.name} sends `{key}`, which no client "
+                    "reads, so it would have no effect. A training function of yours, named by "
+                    "method.name, can read it from its argument `config`."
+                )
         return records[0], config
 
     def _replies(self, replied: Replied) -> Iterable[tuple[int, Message]]:
@@ -200,16 +197,26 @@ class StrategyAdapter(Aggregator):
         """Set the stage for one of the strategy's methods, and name its failure."""
         plain, name = self._plain, self._study.strategy.name
         seed = integer(self._study.seed, Purpose.STRATEGY, plain.run, plain.round, phase)
-        classes = [type(own) for own in layers(self._kept["strategy"])] if plain.round <= 2 else []
-        before = callable_digest(classes)
         with (
             blaming(f"strategy {name} failed in {method}", RunError),
             seeded(seed),
             _cheap_collections(),
         ):
             yield
-        if callable_digest(classes) != before:
-            self._warnings[OUTSIDE] = None
+        if plain.round in (1, self._study.train.rounds):  # any lasting change shows by the end
+            self._check_outside()
+
+    def _outside_digest(self) -> str:
+        """Hash the strategy's classes, with their attributes and the globals that they use."""
+        return callable_digest([type(layer) for layer in layers(self._kept["strategy"])])
+
+    def _check_outside(self) -> None:
+        if self._outside_digest() != self._outside:
+            raise RunError(
+                f"strategy.name: {self._study.strategy.name} changes something outside its "
+                "instance, such as a global or a class attribute. All runs share those, so one "
+                "run would affect another. Keep it on `self`."
+            )
 
 
 @contextmanager

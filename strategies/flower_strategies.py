@@ -1,14 +1,17 @@
 """Making a run's own instance of a Flower strategy, and finding out whether it can work."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as built_in
 from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy.fedopt import FedOpt
 
 from fedcmi_flwr.errors import InputError, blaming
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.study.code import Code, load
 from fedcmi_flwr.study.keys import Study, is_reference
 
@@ -22,11 +25,14 @@ _CLIENT_SIDE = (
     built_in.DifferentialPrivacyClientSideAdaptiveClipping,
 )
 # It takes the share of updates that were clipped where Andrew et al. (2021) take the rest.
-WRONG_SIGN = (
+WRONG_SIGN = Remark(
+    "adaptive-clipping-shrinks",
     "Flower's adaptive clipping moves its norm the wrong way: the more updates it clips, the lower "
     "the norm goes, until the model stops learning. Use "
-    'DifferentialPrivacyServerSideFixedClipping, or privacy.level = "client".'
+    'DifferentialPrivacyServerSideFixedClipping, or privacy.level = "client".',
 )
+# Flower's strategies use these only to evaluate, which fedcmi does itself.
+EVALUATION_OPTIONS = ("fraction_evaluate", "min_evaluate_nodes", "evaluate_metrics_aggr_fn")
 LEGACY = (
     "is of Flower's legacy API, flwr.server.strategy. Use the class of that name in "
     "flwr.serverapp.strategy, where there is one. In a class of your own, configure_fit becomes "
@@ -71,7 +77,35 @@ def make_strategy(study: Study, code: Mapping[str, Code], clients: int) -> Strat
     for part in layers(strategy):
         if reason := _why_unusable(part, clients):
             raise InputError(f"strategy.name: {name} {reason}")
+        _check_settings(part, study)
     return strategy
+
+
+def _check_settings(strategy: Strategy, study: Study) -> None:
+    """Refuse a setting that would have no effect, and weights that would only seem private."""
+    options = study.strategy.options
+    idle = [key for key in EVALUATION_OPTIONS if key in options]
+    if idle and not is_reference(study.strategy.name):
+        raise InputError(
+            f"strategy.options.{idle[0]} has no effect: fedcmi scores every client. Remove it."
+        )
+    # Flower's FedOpt only logs it. A subclass of the user's may well send it to the clients.
+    if isinstance(strategy, FedOpt) and type(strategy).__module__.startswith("flwr."):
+        is_given = "eta_l" in options or strategy.eta_l != _default_eta_l(type(strategy))
+        if is_given and strategy.eta_l != study.train.lr:
+            raise InputError(
+                f"strategy: eta_l = {strategy.eta_l:g} has no effect, since Flower never sends it "
+                f"to the clients. Their rate is train.lr, which is {study.train.lr:g}. Set that."
+            )
+    if isinstance(strategy, _SERVER_SIDE) and study.evaluate.weights != "none":
+        raise InputError(
+            "evaluate.weights or `fit`: the privacy wrapper's noise follows from the study's seed, "
+            "so the model would not be private."
+        )
+
+
+def _default_eta_l(kind: type) -> float:
+    return inspect.signature(kind).parameters["eta_l"].default
 
 
 def layers(strategy: Any) -> Iterator[Any]:
@@ -81,7 +115,7 @@ def layers(strategy: Any) -> Iterator[Any]:
         strategy = getattr(strategy, "strategy", None)
 
 
-def warnings_about(strategy: Strategy) -> list[str]:
+def warnings_about(strategy: Strategy) -> list[Remark]:
     adaptive = built_in.DifferentialPrivacyServerSideAdaptiveClipping
     return [
         WRONG_SIGN
@@ -90,11 +124,14 @@ def warnings_about(strategy: Strategy) -> list[str]:
     ]
 
 
-def miscounts(strategy: Strategy, replies: int) -> list[str]:
+def miscounts(strategy: Strategy, replies: int) -> list[Remark]:
     """Flower only logs this, though the wrapper's noise goes by its own count."""
     return [
-        f"The privacy wrapper has num_sampled_clients = {part.num_sampled_clients}, but a round "
-        f"has {replies}, so its noise is not what noise_multiplier says. Make the two equal."
+        Remark(
+            "privacy-wrapper-count",
+            f"The privacy wrapper has num_sampled_clients = {part.num_sampled_clients}, but a "
+            f"round has {replies}, so its noise is not what noise_multiplier says.",
+        )
         for part in layers(strategy)
         if isinstance(part, _SERVER_SIDE) and part.num_sampled_clients != replies
     ]

@@ -180,7 +180,7 @@ class _Progress:
     def __call__(self, stack: list[StackedRun], round_: int) -> None:
         for warning in {text for run in stack for text in run.state.warnings} - self._said:
             self._said.add(warning)
-            self._listener(Event("note", f"Warning: {warning}"))
+            self._listener(Event("note", f"Warning: {warning.text}"))
         left = self._later + sum(
             self._work[r.point] - round_ * self._records[r.point] for r in stack if not r.done
         )

@@ -152,9 +152,5 @@ def restore(stack: Sequence[StackedRun], checkpoint: Checkpoint) -> None:
         if not (arrays := by_run.get(f"{run.point}/{run.index}")):
             run.done = True
             continue
-        run.state, layout = RunState.from_arrays(arrays), run.plan.layout
-        if len(run.state.weights) != layout.size("shared"):  # format 1 kept the frozen ones too
-            names, sizes = layout.names("shared", "frozen"), layout.sizes("shared", "frozen")
-            shared = np.repeat([layout.kinds[name] == "shared" for name in names], sizes)
-            run.state = replace(run.state, weights=run.state.weights[shared])
+        run.state = RunState.from_arrays(arrays)
         run.aggregator.restore(run.state)

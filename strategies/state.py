@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.helpers.nesting import prefixed, under
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.wire.requests import Arrays, Vector
 
 
@@ -25,7 +26,7 @@ class RunState:
     server: Arrays | None = field(default_factory=dict)  # the strategy's; None if it cannot be kept
     columns: Arrays = field(default_factory=dict)  # by loss: [evaluated round so far, record]
     untrained: float = 0.0  # the training loss in round 1
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Remark, ...] = ()
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
         by_seat = {f"{seat}.{k}": v for seat, own in self.by_seat.items() for k, v in own.items()}
@@ -48,8 +49,7 @@ class RunState:
             weights=arrays["weights"],
             by_seat=by_seat,
             server=under("server.", arrays),
-            # Format 1 has empty columns before the first evaluation, and no warnings.
-            columns={name: rows for name, rows in under("loss.", arrays).items() if len(rows)},
+            columns=under("loss.", arrays),
             untrained=float(arrays["untrained"]),
-            warnings=tuple(map(str, arrays.get("warnings", ()))),
+            warnings=tuple(Remark(*pair) for pair in arrays["warnings"].tolist()),
         )

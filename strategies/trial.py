@@ -14,7 +14,7 @@ from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.sampling.pool_info import PoolInfo
-from fedcmi_flwr.strategies.adapter import OUTSIDE, StrategyAdapter
+from fedcmi_flwr.strategies.adapter import StrategyAdapter
 from fedcmi_flwr.strategies.aggregators import plain_config
 from fedcmi_flwr.strategies.state import RunState
 from fedcmi_flwr.study.code import Code
@@ -22,15 +22,20 @@ from fedcmi_flwr.study.keys import Study, is_reference
 from fedcmi_flwr.wire.internals import flower_logging_to
 from fedcmi_flwr.wire.requests import Reply, Request, Setup
 
-MOST_ROUNDS = 100  # for a user's strategy, which may give weights only now and then
+# A user's strategy may act otherwise after its first rounds, or give weights only now and then.
+LEAST_ROUNDS, MOST_ROUNDS = 3, 100
 
 
 def try_strategy(
-    study: Study, pool: PoolInfo, layout: Layout, code: Mapping[str, Code]
-) -> list[str]:
+    study: Study,
+    pool: PoolInfo,
+    layout: Layout,
+    reads: frozenset[str] | None,
+    code: Mapping[str, Code],
+) -> None:
     """Raise InputError if it fails or can give no weights, in the run with the fewest clients.
 
-    It warns of a strategy that keeps something of the trial, which no run could then notice.
+    `reads` holds the keys of its config that clients use, and None stands for all.
     """
     design, name, rng = sampler(study), study.strategy.name, np.random.default_rng(0)
     runs = range(design.facts_for(pool).block or 1)
@@ -39,7 +44,7 @@ def try_strategy(
     state = RunState(layout.read(build_model(study, pool.schema, code)).cpu().numpy())
     rounds = min(study.train.rounds, MOST_ROUNDS if is_reference(name) else 1)
     with _flowers_warnings() as warnings:
-        adapter = StrategyAdapter(study, seats, layout.optimized, None, code)
+        adapter = StrategyAdapter(study, seats, layout.optimized, reads, code)
         for round_ in range(1, rounds + 1):
             warnings.clear()
             clients = design.training_seats(seats, run, round_).tolist()
@@ -51,7 +56,7 @@ def try_strategy(
                     adapter.aggregate(state, replied)
             except RunError as error:
                 raise InputError(f"in a trial round of {len(clients)} clients, {error}") from error
-            if adapter.has_moved:
+            if adapter.has_moved and round_ >= LEAST_ROUNDS:
                 break
     # A user's strategy may have reasons to turn made-up updates down, such as a validation set.
     if not adapter.has_moved and (warnings or not is_reference(name)):
@@ -61,7 +66,6 @@ def try_strategy(
             f"clients.{why} Change strategy.options, or give a round more clients, by "
             "population.clients or train.fraction."
         )
-    return [OUTSIDE] * adapter.keeps_outside
 
 
 def _made_up(request: Request, rng: np.random.Generator) -> Reply:

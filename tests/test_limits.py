@@ -166,7 +166,7 @@ def test_large_values_that_do_no_harm_still_run():
     huge = {"seed": 2**128, "train.batch_size": 10**18, "evaluate.count": 10**18}
     huge |= {"train.lr_decay_every": 10**20, "population.alpha": 1e308, "train.clip": 1e308}
     huge |= write_clients("d.npz", [9] * 5) | {"design.kind": "split", "population.clients": 10**20}
-    assert len(list(train(huge, memory=1e308, timeout=1e308, nodes=5000).runs(0))) == 2
+    assert len(list(train(huge, memory=1e308, nodes=5000).runs(0))) == 2
 
 
 def test_a_pools_own_size_counts():

@@ -106,6 +106,6 @@ def other_key(study: Study, implemented: Collection[str]) -> str | None:
     """One that is set and shapes a client's training. So a new key is declined until named."""
     for name, key in KEYS.items():
         is_other = name.partition(".")[0] in _SECTIONS and name not in implemented
-        if is_other and study.value(name) != key.before:
+        if is_other and study.value(name) != key.default:
             return name
     return None

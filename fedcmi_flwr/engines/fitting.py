@@ -9,7 +9,7 @@ from fedcmi_flwr.engines.resuming import KEPT
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.helpers.files import atomic
 from fedcmi_flwr.ledger import Ledger
-from fedcmi_flwr.ledger.outputs import check_output
+from fedcmi_flwr.ledger.outputs import check_outside_ledgers
 from fedcmi_flwr.models.model_file import read_description
 from fedcmi_flwr.results.objects import describe
 from fedcmi_flwr.results.selection import select
@@ -21,7 +21,7 @@ def fit(job: Job, file: Path, point: int | None, listener: Listener) -> str:
     """Write the model, and say what it was trained on."""
     if file.is_dir() or not file.absolute().parent.is_dir():
         raise InputError(f"cannot write {file}: name a file in a folder that exists")
-    check_output(file, [study.model_dump() for study in job.studies])
+    check_outside_ledgers(file)
     if file.exists() and file.stat().st_size and not _is_model(file):
         raise InputError(f"{file} exists, and is not a model that fedcmi wrote. Name another file.")
     with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder:

@@ -129,9 +129,7 @@ def _plan_point(
             f"and the budget is {job.options.memory:.3g} GiB"
         )
     if study.strategy.name != "fedavg":
-        trial = replace(
-            trial, warnings=trial.warnings + try_strategy(study, pool, layout, job.code)
-        )
+        try_strategy(study, pool, layout, trial.reads, job.code)
 
     held = {model_key(study, schema): 4 * layout.size("frozen")} if layout.names("frozen") else {}
     if population:  # its records as read and as tensors, their rows by client, and the names

@@ -8,18 +8,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fedcmi_flwr.engines import format_1, margins
+from fedcmi_flwr.engines import margins
 from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError
 from fedcmi_flwr.helpers.limits import lacks_memory
-from fedcmi_flwr.ledger import Ledger, LedgerWriter, Manifest, PointEntry
-from fedcmi_flwr.ledger.outputs import check_output
+from fedcmi_flwr.ledger import FORMAT, Ledger, LedgerWriter, Manifest, PointEntry
+from fedcmi_flwr.ledger.outputs import check_outside_ledgers
 from fedcmi_flwr.ledger.rebuilding import run_files, why_not_rebuilt
 from fedcmi_flwr.models.fingerprint import LOOSE, agree
 from fedcmi_flwr.strategies.memory import less_memory
 from fedcmi_flwr.strategies.stack import RunId
 from fedcmi_flwr.study import identity
-from fedcmi_flwr.study.keys import is_reference
 from fedcmi_flwr.wire.events import Event, Listener
 
 KEPT = "What has finished is in"
@@ -45,7 +44,7 @@ def open_ledger(plan: Plan, listener: Listener) -> Iterator[LedgerWriter]:
 def with_ledger(plan: Plan) -> Plan:
     """Without --out, use ledgers/NAME, NAME-2 and so on: the first that is free or this study's."""
     if plan.job.out:
-        check_output(Path(plan.job.out))
+        check_outside_ledgers(Path(plan.job.out))
         return plan
 
     def fits(path: Path) -> bool:
@@ -56,8 +55,7 @@ def with_ledger(plan: Plan) -> Plan:
                 return Ledger.is_free(path) or not why_not_rebuilt(path, plan.manifest)
         except (InputError, OSError):  # of a later format, or not ours to read
             return False
-        is_sound = all(point.facts.gradients != "wrong" for point in ledger.manifest.points)
-        return is_sound and not _difference(ledger.manifest, plan.manifest)
+        return ledger.manifest.format == FORMAT and not _difference(ledger.manifest, plan.manifest)
 
     name = plan.manifest.name
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
@@ -83,7 +81,7 @@ def _lacking(plan: Plan, ledger: Ledger | None, point: int, entry: PointEntry) -
     """A run whose weights are asked for only now is trained again, unless it diverged."""
     own, done = plan.points[point], set[int]()
     if ledger:
-        done = set(ledger.finished(point)) - format_1.to_train_again(ledger, point)
+        done = set(ledger.finished(point))
         wanted = filter(own.study.evaluate.keeps_weights, done)
         bare = [run for run in wanted if not ledger.model_file(point, run).is_file()]
         done -= {run for run in bare if not ledger.why_diverged(point, run)}
@@ -94,22 +92,27 @@ def _lacking(plan: Plan, ledger: Ledger | None, point: int, entry: PointEntry) -
 def merged(plan: Plan, ledger: Ledger) -> Manifest:
     """The plan's manifest, with what the ledger must remember. It refuses another study."""
     stored, wanted = ledger.manifest, plan.manifest
+    if stored.format != FORMAT:
+        raise InputError(
+            f"{ledger.path} has format {stored.format}, and only format {FORMAT} can be resumed. "
+            "`fedcmi analyze`, `report` and `export` still read it. To train, choose a new --out."
+        )
     if found := _difference(stored, wanted):
         raise InputError(f"{ledger.path} holds a different study: {found}. Choose a new --out.")
     points = []
     for at, new in enumerate(margins.carried_over(ledger, wanted.points)):
-        old, trainer = stored.points[at], _trainer(plan, ledger, at)
+        old = stored.points[at]
+        trainer = old.facts.trainer
         takes_runs = margins.is_open(new) or bool(_lacking(plan, ledger, at, new))
         why = plan.trials[at].choice.reasons.get(trainer, "this fedcmi has no such trainer")
-        facts = format_1.mended_facts(plan, ledger, at, takes_runs)
         if why and takes_runs:
             raise InputError(
                 f"{ledger.path} began with the {trainer} trainer, which now declines: {why}. "
                 "Choose a new --out."
             )
         trial = old.facts.trial | new.facts.trial
-        facts = replace(facts, trial=trial, later=old.facts.later, trainer=trainer)
-        points.append(replace(new, facts=facts, digest=old.digest or new.digest))
+        facts = replace(new.facts, trial=trial, trainer=trainer)
+        points.append(replace(new, facts=facts, digest=old.digest))
     versions = dict(stored.versions)
     for name, version in wanted.versions.items():
         earlier = versions[name].split(", ") if name in versions else []
@@ -121,7 +124,7 @@ def as_begun(plan: Plan, ledger: Ledger) -> Plan:
     """The plan with the ledger's trainers, since another would round and drop out otherwise."""
     points, trials = [], []
     for at, (point, trial) in enumerate(zip(plan.points, plan.trials, strict=True)):
-        choice = trial.choice.kept_to(_trainer(plan, ledger, at))
+        choice = trial.choice.kept_to(ledger.manifest.points[at].facts.trainer)
         points.append(replace(point, setup=replace(point.setup, trainer=choice.trainer)))
         trials.append(replace(trial, choice=choice))
     return replace(plan, points=points, trials=trials)
@@ -151,13 +154,6 @@ def way_on(plan: Plan, ledger: Ledger, error: RunError) -> str:
         return f"{kept}. To resume, free some memory, or {advice}."
     was_killed = isinstance(error, NodeLostError) or " died" in str(error)
     return f"{kept}; the same command resumes." + f" If memory ran out, {advice}." * was_killed
-
-
-def _trainer(plan: Plan, ledger: Ledger, point: int) -> str:
-    """The one that a point began with."""
-    study = plan.points[point].study
-    is_plain = not is_reference(study.model.name) and study.privacy.level != "record"
-    return ledger.manifest.points[point].facts.trainer or ("batched" if is_plain else "sequential")
 
 
 def _difference(stored: Manifest, wanted: Manifest) -> str | None:

@@ -1,13 +1,16 @@
 """What a ledger says about its study."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal, Self
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.ledger import format_1
+from fedcmi_flwr.ledger.migration import upgrade_point
+from fedcmi_flwr.remarks import Remark
 
-FORMAT = 2
+FORMAT = 3
 # Facts that can be long and that points share. The file holds each distinct list once.
 _LISTS = ("pool", "left_out", "features")
 
@@ -50,6 +53,7 @@ class Facts:
     privacy: dict[str, Any] | None = None
     # Under record-level privacy, format 1 trained some models on wrong gradients.
     gradients: Literal["sound", "unchecked", "wrong"] = "sound"
+    invalid: str = ""  # why its losses cannot be trusted, as only an older format's can be
     # Each client is scored on the shared model, with its personal tensors, or after adapting. In
     # the last two cases every loss NAME has a twin `shared.NAME`, which is the shared model's.
     scored: Literal["shared", "personal", "adapted"] = "shared"
@@ -60,21 +64,7 @@ class Facts:
     fingerprint: list[float] = field(default_factory=list)  # of the untrained model
     # By platform, a fingerprint of what users' own functions did in a trial task.
     trial: dict[str, list[float]] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    later: dict[str, Any] = field(default_factory=dict)  # facts of a later release, kept as read
-
-    def to_keys(self, lists: dict[tuple[str, ...], int]) -> dict[str, Any]:
-        keys = {**self.later, **vars(self), "design": asdict(self.design)}
-        for name in _LISTS:
-            if keys[name] is not None:
-                keys[name] = lists.setdefault(tuple(keys[name]), len(lists))
-        return {name: value for name, value in keys.items() if name != "later"}
-
-    @classmethod
-    def from_keys(cls, keys: dict[str, Any], lists: list[list[str]]) -> Self:
-        keys = keys | {name: lists[keys[name]] for name in _LISTS if type(keys.get(name)) is int}
-        known = _known(cls, keys, design=DesignFacts(**_known(DesignFacts, keys["design"])))
-        return cls(**known, later={name: keys[name] for name in keys if name not in known})
+    warnings: list[Remark | str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -102,27 +92,48 @@ class Manifest:
 
     def to_json(self) -> str:
         lists: dict[tuple[str, ...], int] = {}
-        points = [{**vars(point), "facts": point.facts.to_keys(lists)} for point in self.points]
-        keys = {**vars(self), "format": FORMAT, "points": points, "lists": list(lists)}
+        points = []
+        for point in self.points:
+            facts = vars(point.facts) | {"design": asdict(point.facts.design)}
+            for name in _LISTS:
+                if facts[name] is not None:
+                    facts[name] = lists.setdefault(tuple(facts[name]), len(lists))
+            points.append(vars(point) | {"facts": facts})
+        keys = vars(self) | {"points": points, "lists": list(lists)}
         return json.dumps(keys, indent=1, ensure_ascii=False, allow_nan=False)
 
-    @classmethod
-    def from_json(cls, text: str) -> Self:
+    @staticmethod
+    def from_json(text: str) -> "Manifest":
+        """Read a manifest of any format up to the current one.
+
+        Raises:
+            InputError: Its format is a later one.
+            ValueError, LookupError, TypeError: It is damaged.
+        """
         keys = json.loads(text)
         if keys["format"] > FORMAT:
             raise InputError(
                 f"the ledger has format {keys['format']}, and this fedcmi reads formats up to "
                 f"{FORMAT}. Upgrade fedcmi to open it."
             )
-        points, lists = [], keys.get("lists", [])
-        for stored in keys["points"]:
-            point = format_1.upgraded(stored) if keys["format"] < 2 else stored
-            facts = Facts.from_keys(point["facts"], lists)
-            points.append(PointEntry(**_known(PointEntry, point, facts=facts)))
-        if not points:
+        if not keys["points"]:
             raise ValueError("it has no points")
-        return cls(**_known(cls, keys, points=points))
+        points = [upgrade_point(point, keys["format"]) for point in keys["points"]]
+        # Shared lists go in after validation, which would copy them for every point.
+        shared = [
+            {
+                name: keys["lists"][facts.pop(name)]
+                for name in _LISTS
+                if isinstance(facts.get(name), int)
+            }
+            for facts in (point["facts"] for point in points)
+        ]
+        manifest = _MANIFEST.validate_python(keys | {"points": points})
+        entries = [
+            replace(point, facts=replace(point.facts, **lists))
+            for point, lists in zip(manifest.points, shared, strict=True)
+        ]
+        return replace(manifest, points=entries)
 
 
-def _known(kind: Any, keys: dict[str, Any], **parsed: Any) -> dict[str, Any]:
-    return {own.name: keys[own.name] for own in fields(kind) if own.name in keys} | parsed
+_MANIFEST = TypeAdapter(Manifest)

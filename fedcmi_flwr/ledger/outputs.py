@@ -1,73 +1,126 @@
-"""Refusing an output that would take the place of a ledger's own file, or of an input."""
+"""Files that are made from a ledger. fedcmi replaces only what it wrote itself."""
 
+import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+import numpy as np
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.nesting import flatten
+from fedcmi_flwr.helpers.digests import file_digest
+from fedcmi_flwr.helpers.files import Opener, atomic, make_private_folder, together
+from fedcmi_flwr.ledger.migration import unlisted_report_files
 from fedcmi_flwr.ledger.store import CHECKPOINT, LOCK, LOG, MANIFEST
 
-_is_file = os.path.isfile  # which, unlike pathlib's, takes any text and never raises
-_NAMES = MANIFEST, CHECKPOINT, LOCK, LOG, "report.html", "tables.tex", "figures"
-_OWN = re.compile(
-    "|".join([*map(re.escape, _NAMES), r"[^/]+\.csv", "(runs|models)(/point-.*)?"]), re.IGNORECASE
+WRITTEN = ".report-files"  # the digest and name of each file that a report wrote, a line each
+_FIXED_NAMES = MANIFEST, CHECKPOINT, LOCK, LOG, WRITTEN, "report.html", "tables.tex", "figures"
+_LEDGER_PART = re.compile(
+    "|".join([*map(re.escape, _FIXED_NAMES), r"[^/]+\.csv", "(runs|models)(/point-.*)?"]),
+    re.IGNORECASE,
 )
 
 
-def check_output(
-    file: Path, studies: Iterable[Mapping[str, Any]] = (), source: Path | None = None
-) -> None:
-    """Refuse a path that is part of any ledger, or a file that one of the `studies` reads.
-
-    The `source` ledger's files are also known where its own links lead.
-    """
-    if source and _is_file(file):
-        own = (source / MANIFEST, source / CHECKPOINT, *source.glob("*/point-*/run-*.npz"))
-        if any(_is_file(path) and path.samefile(file) for path in own):
-            raise InputError(f"{file} is part of the ledger {source}. Name another path.")
-    for path in _spellings(file):
+def check_outside_ledgers(file: Path) -> None:
+    """Refuse a path that is, or would become, part of any ledger."""
+    for path in file.absolute(), Path(os.path.realpath(file)):
         for folder in path.parents:
-            if _OWN.fullmatch(path.relative_to(folder).as_posix()) and _is_ledger(folder):
+            if _LEDGER_PART.fullmatch(path.relative_to(folder).as_posix()) and _is_ledger(folder):
                 raise InputError(f"{file} is part of the ledger {folder}. Name another path.")
-        if path.suffix.lower() in (".toml", ".py") and _is_file(path):
-            raise InputError(f"{file} is a study or code, and would be lost. Name another file.")
-    check_not_input(file, studies)
 
 
-def check_not_input(file: Path, studies: Iterable[Mapping[str, Any]]) -> None:
-    if not _is_file(file):
-        return
-    texts = {pair for study in studies for pair in flatten(study) if isinstance(pair[1], str)}
-    for key, text in sorted(texts):
-        is_in_folder = key == "data.source" and Path(text).is_absolute() and _holds(text, file)
-        if is_in_folder or (_is_file(text) and file.samefile(text)):
-            raise InputError(f"{file} is the study's {key}, and would be lost. Name another file.")
+def write_arrays(file: Path, arrays: Mapping[str, Any], kind: str) -> None:
+    """Write an .npz that is marked as fedcmi's. It may replace only an earlier one of its kind."""
+    check_outside_ledgers(file)
+    mark = f"fedcmi {kind}".encode()
+    if os.path.isfile(file) and file.stat().st_size and _comment(file) != mark:  # noqa: PTH113
+        raise InputError(
+            f"{file} exists, and is not {kind} that fedcmi wrote. Name another file, or delete it."
+        )
+    content = io.BytesIO()
+    np.savez_compressed(content, allow_pickle=False, **arrays)
+    with zipfile.ZipFile(content, "a") as archive:
+        archive.comment = mark
+    with atomic(file) as stream:
+        stream.write(content.getbuffer())
 
 
-def _holds(folder: str, file: Path) -> bool:
-    """Whether a folder of clients' files has this one."""
-    return Path(os.path.realpath(folder)) in (path.parent for path in _spellings(file))
+class ReportFolder:
+    """A folder in which a report is written: all of it, or nothing.
+
+    The folder lists what the last report wrote. Those files are replaced or removed. Any other
+    file, or one that has been edited since, is the user's, and a report that needs its name stops.
+
+    Example:
+        with ReportFolder.open(path) as folder, folder.create("results.csv") as file:
+            file.write(content)
+    """
+
+    def __init__(self, path: Path, opener: Opener, replaceable: dict[str, str]) -> None:
+        self.path, self._opener, self._replaceable = path, opener, replaceable
+        self._written: dict[str, str] = {}
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path) -> Iterator["ReportFolder"]:
+        make_private_folder(path)
+        make_private_folder(path / "figures")
+        replaceable = _unchanged_files(path)
+        with together() as opener:
+            folder = cls(path, opener, replaceable)
+            yield folder
+            # This is listed before any file is renamed, so that a kill leaves none unknown.
+            _write_list(path, [*replaceable.items(), *folder._written.items()])
+        for stale in replaceable.keys() - folder._written.keys():
+            (path / stale).unlink(missing_ok=True)
+        _write_list(path, list(folder._written.items()))
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        """Open one of the report's files, by its path in the folder."""
+        file = self.path / name
+        if os.path.lexists(file) and name not in self._replaceable:
+            raise InputError(
+                f"the report would replace {file}, which fedcmi did not write as it is now. "
+                "Move or delete that file, and run `fedcmi report`."
+            )
+        with self._opener(file) as stream:
+            yield stream
+            stream.flush()
+            self._written[name] = file_digest(stream.name)
 
 
-def _spellings(file: Path) -> Iterator[Path]:
-    """The path with ever more of its links followed: a ledger may keep its runs behind one."""
-    path = file.absolute()
-    for _ in range(40):  # as many links as Linux follows
-        for folder in reversed(path.parents):
-            yield Path(os.path.normpath(Path(os.path.realpath(folder), path.relative_to(folder))))
-        if not os.path.islink(path):  # noqa: PTH114
-            return
-        path = path.parent / path.readlink()
+def _unchanged_files(folder: Path) -> dict[str, str]:
+    """Return the digests, by name, of the listed files that are still as they were written."""
+    if not (folder / WRITTEN).is_file():
+        return {name: file_digest(folder / name) for name in unlisted_report_files(folder)}
+    unchanged = {}
+    for line in (folder / WRITTEN).read_text(encoding="utf-8", errors="replace").splitlines():
+        digest, _, name = line.partition(" ")
+        file = folder / name
+        is_inside = re.fullmatch(r"(figures/)?\w[\w.=-]*", name)
+        if is_inside and file.is_file() and file_digest(file) == digest:
+            unchanged[name] = digest
+    return unchanged
+
+
+def _write_list(folder: Path, files: list[tuple[str, str]]) -> None:
+    with together() as create, create(folder / WRITTEN) as stream:
+        stream.write("".join(f"{digest} {name}\n" for name, digest in files).encode())
+
+
+def _comment(file: Path) -> bytes | None:
+    with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(file) as archive:
+        return archive.comment
+    return None
 
 
 def _is_ledger(folder: Path) -> bool:
-    """Also one whose manifest is damaged, but not another program's folder with a manifest."""
-    try:
-        if (folder / "runs" / "point-0").is_dir():
-            return True
-        return (folder / MANIFEST).is_file() and b'"panels"' in (folder / MANIFEST).read_bytes()
-    except OSError:
-        return False
+    """Also true of one whose manifest is damaged, but not of another program's manifest."""
+    with suppress(OSError):
+        return (folder / "runs/point-0").is_dir() or b'"panels"' in (folder / MANIFEST).read_bytes()
+    return False

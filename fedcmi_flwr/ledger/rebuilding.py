@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from fedcmi_flwr.helpers.npz import DAMAGE
-from fedcmi_flwr.ledger.manifest import Manifest
+from fedcmi_flwr.ledger.manifest import FORMAT, Manifest
 
 
 def run_files(path: Path) -> list[Path]:
@@ -20,8 +20,8 @@ def why_not_rebuilt(path: Path, manifest: Manifest) -> str:
         return "It has no intact run. Choose a new --out, or if it was a ledger, delete it."
     if not all(found.values()):
         return (
-            "It has runs of format 1, which do not say which study they belong to. Restore that "
-            "file from a copy, or train the study again with a new --out."
+            "Its runs have an older format, which is never resumed. Restore that file from a "
+            "copy, or train the study again with a new --out."
         )
     for file, digest in found.items():
         if digest != digests.get(file.parent.name):
@@ -33,9 +33,9 @@ def why_not_rebuilt(path: Path, manifest: Manifest) -> str:
 
 
 def _digest(file: Path) -> str | None:
-    """None if the file is damaged."""
+    """Return a run's digest: empty for an older format, and None if the file is damaged."""
     try:
         with file.open("rb") as stream, np.load(stream, allow_pickle=False) as arrays:
-            return str(arrays.get("digest", ""))
+            return str(arrays["digest"]) if arrays.get("format") == FORMAT else ""
     except (*DAMAGE, OSError):
         return None

@@ -8,6 +8,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcmi_flwr.ledger.manifest import FORMAT
+from fedcmi_flwr.ledger.migration import upgrade_run
+from fedcmi_flwr.remarks import Remark
+
 
 class Role(IntEnum):
     TRAIN = 0  # trained on
@@ -44,7 +48,7 @@ class Run:
     # The training loss of the untrained model, or of guessing if that is more. Analysis judges
     # divergence by it. It is 0 where it is unknown.
     untrained: float = 0.0
-    warnings: tuple[str, ...] = ()  # of what showed only in training
+    warnings: tuple[Remark, ...] = ()  # of what showed only in training
     digest: str = ""  # of its point's identity
     # Only where the study asks for them.
     scores: NDArray[Any] | None = None  # [evaluated round, record, output]: chances or predictions
@@ -58,6 +62,7 @@ class Run:
         kept = {"scores": self.scores, "labels": self.labels}
         return {
             **{name: values for name, values in kept.items() if values is not None},
+            "format": np.array(FORMAT),
             "index": np.array(self.index),
             "draw": np.array(self.draw),
             "diverged": np.array(self.diverged),
@@ -71,6 +76,9 @@ class Run:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], loss: str | None = None) -> Self:
+        """Read a run of any format, with all its losses or only the one named."""
+        if "format" not in arrays:
+            arrays = upgrade_run(arrays)
         names = [key.removeprefix("loss.") for key in arrays if key.startswith("loss.")]
         return cls(
             index=int(arrays["index"]),
@@ -79,9 +87,9 @@ class Run:
             rounds=arrays["rounds"],
             losses={name: arrays[f"loss.{name}"] for name in names if loss in (None, name)},
             diverged=str(arrays["diverged"]),
-            untrained=float(arrays.get("untrained", 0.0)),
-            warnings=tuple(map(str, arrays.get("warnings", ()))),
-            digest=str(arrays.get("digest", "")),
+            untrained=float(arrays["untrained"]),
+            warnings=tuple(Remark(*pair) for pair in arrays["warnings"].tolist()),
+            digest=str(arrays["digest"]),
             scores=None if loss else arrays.get("scores"),
             labels=None if loss else arrays.get("labels"),
         )

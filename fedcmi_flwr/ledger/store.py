@@ -4,7 +4,7 @@ import io
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,6 +15,13 @@ from numpy.typing import NDArray
 
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.helpers.digests import file_digest
+from fedcmi_flwr.helpers.files import (
+    PARTIAL,
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    make_private_folder,
+    together,
+)
 from fedcmi_flwr.helpers.npz import DAMAGE
 from fedcmi_flwr.ledger.manifest import Manifest, PointEntry
 from fedcmi_flwr.ledger.rebuilding import run_files, why_not_rebuilt
@@ -162,13 +169,17 @@ class LedgerWriter(Ledger):
     def locked(path: Path) -> Iterator[None]:
         """Hold the lock of a ledger, or of a folder that is free to become one."""
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            if not (Ledger.is_free(path) or (path / MANIFEST).exists() or run_files(path)):
+            path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            if Ledger.is_free(path):
+                with suppress(PermissionError):  # someone else's folder, such as a mounted one
+                    path.chmod(PRIVATE_FOLDER)
+                (path / LOG).touch(PRIVATE_FILE)
+            elif not ((path / MANIFEST).exists() or run_files(path)):
                 raise InputError(
                     f"{path} holds other files and is not a ledger. Choose a new --out."
                 )
             # The wait covers a killed writer whose processes are still on their way out.
-            lock = FileLock(path / LOCK, timeout=3).acquire()
+            lock = FileLock(path / LOCK, timeout=3, mode=PRIVATE_FILE).acquire()
         except Timeout:
             raise InputError(f"another fedcmi is writing to {path}") from None
         except OSError as error:
@@ -178,6 +189,8 @@ class LedgerWriter(Ledger):
 
     def remove_damaged(self) -> list[Path]:
         """Delete unreadable files, so that their work is done again, and return them."""
+        for partial in [*self.path.glob(PARTIAL), *self.path.glob(f"*/point-*/{PARTIAL}")]:
+            partial.unlink()
         damaged = []
         for file in [*self.path.glob("*/point-*/run-*.npz"), *_checkpoints(self.path)]:
             content = _read(file)
@@ -250,16 +263,8 @@ def _read(file: Path) -> io.BytesIO:
 
 @contextmanager
 def _atomic(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path` and rename, so that a reader or a crash never meets half a file."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    """Open one of a ledger's files, making `runs/point-0` or its like where it is missing."""
+    for folder in path.parent.parent, path.parent:
+        make_private_folder(folder, RunError)
+    with together(RunError) as create, create(path) as file:
+        yield file

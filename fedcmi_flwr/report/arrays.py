@@ -16,10 +16,6 @@ class ArraysFolder(Ledger):
         self.path = file.with_name(f"{file.stem}-report")
         if Ledger.find(self.path):
             raise InputError(f"the report goes in {self.path}, which is a ledger. Rename {file}.")
-        try:
-            self.path.mkdir(exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot make the folder {self.path}: {error.strerror}") from None
         (point,) = analysis.points
         facts = Facts("", {}, point.loss, "dependent", pool=point._pool)
         entry = PointEntry({}, {"population": {}}, {}, point.runs, facts)

@@ -8,11 +8,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.files import together
 from fedcmi_flwr.ledger import Ledger
-from fedcmi_flwr.ledger.outputs import check_not_input
-from fedcmi_flwr.report import Images, latex, portraits, style
+from fedcmi_flwr.ledger.outputs import ReportFolder
+from fedcmi_flwr.report import Images, latex, style
 from fedcmi_flwr.report.frames import frames, write_csv
 from fedcmi_flwr.report.page import render
 from fedcmi_flwr.report.pictures import MOST_POOLS, SECTIONS, pictures, with_estimators
@@ -31,15 +29,9 @@ def write_report(
     if ledger is None:  # arrays have a stand-in
         assert analysis.ledger
         ledger = Ledger(analysis.ledger)
-    analyses, studies = with_estimators(analysis, ledger), [p.study for p in ledger.manifest.points]
-    _prepare(ledger.path / "figures")
-    with together() as opener:
-
-        def create(name: str) -> AbstractContextManager[BinaryIO]:
-            if name.endswith(".csv"):  # someone may keep the study's table beside its results
-                check_not_input(ledger.path / name, studies)
-            return opener(ledger.path / name)
-
+    analyses = with_estimators(analysis, ledger)
+    with ReportFolder.open(ledger.path) as folder:
+        create = folder.create
         for name, parts in frames(analyses):
             with create(name) as stream:
                 write_csv(parts, stream)
@@ -58,15 +50,6 @@ def write_report(
             with create(name) as stream:
                 stream.write(text.encode())
     return ledger.path / "report.html"
-
-
-def _prepare(folder: Path) -> None:
-    try:
-        folder.mkdir(exist_ok=True)
-        for stale in folder.glob(f"{portraits.RAW}-*"):  # raw records stay only while asked for
-            stale.unlink()
-    except OSError as error:
-        raise InputError(f"cannot write {folder}: {error.strerror}") from None
 
 
 def _write_sites(analysis: Analysis, create: Create) -> list[Sites]:

@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from fedcmi_flwr.analysis.layout import NAMES
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.files import atomic
 from fedcmi_flwr.helpers.npz import read_npz
 from fedcmi_flwr.ledger import Ledger, Manifest
-from fedcmi_flwr.ledger.outputs import check_output
+from fedcmi_flwr.ledger.outputs import write_arrays
 from fedcmi_flwr.results.arrays import from_arrays, pool_arrays
 from fedcmi_flwr.results.audit import with_audit
 from fedcmi_flwr.results.comparisons import compare
@@ -90,11 +88,8 @@ def _analyze_ledger(
 def _named(points: list[PointResult], manifest: Manifest) -> list[PointResult]:
     settings = [point.settings for point in points]
     names = Names.of(manifest.names, settings)
-    unused = ", ".join(names.unused(settings))
-    text = f"Nothing is called {unused}: each line of `[names]` starts with a swept key or value."
-    notes = [Note(text)] * bool(unused)
     return [
-        replace(point, _names=names, _name=name, notes=point.notes + notes)
+        replace(point, _names=names, _name=name)
         for point, name in zip(points, names.of_points(settings, manifest.panels), strict=True)
     ]
 
@@ -123,7 +118,6 @@ def export(
     """
     opened = Ledger(ledger)
     entries = opened.manifest.points
-    check_output(Path(file), [entry.study for entry in entries], opened.path)
     if point is None and len(entries) == 1:
         point = 0
     if point is None or not 0 <= point < len(entries):
@@ -140,6 +134,5 @@ def export(
         raise InputError(f"an export needs a loss for every record of the supersample, and {why}")
     if not selection.runs:
         raise InputError(f"point {point} of {opened.path} has no finished run to export")
-    with atomic(Path(file)) as stream:
-        np.savez_compressed(stream, **vars(selection.supersample()), **pool_arrays(selection))
+    write_arrays(Path(file), vars(selection.supersample()) | pool_arrays(selection), "an export")
     return Path(file)

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedcmi_flwr.analysis.layout import checked
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.files import atomic
 from fedcmi_flwr.helpers.limits import Limit
+from fedcmi_flwr.ledger.outputs import write_arrays
 from fedcmi_flwr.sampling.designs import Fresh, Integers, sampler
 from fedcmi_flwr.sampling.partitions import rows_by_client
 from fedcmi_flwr.sampling.populations import what_fits
@@ -70,9 +70,7 @@ class Draws:
 
     def save(self, file: str | os.PathLike[str], losses: Losses) -> Path:
         """Write `arrays(losses)` to an .npz file, for `fedcmi report`."""
-        arrays = self.arrays(losses)
-        with atomic(Path(file)) as stream:
-            np.savez_compressed(stream, allow_pickle=False, **arrays)
+        write_arrays(Path(file), self.arrays(losses), "a file of losses")
         return Path(file)
 
 

@@ -4,6 +4,7 @@ import copy
 import difflib
 import itertools
 import math
+import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from importlib import resources
@@ -17,8 +18,8 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.limits import usable_path
 from fedcmi_flwr.helpers.nesting import dig, flatten
 from fedcmi_flwr.study import limits
-from fedcmi_flwr.study.keys import KEYS, Panel, Point, Study
-from fedcmi_flwr.study.names import check_names, take_names
+from fedcmi_flwr.study.keys import KEYS, Panel, Point, Study, is_reference
+from fedcmi_flwr.study.names import check_names, take_names, unused_names
 from fedcmi_flwr.study.traits import Key, Section
 
 Keys = dict[str, Any]
@@ -28,13 +29,24 @@ class StudyFile(Section):
     name: str
     points: list[Point]
     panels: list[Panel]
-    scopes: list[Panel]  # the keys that each sweep gives, and those given to all points
+    # The keys that each sweep gives, and those given to all points. One of them must use each.
+    scopes: list[Panel]
     about: str = ""  # a ready study's opening comment
     names: dict[str, str] = Field(default_factory=dict)  # for reports, and not in the identity
 
     @property
     def given(self) -> set[str]:
         return {key for scope in self.scopes for key in scope.keys}
+
+    def idle_keys(self) -> list[str]:
+        """Return the keys that have no effect at any point that they were given to."""
+        idle = (
+            name
+            for scope in self.scopes
+            for name in scope.keys
+            if not any(KEYS[name].applies(self.points[point].study) for point in scope.points)
+        )
+        return list(dict.fromkeys(idle))
 
 
 def ready_studies() -> dict[str, Path]:
@@ -50,44 +62,59 @@ def opening_comment(file: Path) -> str:
 
 
 def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, Any]) -> StudyFile:
-    """Expand a study file, a ready study's name or a mapping, with dotted keys overridden."""
+    """Expand a study into its points.
+
+    Args:
+        study: A TOML file, a ready study's name, or the same keys as nested dictionaries.
+        overrides: Dotted keys that replace the study's, as `--set` gives them.
+    """
+    limits.check_values(overrides)
     if isinstance(study, Mapping):
         limits.check_values(study)
-        name, keys, folder = "study", copy.deepcopy(dict(study)), Path.cwd()
-        about = ""
+        name, keys, folder, about = "study", dict(study), Path.cwd(), ""
     else:
         file = _find(study)
         name = file.stem.encode(errors="replace").decode()  # a file's name need not be UTF-8
         keys, folder = _read(file), file.parent
         about = opening_comment(file) if file in ready_studies().values() else ""
-    overrides = dict(overrides)
-    limits.check_values(overrides)
+    expanded = _expand(keys, dict(overrides), folder)
+    if overrides:
+        expanded = _without_superseded(expanded, keys, overrides, folder)
+    if unused := unused_names(expanded.names, [point.settings for point in expanded.points]):
+        raise InputError(
+            f"names: {unused[0]!r} has no effect. Each line starts with a swept key or value."
+        )
+    return expanded.model_copy(update={"name": name, "about": about})
+
+
+def _expand(keys: Keys, overrides: Keys, folder: Path) -> StudyFile:
+    keys = copy.deepcopy(keys)
     names = take_names(keys, overrides)
     sweeps = overrides.pop("sweep", keys.pop("sweep", []))
     if not isinstance(sweeps, list) or not all(isinstance(table, dict) for table in sweeps):
         raise InputError("sweep: write each sweep as a [[sweep]] table")
     typed = {key: str(v) if isinstance(v, Path) else v for key, v in overrides.items()}
     # A path typed on the command line is relative to the shell, and one in a file to that file.
-    overrides = {key: _anchored(key, value, Path.cwd()) for key, value in typed.items()}
+    overrides = {key: _resolved(key, value, Path.cwd()) for key, value in typed.items()}
 
     labels: list[Keys] = []
     studies: list[Study] = []
-    places: dict[str, int] = {}
+    positions: dict[str, int] = {}  # by a point's keys, so that one in two sweeps trains once
     panels, scopes = [], []
     for swept, axes in _grids(sweeps or [{}], typed):
         members, given = [], set[str]()
         for setting in _combinations(swept, axes):
             # A table that `--set` replaces still takes the swept keys that it does not name.
             inside = {k: v for k, v in setting.items() if any(k.startswith(f"{t}.") for t in typed)}
-            own = _with(_anchored("", _with(keys, setting), folder), overrides)
-            point = _validate(_with(own, {k: _anchored(k, v, folder) for k, v in inside.items()}))
-            # A point that two sweeps share trains once.
-            members.append(places.setdefault(point.model_dump_json(), len(studies)))
+            point_keys = _with(_resolved("", _with(keys, setting), folder), overrides)
+            point_keys = _with(point_keys, {k: _resolved(k, v, folder) for k, v in inside.items()})
+            point = _validate(point_keys)
+            members.append(positions.setdefault(point.model_dump_json(), len(studies)))
             if members[-1] == len(studies):
                 studies.append(point)
                 labels.append({})
-            trained = _with(_with(_with(keys, setting), typed), inside)
-            labels[members[-1]] |= {key: dig(trained, key) for key in setting}
+            as_typed = _with(_with(_with(keys, setting), typed), inside)
+            labels[members[-1]] |= {key: dig(as_typed, key) for key in setting}
             given |= _given(_with({}, setting))
         members = list(dict.fromkeys(members))
         scopes.append(Panel(keys=sorted(given), points=members))
@@ -99,13 +126,40 @@ def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, An
 
     varied = dict.fromkeys(key for label in labels for key in label)
     points = [
-        Point(settings={key: own.get(key, point.value(key)) for key in varied}, study=point)
-        for own, point in zip(labels, _same_eligibility(studies), strict=True)
+        Point(settings={key: label.get(key, point.value(key)) for key in varied}, study=point)
+        for label, point in zip(labels, _same_eligibility(studies), strict=True)
     ]
     check_names(names, [point.settings for point in points])
-    return StudyFile(
-        name=name, points=points, panels=panels, scopes=scopes, about=about, names=names
-    )
+    return StudyFile(name="", points=points, panels=panels, scopes=scopes, names=names)
+
+
+def _without_superseded(
+    expanded: StudyFile, keys: Keys, overrides: Mapping[str, Any], folder: Path
+) -> StudyFile:
+    """Excuse the file's keys and names that only the overrides have left without effect.
+
+    So `--set model.name=linear` works on a file that gives `model.hidden`. A swept key is not
+    excused, since its points would all be alike.
+    """
+    unused = unused_names(expanded.names, [point.settings for point in expanded.points])
+    if not (expanded.idle_keys() or unused):
+        return expanded
+    try:
+        as_written = _expand(keys, {}, folder)
+    except InputError:
+        return expanded
+    *sweeps, everywhere = expanded.scopes
+    overridden = _given(_with({}, dict(overrides)))
+    superseded = set(expanded.idle_keys()) & as_written.given - set(as_written.idle_keys())
+    kept = [key for key in everywhere.keys if key in overridden or key not in superseded]
+    never_used = unused_names(as_written.names, [point.settings for point in as_written.points])
+    names = {
+        entry: name
+        for entry, name in expanded.names.items()
+        if entry not in unused or entry in never_used or entry not in as_written.names
+    }
+    scopes = [*sweeps, Panel(keys=kept, points=everywhere.points)]
+    return expanded.model_copy(update={"scopes": scopes, "names": names})
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -196,17 +250,21 @@ def _given(keys: Keys) -> set[str]:
     return {name for name in KEYS if dig(keys, name) not in (None, [], {})}
 
 
-def _anchored(key: str, value: Any, folder: Path) -> Any:
-    """`value`, with every path in it made absolute."""
+def _resolved(key: str, value: Any, folder: Path) -> Any:
+    """Return `value` with its names in their usual letter case, and its paths made absolute."""
     if isinstance(value, dict):
-        return {k: _anchored(f"{key}.{k}".lstrip("."), v, folder) for k, v in value.items()}
+        return {k: _resolved(f"{key}.{k}".lstrip("."), v, folder) for k, v in value.items()}
     if not isinstance(value, str | Path):
         return value
     text, traits = str(value), KEYS.get(key, Key())
+    name = {choice.lower(): choice for choice in traits.choices}.get(text.lower(), text)
     if traits.kind == "value" or (traits.kind == "code" and ".py:" not in text):
-        return text
-    path = usable_path(text, key)
-    return text if traits.is_name(text) else str(folder / path)
+        return name
+    path = folder / usable_path(text, key)
+    if traits.is_name(text):
+        return name
+    is_name_in_another_case = traits.is_name(text.lower()) and not os.path.lexists(path)
+    return text.lower() if is_name_in_another_case else str(path)
 
 
 def _same_eligibility(studies: list[Study]) -> list[Study]:
@@ -224,8 +282,10 @@ def _same_eligibility(studies: list[Study]) -> list[Study]:
 
 
 def _validate(keys: Keys) -> Study:
+    if "given" in keys:
+        raise InputError("given: unknown key")
     try:
-        return Study.model_validate(keys)
+        study = Study.model_validate(keys)
     except ValidationError as error:
         # A key that takes several types fails once for each, under a longer location.
         problems: dict[str, list[str]] = {}
@@ -234,6 +294,10 @@ def _validate(keys: Keys) -> Study:
             problems.setdefault(key, []).append(problem)
         lines = (key + ", or ".join(found) for key, found in problems.items())
         raise InputError("\n".join(lines)) from None
+    if not (is_reference(study.method.name) or is_reference(study.adapt)):
+        return study
+    training = (key for key in _given(keys) if key.startswith(("train.", "optimizer.")))
+    return study.model_copy(update={"given": sorted(key for key in training if KEYS[key].identity)})
 
 
 def _explain(detail: ErrorDetails) -> tuple[str, str]:
@@ -242,7 +306,7 @@ def _explain(detail: ErrorDetails) -> tuple[str, str]:
     if detail["type"] == "value_error":
         return "", str(detail["ctx"]["error"])
     if detail["type"] == "extra_forbidden":
-        names = dict.fromkeys(["sweep", "names", *Study.model_fields, *KEYS])
+        names = dict.fromkeys(["sweep", "names", *(key.partition(".")[0] for key in KEYS), *KEYS])
         known = {name: name.rpartition(".")[2] for name in names}
         siblings = [name for name in known if name.split(".")[:-1] == path[:-1]]
         elsewhere = [name for name, leaf in known.items() if leaf == path[-1].lower()]

@@ -19,7 +19,7 @@ def identity_of(
     label_scaling: Sequence[float] = AS_IT_IS,
 ) -> Identity:
     """Keys that do not apply are left out, so that dropping one from the file changes nothing."""
-    identity: Identity = {}
+    identity: Identity = {"keys that reach your functions": study.given} if study.given else {}
     for name, key in KEYS.items():
         if not (key.identity and key.applies(study)):
             continue
@@ -47,18 +47,14 @@ def difference(stored: Identity, wanted: Identity) -> str | None:
         stem = name.removesuffix(".name")
         if all(f"{stem}.digest" in own for own in (stored, wanted)):
             continue  # a callable's own digest is better than the one in its name
-        # A ledger that is older than a key had its earlier value. One that is older than a
-        # digest cannot be held to it.
-        old = stored.get(name, KEYS[name].before if name in KEYS else new)
+        old = stored.get(name)
         if old != new:
             return f"its {name} is {_spelled(old)}, not {_spelled(new)}"
     return None
 
 
 def digest_of(identity: Identity) -> str:
-    """A digest that a key added in a later release does not change."""
-    own = {k: v for k, v in identity.items() if k not in KEYS or v != KEYS[k].before}
-    return text_digest(json.dumps(own, sort_keys=True))
+    return text_digest(json.dumps(identity, sort_keys=True))
 
 
 def _spelled(value: Any) -> str:

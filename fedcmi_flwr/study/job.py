@@ -15,7 +15,6 @@ from fedcmi_flwr.study.code import Code, read_code
 from fedcmi_flwr.study.file import StudyFile, ready_studies
 from fedcmi_flwr.study.keys import KEYS, Study, is_reference
 from fedcmi_flwr.study.traits import Count, Positive, Section
-from fedcmi_flwr.study.unused import unused
 
 ON_NODES = "the nodes' own files"  # in place of data.source
 NODES = Limit(10**6, "nodes")
@@ -52,6 +51,8 @@ class Options(Section):
 def make_options(**given: Any) -> Options:
     """Options from the values that are not None, with errors that name the flag."""
     try:
+        for name in given.keys() & {"engine", "device"}:
+            given[name] = given[name].lower() if isinstance(given[name], str) else given[name]
         options = Options(**{key: value for key, value in given.items() if value is not None})
     except ValidationError as error:
         first = error.errors()[0]
@@ -65,6 +66,8 @@ def make_options(**given: Any) -> Options:
         raise InputError("--ray-address and --superlink exclude each other")
     if options.engine == "local" and (options.ray_address or options.superlink):
         raise InputError("--ray-address and --superlink need --engine flower")
+    if options.engine == "local" and options.timeout:
+        raise InputError("--timeout has no effect with --engine local, which awaits no node")
     NODES.check(options.nodes or 0, "--nodes")
     if options.nodes and options.mode == "simulation" and not options.gpus_per_client:
         most = NODES_PER_GIB * usable_memory() >> 30
@@ -126,4 +129,13 @@ def make_job(
             and not source.exists()
         ):
             raise InputError(f"{file.name} needs data that does not come with it.\n{file.about}")
-    return job.model_copy(update={"warnings": unused(file, job.studies)})
+    _check_keys_have_effect(job.study_file)
+    return job.model_copy(update={"warnings": [[] for _ in job.studies]})
+
+
+def _check_keys_have_effect(file: StudyFile) -> None:
+    if not file.given:
+        raise InputError('the study is empty. Give it a data.source, such as "digits".')
+    if idle := file.idle_keys():
+        lines = (f"{name} has no effect: it needs {KEYS[name].needs}." for name in idle)
+        raise InputError("\n".join([*lines, "Give what is needed, or remove what has no effect."]))

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.study.data_keys import SOURCES_WITHOUT_CLIENTS, DataKeys
@@ -27,10 +27,8 @@ SIZED = Key(
 )
 POOLS = only_with("population.partition", "natural", "semantic")
 SEMANTIC = only_with("population.partition", "semantic")
-PRIVATE = replace(
-    only_with("privacy.level", "record", "client"),
-    needs='privacy.level = "record" or "client". As it is, THIS STUDY HAS NO PRIVACY AT ALL',
-)
+PRIVATE = only_with("privacy.level", "record", "client")
+BUILT_IN_MODELS = ("linear", "mlp", "mnist-cnn", "cifar-cnn", "char-lstm")
 OUR_STEPS = Key(
     applies=lambda study: (
         not is_reference(study.method.name) or (type(study.adapt) is int and study.adapt > 0)
@@ -55,7 +53,13 @@ class PopulationKeys(Section):
     alpha: Annotated[Positive, only_with("population.partition", "dirichlet")] = 0.5
     pool: Annotated[int, Field(ge=2), SEMANTIC] = 100
     embedding: Annotated[
-        str, replace(SEMANTIC, kind="path", is_name=lambda value: not is_embedding_file(value))
+        str,
+        replace(
+            SEMANTIC,
+            kind="path",
+            is_name=lambda value: not is_embedding_file(value),
+            choices=("pca",),
+        ),
     ] = "pca"
     dimensions: Annotated[Count, SEMANTIC] = 32
     clustering: Annotated[Literal["kmeans", "gmm"], SEMANTIC] = "kmeans"
@@ -129,7 +133,7 @@ class DesignKeys(Section):
 
 
 class ModelKeys(Section):
-    name: Annotated[str, Key("code")] = "mlp"
+    name: Annotated[str, Key("code", choices=BUILT_IN_MODELS)] = "mlp"
     hidden: Annotated[list[Count], only_with("model.name", "mlp", "char-lstm")] = [64]
     options: dict[str, JsonValue] = {}
     losses: Annotated[str | None, Key("code")] = None
@@ -143,23 +147,26 @@ class ModelKeys(Section):
 
 
 class OptimizerKeys(Section):
-    name: Annotated[str, Key("code")] = "SGD"
+    name: Annotated[str, Key("code", choices=("SGD",))] = "SGD"
     options: dict[str, JsonValue] = {}
 
 
 class MethodKeys(Section):
-    name: Annotated[str, Key("code")] = "sgd"
+    name: Annotated[str, Key("code", choices=("sgd", "scaffold", "sam"))] = "sgd"
     options: dict[str, JsonValue] = {}
-
-    @field_validator("name")
-    @classmethod
-    def _in_any_case(cls, name: str) -> str:
-        return name if is_reference(name) else name.lower()
 
 
 class StrategyKeys(Section):
     name: Annotated[str, Key("code")] = "fedavg"
     options: dict[str, JsonValue] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _which_fedavg(cls, keys: Any) -> Any:
+        """In any letter case it is our own "fedavg", unless it has options for Flower's class."""
+        if isinstance(keys, dict) and str(keys.get("name", "fedavg")).lower() == "fedavg":
+            return keys | {"name": "FedAvg" if keys.get("options") else "fedavg"}
+        return keys
 
 
 class TrainKeys(Section):
@@ -208,6 +215,11 @@ class EvaluateKeys(Section):
     loss_range: Annotated[Pair | None, Key(identity=False)] = None
     ranges: Annotated[dict[str, Pair], Key(identity=False)] = {}
     adapt: Annotated[Annotated[int, Field(ge=0)] | str | None, Key("code")] = None
+    # None until it is declared. [] says that lower is better for every loss.
+    higher_is_better: Annotated[
+        list[str] | None,
+        Key(identity=False, applies=lambda study: bool(study.model.losses), needs="model.losses"),
+    ] = None
     scores: bool = False
     weights: Annotated[Literal["none", "first", "all"], Key(identity=False)] = "none"
 
@@ -239,6 +251,8 @@ class Study(Section):
     train: TrainKeys = TrainKeys()
     privacy: PrivacyKeys = PrivacyKeys()
     evaluate: EvaluateKeys = EvaluateKeys()
+    # No key, but filled in as the study is read. See `gives`.
+    given: list[str] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -259,8 +273,6 @@ class Study(Section):
             raise ValueError(
                 "strategy.name cannot be combined with train.centralized or client-level privacy"
             )
-        if self.strategy.name == "fedavg" and self.strategy.options:
-            raise ValueError('strategy.options needs a strategy.name, such as "FedProx"')
         if self.train.fraction < 1 and self.train.centralized:
             raise ValueError("train.fraction has no meaning with train.centralized")
         if self.privacy.level != "none" and (
@@ -271,6 +283,11 @@ class Study(Section):
             raise ValueError(
                 'privacy.level = "record" clips and noises each step itself, which it cannot do '
                 'inside another method.name. Use [optimizer] and model.losses, or level = "client".'
+            )
+        if self.privacy.level != "none" and self.evaluate.weights != "none":
+            raise ValueError(
+                "evaluate.weights: the noise of privacy.level follows from the study's seed, so "
+                "the model would not be private"
             )
         if self.design.kind == "crossval" and not self.population.is_pool:
             raise ValueError(
@@ -292,6 +309,13 @@ class Study(Section):
         if self.evaluate.scores and (self.model.losses or not self.data.has_labels):
             raise ValueError("evaluate.scores needs a label and the usual losses, not model.losses")
         return self
+
+    def gives(self, key: str) -> bool:
+        """Return whether a key of `[train]` or `[optimizer]` was written, and is no mere default.
+
+        It is kept only where a user's function trains or adapts, whose own defaults then stand.
+        """
+        return key in self.given
 
     @property
     def adapt(self) -> int | str:
@@ -336,10 +360,19 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Key]]
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             yield from _keys(field.annotation, f"{name}.")
-            continue
-        key = next((own for own in field.metadata if isinstance(own, Key)), Key())
-        default = None if field.is_required() else field.default
-        yield prefix + name, replace(key, before=default) if key.before is ... else key
+        elif prefix + name != "given":
+            key = next((trait for trait in field.metadata if isinstance(trait, Key)), Key())
+            choices = (*key.choices, *_literals(field.annotation))
+            default = None if field.is_required() else field.default
+            yield prefix + name, replace(key, choices=choices, default=default)
+
+
+def _literals(annotation: Any) -> Iterator[str]:
+    for argument in get_args(annotation):
+        if get_origin(annotation) is Literal:
+            yield argument
+        else:
+            yield from _literals(argument)
 
 
 KEYS = dict(_keys(Study))

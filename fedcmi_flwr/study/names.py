@@ -93,11 +93,11 @@ class Names:
         return [name * (taken[name] == 1) for name in names]
 
     def unused(self, points: Sequence[Settings]) -> list[str]:
-        """The given names that nothing in these points is called by."""
+        """Return the entries that name nothing in these points."""
         known = {key for point in points for key in point}
         for key, value in (pair for point in points for pair in point.items()):
             known |= {entry for entry, _ in self._entries(key, value)}
-        return [name for entry, name in self.given.items() if entry not in known]
+        return [entry for entry in self.given if entry not in known]
 
     def _given(self, key: str, value: Any) -> str:
         for entry, is_whole in self._entries(key, value) if self.given else ():
@@ -137,6 +137,12 @@ def take_names(keys: dict[str, Any], overrides: dict[str, Any]) -> dict[str, str
                 f"names: {entry!r} should be given one line of text, of 1 to {LONGEST} characters"
             )
     return names
+
+
+def unused_names(given: Mapping[str, str], points: Sequence[Settings]) -> list[str]:
+    """Return the entries of a `[names]` table that name nothing in these points."""
+    unused = Names.of(given, points).unused(points) if given else []
+    return [entry for entry in given if _bare(entry) in unused]
 
 
 def check_names(given: Mapping[str, str], points: Sequence[Settings]) -> None:

@@ -25,9 +25,10 @@ class Key:
             travels with the job, and whose digest stands for it in the identity.
         is_name: For a "path", which of its values are names instead.
         identity: Whether it can change a loss, and so must match for a ledger to resume.
-        applies: Whether a study uses it. Where it does not, giving it gets a warning.
-        needs: What it takes to apply, for that warning.
-        before: Its value in ledgers older than the key, if that is not its default.
+        applies: Whether a study uses it. Where it does not, giving it is an error.
+        needs: What it takes to apply, for that error.
+        choices: Names that match in any letter case. Those of a `Literal` need not be listed.
+        default: Filled in from the field.
 
     Example:
         alpha: Annotated[float, Key(applies=is_dirichlet, needs='partition = "dirichlet"')] = 0.5
@@ -38,7 +39,8 @@ class Key:
     identity: bool = True
     applies: Callable[[Any], bool] = lambda study: True
     needs: str = ""
-    before: Any = ...
+    choices: tuple[str, ...] = ()
+    default: Any = None
 
 
 def only_with(key: str, *values: Any, **traits: Any) -> Key:

@@ -277,7 +277,7 @@ def test_a_key_that_it_does_not_implement_is_declined(keys, reason):
 
 
 def test_a_key_added_later_is_declined(monkeypatch):
-    monkeypatch.setitem(group.KEYS, "train.later", Key(before="as it was"))
+    monkeypatch.setitem(group.KEYS, "train.later", Key(default="as it was"))
     found = choice(uneven())
     assert found.trainer == "sequential"
     assert all(why.endswith("train.later") for why in found.declined)

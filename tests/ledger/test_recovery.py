@@ -97,7 +97,7 @@ def test_the_same_study_rebuilds_a_lost_manifest_and_another_may_not(text):
 def test_runs_of_format_1_cannot_rebuild_it_and_a_strangers_manifest_is_kept():
     shutil.copytree(Path(__file__).parents[1] / "formats" / "1" / "sweep", "ledger")
     Path("ledger/manifest.json").unlink()
-    with pytest.raises(InputError, match=r"format 1.*Restore"):
+    with pytest.raises(InputError, match=r"older format"):
         train({"sweep": [{"train.rounds": [2, 6]}], "train.batch_size": 3})
     Path("site").mkdir()
     Path("site/manifest.json").write_text('{"name": "my site"}')

@@ -90,23 +90,10 @@ def test_a_damaged_run_is_named_and_redone(truncated):
 
 def test_a_newer_format_is_refused():
     manifest = train().path / "manifest.json"
-    manifest.write_text(json.dumps({"format": 3}))
+    manifest.write_text(json.dumps({"format": 4}))
     for use in (train, lambda: fedcmi_flwr.analyze("ledger")):
-        with pytest.raises(InputError, match=r"format 3.*Upgrade"):
+        with pytest.raises(InputError, match=r"format 4.*Upgrade"):
             use()
-
-
-def test_a_ledger_of_format_1_opens_whole_and_takes_more_runs():
-    shutil.copytree(Path(__file__).parents[1] / "formats" / "1" / "sweep", "ledger")
-    first = fedcmi_flwr.analyze("ledger").points[0]
-    assert first.gap["total"].value == pytest.approx(0.2708333333333333, abs=1e-12)
-    # Its second point was stopped half way, so its checkpoint is read too.
-    old = Ledger("ledger").run(0, 0)
-    ledger = train(KEYS | {"design.runs": 3})
-    assert [ledger.finished(point) for point in (0, 1)] == [[0, 1, 2]] * 2
-    fresh = train(KEYS | {"design.runs": 3}, "fresh")
-    assert np.array_equal(old.table.record, fresh.run(0, 0).table.record)
-    np.testing.assert_allclose(losses(ledger), losses(fresh), atol=1e-4)
 
 
 @pytest.mark.parametrize(("rate", "reason"), [(1e30, "overflowed in round 1"), (0.9, "loss rose")])

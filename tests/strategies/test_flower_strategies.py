@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from flwr.serverapp.strategy import DifferentialPrivacyServerSideAdaptiveClipping
-from studies import MODELS, Stack, losses, own, train, warned, weights, write_clients
+from studies import MODELS, Stack, losses, own, train, weights, write_clients
 
-from fedcmi_flwr import InputError, RunError
+from fedcmi_flwr import InputError, RunError, analyze
 from fedcmi_flwr.strategies.exchange import exchange
 
 STRATEGIES = """
@@ -54,25 +54,53 @@ def strategy(name):
     return {"strategy.name": f"{own(STRATEGIES)}:{name}"}
 
 
+def remarks(keys, **options):
+    (point,) = analyze(train(keys, **options).path).points
+    return {note.code: note.text for note in point.notes}
+
+
 @pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        ("Configures", "sends `momentum`, which no client reads"),
-        ("Uneven", "sends its clients different weights"),
-        ("Counts", "outside its instance"),
-        ("adaptive", "moves its norm the wrong way"),
-    ],
+    ("name", "code"),
+    [("Uneven", "strategy-sends-different-weights"), ("adaptive", "adaptive-clipping-shrinks")],
 )
-def test_what_would_mislead_gets_a_warning_at_once_and_in_the_results(name, words):
+def test_a_remark_shows_during_training_and_in_the_results(name, code):
     events = []
-    assert words in warned(strategy(name), listener=events.append)
-    assert any(words in event.text for event in events)
+    text = remarks(strategy(name), listener=events.append)[code]
+    assert sum(text in event.text for event in events) == 1
 
 
-def test_fedprox_warns_only_where_no_client_reads_its_mu():
+@pytest.mark.parametrize(("name", "named"), [("Configures", "momentum"), ("Counts", "`self`")])
+def test_what_would_falsify_a_result_is_refused_before_training(name, named):
+    with pytest.raises(InputError, match=named):
+        train(strategy(name))
+    assert not Path("ledger").exists()
+
+
+def test_config_that_no_client_reads_stops_the_study_however_late_it_is_sent():
+    late = own(STRATEGIES.replace("server_round > 2", "server_round > 4"))
+    with pytest.raises(RunError, match="momentum"):
+        train({"strategy.name": f"{late}:Configures", "train.rounds": 6})
+
+
+def test_fedprox_is_refused_where_no_client_reads_its_mu():
     prox = {"strategy": {"name": "FedProx", "options": {"proximal_mu": 0.1}}}
-    assert "strategy" not in warned(prox)
-    assert "`proximal-mu`" in warned(prox | {"method.name": f"{own(STRATEGIES)}:train"}, "own")
+    with pytest.raises(InputError, match="proximal-mu"):
+        train(prox | {"method.name": f"{own(STRATEGIES)}:train", "train": {"rounds": 2}})
+
+
+@pytest.mark.parametrize("name", ["FedAdam", "FedYogi", "FedAdagrad"])
+def test_a_clients_rate_that_flower_never_sends_is_refused(name):
+    with pytest.raises(InputError, match=r"eta_l.*train\.lr"):
+        train({"strategy": {"name": name, "options": {"eta_l": 0.1}}})
+    made = own(f"from flwr.serverapp.strategy import *\nmake = lambda: {name}(eta_l=0.02)")
+    with pytest.raises(InputError, match="eta_l"):
+        train({"strategy.name": f"{made}:make"})
+    assert len(train({"strategy": {"name": name, "options": {"eta_l": 0.3}}}).runs(0)) == 2
+
+
+def test_an_option_for_flowers_own_evaluation_is_refused():
+    with pytest.raises(InputError, match="fraction_evaluate"):
+        train({"strategy": {"name": "FedAvg", "options": {"fraction_evaluate": 0.5}}})
 
 
 def test_flowers_adaptive_clipping_still_has_its_sign_wrong():
@@ -193,9 +221,11 @@ def test_a_strategy_that_turns_made_up_updates_down_still_trains():
     assert len(train({"strategy.name": f"{own(source)}:Choosy"}).runs(0)) == 2
 
 
-def test_a_privacy_wrapper_that_miscounts_its_clients_gets_a_warning():
+def test_a_privacy_wrapper_that_miscounts_its_clients_gets_a_remark_and_keeps_no_weights():
     keys = {"strategy.name": f"{own(UNUSABLE)}:miscounts"}
-    assert "num_sampled_clients = 40, but a round has 4" in warned(keys)
+    assert "privacy-wrapper-count" in remarks(keys)
+    with pytest.raises(InputError, match=r"evaluate\.weights"):
+        train(keys | {"evaluate.weights": "first"}, "kept")
 
 
 @pytest.mark.parametrize("timeout", [None, 10**6])
@@ -205,7 +235,7 @@ def test_a_message_outlives_the_wait_for_it(timeout):
     assert reply.metadata.ttl > 10**6
 
 
-def test_what_a_strategy_keeps_outside_itself_from_its_trial_gets_one_warning():
+def test_what_a_strategy_keeps_outside_itself_from_its_first_round_is_refused():
     source = """
     from flwr.serverapp.strategy import FedAvg
     class Anchors(FedAvg):
@@ -215,10 +245,8 @@ def test_what_a_strategy_keeps_outside_itself_from_its_trial_gets_one_warning():
                 Anchors.first = len(replies)
             return super().aggregate_train(server_round, replies)
     """
-    assert "outside its instance" in warned({"strategy.name": f"{own(source)}:Anchors"})
-    events = []
-    train(strategy("Counts"), "counts", events.append)
-    assert sum("outside its instance" in event.text for event in events) == 1
+    with pytest.raises(InputError, match="`self`"):
+        train({"strategy.name": f"{own(source)}:Anchors"})
 
 
 def test_a_strategy_that_reads_the_loss_does_not_depend_on_the_labels_unit():
