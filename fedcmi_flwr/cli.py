@@ -210,12 +210,12 @@ def _analyze(source: str, all_bounds: bool, json: bool, **choices: Any) -> None:
     from rich.console import Console
 
     from fedcmi_flwr.report.terminal import show
+    from fedcmi_flwr.results.verbs import divergence
 
-    _print(
-        fedcmi_flwr.analyze(source, **choices),
-        json,
-        lambda own: show(own, Console(), all_bounds=all_bounds),
-    )
+    analysis = fedcmi_flwr.analyze(source, **choices)
+    _print(analysis, json, lambda result: show(result, Console(), all_bounds=all_bounds))
+    if problem := divergence(analysis):
+        raise RunError(problem)
 
 
 def _report(ledger: str, data: bool, loss: str | None) -> None:

@@ -17,6 +17,7 @@ from fedcmi_flwr.sampling import summaries
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.stack import PointPlan
+from fedcmi_flwr.study.directions import check_directions
 from fedcmi_flwr.study.identity import digest_of, identity_of
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import KEYS, Study
@@ -41,6 +42,8 @@ def entry(
 ) -> PointEntry:
     study, pool, schema = plan.study, plan.pool, plan.pool.schema
     trained = trial.losses[0] if study.model.losses else BY_TASK[schema.task].trained
+    if study.model.losses:
+        check_directions(study, trial.losses)
     trivial = summaries.trivial_risks(population) if population and not study.model.losses else {}
     warnings = [*job.warnings[index], *pool.warnings, *trial.warnings, *_unasked(job, study, trial)]
     mean, sd = plan.description["label_scaling"]

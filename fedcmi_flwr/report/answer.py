@@ -7,7 +7,6 @@ from fedcmi_flwr.report import sites, words
 from fedcmi_flwr.report.findings import DOUBTS, Findings
 from fedcmi_flwr.report.trends import Sweep
 from fedcmi_flwr.report.words import Digits
-from fedcmi_flwr.results.caveats import ROUGH_UP_TO
 from fedcmi_flwr.results.objects import Analysis, AuditResult, PointResult
 from fedcmi_flwr.results.sites import Sites
 
@@ -30,9 +29,6 @@ def answer(analysis: Analysis, leading: Sites | None = None) -> Answer:
     """`leading` are the sites of a study that is about them."""
     if not any(point.runs for point in analysis.points):
         return Answer("There is no run to measure.", [], "")
-    if backwards := [point for point in analysis.points if point._doubt == "backwards"]:
-        name = backwards[0]._loss_name
-        return Answer(f"There is no answer for the {name}, since higher seems better.", [], "")
     digits = Digits.of_risks(analysis.points)
     if leading:
         found = Findings(words.beyond(leading.point), digits, is_beyond=True, noun="site")
@@ -51,8 +47,8 @@ def answer(analysis: Analysis, leading: Sites | None = None) -> Answer:
 def _headline(found: Findings, points: int = 1) -> str:
     start = f"at the best of {points} settings, " * (points > 1)
     text = f"{start}{WAYS[found.point._way]}{found.claim()}."
-    if found.point._doubt:
-        text += f" {DOUBTS[found.point._doubt][0]}"
+    for code in found.point.codes & DOUBTS.keys():
+        text += f" {DOUBTS[code][0]}"
     return text[0].upper() + text[1:]
 
 
@@ -140,6 +136,4 @@ def _legend(found: Findings, points: Sequence[PointResult]) -> Iterator[str]:
         )
     elif len(points) > 1:
         yield "A point is one setting of the study."
-    yield f"Brackets hold {words.intervals(points)}, and a table's ± is the longer side of one."
-    if found.is_beyond and point.beyond_pool and point.beyond_pool.clients <= ROUGH_UP_TO:
-        yield f"With so few {found.noun}s, those for new ones may fall short of 95%."
+    yield "Brackets hold 95% intervals, and a table's ± is the longer side of one."

@@ -24,7 +24,7 @@ from fedcmi_flwr.report.style import (
     zero_line,
 )
 from fedcmi_flwr.report.tables import bounds_given
-from fedcmi_flwr.report.words import intervals, loss_name
+from fedcmi_flwr.report.words import loss_name
 from fedcmi_flwr.results.objects import Analysis, PointResult
 
 AXIS_NAMES = {"population.clients": "clients, K", "population.samples": "samples per client, n"}
@@ -87,7 +87,7 @@ def against(key: str, panel: Mapping[str, Any], points: Sequence[PointResult]) -
 
 def bars(points: Sequence[PointResult], name: str = "Bars") -> str:
     blocks = " For a design of blocks they are beyond the pool, each client counting once."
-    return f"{name} are {intervals(points)}." + blocks * any(point._in_blocks for point in points)
+    return f"{name} are 95% intervals." + blocks * any(point._in_blocks for point in points)
 
 
 def is_number(value: Any) -> bool:

@@ -18,8 +18,8 @@ TAKES_A_MARGIN = ("fresh", "mirror", "split")
 USUAL_CAP = DesignKeys.model_fields["max_runs"].default
 # What a point's doubt adds to the headline, and what follows from it.
 DOUBTS = {
-    "wrong": ("But the training was faulty.", "Nothing: the warning says to train it again."),
-    "unlearned": (
+    "memorized": ("The model fits only its training records.", "Nothing yet."),
+    "not-learned": (
         "The model has not clearly learned anything.",
         "Nothing yet. A model that ignores its data has no gaps, so first train one that learns.",
     ),
@@ -61,11 +61,7 @@ class Findings:
             return f"the {name} could not be measured on {self.whom}"
         new, train = (self.digits.number(point.risk[own].value) for own in (self.role, "train"))
         about = "about " * self.is_beyond
-        survivors = ", in the runs that did not diverge" * bool(point.diverged)
-        return (
-            f"the {name} is {about}{new} on {self.whom}, against {train} on the training data"
-            + survivors
-        )
+        return f"the {name} is {about}{new} on {self.whom}, against {train} on the training data"
 
     def risk(self) -> Iterator[str]:
         point, digits, name = self.point, self.digits, plain_name(self.point)
@@ -134,7 +130,11 @@ class Findings:
 
     def _larger(self) -> str | None:
         difference = self.point.gap_difference
-        if difference.value is None or not difference.excludes_zero:
+        if (
+            difference.value is None
+            or not difference.excludes_zero
+            or "few-draws" in self.point.codes
+        ):
             return None
         return "participation" if difference.value > 0 else "out_of_sample"
 
@@ -169,8 +169,8 @@ class Findings:
     def consequences(self) -> Iterator[str]:
         """What follows, or else what it would take to know."""
         point = self.point
-        if point._doubt:
-            yield DOUBTS[point._doubt][1]
+        if doubts := point.codes & DOUBTS.keys():
+            yield DOUBTS[doubts.pop()][1]
         elif point.design == "audit":
             yield 'An audit\'s gaps are of its one draw. design.kind = "fresh" averages over many.'
         elif point._best == "zero":

@@ -20,7 +20,6 @@ from fedcmi_flwr.report.style import (
     legend,
     shorten,
 )
-from fedcmi_flwr.report.words import intervals
 from fedcmi_flwr.results.reliability import reliability
 from fedcmi_flwr.results.sites import Sites
 
@@ -52,7 +51,7 @@ def pictures(found: Sites, ledger: Ledger) -> Iterator[Picture]:
         axes.plot(top.trivial, range(len(top)), "|k", markersize=10, label="trivial predictor")
     axes.set_xlabel(shorten(point._loss_name, 40))
     legend(figure, *axes.get_legend_handles_labels())
-    caption = f"The worst site first. A site's bars are {intervals([point])} over its records."
+    caption = "The worst site first. A site's bars are 95% intervals over its records."
     yield Picture(f"sites-{point.point}", caption + rest, figure)
 
     if "alone" in found.twins:
@@ -62,7 +61,7 @@ def pictures(found: Sites, ledger: Ledger) -> Iterator[Picture]:
         axes.set_xlabel(f"{shorten(point._loss_name, 40)}, federated less alone")
         side = {"lowest": "Left", "highest": "Right"}.get(point._best)
         caption = f"{side} of the line, a site gains by federating. " * bool(side)
-        caption += f"Bars are {intervals([point])}, paired record by record."
+        caption += "Bars are 95% intervals, paired record by record."
         yield Picture(f"sites-federating-{point.point}", caption + rest, figure)
 
     facts = ledger.manifest.points[point.point].facts

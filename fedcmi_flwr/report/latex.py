@@ -73,7 +73,7 @@ def render(analyses: Sequence[Analysis], pools: Sequence[Sites]) -> str:
         for note in notes
         for line in textwrap.wrap(printable(f"Warning: {note.text}", lines=False), 96)
     ]
-    kind, pairs = words.intervals(analysis.points), zip(found, subjects, strict=True)
+    kind, pairs = "95% intervals", zip(found, subjects, strict=True)
     floats = (part for pair in pairs for part in _floats(*pair, kind))
     return "\n\n".join(["\n".join([OPENING, *warnings]), *floats]) + "\n"
 
@@ -100,7 +100,7 @@ def _comparisons(analysis: Analysis, rows: tables.Tables) -> Iterator[TextTable]
         **{name.replace("_", "-"): [span(own.gap[name]) for own in found] for name in LEVELS},
     }
     caption = "Changes in the risks and gaps, paired on the same draws, with "
-    caption += words.intervals(points)
+    caption += "95% intervals"
     if any(point._in_blocks for point in points):
         caption += ". For a design of blocks they are beyond the pool, paired by client"
     yield TextTable("Paired comparisons", columns, len(rows.labels) + 1, caption)

@@ -28,7 +28,7 @@ from fedcmi_flwr.report.style import (
     with_bars,
     zero_line,
 )
-from fedcmi_flwr.report.words import intervals, loss_name
+from fedcmi_flwr.report.words import loss_name
 from fedcmi_flwr.results.objects import Analysis, PointResult
 
 METHODS = ("strategy", "method", "optimizer", "model")
@@ -159,7 +159,7 @@ def _over_rounds(
     name: str, points: Sequence[PointResult], quantities: Sequence[str], is_only: bool, cut: str
 ) -> Iterator[Picture]:
     """A study's only point has one panel. Several points have a panel for each quantity."""
-    bands = f" Bands are {intervals(points)}."
+    bands = " Bands are 95% intervals."
     if any(point._in_blocks for point in points):
         bands = " They are the pool's own, by client size. Any bands show only the folds' luck."
     measured = [own for own in quantities if any(_of(p, own).value is not None for p in points)]

@@ -8,6 +8,7 @@ from typing import Any
 from fedcmi_flwr.ledger import Manifest
 from fedcmi_flwr.report import sites, tables, words
 from fedcmi_flwr.report.answer import answer
+from fedcmi_flwr.report.findings import DOUBTS
 from fedcmi_flwr.report.forest import MOST_SITES
 from fedcmi_flwr.report.markup import fill
 from fedcmi_flwr.report.tables import ROOM_ON_A_PAGE
@@ -37,7 +38,7 @@ def render(
         answer=answer(analysis, pools[0] if sites_lead else None),
         point_count=len(analysis.points),
         sites_lead=sites_lead,
-        is_doubted=any(point._doubt for point in analysis.points),
+        is_doubted=any(point.codes & DOUBTS.keys() for point in analysis.points),
         pools=[(own.point, list(sites.tables(own, rows.digits, most=MOST_SITES))) for own in pools],
         pool_count=len(families(analysis)),
         comparisons=list(words.comparisons(words.beyond_blocks(analysis))),

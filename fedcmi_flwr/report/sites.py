@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.report.tables import TextTable
-from fedcmi_flwr.report.words import MISSING, RIVALS, Digits, intervals, plain_name
+from fedcmi_flwr.report.words import MISSING, RIVALS, Digits, plain_name
 from fedcmi_flwr.results.objects import Analysis
 from fedcmi_flwr.results.sites import LEAST_TO_RANK, TWINS, WAYS, Sites, families, sites
 
@@ -137,7 +137,7 @@ def tables(found: Sites, digits: Digits, *, most: int, brief: bool = False) -> I
         columns["trivial"] = list(map(digits.number, top.trivial))
     way = found.ranked_by.replace("_", " ")
     caption = (
-        f"These are {intervals([point])} over each site's own records, for these models: other "
+        f"These are 95% intervals over each site's own records, for these models: other "
         f"training records could move them further. Rank 1 is the worst {way}."
     )
     if top.too_small.any():

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from fedcmi_flwr.analysis.gaps import RISKS
-from fedcmi_flwr.report.words import MISSING, Digits, intervals, loss_name, percent, scored
+from fedcmi_flwr.report.words import MISSING, Digits, loss_name, percent, scored
 from fedcmi_flwr.results.objects import SHORT_NAMES, Analysis, AuditResult, PointResult
 
 Row = dict[str, str]  # a point's cells, by header
@@ -78,7 +78,7 @@ class Tables:
         if any(point._in_blocks for point in self.points):
             caption += "; for a design of blocks, any intervals show only the folds' luck"
         if not all(point._in_blocks for point in self.points):
-            caption += f"; {intervals(self.points)}"
+            caption += "; 95% intervals"
         guesses = (self.digits.number(p.trivial) for p in self.points if p.trivial is not None)
         trivial = " or ".join(dict.fromkeys(guesses))
         start = "Over all records, a" if any(point._pool for point in self.points) else "A"
@@ -92,7 +92,7 @@ class Tables:
             yield self._table(title, lambda point: row(point.unweighted or vars(point)), caption)
         if any(point.beyond_pool and point.runs for point in self.points):
             title = "Beyond the pool: new clients like these, each counting once"
-            yield self._table(title, self._beyond, BEYOND.format(intervals(self.points)))
+            yield self._table(title, self._beyond, BEYOND.format("95% intervals"))
         if personal:
             title = "The shared model, without adaptation"
             caption = "It has the participants' mean in place of any personal tensors"

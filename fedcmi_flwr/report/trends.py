@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from fedcmi_flwr.analysis.pooled import LEVELS
-from fedcmi_flwr.report.findings import Findings
+from fedcmi_flwr.report.findings import DOUBTS, Findings
 from fedcmi_flwr.report.words import GAP_NAMES, RIVALS, Digits, listed, plain_name
 from fedcmi_flwr.results.caveats import FEW_DRAWS
 from fedcmi_flwr.results.differences import difference
@@ -117,8 +117,7 @@ class Sweep:
             if any(spell(other.settings.get(key)) != spell(value) for other in others)
         }
         name = point._name if point._name and not self._lines else point._names.describe(own)
-        survivors = " where it did not diverge" * bool(point.diverged)
-        return f"{name} at {self.digits.number(self._risk(point))}{survivors}"
+        return f"{name} at {self.digits.number(self._risk(point))}"
 
     @staticmethod
     def _without(point: PointResult, keys: Iterable[str]) -> dict[str, Any]:
@@ -177,10 +176,8 @@ class Sweep:
             ]
             yield f"At other settings, the {plain_name(first)} {listed(tally)}."
         yield from thin
-        if first._doubt or last._doubt:
+        if (first.codes | last.codes) & DOUBTS.keys():
             yield "A warning doubts the training at one end or both, so read little into the gaps."
-        if any(point.diverged for point in line):
-            yield "This leaves out the runs that diverged."
 
     def _turns(self, key: str, line: Points) -> Iterator[str]:
         """Where the ends do not tell the story, as with a learning rate."""

@@ -65,12 +65,6 @@ def percent(share: float) -> str:
     return f"{100 * share:.8g}%"
 
 
-def intervals(points: Iterable[PointResult]) -> str:
-    """What to call their intervals. Under a heavy tail, some held in only three trials of four."""
-    is_heavy = any(point._is_heavy for point in points)
-    return "rough intervals (the loss has a heavy tail)" if is_heavy else "95% intervals"
-
-
 def loss_name(points: Iterable[PointResult]) -> str:
     return " or ".join(dict.fromkeys(point._loss_name for point in points))
 
@@ -166,7 +160,7 @@ def notes(analysis: Analysis) -> list[Note]:
     found = [
         note
         if len(labels) == len(analysis.points)
-        else Note(f"At {_some(labels)}: {note.text}", note.warning)
+        else replace(note, text=f"At {_some(labels)}: {note.text}")
         for note, labels in where.items()
     ]
     return sorted(found, key=lambda note: not note.warning)

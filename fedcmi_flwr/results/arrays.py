@@ -1,6 +1,6 @@
 """Losses from anyone's training code, turned into runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,17 +8,29 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import bdtr, stdtr
 
 from fedcmi_flwr.analysis.gaps import Risks, select
+from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.layout import checked, checked_pool
+from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Facts, Role, Run, Table
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.results.selection import Selection
 
 UNFAIR_BELOW = 1e-6  # a two-sided p-value
-BACKWARDS_BELOW = 1e-3  # a one-sided one
+REVERSED_BELOW = 1e-3  # a one-sided one
 FEWEST_TO_REPEAT = 64  # bits, which then never repeat by chance
+JOINED = Remark(
+    "draws-joined",
+    "Runs of different draws have the very same `U`, so they are counted as one draw.",
+)
+UNFAIR = Remark(
+    "unfair-bits",
+    "There is no information or bound, since `V` or `U` is far from fair coins. The gaps compare "
+    "the clients and records that they mark.",
+)
 
 
 def from_arrays(arrays: Mapping[str, ArrayLike], origin: str) -> Selection:
-    """The arrays as one point with one round. `origin` names them in messages."""
+    """Return the arrays as one point with one round. `origin` names them in messages."""
     loss, V, U, draw = checked(arrays, origin)
     _, clients, _, samples, _ = loss.shape
     takes_part = (V[:, :, None] == np.arange(2))[..., None, None]
@@ -27,6 +39,11 @@ def from_arrays(arrays: Mapping[str, ArrayLike], origin: str) -> Selection:
     place = np.arange(loss[0].size, dtype=np.int32)
     record, seat = place.astype(np.int64), place // np.int32(2 * samples)
     seated, pool, left_out = checked_pool(arrays, draw, clients, origin) or (None, None, [])
+    remarks, joined = [], _joined_draws(U, draw)
+    if joined.max() < draw.max():
+        remarks.append(JOINED)
+    draw = joined
+    _refuse_reversed(select(loss, V, U), draw, origin)
     weight = np.ones(len(place), np.float32)
     runs = [
         Run(
@@ -41,8 +58,9 @@ def from_arrays(arrays: Mapping[str, ArrayLike], origin: str) -> Selection:
         for index, role in enumerate(roles)
     ]
     _, firsts = np.unique(draw, return_index=True)  # a draw's later runs may repeat its bits
-    warnings = [*_unfair("V", V[firsts]), *_unfair("U", U[firsts])]
-    warnings += [*_repeated(U[firsts]), *_backwards(select(loss, V, U).mean(axis=(2, 3)).T, draw)]
+    is_fair = _is_fair(V[firsts]) and _is_fair(U[firsts])
+    if not is_fair:
+        remarks.append(UNFAIR)
     facts = Facts(
         "",
         {"loss": [0.0, 1.0]},
@@ -50,14 +68,14 @@ def from_arrays(arrays: Mapping[str, ArrayLike], origin: str) -> Selection:
         sampling="pool" if pool else "dependent",
         pool=pool,
         left_out=left_out,
-        warnings=warnings,
+        warnings=[*remarks],
     )
     study = {"population": {"clients": clients, "samples": samples}}
-    return Selection(study, facts, "loss", round=0, runs=runs)
+    return Selection(study, facts, "loss", round=0, runs=runs, has_fair_bits=is_fair)
 
 
 def pool_arrays(selection: Selection) -> dict[str, Any]:
-    """Those that say which clients were drawn. Without them, a pool would read as new clients."""
+    """Return the arrays that say which of a pool's clients were drawn, if there is a pool."""
     facts, pairs = selection.facts, selection.study["population"]["clients"]
     if facts.sampling != "pool" or not facts.pool:
         return {}
@@ -69,35 +87,36 @@ def pool_arrays(selection: Selection) -> dict[str, Any]:
     }
 
 
-def _unfair(name: str, bits: NDArray[Any]) -> Iterator[str]:
+def _is_fair(bits: NDArray[Any]) -> bool:
     ones = int(np.count_nonzero(bits))
-    if 2 * bdtr(min(ones, bits.size - ones), bits.size, 0.5) < UNFAIR_BELOW:
-        yield (
-            f"`{name}` is 1 in {ones / bits.size:.0%} of its places, which fair coins do not give. "
-            "The results hold only if it was drawn at random, or the pairs' order was."
-        )
+    return bool(2 * bdtr(min(ones, bits.size - ones), bits.size, 0.5) >= UNFAIR_BELOW)
 
 
-def _repeated(U: NDArray[Any]) -> Iterator[str]:
-    """Of the bits of each draw's first run."""
-    if U[0].size >= FEWEST_TO_REPEAT and len({(bits != 0).tobytes() for bits in U}) < len(U):
-        yield (
-            "Runs that count as different draws have the very same `U`. If they share their data "
-            "too, give them one number in `draw`, or the intervals are too narrow."
-        )
+def _joined_draws(U: NDArray[Any], draw: NDArray[Any]) -> NDArray[Any]:
+    """Return the draws, with those that start from the very same `U` counted as one.
+
+    Such runs most likely share their data. If they do not, the intervals are only wider.
+    """
+    if U[0].size < FEWEST_TO_REPEAT:
+        return draw
+    _, firsts, position = np.unique(draw, return_index=True, return_inverse=True)
+    numbers: dict[bytes, int] = {}
+    joined = [numbers.setdefault((bits != 0).tobytes(), len(numbers)) for bits in U[firsts]]
+    return np.array(joined)[position]
 
 
-def _backwards(by_run: NDArray[Any], draw: NDArray[Any]) -> Iterator[str]:
-    gaps = Risks.of_runs(by_run, draw).gap
-    for bits, name, what in (("V", "participation", "clients"), ("U", "out_of_sample", "records")):
+def _refuse_reversed(selected: Floats, draw: NDArray[Any], origin: str) -> None:
+    """Refuse losses [3, R, K, n] that are clearly worse where the model trained than elsewhere."""
+    gaps = Risks.of_runs(selected.mean(axis=(2, 3)).T, draw).gap
+    levels = ("U", "out_of_sample", "records"), ("V", "participation", "clients")
+    for (bits, name, what), steps in zip(levels, np.diff(selected, axis=0), strict=True):
         value, se = gaps[name].value or 0, gaps[name].se
-        if (
-            value < 0
-            and se is not None
-            and (not se or stdtr(draw.max(), value / se) < BACKWARDS_BELOW)
-        ):
-            yield (
-                f"The model does clearly worse on the {what} that trained it than on others. Check "
-                f"that `{bits}` is the position of the one that trained, and that lower is better "
-                "in `loss`."
+        if value >= 0 or se is None:
+            continue
+        se = max(se, steps.std() / steps.size**0.5)  # few draws can agree by accident
+        if not se or stdtr(draw.max(), value / se) < REVERSED_BELOW:
+            raise InputError(
+                f"{origin}: the model does clearly worse on the {what} that trained it than on "
+                f"others. `{bits}` must be the position of the one that trained, and lower must be "
+                "better in `loss`: give the error in place of an accuracy."
             )

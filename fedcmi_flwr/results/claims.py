@@ -34,38 +34,43 @@ def unbounded(selection: Selection, losses: NDArray[Any]) -> str | None:
 def certificates(
     selection: Selection, failure: float
 ) -> tuple[Certificate | None, TailCertificate | None, list[Note]]:
-    """Those for the mean and for the tail. Their run and round are fixed, so that nobody chooses
-    by looking."""
+    """Return the certificates for new clients' mean and tail, and the notes on them.
+
+    Their run and round are fixed, so that nobody chooses by looking.
+    """
     if not selection.runs or selection.facts.alone or not selection.is_mean:
         return None, None, []
     run = selection.runs[0]
     reason = "lower is not better here" if selection.best != "lowest" else _dependence(selection)
     if run.index != 0:
-        reason = reason or "it is always for run 0, which is left out"
+        reason = reason or "it is always for run 0, which has not finished"
     if reason:
-        return None, None, [Note(f"There is no certificate for new clients: {reason}.")]
+        return None, None, [Note("no-certificate", f"There is no certificate: {reason}.")]
 
     unseen = selection.roles(run) == Role.UNSEEN
     _, client = np.unique(run.table.client[unseen], return_inverse=True)
     by_client = np.bincount(client, run.losses[selection.loss][-1, unseen]) / np.bincount(client)
     clients, last_round = len(by_client), int(run.rounds[-1])
-    mean, tail, lacks = None, None, []
+    mean, tail, notes = None, None, []
 
     # A loss beyond the declared range in any run shows that the range is wrong.
     last = np.concatenate([each.losses[selection.loss][-1] for each in selection.runs])
     if reason := unbounded(selection, last):
-        lacks.append(f"There is no certificate for new clients' mean loss: {reason}.")
+        text = f"There is no certificate for new clients' mean loss: {reason}."
+        notes.append(Note("no-mean-certificate", text))
     else:
         (low, high), risk = selection.ends, float(by_client.mean())
         limit = low + (high - low) * float(holdout((risk - low) / (high - low), clients, failure))
         mean = Certificate(limit, 1 - failure, risk, clients, last_round)
 
     if (most := tail_limit(by_client, SHARE, failure)) is None:
-        lacks.append(_too_few(selection, clients_needed(SHARE, failure)))
+        text = _too_few(selection, clients_needed(SHARE, failure))
+        notes.append(Note("no-tail-certificate", text))
     else:
         tail = TailCertificate(most, SHARE, 1 - failure, clients, last_round)
-    terms = _terms(selection, of_mean=bool(mean)) if mean or tail else ()
-    return mean, tail, list(map(Note, [*terms, *lacks]))
+    if mean or tail:
+        notes += _terms(selection, of_mean=bool(mean))
+    return mean, tail, notes
 
 
 def _too_few(selection: Selection, needed: int) -> str:
@@ -80,7 +85,7 @@ def _too_few(selection: Selection, needed: int) -> str:
     )
 
 
-def _terms(selection: Selection, *, of_mean: bool) -> Iterator[str]:
+def _terms(selection: Selection, *, of_mean: bool) -> Iterator[Note]:
     """What a certificate rests on, and what it is of. Only that of the mean needs a range."""
     declared, (low, high) = [], selection.ends
     if selection.facts.pool:
@@ -89,18 +94,22 @@ def _terms(selection: Selection, *, of_mean: bool) -> Iterator[str]:
     if of_mean and not (selection.metric or is_error):
         declared.append(f"no client's loss ever leaves [{low:g}, {high:g}]")
     if declared:
-        yield f"The certificate is as true as what the study declares: {', and '.join(declared)}."
+        text = f"The certificate is as true as what the study declares: {', and '.join(declared)}."
+        yield Note("certificate-assumptions", text)
     if of_mean and selection.whole_pool:
-        yield "The certificate counts each client once, so it limits the unweighted risk."
+        text = "The certificate counts each client once, so it limits the unweighted risk."
+        yield Note("certificate-unweighted", text)
     if selection.scored == "adapted":
-        yield (
+        yield Note(
+            "certificate-adapted",
             "The certificate holds for the model together with its adaptation: a new client must "
-            "adapt it in the same way, on as much data."
+            "adapt it in the same way, on as much data.",
         )
     elif selection.scored == "personal":
-        yield (
+        yield Note(
+            "certificate-personal",
             "The certificate holds for what a new client gets with no adaptation: the model with "
-            "the participants' mean in place of its personal tensors."
+            "the participants' mean in place of its personal tensors.",
         )
 
 
@@ -127,24 +136,25 @@ def _dependence(selection: Selection) -> str | None:
 
 def privacy(selection: Selection) -> tuple[Limits | None, list[Note]]:
     """The limits that differential privacy puts on the gaps, in the loss's units."""
-    if selection.facts.privacy is None:
+    if selection.facts.privacy is None or not selection.runs:
         return None, []
-    if not selection.is_mean:
-        return None, [Note("The privacy limits are left out: they need a loss for each record.")]
-    if why := _outside_guarantee(selection):
-        return None, [Note(f"The privacy limits are withheld: {why}.", warning=True)]
-    seen = [selection.losses(run) for run in selection.runs]
-    if seen and (reason := unbounded(selection, np.concatenate(seen))):
-        return None, [Note(f"The privacy limits are left out: {reason}.")]
-    if selection.loss_range is None:
-        return None, []
-    low, high = selection.loss_range
+    if reason := _outside_guarantee(selection):
+        text = f"The privacy limits are withheld: {reason}."
+        return None, [Note("outside-privacy-guarantee", text, warning=True)]
+    if selection.is_mean:
+        reason = unbounded(selection, np.concatenate([*map(selection.losses, selection.runs)]))
+    else:
+        reason = "they need a loss for each record"
+    if reason:
+        return None, [Note("no-privacy-limits", f"The privacy limits are left out: {reason}.")]
+    low, high = selection.ends
     unit = limits(selection.facts.privacy, samples=selection.study["population"]["samples"])
     scaled = {gap: getattr(unit, gap) * (high - low) for gap in GAPS}
     note = Note(
+        "privacy-limits",
         "The privacy limits are formulas on the declared noise, known before training, and a limit "
         f"of {high - low:g} says nothing. With seeded noise and stored losses this measures a "
-        "private algorithm: it is not a private release."
+        "private algorithm: it is not a private release.",
     )
     return replace(unit, **scaled), [note]
 
@@ -154,8 +164,6 @@ def _outside_guarantee(selection: Selection) -> str | None:
     facts = selection.facts
     if facts.alone:
         return "they are for one shared model, and each client trained its own"
-    if facts.gradients != "sound":
-        return f"the gradients that trained this model were {facts.gradients}"
     # The shared model is no way out: it holds the mean of the personal tensors.
     if facts.scored == "personal" or selection.study["model"].get("personal"):
         return "personal tensors are outside the guarantee"
@@ -164,6 +172,4 @@ def _outside_guarantee(selection: Selection) -> str | None:
             "adaptation is outside the guarantee, which covers only the shared model "
             f"(`--loss {SHARED}{selection.loss}`)"
         )
-    if selection.diverged:
-        return "runs that diverged are left out, and which those are depends on the records"
     return WHOLE_FILE if facts.scaling == "whole-file" else None

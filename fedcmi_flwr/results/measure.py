@@ -2,21 +2,18 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 
 from fedcmi_flwr.analysis import gaps
 from fedcmi_flwr.analysis.bounds import fast, fast_constants
-from fedcmi_flwr.analysis.heaviness import is_heavy
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.paper import has_repeats, paper
-from fedcmi_flwr.analysis.pooled import LEVELS, Cmi, has_heavy_tail, is_graded, pooled
+from fedcmi_flwr.analysis.pooled import LEVELS, Cmi, is_graded, pooled
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import PointEntry, Role
-from fedcmi_flwr.results import claims, clients
+from fedcmi_flwr.results import caveats, claims, clients
 from fedcmi_flwr.results.beyond import beyond_pool
-from fedcmi_flwr.results.caveats import caveats, runs_backwards
-from fedcmi_flwr.results.learning import learned_nothing, learning_notes
+from fedcmi_flwr.results.learning import learning_note
 from fedcmi_flwr.results.objects import Estimates, Note, PointResult
 from fedcmi_flwr.results.risks import ClientMeans, risks_of, run_risks
 from fedcmi_flwr.results.selection import SHARED, Selection
@@ -25,30 +22,31 @@ from fedcmi_flwr.results.trivial import trivial
 from fedcmi_flwr.results.worst import worst_tenth
 
 RESTATED = Note(
+    "bounds-restate-gap",
     "On 0-1 loss the pooled bounds are functions of the measured losses. They restate the "
-    "measured gap, and neither predict nor confirm it."
+    "measured gap, and neither predict nor confirm it.",
 )
-GRADED = Note(
-    "This loss has many values, so chance inflates the information and the bounds, the more so "
-    "the smaller the gap. The lower ends of their intervals allow for that."
+CONTINUOUS = Note(
+    "continuous-loss",
+    "This loss has many values, so sampling noise inflates the information and the bounds, the "
+    "more so the smaller the gap. The lower ends of their intervals allow for that. The chi2 and "
+    "moment bounds have no interval, since a few rare losses may decide them.",
 )
-HEAVY_TAIL = (
-    "This loss has a heavy tail: the runs may have missed rare, huge losses. So intervals may hold "
-    "far less often than 95%{}. More runs or a bounded loss help."
-)
-NO_SECOND_MOMENT = ", and chi2 and moment have none"
 NO_SUPERSAMPLE = Note(
+    "no-supersample",
     "This design has no CMI terms or bounds: they need a supersample, which "
-    'design.kind = "fresh" or "mirror" gives.'
+    'design.kind = "fresh" or "mirror" gives.',
 )
-BIASED = Note(
+PAPER_ESTIMATOR = Note(
+    "paper-estimator",
     "The `paper` estimator is for reproduction. It has few runs for each term, so it counts "
-    "chance as information, and its intervals leave that bias out."
+    "sampling noise as information, and has no intervals.",
 )
 NO_REPEATS = Note(
-    "The `paper` estimator needs a client to train repeatedly on one draw, and none does here. "
-    "Its out-of-sample information is 0 whatever the losses, so its bounds are not valid. Use the "
-    'pooled estimator, or design.kind = "paper".',
+    "paper-without-repeats",
+    "No client trains repeatedly on one draw here, so the `paper` estimator's out-of-sample term "
+    "is 0 whatever the losses. Its formulas then bound nothing. Use the pooled estimator, or "
+    'design.kind = "paper".',
     warning=True,
 )
 
@@ -63,10 +61,8 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
     wider = None if by_client is None else beyond_pool(selection, by_client, equal.risk)
     guessing, guessing_by_client = trivial(selection)
     cmi, cmi_notes = _cmi(selection, estimator)
-    heavy = cmi.heavy_tail or _is_heavy(selection)
     information = {level: cmi.terms[level].get("mi_single", Estimate()) for level in LEVELS}
     certificate, tail, certificate_notes = claims.certificates(selection, failure)
-    doubt, learning = _doubt(selection, risks)
     privacy, privacy_notes = claims.privacy(selection)
     rounds = runs[0].rounds.tolist() if runs and selection.is_ledger else []
     by_round = {
@@ -78,6 +74,14 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
     has_twin = selection.scored != "shared" and not selection.metric  # it has no scores
     pooled_twin = dig(study, "train.centralized")
     by_run = pd.DataFrame(run_risks(selection), [run.index for run in runs], gaps.RISKS)
+    notes = list(caveats.run_notes(selection))
+    if runs:
+        if learning := learning_note(selection, risks):
+            notes.append(learning)
+        notes += caveats.design_notes(selection, means, risks)
+        notes += caveats.pool_notes(selection, wider)
+        notes += caveats.metric_notes(selection, means)
+        notes += [*cmi_notes, *privacy_notes, *certificate_notes]
     return PointResult(
         point=0,
         settings={},
@@ -105,13 +109,7 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         risk_by_round={at: own.risk for at, own in by_round.items()},
         certificate=certificate,
         privacy=privacy,
-        notes=[
-            *caveats(selection, means, risks, wider, learning),
-            *cmi_notes,
-            *[Note(HEAVY_TAIL.format(""), warning=True)] * (heavy and not cmi.heavy_tail),
-            *privacy_notes,
-            *certificate_notes,
-        ],
+        notes=notes,
         _loss_name=selection.loss_name,
         _risks=risks,
         _run_risks=by_run.assign(draw=selection.unit),
@@ -121,14 +119,12 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         trivial=guessing,
         worst_tenth=worst_tenth(selection, means),
         tail_certificate=tail,
-        _doubt=doubt,
         _trivial=guessing_by_client,
         _by_client=by_client,
         _way="alone" if selection.facts.alone else "pooled" if pooled_twin else "federated",
         _best=selection.best,
         _in_blocks=bool(selection.facts.design.block),
         _is_default=selection.is_default,
-        _is_heavy=heavy,
     )
 
 
@@ -136,22 +132,11 @@ def with_stopping(result: PointResult, entry: PointEntry) -> PointResult:
     """The results with why `design.margin` stopped, if the point has one."""
     if not (stopping := stopping_of(entry)):
         return result
-    other = " The margin is for the default loss, at the last round."
-    text = stopping.text + other * (not result._is_default)
-    note = Note(text, warning=not stopping.is_met)
+    text = stopping.text
+    if not result._is_default:
+        text += " The margin is for the default loss, at the last round."
+    note = Note("margin-met" if stopping.is_met else "margin-missed", text, not stopping.is_met)
     return replace(result, stopping=stopping, notes=[*result.notes, note])
-
-
-def _doubt(selection: Selection, risks: gaps.Risks) -> tuple[str, list[Note]]:
-    """Why nothing should be concluded from the gaps, if so, and the notes on the learning."""
-    if notes := list(runs_backwards(selection)):
-        doubt = "backwards"
-    elif notes := list(learned_nothing(selection)):
-        doubt = "unlearned"
-    else:
-        notes = list(learning_notes(selection, risks))
-        doubt = "undertrained" * any(note.warning for note in notes)
-    return "wrong" if selection.facts.gradients == "wrong" else doubt, notes
 
 
 def _risk_and_gap(risks: gaps.Risks) -> dict[str, Estimates]:
@@ -159,42 +144,30 @@ def _risk_and_gap(risks: gaps.Risks) -> dict[str, Estimates]:
 
 
 def _cmi(selection: Selection, estimator: str) -> tuple[Cmi, list[Note]]:
+    """Return the information terms and the bounds, with the notes on them."""
     if not selection.facts.design.supersample:
         return Cmi.from_estimates({}), [NO_SUPERSAMPLE]
-    if not (selection.runs and selection.has_supersample):
-        return Cmi.from_estimates({}), []  # the caveats say why
+    if not (selection.runs and selection.has_supersample and selection.has_fair_bits):
+        return Cmi.from_estimates({}), []  # other notes say why
 
     sample = selection.supersample()
     selected = gaps.select(sample.loss, sample.V, sample.U)
     loss_range, notes = selection.loss_range, []
     if reason := claims.unbounded(selection, sample.loss):
         loss_range = None
-        notes.append(
-            Note(
-                f"The sqrt, fast, js and kl bounds are left out: {reason}. The pooled estimator's "
-                "chi2 and moment bounds need no range."
-            )
+        text = (
+            f"The sqrt, fast, js and kl bounds are left out: {reason}. The pooled estimator's chi2 "
+            "and moment bounds need no range."
         )
-    if estimator == "pooled":
-        if ((selected == 0) | (selected == 1)).all():
-            notes.append(RESTATED)
-        elif is_graded(selected):
-            notes.append(GRADED)
-        found, lacking = pooled(selected, selection.unit, loss_range), NO_SECOND_MOMENT
-    else:
-        notes.append(BIASED if has_repeats(sample.V, sample.draw) else NO_REPEATS)
-        found, lacking = paper(selected, sample.V, sample.U, sample.draw, loss_range), ""
-        found = replace(found, heavy_tail=has_heavy_tail(selected))
-    heavy = Note(HEAVY_TAIL.format(lacking), warning=not loss_range)
-    return found, notes + [heavy] * found.heavy_tail
-
-
-def _is_heavy(selection: Selection) -> bool:
-    """Without a supersample there are no differences to judge, so the losses stand in."""
-    if selection.has_supersample or selection.loss_range or not selection.is_mean:
-        return False
-    runs = selection.runs[:1] if selection.whole_pool else selection.runs  # one has every record
-    return bool(runs) and is_heavy(np.concatenate([selection.losses(run) for run in runs]))
+        notes.append(Note("unbounded-loss", text))
+    if selection.best == "highest":
+        # The bounds are on a rise in the loss, so a score is mirrored within its range.
+        selected = sum(loss_range or ()) - selected
+    if estimator == "paper":
+        notes.append(PAPER_ESTIMATOR if has_repeats(sample.V, sample.draw) else NO_REPEATS)
+        return paper(selected, sample.V, sample.U, sample.draw, loss_range), notes
+    notes.append(CONTINUOUS if is_graded(selected) else RESTATED)
+    return pooled(selected, selection.unit, loss_range), notes
 
 
 def _constants(
@@ -206,6 +179,8 @@ def _constants(
     low, high = selection.loss_range
     part, out = (information[level].value or 0.0 for level in LEVELS)
     train = ((risk["train"].value or 0.0) - low) / (high - low)
+    if selection.best == "highest":
+        train = 1 - train
     pairs = fast_constants(float(fast(train, out)), part), fast_constants(train, out)
     return {
         level: {"multiplier": pair[0], "divisor": pair[1]} if pair else None

@@ -35,9 +35,11 @@ def describe(settings: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Note:
+    """Why a number is null, or a true remark about one that is not."""
+
+    code: str  # what programs read in place of the text
     text: str
-    warning: bool = False  # the numbers mislead whoever skips it
-    code: str = ""  # what programs read in place of the text
+    warning: bool = False  # whether it is shown beside the answer
 
 
 @dataclass(frozen=True)
@@ -140,14 +142,12 @@ class PointResult:
     worst_tenth: WorstTenth | None = None
     tail_certificate: TailCertificate | None = None
     stopping: Stopping | None = None
-    _doubt: str = field(default="", repr=False)  # why its gaps say nothing: `measure._doubt`
     _trivial: Floats | None = field(default=None, repr=False, compare=False)  # by client
     _by_client: Floats | None = field(default=None, repr=False, compare=False)  # [client, 3]
     _way: str = field(default="federated", repr=False)  # or "pooled", or "alone"
     _best: str = field(default="lowest", repr=False)  # as `Metric.best`
     _in_blocks: bool = field(default=False, repr=False)
     _is_default: bool = field(default=True, repr=False)  # the loss and round that a margin judges
-    _is_heavy: bool = field(default=False, repr=False)  # in its tail, so intervals may fall short
     _names: Names = field(default_factory=Names, repr=False, compare=False)  # the whole study's
     _name: str = field(default="", repr=False, compare=False)  # if the study gave it one
 
@@ -155,6 +155,11 @@ class PointResult:
     def label(self) -> str:
         sizes = {"K": self.clients, "n": self.samples}
         return self._name or self._names.describe(self.settings or sizes)
+
+    @property
+    def codes(self) -> set[str]:
+        """The codes of its notes."""
+        return {note.code for note in self.notes}
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self)

@@ -11,6 +11,7 @@ from fedcmi_flwr.analysis.metrics import METRICS, Metric, Task, Terms
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import Facts, Ledger, Role, Run, Supersample, supersample
+from fedcmi_flwr.remarks import Remark
 
 SHARED = "shared."  # starts the name of a loss's twin, which is the shared model's
 OUR_LOSSES = {"error": "0-1 error", "cross_entropy": "cross-entropy", "squared": "squared error"}
@@ -24,10 +25,14 @@ class Selection:
     facts: Facts
     loss: str  # as it is stored, or one of `METRICS`
     round: int
-    runs: list[Run]  # they hold `loss`, and what it is shown beside or judged by
+    # They hold `loss`, and what it is shown beside or judged by. There are none if the point is
+    # invalid or any run diverged, so that no number comes from it.
+    runs: list[Run]
     diverged: list[Run] = field(default_factory=list)
     unfinished: int = 0
-    warnings: list[str] = field(default_factory=list)  # of every finished run
+    warnings: list[Remark | str] = field(default_factory=list)  # of every finished run
+    invalid: str = ""  # why none of its losses can be trusted
+    has_fair_bits: bool = True  # as V and U always are in a ledger
 
     @property
     def is_ledger(self) -> bool:
@@ -67,7 +72,15 @@ class Selection:
 
     @property
     def best(self) -> str:
-        return self.metric.best if self.metric else "lowest"
+        """Which value of the loss is best: the "lowest", the "highest" or "zero"."""
+        if self.metric:
+            return self.metric.best
+        return "highest" if _rises(self.study, self.loss.removeprefix(self.prefix)) else "lowest"
+
+    @property
+    def has_undeclared_direction(self) -> bool:
+        """Whether the losses are a user's, who has not said in which of them higher is better."""
+        return bool(self.own_losses) and dig(self.study, "evaluate.higher_is_better") is None
 
     @property
     def sign(self) -> int:
@@ -85,7 +98,7 @@ class Selection:
     def prefix(self) -> str:
         """What marks the loss as a twin, or nothing."""
         twins = (SHARED + name for name in self.facts.losses)
-        return SHARED * (self.facts.scored != "shared" and self.loss in twins)
+        return SHARED if self.facts.scored != "shared" and self.loss in twins else ""
 
     @property
     def scored(self) -> str:
@@ -178,25 +191,32 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
         raise InputError(
             f"{ledger.path} has no losses at round {round_}. It has rounds {evaluated}."
         )
+    diverged, invalid = [run for run in finished if run.diverged], facts.invalid
     return replace(
         chosen,
-        runs=runs,
-        diverged=[run for run in finished if run.diverged],
+        runs=[] if diverged or invalid else runs,
+        diverged=diverged,
+        invalid=invalid,
         unfinished=max(entry.runs - len(finished), 0),
         warnings=[text for run in finished for text in run.warnings],
     ).whole_draws()
 
 
+def _rises(study: dict[str, Any], loss: str) -> bool:
+    """Whether the study declares that higher is better in one of its user's losses."""
+    return loss in (dig(study, "evaluate.higher_is_better") or ())
+
+
 def _check_metric(ledger: Ledger, chosen: Selection, asked: str | None) -> None:
     facts, name = chosen.facts, chosen.loss
-    fitting = [own for own, metric in METRICS.items() if chosen.task in metric.ranges]
+    fitting = [key for key, metric in METRICS.items() if chosen.task in metric.ranges]
     if name in METRICS and not facts.scores:
         raise InputError(
             f"{ledger.path} stores no scores, which {name} needs. Train with "
             "evaluate.scores = true, in a new ledger."
         )
     if name not in fitting:
-        scored = f" Its scores give {', '.join(fitting)}." * facts.scores
+        scored = f" Its scores give {', '.join(fitting)}." if facts.scores else ""
         raise InputError(
             f"{ledger.path} has no loss {asked!r}. It stores {', '.join(facts.losses)}.{scored}"
         )
@@ -228,11 +248,12 @@ def _read(ledger: Ledger, point: int, index: int, needed: set[str], falling: set
         return (run if name in run.losses else ledger.run(point, index, loss=name)).losses[name]
 
     # Adapting can hide that the shared model diverged.
-    twins = [f"shared.{trained_on}"] * any(name.startswith("shared.") for name in needed)
-    if run.untrained and not run.diverged:
+    judged = [trained_on]
+    if SHARED + trained_on in entry.facts.losses:
+        judged.append(SHARED + trained_on)
+    if run.untrained and not run.diverged and not _rises(entry.study, trained_on):
         final = max(
-            stored(name)[-1, run.table.role == Role.TRAIN].mean(dtype=np.float64)
-            for name in (trained_on, *twins)
+            stored(name)[-1, run.table.role == Role.TRAIN].mean(dtype=np.float64) for name in judged
         )
         # As a rise, since an own loss may be negative.
         allowed = (entry.study["train"]["diverged_above"] - 1) * abs(run.untrained)

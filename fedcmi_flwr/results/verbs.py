@@ -11,17 +11,21 @@ from fedcmi_flwr.analysis.layout import NAMES
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.npz import read_npz
 from fedcmi_flwr.ledger import Ledger, Manifest
+from fedcmi_flwr.ledger.manifest import FORMAT
 from fedcmi_flwr.ledger.outputs import write_arrays
 from fedcmi_flwr.results.arrays import from_arrays, pool_arrays
 from fedcmi_flwr.results.audit import with_audit
 from fedcmi_flwr.results.comparisons import compare
+from fedcmi_flwr.results.learning import evidence_of_score
 from fedcmi_flwr.results.measure import measure, with_stopping
 from fedcmi_flwr.results.objects import Analysis, Note, PointResult
-from fedcmi_flwr.results.selection import select
+from fedcmi_flwr.results.selection import Selection, select
+from fedcmi_flwr.study.directions import undeclared_scores
 from fedcmi_flwr.study.names import Names
 
 File = str | os.PathLike[str]
 OTHER_LOSSES = Note(
+    "different-losses",
     "The points differ in model.losses. Their numbers compare only if a loss of one name measures "
     "the same thing in all.",
     warning=True,
@@ -70,8 +74,9 @@ def _analyze_ledger(
 ) -> Analysis:
     entries, points = ledger.manifest.points, []
     for at, entry in enumerate(entries):
-        result = with_stopping(measure(select(ledger, at, loss, round_), estimator, failure), entry)
-        if entry.facts.design.audit and not entry.facts.alone:
+        selection = _with_direction_checked(select(ledger, at, loss, round_), ledger)
+        result = with_stopping(measure(selection, estimator, failure), entry)
+        if entry.facts.design.audit and selection.runs and not entry.facts.alone:
             # The training loss is graded, so it exposes far more than 0-1 loss does.
             graded = select(ledger, at, loss or entry.facts.training_loss, round_)
             if not graded.is_mean:
@@ -83,6 +88,17 @@ def _analyze_ledger(
         points = [replace(point, notes=[*point.notes, OTHER_LOSSES]) for point in points]
     points = _named(points, ledger.manifest)
     return Analysis(estimator, points, list(compare(ledger, points)), ledger.path)
+
+
+def _with_direction_checked(selection: Selection, ledger: Ledger) -> Selection:
+    """Refuse a loss that behaves as a score. An older ledger cannot declare one, so it is null."""
+    if not (evidence := evidence_of_score(selection)):
+        return selection
+    name = selection.loss.removeprefix(selection.prefix)
+    if ledger.manifest.format == FORMAT:
+        raise undeclared_scores([name], evidence)
+    reason = f"`{name}` {evidence}, and evaluate.higher_is_better does not name it"
+    return replace(selection, runs=[], invalid=reason)
 
 
 def _named(points: list[PointResult], manifest: Manifest) -> list[PointResult]:
@@ -100,7 +116,8 @@ def divergence(analysis: Analysis) -> str:
     if not failed:
         return ""
     lines = (f"At {point.label}: {point.notes[0].text}" for point in failed)  # its gravest note
-    others = f" The other runs are in {analysis.ledger}." * any(p.runs for p in analysis.points)
+    is_partial = any(point.runs for point in analysis.points)
+    others = f" The other points are in {analysis.ledger}." if is_partial else ""
     return "\n".join([f"training diverged.{others}", *lines])
 
 
@@ -132,6 +149,11 @@ def export(
     if not selection.has_supersample:
         why = "train.alone scores no unseen client" if selection.is_mean else f"{loss} has none"
         raise InputError(f"an export needs a loss for every record of the supersample, and {why}")
+    if selection.diverged or selection.invalid:
+        reason = selection.invalid or "its training diverged"
+        raise InputError(f"point {point} of {opened.path} has no losses to export: {reason}")
+    if selection.best == "highest":
+        raise InputError(f"in an export lower is better, and {selection.loss} is a score")
     if not selection.runs:
         raise InputError(f"point {point} of {opened.path} has no finished run to export")
     write_arrays(Path(file), vars(selection.supersample()) | pool_arrays(selection), "an export")

@@ -123,8 +123,7 @@ def test_a_memoriser_is_far_above_chance():
 
 def test_paper_estimator_warns_without_repeated_draws():
     def warned(case):
-        notes = analyze(case, estimator="paper").points[0].notes
-        return any(note.warning and "not valid" in note.text for note in notes)
+        return "paper-without-repeats" in analyze(case, estimator="paper").points[0].codes
 
     assert [case["name"] for case in CASES if warned(case)] == ["fresh_histogram"]
 

@@ -30,10 +30,6 @@ def planted(found):
     return [{name: loss(run, name) for name in run.score} for run in found]
 
 
-def warnings(arrays):
-    return " ".join(note.text for note in analyze(arrays).points[0].notes if note.warning)
-
-
 @pytest.mark.parametrize("design", ["mirror", "fresh"])
 def test_the_draws_and_the_numbers_are_those_of_a_study(design):
     keys = {"population.clients": 4, "population.samples": 6, "design.runs": 8, "seed": 3}
@@ -50,7 +46,7 @@ def test_the_draws_and_the_numbers_are_those_of_a_study(design):
     for name in ("risk", "gap", "gap_bound", "terms", "percentiles", "beyond_pool", "draws"):
         assert getattr(ours.points[0], name) == getattr(study.points[0], name)
     assert ours.clients().equals(study.clients())
-    assert any("1 client had too few" in note.text for note in ours.points[0].notes)
+    assert "clients-left-out" in ours.points[0].codes
 
 
 def test_counts_give_the_same_draws_numbered_within_each_client():
@@ -126,12 +122,14 @@ def test_clients_that_cannot_be_are_refused(name, change, message):
         analyze(arrays | ({name: change(old)} if change else {}))
 
 
-def test_a_flipped_bit_or_a_missing_draw_gets_a_warning():
+def test_a_flipped_bit_is_refused_and_a_missing_draw_is_recovered():
     found = draws(SIZES, **KEYS | {"samples": 8})
     arrays = found.arrays(planted(found))
     gap = analyze(arrays).points[0].gap
     assert [gap[name].value for name in gap] == pytest.approx([0.75, 0.25, 1], abs=0.002)
-    assert not re.search("Check that|very same", warnings(arrays))
     for bits in "VU":
-        assert f"Check that `{bits}`" in warnings(arrays | {bits: 1 - arrays[bits]})
-    assert "very same `U`" in warnings(arrays | {"draw": np.arange(8)})
+        with pytest.raises(InputError, match=f"`{bits}` must"):
+            analyze(arrays | {bits: 1 - arrays[bits]})
+    (unpaired,) = analyze(arrays | {"draw": np.arange(8)}).points
+    assert (unpaired.draws, "draws-joined" in unpaired.codes) == (4, True)
+    assert vars(unpaired.gap["total"]) == pytest.approx(vars(gap["total"]))

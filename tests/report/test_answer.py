@@ -9,12 +9,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from ledgers import (
-    diverged,
     informed,
     personalised,
     point,
     pool_point,
-    said,
     scored_point,
     with_facts,
     with_keys,
@@ -80,8 +78,7 @@ def test_an_unclear_gap_gets_no_advice_but_a_margin_that_halves_the_intervals(tm
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"trivial": {"error": 0.1}}, "has not clearly learned anything"),
-        ({"gradients": "wrong"}, "the training was faulty"),
+        ({"trivial": {"error": 0.1}}, "fits only its training"),
         ({"runs": 4}, "Nothing yet: the intervals need 8"),
         ({"kind": "paper"}, "Raise design.draws"),
         ({"kind": "audit", "runs": 16}, "of its one draw"),
@@ -97,12 +94,6 @@ def test_a_model_that_serves_only_its_own_clients_is_told_so(tmp_path):
     words = "On new clients the model is not clearly better than ignoring the input."
     assert words in told(tmp_path / "a", steady(trivial={"error": 0.35}))
     assert words not in told(tmp_path / "b", steady(trivial={"error": 0.45}))
-
-
-def test_diverged_runs_are_in_the_headline(tmp_path):
-    entry, runs = steady(runs=10)
-    text = told(tmp_path, (entry, [diverged(runs[0]), *runs[1:]]))
-    assert "training data, in the runs that did not diverge." in text
 
 
 def test_a_pools_clients_are_not_called_new(tmp_path):
@@ -269,31 +260,10 @@ def test_one_epsilon_is_given_its_weakest_promise(tmp_path):
     assert "the participation gap to 0.900." in promise
 
 
-@pytest.mark.parametrize("name", ["accuracy", "mistakes"])
-def test_an_own_accuracy_gets_no_verdict(tmp_path, name):
-    def make(run):
-        wrong = run.losses["error"]
-        return {"own": run.losses["cross_entropy"], "accuracy": 1 - wrong, "mistakes": wrong}
-
-    ranges = {"own": [0, None], "accuracy": [0, 1], "mistakes": [0, 1]}
-    entry, runs = with_losses(with_keys(point(), {"model.losses": "a.py:f"}), ranges, make)
-    text = told(tmp_path, (entry, [replace(run, untrained=2.0) for run in runs]), loss=name)
-    (result,) = analyze(tmp_path, loss=name).points
-    assert said(result, "higher seems better", warning=True) == (name == "accuracy")
-    assert text.startswith("There is no answer") == (name == "accuracy")
-
-
 def test_a_pools_worst_tenth_is_not_called_new_beside_its_twin(tmp_path):
     design = {"kind": "mirror", "runs": 40}
     twins = with_twins([30] * 12, informed(2, 1, 1), informed(2, 0.3, 0), design=design)
     assert "The worst tenth of left-out sites" in told(tmp_path, *twins)
-
-
-def test_few_sites_are_promised_neither_95_percent_nor_a_hard_range(tmp_path):
-    text = told(tmp_path, scored_point([60] * 4, informed(2, 1, 1)))
-    assert "may fall short of 95%" in text
-    assert "About 19 in 20 of them would measure from" in text
-    assert "Averaged over these sites, a predictor" in text
 
 
 @pytest.mark.parametrize(

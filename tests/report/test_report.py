@@ -194,7 +194,7 @@ def test_points_without_runs_are_said_first(tmp_path):
     html = page(write(tmp_path / "some", calm, wild))
     assert html.index("At train.lr = 100.0: 8 runs diverged") < html.index("<h2>")
     assert "There is no run to measure." in page(write(tmp_path / "none", wild, (calm[0], [])))
-    assert "No run is left" in shown(tmp_path / "none")
+    assert "diverged" in shown(tmp_path / "none")
 
 
 @pytest.mark.usefixtures("drafts")

@@ -1,7 +1,7 @@
 """Results of users' own losses, and of personal and adapted models."""
 
 import pytest
-from ledgers import only, personalised, point, said, with_keys, with_losses, write
+from ledgers import only, personalised, point, with_keys, with_losses, write
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.results import analyze
@@ -23,11 +23,11 @@ def test_an_own_loss_may_be_negative_and_be_called_error(tmp_path):
     planted, ours = own(point(sampling="independent"), ranges), only(tmp_path / "ours", point())
     first = only(tmp_path / "own", planted)
     assert (first.loss, first.scored, first.certificate) == ("shared.x", "shared", None)
-    assert said(first, "see evaluate.ranges")
+    assert "unbounded-loss" in first.codes
     error = only(tmp_path / "own", planted, loss="error")
     assert error.risk["val"].value == pytest.approx(ours.risk["val"].value - 0.5)
     assert 0 < error.gap_bound["fast"].value == pytest.approx(ours.gap_bound["fast"].value)
-    assert said(error, "no client's loss ever leaves [-0.5, 0.5]")
+    assert "certificate-assumptions" in error.codes
 
 
 def test_an_own_loss_is_not_paired_with_ours_of_that_name(tmp_path):
@@ -36,7 +36,7 @@ def test_an_own_loss_is_not_paired_with_ours_of_that_name(tmp_path):
     points[2] = own(points[2], {"error": [None, None], "more": [None, None]}, "task.py:others")
     analysis = analyze(write(tmp_path, *points))
     assert [(found.point, found.baseline) for found in analysis.comparisons] == [(2, 1)]
-    assert said(analysis.points[2], "differ in model.losses", warning=True)
+    assert "different-losses" in analysis.points[2].codes
 
 
 def test_a_sweep_may_mix_plain_and_adapted_points(tmp_path):
@@ -59,25 +59,25 @@ def test_a_sweep_may_mix_plain_and_adapted_points(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("scored", "personal", "loss", "reason"),
+    ("scored", "personal", "loss", "withheld"),
     [
-        ("adapted", [], None, "adaptation is outside"),
-        ("adapted", [], "shared.error", None),
-        ("adapted", ["head.*"], "shared.error", "personal tensors are outside"),
-        ("personal", ["head.*"], None, "personal tensors are outside"),
+        ("adapted", [], None, True),
+        ("adapted", [], "shared.error", False),
+        ("adapted", ["head.*"], "shared.error", True),
+        ("personal", ["head.*"], None, True),
     ],
 )
 def test_privacy_covers_only_a_model_with_nothing_personal(
-    tmp_path, scored, personal, loss, reason
+    tmp_path, scored, personal, loss, withheld
 ):
     planted = with_keys(personalised(point(privacy=PRIVATE), scored), {"model.personal": personal})
     result = only(tmp_path, planted, loss=loss)
-    assert (result.privacy is None) == bool(reason) == said(result, reason or "withh", warning=True)
+    assert (result.privacy is None) == withheld == ("outside-privacy-guarantee" in result.codes)
 
 
 def test_the_certificate_is_for_the_model_with_its_adaptation(tmp_path):
     planted = personalised(point(sampling="independent"))
     adapted, shared = (only(tmp_path, planted, loss=loss) for loss in (None, "shared.error"))
     assert 0 < adapted.certificate.unseen == pytest.approx(shared.certificate.unseen / 2)
-    assert said(adapted, "together with its adaptation")
-    assert not said(shared, "certificate holds")
+    assert "certificate-adapted" in adapted.codes
+    assert "certificate-adapted" not in shared.codes

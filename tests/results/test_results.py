@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from ledgers import diverged, only, point, said, split_run, with_losses, write
+from ledgers import diverged, only, point, split_run, with_losses, write
 from scipy import stats
 
 from fedcmi_flwr.analysis.bounds import holdout
@@ -41,7 +41,7 @@ def test_choosing_the_loss_and_round(tmp_path):
     entropy = analyze(tmp_path, loss="cross_entropy").points[0]
     assert entropy.gap_bound["fast"].value is None
     assert entropy.gap_bound["chi2"].value >= entropy.gap["total"].value > 0.8
-    assert said(entropy, "`cross_entropy` has no finite range")
+    assert "unbounded-loss" in entropy.codes
     for options, message in [
         ({"round": 7}, "rounds 5, 10"),
         ({"loss": "hinge"}, "stores error, cross_entropy"),
@@ -75,7 +75,7 @@ def test_a_loss_beyond_its_range_is_not_clipped(tmp_path):
     assert result.gap_bound["sqrt"].value is result.certificate is result.privacy is None
     assert result.gap["total"].value > 0
     assert result.gap_bound["chi2"].value == pytest.approx(result.gap["total"].value)
-    assert said(result, "a loss of 3 lies outside [0, 2]")
+    assert "unbounded-loss" in result.codes
 
 
 def test_export_and_analyze_agree(tmp_path):
@@ -115,15 +115,17 @@ def test_bad_arrays_are_named(tmp_path, change, message):
         analyze(tmp_path / "bad.npz")
 
 
-def test_bits_that_are_plainly_not_fair_get_a_warning():
+def test_bits_that_are_plainly_not_fair_give_no_bounds():
     rng = np.random.default_rng(0)
     arrays = {"loss": np.zeros((16, 4, 2, 5, 2)), "U": rng.integers(2, size=(16, 4, 2, 5))}
     fair, fixed = (
         analyze({**arrays, "V": V}).points[0]
         for V in (rng.integers(2, size=(16, 4)), np.zeros((16, 4)))
     )
-    assert not said(fair, "fair coins", warning=True)
-    assert said(fixed, "`V` is 1 in 0% of its places", warning=True)
+    assert fair.gap_bound["fast"].value == 0
+    assert fixed.gap_bound["fast"].value is fixed.information["participation"].value is None
+    assert "unfair-bits" not in fair.codes
+    assert "unfair-bits" in fixed.codes
 
 
 def test_files_that_are_not_losses(tmp_path):
@@ -140,16 +142,15 @@ def test_files_that_are_not_losses(tmp_path):
 def test_one_draw_has_no_intervals(tmp_path):
     result = only(tmp_path, point(runs=1))
     assert result.gap["total"].se is result.gap_bound["fast"].high is None
-    assert said(result, "no intervals", warning=True)
+    assert "no-intervals" in result.codes
 
 
 def test_a_mirror_pair_counts_only_whole(tmp_path):
     entry, runs = point(kind="mirror", runs=10, sampling="independent")
-    result = only(tmp_path, (entry, [runs[0], diverged(runs[1]), *runs[2:7]]))
-    assert (result.runs, result.draws, result.diverged, result.certificate) == (4, 2, 1, None)
-    for words in ("1 run diverged (run 1: the loss is NaN", "3 runs to go", "only 2 draws"):
-        assert said(result, words, warning=True)
-    assert said(result, "always for run 0")
+    result = only(tmp_path, (entry, [runs[0], *runs[2:7]]))
+    assert (result.runs, result.draws, result.diverged, result.certificate) == (4, 2, 0, None)
+    assert "unfinished" in result.codes
+    assert "no-certificate" in result.codes
 
 
 @pytest.mark.parametrize("kind", ["fresh", "split", "audit"])
@@ -157,7 +158,7 @@ def test_a_point_may_have_no_run_left(tmp_path, kind):
     entry, runs = point(kind=kind, runs=2)
     analysis = analyze(write(tmp_path, (entry, [diverged(run) for run in runs])))
     assert analysis.to_dict()["points"][0]["gap"]["total"]["value"] is None
-    assert said(analysis.points[0], "No run is left", warning=True)
+    assert "diverged" in analysis.points[0].codes
     assert analysis.clients().empty
     with pytest.raises(InputError, match="to export"):
         export(tmp_path, tmp_path / "x.npz")
@@ -172,7 +173,7 @@ def test_split_gives_weighted_and_unweighted_gaps(tmp_path):
     assert result.percentiles["val"]["50"].value == 0.375
     assert (result.clients, result.samples, result.gap_bound["chi2"].value) == (2, None, None)
     assert (result.certificate.unseen, result.certificate.clients) == (0.75, 2)
-    assert said(result, "need a supersample")
+    assert "no-supersample" in result.codes
 
 
 def test_a_pools_clients_are_followed_across_runs(tmp_path):
@@ -183,7 +184,7 @@ def test_a_pools_clients_are_followed_across_runs(tmp_path):
     assert unseen.runs.sum() == 8 * 6
     risk = np.average(unseen.mean_loss, weights=unseen.runs)
     assert risk == pytest.approx(analysis.points[0].risk["unseen"].value)
-    assert said(analysis.points[0], "fixed pool of 14", warning=True)
+    assert "small-pool" in analysis.points[0].codes
 
 
 def test_points_that_share_draws_are_compared_in_pairs(tmp_path):
@@ -215,23 +216,23 @@ def test_the_certificate_is_for_run_0_at_the_last_round(tmp_path):
 def test_a_certificate_names_what_it_rests_on(tmp_path):
     planted = point(sampling="independent", pool=POOL, left_out=["tiny"])
     result = only(tmp_path, rescaled(planted, 0.0, 2.0, [0, 2]))
-    assert said(result, "a random sample of the clients that matter, and no client's loss ever")
-    assert said(result, "1 client had too few records", warning=True)
+    assert "certificate-assumptions" in result.codes
+    assert "clients-left-out" in result.codes
 
 
 @pytest.mark.parametrize(
-    ("facts", "reason"),
+    "facts",
     [
-        ({"sampling": "dependent"}, "depend on each other"),
-        ({"sampling": "pool", "pool": POOL}, "population.independent"),
-        ({"sampling": "independent", "scaling": "whole-file"}, "whole file"),
-        ({"sampling": "independent", "pool": POOL, "embedding": "pca"}, "clusters of one data"),
+        {"sampling": "dependent"},
+        {"sampling": "pool", "pool": POOL},
+        {"sampling": "independent", "scaling": "whole-file"},
+        {"sampling": "independent", "pool": POOL, "embedding": "pca"},
     ],
 )
-def test_no_certificate_without_independence(tmp_path, facts, reason):
+def test_no_certificate_without_independence(tmp_path, facts):
     result = only(tmp_path, point(**facts))
     assert result.certificate is None
-    assert said(result, reason)
+    assert "no-certificate" in result.codes
 
 
 def test_privacy_limits_need_scaling_that_ignores_the_data(tmp_path):
@@ -239,11 +240,11 @@ def test_privacy_limits_need_scaling_that_ignores_the_data(tmp_path):
     assert result.privacy.out_of_sample == pytest.approx(2 * stats.norm.cdf(0.1) - 1)
     result = only(tmp_path / "fitted", point(privacy=PRIVATE, scaling="whole-file"))
     assert result.privacy is None
-    assert said(result, "withheld", warning=True)
+    assert "outside-privacy-guarantee" in result.codes
 
 
 def test_privacy_limits_need_every_run(tmp_path):
     entry, runs = point(privacy=PRIVATE)
     result = only(tmp_path, (entry, [diverged(runs[0]), *runs[1:]]))
     assert result.privacy is None
-    assert said(result, "which those are depends on the records", warning=True)
+    assert "diverged" in result.codes

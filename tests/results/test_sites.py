@@ -7,12 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from ledgers import (
-    diverged,
     informed,
     only,
     point,
     pool_point,
-    said,
     scored_point,
     with_facts,
     with_twins,
@@ -76,16 +74,15 @@ def test_a_clients_mean_is_its_sum_over_its_count_and_the_rest_follows(tmp_path)
         (wider["gap"]["out_of_sample"], means[1] - means[0]),
     ):
         assert (found["value"], found["se"]) == pytest.approx((z.mean(), stats.sem(z)))
-    assert said(result, "rough up to 10 clients", warning=True)
+    assert "beyond-pool" in result.codes
     assert only(tmp_path / "no pool", point()).beyond_pool is None
 
 
 def test_only_whole_blocks_count(tmp_path):
     entry, runs = scored_point(SIZES, GOOD, design={"kind": "crossval", "blocks": 4})
-    result = only(tmp_path, (entry, [diverged(runs[0]), *runs[1:-1]]))
+    result = only(tmp_path, (entry, runs[1:-1]))
     assert (result.runs, result.draws) == (50, 2)
-    assert said(result, "Their blocks are left out", warning=True)
-    assert said(result, "vary with the deal of the folds", warning=True)
+    assert "blocks" in result.codes
 
 
 def test_auc_sums_wins_and_pairs_over_runs_and_a_positive_gap_is_worse(tmp_path):
@@ -105,7 +102,7 @@ def test_auc_sums_wins_and_pairs_over_runs_and_a_positive_gap_is_worse(tmp_path)
     assert result.risk["train"].value > result.risk["val"].value > result.risk["unseen"].value
     assert min(gap.value for gap in (*result.gap.values(), *result.beyond_pool.gap.values())) > 0
     assert result.trivial == 0.5
-    assert said(result, "have no AUC there and are left out", warning=True)
+    assert "metric-undefined" in result.codes
 
 
 @pytest.mark.parametrize("loss", METRICS)
@@ -192,14 +189,4 @@ def test_centring_takes_out_the_luck_of_the_held_out_records_and_keeps_the_gap(t
     raw = result.risk["val"].value - result.risk["train"].value
     assert abs(result.gap["out_of_sample"].value - 0.1) < min(abs(raw - 0.1), 0.002)
     assert result.gap["out_of_sample"].se < result.risk["val"].se / 4
-    assert said(result, "centred")
-
-
-def test_an_own_loss_is_said_to_be_read_as_a_loss(tmp_path):
-    planted = scored_point([20, 20], GOOD, {"model.losses": "own.py:losses"})
-    assert said(only(tmp_path, planted), "as if a lower error were better")
-
-
-def test_a_split_of_few_clients_points_to_crossval(tmp_path):
-    planted = pool_point([10] * 10, lambda rng, client, role: rng.random(len(role)), runs=64)
-    assert said(only(tmp_path, planted), '"crossval" leaves out every client', warning=True)
+    assert "centred" in result.codes

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ledgers import diverged, informed, only, point, pool_point, said, scored_point, with_losses
+from ledgers import diverged, informed, only, point, pool_point, scored_point, with_losses
 from scipy import stats
 
 from fedcmi_flwr.analysis.tail import clients_needed, tail_limit
@@ -51,10 +51,10 @@ def test_the_certificate_is_of_run_0s_last_model_and_needs_no_range(tmp_path):
         {"limit": worst, "share": 0.9, "confidence": 0.95, "clients": 29, "round": 10}
     )
     assert result.certificate is None
-    assert said(result, "no certificate for new clients' mean loss")
+    assert "no-mean-certificate" in result.codes
     surer = only(tmp_path / "surer", planted, failure=0.01)
     assert surer.tail_certificate is None
-    assert said(surer, "population.clients = 44")
+    assert "no-tail-certificate" in surer.codes
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_it_is_withheld_with_the_certificate_of_the_mean(tmp_path, facts):
     entry, runs = point(keys, runs=2, **{"sampling": "independent"} | facts)
     result = only(tmp_path, (entry, runs if facts else [diverged(runs[0]), runs[1]]))
     assert result.tail_certificate is result.certificate is None
-    assert said(result, "There is no certificate for new clients: ")
+    assert ("no-certificate" if facts else "diverged") in result.codes
 
 
 def test_the_worst_tenth_of_few_clients_a_run_is_that_of_their_law(tmp_path):

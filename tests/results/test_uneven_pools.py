@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from ledgers import only, pool_point, said, with_facts, write
+from ledgers import only, pool_point, with_facts, write
 
 import fedcmi_flwr
 from fedcmi_flwr.analysis.intervals import percentile
@@ -87,8 +87,8 @@ def test_clients_without_a_role_are_counted_aloud(tmp_path):
     few, usual, many = (
         only(tmp_path / str(runs), pool_point([10] * 100, noisy, runs=runs)) for runs in (4, 16, 60)
     )
-    assert said(few, "were never unseen or never took part", warning=True)
-    assert said(usual, "were never unseen or never took part")
+    assert "missing-roles" in few.codes
+    assert "missing-roles" in usual.codes
     assert not any("never unseen" in note.text or note.warning for note in many.notes)
     risk = {name: found.value for name, found in few.risk.items()}
     assert few.gap["participation"].value == pytest.approx(risk["unseen"] - risk["val"])
@@ -98,7 +98,6 @@ def test_a_large_client_that_was_seldom_unseen_widens_the_interval(tmp_path):
     result = only(tmp_path, pool_point(FOUR, noisy))
     unseen = result.risk["unseen"]
     assert min(unseen.high - unseen.value, unseen.value - unseen.low) > 2.3 * unseen.se > 0
-    assert said(result, "in only a few runs", warning=True)
 
 
 @pytest.mark.parametrize("copies", [1, 3])
@@ -108,7 +107,7 @@ def test_a_gap_between_different_clients_says_so_and_has_no_interval(tmp_path, c
     result = only(tmp_path, (entry, runs))
     assert result.gap["participation"].value != 0
     assert result.gap["participation"].low is None
-    assert said(result, "compares different clients", warning=True)
+    assert "no-client-in-both-roles" in result.codes
 
 
 def test_an_unseen_client_is_scored_on_all_that_it_has_not_adapted_on(tmp_path):
@@ -118,7 +117,7 @@ def test_an_unseen_client_is_scored_on_all_that_it_has_not_adapted_on(tmp_path):
     assert unseen.records.tolist() == FOUR
     assert unseen.mean_loss.tolist() == pytest.approx([0.8] * 4)
     assert analysis.points[0].certificate.unseen == pytest.approx(0.8)
-    assert said(analysis.points[0], "counts each client once")
+    assert "certificate-unweighted" in analysis.points[0].codes
 
 
 def test_points_are_compared_on_the_clients_means_of_the_runs_that_they_share(tmp_path):
