@@ -51,8 +51,6 @@ class Facts:
     trivial: dict[str, float] = field(default_factory=dict)
     # The guarantees over the whole training, as `theory.privacy.limits` takes them.
     privacy: dict[str, Any] | None = None
-    # Under record-level privacy, format 1 trained some models on wrong gradients.
-    gradients: Literal["sound", "unchecked", "wrong"] = "sound"
     invalid: str = ""  # why its losses cannot be trusted, as only an older format's can be
     # Each client is scored on the shared model, with its personal tensors, or after adapting. In
     # the last two cases every loss NAME has a twin `shared.NAME`, which is the shared model's.

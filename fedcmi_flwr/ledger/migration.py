@@ -78,7 +78,7 @@ def _to_format_2(point: Keys) -> Keys:
 
 def _to_format_3(point: Keys) -> Keys:
     facts = dict(point["facts"])
-    if facts.get("gradients", "sound") != "sound":
+    if facts.pop("gradients", "sound") != "sound":
         facts["invalid"] = "its per-record gradients were wrong for many models"
     if any("keeps values outside its weights" in text for text in facts["warnings"]):
         facts["invalid"] = "it let values pass between clients and runs through the model"
