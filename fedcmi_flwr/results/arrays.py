@@ -111,7 +111,7 @@ def _refuse_reversed(selected: Floats, draw: NDArray[Any], origin: str) -> None:
     levels = ("U", "out_of_sample", "records"), ("V", "participation", "clients")
     for (bits, name, what), steps in zip(levels, np.diff(selected, axis=0), strict=True):
         value, se = gaps[name].value or 0, gaps[name].se
-        if value >= 0 or se is None:
+        if se is None or value >= -1e-9 * np.abs(selected).max():  # or it is only rounding
             continue
         se = max(se, steps.std() / steps.size**0.5)  # few draws can agree by accident
         if not se or stdtr(draw.max(), value / se) < REVERSED_BELOW:
