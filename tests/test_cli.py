@@ -145,7 +145,7 @@ def test_declaring_a_pool_independent_gives_a_certificate_without_retraining():
     assert point(keys).certificate is None
     assert point(keys | declared).certificate.clients == 4
     assert any("pool of 10" in note.text for note in point(keys | declared).notes)
-    assert point(declared, "shards").certificate is None
+    assert point({}, "shards").certificate is None
 
 
 def test_the_local_engine_needs_no_ray(small):

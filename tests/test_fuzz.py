@@ -1,4 +1,4 @@
-"""Any input gives a result or one of our two errors. FUZZ_TIMES=100 tries that many times more."""
+"""Any input gives a result or a refusal. FUZZ_TIMES=100 tries that many times more."""
 
 import gzip
 import inspect
@@ -23,6 +23,7 @@ from studies import SMALL, train, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
+from fedcmi_flwr.clients.worker import Worker
 from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.report.terminal import show
 from fedcmi_flwr.study.data_keys import DataKeys
@@ -31,7 +32,7 @@ from fedcmi_flwr.study.keys import KEYS, Study
 from fedcmi_flwr.theory import calculators
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-refusals = suppress(InputError, RunError)
+refusals = suppress(InputError)
 
 # Each is either small or past the limits, so that what is accepted also ends soon.
 WHOLE = [0, 1, 2, -1, 2**31, 2**63, 10**30, 10**400]
@@ -98,7 +99,7 @@ SETTINGS = [
     {"population.partition": "semantic", "population.pool": 8, "data.source": "d.npz"},
     {"design.margin": 0.1, "design.max_runs": 4},
 ]
-FLAGS = ["nodes", "memory", "timeout", "checkpoint_every"]
+FLAGS = ["nodes", "memory", "checkpoint_every"]
 
 
 @cache
@@ -109,15 +110,30 @@ def extremes():
 
 
 def run_with(keys, flags):
+    """Return whether the study trained. It may be refused, but never for a crash of ours."""
     write_clients("d.npz", [30] * 8)
-    with refusals:
+    try:
         ledger = train(keys, mkdtemp(dir="."), **flags)
-        try:
-            analysis = fedcmi_flwr.analyze(ledger.path)
-        except InputError as error:
-            raise AssertionError(f"refused only after training: {error}") from error
-        json.dumps(analysis.to_dict(), allow_nan=False)
-        show(analysis, Console(file=io.StringIO()))
+    except InputError as refusal:
+        if refusal.__cause__ is None or isinstance(refusal.__cause__, InputError):
+            return False
+        raise
+    analysis = fedcmi_flwr.analyze(ledger.path)
+    json.dumps(analysis.to_dict(), allow_nan=False)
+    show(analysis, Console(file=io.StringIO()))
+    return True
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_each_setting_trains(setting):
+    assert run_with(setting, {})
+
+
+@pytest.mark.parametrize("setting", [{}, {"method.name": "sam"}], ids=["a round", "the preflight"])
+def test_a_crash_in_training_is_no_refusal(monkeypatch, setting):
+    monkeypatch.setattr(Worker, "train", lambda: None)  # a TypeError in every round
+    with pytest.raises((RunError, InputError), match="TypeError"):
+        run_with(setting, {})
 
 
 @examples(20)

@@ -77,7 +77,7 @@ class Run:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], loss: str | None = None) -> Self:
         """Read a run of any format, with all its losses or only the one named."""
-        if "format" not in arrays:
+        if arrays.get("format") != FORMAT:
             arrays = upgrade_run(arrays)
         names = [key.removeprefix("loss.") for key in arrays if key.startswith("loss.")]
         return cls(
