@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.generators import reseed, seeded
-from fedcmi_flwr.models.fingerprint import sample
 from fedcmi_flwr.models.layout import Layout, write
-from fedcmi_flwr.models.snapshot import Snapshot
+from fedcmi_flwr.models.snapshot import Snapshot, are_identical
 
 
 class FrozenChangedError(InputError):
@@ -23,6 +22,8 @@ class FrozenChangedError(InputError):
 
 
 class NodeModel:
+    """A model that tasks take in turn. `personal` and `moving` are as for `Layout.of`."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -36,39 +37,83 @@ class NodeModel:
         self._shared, self._personal, self._frozen = (
             self.layout.tensors(module, kind) for kind in ("shared", "personal", "frozen")
         )
-        # Frozen weights are too large to copy, so a few values of each stand guard.
-        self._guards = [sample([own], 16).clone() for own in self._frozen]
+        # Only a copy shows every change: torch does not count writes through `.data`.
+        self._frozen_copies = [tensor.detach().clone() for tensor in self._frozen]
+        self._layers = list(module.modules())
         written = (*self._shared, *self._personal, *self._frozen)
         self.snapshot = Snapshot(module, but_not_values_of=written)
+        self._check_mode()
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Leave it as it was built: a factory may give the same object to all who ask."""
+        """Leave the model as it was built: a factory may give the same object to all who ask."""
         try:
             with seeded(0, self.device):
                 yield
         finally:
-            self._set(self.built["shared"], self.built["personal"])
+            self.snapshot.restore()
+            self._write(self.built["shared"], self.built["personal"])
+            self._restore_frozen()
 
     @contextmanager
     def task(self, shared: Tensor, personal: Tensor | None, seed: int) -> Iterator[nn.Module]:
-        """While it is borrowed: the model with these weights, and noise from the seed alone."""
-        self._set(shared, self.built["personal"] if personal is None else personal)
+        """Give the borrowed model with these weights, and with noise from the seed alone.
+
+        Weights go in and come out in training mode, since a layer may rewrite its weights when
+        its mode changes, as LoRA's do that merge their adapters.
+
+        Raises:
+            FrozenChangedError: The task changed a weight that does not travel.
+        """
+        self.snapshot.restore()
+        self._enter_training_mode()
+        self._write(shared, self.built["personal"] if personal is None else personal)
         self.snapshot.reseed(seed)
         reseed(seed, self.device)
         with torch.enable_grad():
             yield self.module
-        frozen = zip(self.layout.names("frozen"), self._frozen, self._guards, strict=True)
-        if changed := [name for name, own, guard in frozen if _has_changed(own, guard)]:
+        self._enter_training_mode()
+        if changed := self._changed_frozen():
             raise FrozenChangedError(changed)
 
-    def _set(self, shared: Tensor, personal: Tensor) -> None:
-        self.snapshot.restore()
+    def _enter_training_mode(self) -> None:
+        if not all(layer.training for layer in self._layers):
+            self.module.train()
+
+    def _check_mode(self) -> None:
+        """Refuse a model whose weights, as built, are not those of training mode."""
+        if all(layer.training for layer in self._layers):
+            return
+        with self.borrowed():
+            self.module.train()
+            is_same = all(
+                are_identical(self.layout.read(self.module, kind), weights)
+                for kind, weights in self.built.items()
+            )
+            if not is_same or self._changed_frozen():
+                raise InputError(
+                    "model.name: the model is built in eval mode, and train() changes its "
+                    "weights. Return model.train()."
+                )
+
+    def _write(self, shared: Tensor, personal: Tensor) -> None:
         write(self._shared, shared)
         if self._personal:
             write(self._personal, personal)
 
+    def _changed_frozen(self) -> list[str]:
+        """Name the frozen weights that have other values or a gradient, or were so replaced."""
+        current = dict(self.module.named_parameters()) if self._frozen else {}
+        changed = []
+        names = self.layout.names("frozen")
+        for name, built, copy in zip(names, self._frozen, self._frozen_copies, strict=True):
+            tensor = current.get(name, built)
+            if tensor.grad is not None or not are_identical(tensor, copy):
+                changed.append(name)
+        return changed
 
-def _has_changed(parameter: Tensor, guard: Tensor) -> bool:
-    same = torch.allclose(sample([parameter], 16), guard, rtol=0, atol=0, equal_nan=True)
-    return parameter.grad is not None or not same
+    @torch.no_grad()
+    def _restore_frozen(self) -> None:
+        for tensor, copy in zip(self._frozen, self._frozen_copies, strict=True):
+            if not are_identical(tensor, copy):
+                tensor.copy_(copy)

@@ -13,7 +13,7 @@ from fedcmi_flwr.clients.sizing import Cache
 from fedcmi_flwr.clients.worker import Worker
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import RunError
-from fedcmi_flwr.models.fingerprint import agree, fingerprint
+from fedcmi_flwr.models.fingerprint import agree_on_node, fingerprint
 from fedcmi_flwr.models.loader import build_model, model_key
 from fedcmi_flwr.models.records import Records, passes_labels
 from fedcmi_flwr.sampling.catalog import Catalog
@@ -107,8 +107,14 @@ class Node:
         key = model_key(study, schema), setup.draw, str(setup.moving)
         if key not in self._models:
             module = build_model(study, schema, self.job.code, setup.draw)
-            if setup.fingerprint and not agree(fingerprint(module, schema), setup.fingerprint):
-                raise RunError(f"{study.model.name} builds another model here than on the server")
+            if setup.fingerprint and not agree_on_node(
+                fingerprint(module, schema), setup.fingerprint
+            ):
+                raise RunError(
+                    f"{study.model.name} builds another model here than on the server. Its code "
+                    "and files must be the same, and so must every bit of its frozen tensors: "
+                    "if they are computed, load them from a file instead."
+                )
             self._models[key] = NodeModel(module, study.model.personal, setup.moving, self.device)
         return self._models[key]
 

@@ -1,7 +1,6 @@
 """Trying a recipe on two clients before training, so that what cannot work is refused early."""
 
 import math
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,7 +20,7 @@ from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError, blaming
 from fedcmi_flwr.helpers.nesting import prefixed, under
 from fedcmi_flwr.models.check import check_fit, mixing_layer
-from fedcmi_flwr.models.fingerprint import agree, fingerprint, summary
+from fedcmi_flwr.models.fingerprint import Fingerprint, agree, fingerprint, outcome_of
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model, model_arguments
 from fedcmi_flwr.models.objective import objective_of
@@ -44,16 +43,15 @@ UNREPEATABLE = (
 class Trial:
     layout: Layout
     moving: list[str]  # see `Layout.of`
-    fingerprint: list[float]  # empty for a built-in model
+    fingerprint: Fingerprint  # empty for a built-in model
     losses: list[str]
     warnings: list[str]
     choice: Choice = field(default_factory=lambda: Choice({"sequential": None}))
     reduce: Reduce = "sum"
     asks: tuple[str, ...] | None = None  # the arguments that a user's function names
     reads: frozenset[str] | None = frozenset({"lr", "proximal-mu"})  # see `OwnFunction.reads`
-    outcome: list[float] = field(default_factory=list)  # a fingerprint of what a task gave
+    outcome: Fingerprint = field(default_factory=dict)  # of what a task gave
     seat_bytes: int = 0  # that the server keeps for a client
-    keeps_values: bool = False  # whether anything had to be put back after a task
 
 
 def trial_size(study: Study) -> int:
@@ -79,7 +77,7 @@ def try_recipe(
         budget: The bytes that a run may take.
     """
     schema = records.schema
-    module, mark, is_reused = _built_twice(study, schema, code, budget)
+    module, mark = _built_twice(study, schema, code, budget)
     model = NodeModel(module, study.model.personal, moving, CPU)
     objective = objective_of(study, schema, code)
     batch = math.inf if study.train.batch_size == "full" else study.train.batch_size
@@ -100,7 +98,6 @@ def try_recipe(
         losses,
         warnings,
         reduce=request.reduce,
-        keeps_values=is_reused,
     )
     try:
         with blaming("a trial before training failed"):
@@ -116,20 +113,19 @@ def try_recipe(
 
 def _built_twice(
     study: Study, schema: Schema, code: Mapping[str, Code], budget: float
-) -> tuple[nn.Module, list[float], bool]:
-    """The model, its fingerprint, and whether its factory gave the same weights' objects again."""
+) -> tuple[nn.Module, Fingerprint]:
+    """Return the model and its fingerprint, which must be the same each time."""
     module = build_model(study, schema, code, budget=budget)
     if not is_reference(study.model.name):
-        return module, [], False
-    mark, earlier = fingerprint(module, schema), list(map(weakref.ref, module.parameters()))
+        return module, {}
+    mark = fingerprint(module, schema)
     del module  # it may be large
     module = build_model(study, schema, code)
     if not agree(fingerprint(module, schema), mark):
         raise InputError(
             f"model.name: {study.model.name} is another model each time. {UNREPEATABLE}"
         )
-    pairs = zip(earlier, module.parameters(), strict=True)
-    return module, mark, any(old() is new and new.requires_grad for old, new in pairs)
+    return module, mark
 
 
 def _try_tasks(
@@ -169,17 +165,14 @@ def _try_tasks(
     play(
         replace(one, round=2, seats=[1], shared=moved(one, before[0]) | received, by_seat={1: kept})
     )
-    for old, new in zip(before, play(one), strict=True):
+    after = play(one)
+    for old, new in zip(before, after, strict=True):
         olds, news = ({**own.arrays, **own.by_seat.get(0, {})} for own in (old, new))
         if olds.keys() != news.keys() or not all(_same(olds[key], news[key]) for key in olds):
             raise InputError(
                 "The same task gave two results, so a run's losses would not depend on its study "
                 f"alone. {UNREPEATABLE}"
             )
-    with model.borrowed():
-        with model.task(model.built["shared"], None, 0) as module, torch.no_grad():
-            worker.recipe.objective.trained(module.train(), records.take(np.arange(len(records))))
-        keeps_values = trial.keeps_values or model.snapshot.has_moved()
 
     if isinstance(method := worker.recipe.method, OwnFunction):
         if "send" in method.asks and study.privacy.level != "none":
@@ -188,9 +181,8 @@ def _try_tasks(
     return replace(
         trial,
         warnings=[*trial.warnings, *_doubts(study, trial, *before)],
-        outcome=_outcome(trial, *before),
+        outcome=_outcome(before, after),
         seat_bytes=sum(array.nbytes for array in kept.values()),
-        keeps_values=keeps_values,
     )
 
 
@@ -213,11 +205,13 @@ def _doubts(study: Study, trial: Trial, trained: Reply, scored: Reply) -> Iterat
         )
 
 
-def _outcome(trial: Trial, trained: Reply, scored: Reply) -> list[float]:
-    """Of the update only its norm, since Adam turns a gradient of mere rounding into a step."""
-    losses = np.concatenate([scored.arrays[f"loss.{name}"] for name in trial.losses])
-    _, norm = summary(torch.tensor(trained.arrays["update"][0]))
-    return [0.0, norm, *summary(torch.tensor(losses.astype(float)))]
+def _outcome(replies: list[Reply], repeated: list[Reply]) -> Fingerprint:
+    """Hash what a task gave, unless its last bits differ from one time to the next."""
+    first, second = (
+        outcome_of(array for reply in task for array in reply.arrays.values())
+        for task in (replies, repeated)
+    )
+    return first if first == second else {}
 
 
 def _same(one: np.ndarray, other: np.ndarray) -> bool:

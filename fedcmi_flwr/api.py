@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from numpy.typing import NDArray
 from rich.console import Console
 
-from fedcmi_flwr.errors import InputError, RunError, blaming
+from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.helpers.generators import one_at_a_time
 from fedcmi_flwr.helpers.streams import safe_streams
 from fedcmi_flwr.helpers.text import printable
 from fedcmi_flwr.ledger import Ledger
@@ -33,6 +34,7 @@ _CODE_KEYS = {
 }
 
 
+@one_at_a_time()
 @safe_streams()
 def run(
     study: str | Path | Mapping[str, Any] = "quickstart",
@@ -102,6 +104,7 @@ def run(
     raise RunError(f"the study has finished out of reach.\n{outcome.table}\n{_advice(outcome)}")
 
 
+@one_at_a_time()
 @safe_streams()
 def fit(
     study: str | Path | Mapping[str, Any],
@@ -141,7 +144,7 @@ def _job(
     """The job, with Python's objects in forms that can reach other processes."""
     from fedcmi_flwr.data import memory
 
-    overrides, code = dict(changes or {}), {}
+    overrides, given = dict(changes or {}), {}
     for name, function in functions.items():
         if name not in _CODE_KEYS:
             raise TypeError(f"unexpected keyword argument {name!r}")
@@ -154,11 +157,9 @@ def _job(
             raise InputError(f"{name}: pass a function{why * builds}")
         if is_built and name == "losses" and type(function).__module__.startswith("torch."):
             raise InputError("losses: it is called as losses(model, batch), and gives a dict")
-        reference = overrides[_CODE_KEYS[name]] = f"python:{name}"
-        with blaming(f"{name}: it cannot be sent to other processes"):
-            code[reference] = pack_code(
-                function, by_value=options.mode in ("cluster", "deployment")
-            )
+        overrides[_CODE_KEYS[name]] = f"python:{name}"
+        given[name] = function
+    code = pack_code(given, by_value=options.mode in ("cluster", "deployment"))
     with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder:
         if data is not None:
             first = read_study(study, overrides).points[0].study

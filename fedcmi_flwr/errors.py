@@ -1,6 +1,5 @@
 """The two ways in which fedcmi fails. Their messages are written for the user."""
 
-import site
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from fedcmi_flwr.helpers.text import printable
 
-LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 
 
 class _ForUsers(Exception):
@@ -31,11 +30,12 @@ class NodeLostError(RunError):
 
 
 def explain(error: BaseException) -> str:
-    """Someone else's exception, with the last line of the user's code that it passed."""
+    """Describe someone else's exception, with the last line of the user's code that it passed."""
     places = [
         f" ({Path(frame.f_code.co_filename).name}, line {line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if not frame.f_code.co_filename.startswith((*LIBRARIES, "<frozen"))
+        if not frame.f_code.co_filename.startswith(_STANDARD_LIBRARY)
+        and {"site-packages", "dist-packages"}.isdisjoint(Path(frame.f_code.co_filename).parts)
         and not frame.f_globals.get("__name__", "").startswith("fedcmi_flwr")
     ]
     what = f"{type(error).__name__}: {error}"

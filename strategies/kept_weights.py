@@ -8,6 +8,7 @@ import torch
 from fedcmi_flwr.models import model_file
 from fedcmi_flwr.models.layout import write
 from fedcmi_flwr.models.loader import build_model
+from fedcmi_flwr.models.snapshot import Snapshot
 from fedcmi_flwr.strategies import by_seat
 from fedcmi_flwr.strategies.stack import StackedRun
 from fedcmi_flwr.study.code import Code
@@ -19,13 +20,14 @@ def model_arrays(run: StackedRun, code: Mapping[str, Code]) -> Arrays:
     pool, layout = run.plan.pool, run.plan.layout
     model = build_model(run.study, pool.schema, code, run.setup.draw)
     tensors = layout.tensors(model, "shared") + layout.tensors(model, "personal")
-    built = torch.cat([layout.read(model, kind) for kind in ("shared", "personal")])
+    snapshot = Snapshot(model, but_not_values_of=layout.tensors(model, "frozen"))
+    model.train()  # the mode that the weights are of
     write(
         tensors,
         torch.tensor(np.concatenate([run.state.weights, *by_seat.means(run, "personal").values()])),
     )
     arrays = model_file.to_arrays(model, run.plan.description)
-    write(tensors, built)  # a factory may give this object again
+    snapshot.restore()  # a factory may give this object again
     names = layout.names("personal")
     ends = np.cumsum(layout.sizes("personal"), dtype=int)
     for seat, own in run.state.by_seat.items() if names else ():

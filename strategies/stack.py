@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fedcmi_flwr.errors import RunError
+from fedcmi_flwr.helpers.digests import tensor_digest
 from fedcmi_flwr.helpers.nesting import prefixed
 from fedcmi_flwr.ledger import Checkpoint
-from fedcmi_flwr.models.fingerprint import agree, exact_digest, fingerprint
+from fedcmi_flwr.models.fingerprint import agree, fingerprint
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.sampling.designs import Sampler, Seats, sampler
@@ -110,7 +111,7 @@ def _start(point: int, run: int, plan: PointPlan, code: Mapping[str, Code]) -> S
     study, layout, setup, design = plan.study, plan.layout, plan.setup, sampler(plan.study)
     seats = design.seats(plan.pool, run)
     model = build_model(study, plan.pool.schema, code, seats.draw)
-    if exact_digest(layout.tensors(model, "frozen")) != plan.frozen:
+    if tensor_digest(layout.tensors(model, "frozen")) != plan.frozen:
         # Random frozen weights need not travel either: a node can build this draw's.
         setup = replace(setup, draw=seats.draw, fingerprint=fingerprint(model, plan.pool.schema))
     own = {"personal": layout.read(model, "personal").cpu().numpy()}

@@ -1,7 +1,5 @@
 """Whether `vmap` trains a user's model as the sequential trainer does."""
 
-import pickle
-import random
 import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -59,15 +57,16 @@ def _habits(
         with model.task(weights, None, 0) as module:
             # Only training may move shared tensors, and private training may not.
             may_move = training and study.privacy.level != "record"
-            before = _Before(
-                module.train(training), model.layout.tensors(module, "shared"), may_move
-            )
+            module.train(training)
+            moving = model.layout.tensors(module, "shared") if may_move else []
+            before = Snapshot(module, but_not_values_of=[*module.parameters(), *moving])
+            generators = before.generator_states()
             mode = WithoutDropout()
             with mode if training else nullcontext():
                 objective(module, records.take(rows))
-            if before.has_drawn():
+            if before.generator_states() != generators:
                 yield "the model draws noise, other than dropout in training"
-            if before.has_kept():
+            if before.has_changed(except_for=moving):
                 yield "the model keeps something from one call to the next"
             if _has_hooks(module) or Tensor.register_hook in mode.called:
                 yield "the model has hooks on its gradients"
@@ -136,33 +135,3 @@ def _difference(
         if not error.norm() <= 1e-4 * change.norm() + 3e-7 * start.norm() + 1e-8:
             return f"it would train `{name}` otherwise than plain autograd does"
     return None
-
-
-class _Before(Snapshot):
-    """To compare with, rather than to go back to."""
-
-    def __init__(self, module: torch.nn.Module, shared: list[Tensor], may_move: bool) -> None:
-        self._moving = set(map(id, shared)) if may_move else set()
-        super().__init__(module, but_not_values_of=[*module.parameters(), *shared * may_move])
-        self._states = self._generator_states()
-
-    def has_drawn(self) -> bool:
-        return self._generator_states() != self._states
-
-    def has_kept(self) -> bool:
-        for container, contents in self._containers:
-            is_dict = isinstance(container, dict)
-            now = list(container.values() if is_dict else container)
-            old = list(contents.values()) if is_dict else contents
-            if len(now) != len(old) or any(
-                new is not own and id(own) not in self._moving
-                for new, own in zip(now, old, strict=True)
-            ):
-                return True
-        return self._has_other_values()
-
-    def _generator_states(self) -> bytes:
-        states = [random.getstate(), np.random.get_state()]  # noqa: NPY002
-        for own in torch.default_generator, *self._generators:
-            states.append(own.get_state().numpy() if isinstance(own, torch.Generator) else own)
-        return pickle.dumps(states)

@@ -3,10 +3,6 @@
 import functools
 from collections.abc import Iterator
 
-import numpy as np
-import torch
-from torch.backends.cpu import get_cpu_capability
-
 from fedcmi_flwr.clients.trial import Trial
 from fedcmi_flwr.engines.accounting import account
 from fedcmi_flwr.engines.margins import first_runs
@@ -68,7 +64,7 @@ def entry(
         missing=[list(counts) for counts in pool.missing],
         trainer=trial.choice.trainer,
         fingerprint=trial.fingerprint,
-        trial={_platform(): trial.outcome} if study.has_own_steps else {},
+        trial=trial.outcome if study.has_own_steps or trial.fingerprint else {},
         warnings=warnings + [NEVER_ADAPTS] * (study.scored == "personal"),
     )
     identity = identity_of(study, job.code, pool.data_hash, (mean, sd))
@@ -94,11 +90,6 @@ def notes(point: PointEntry) -> Iterator[str]:
             f"{found.delta:g}, for replacing one {found.level}"
         )
     yield from (f"Warning: {warning}" for warning in facts.warnings)
-
-
-def _platform() -> str:
-    """Elsewhere, the same code may draw other random numbers."""
-    return f"torch {torch.__version__}, numpy {np.__version__}, {get_cpu_capability()}"
 
 
 def _declared(study: Study, plan: PointPlan, trained: str) -> dict[str, list[float | None]]:

@@ -16,9 +16,9 @@ from fedcmi_flwr.clients.trial import Trial, trial_size, try_recipe
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.engines.entries import entry, notes
 from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.helpers.digests import tensor_digest
 from fedcmi_flwr.ledger import Manifest, PointEntry
 from fedcmi_flwr.models import losses
-from fedcmi_flwr.models.fingerprint import exact_digest
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model, model_key
 from fedcmi_flwr.models.model_file import describe
@@ -115,14 +115,14 @@ def _plan_point(
         and not study.data.alphabet
     ):
         raise InputError("data.alphabet: declare it, or nobody could use the weights on new text")
-    layout, frozen, varies = trial.layout, exact_digest([]), False
+    layout, frozen, varies = trial.layout, tensor_digest([]), False
     if layout.names("frozen"):
         built = (build_model(study, schema, job.code, draw) for draw in (0, 1))
-        frozen, other = (exact_digest(layout.tensors(next(built), "frozen")) for _ in range(2))
+        frozen, other = (tensor_digest(layout.tensors(next(built), "frozen")) for _ in range(2))
         varies = frozen != other
 
     size = _run_bytes(study, schema, trial, seats, len(first.seats), on_nodes=population is None)
-    size += 16 * layout.size("frozen") * varies  # a node then builds each draw's model
+    size += 20 * layout.size("frozen") * varies  # a node then builds each draw's model
     if size > budget:
         raise InputError(
             f"--memory: one run needs about {size / 2**30:.3g} GiB, "
@@ -131,7 +131,7 @@ def _plan_point(
     if study.strategy.name != "fedavg":
         try_strategy(study, pool, layout, trial.reads, job.code)
 
-    held = {model_key(study, schema): 4 * layout.size("frozen")} if layout.names("frozen") else {}
+    held = {model_key(study, schema): 8 * layout.size("frozen")} if layout.names("frozen") else {}
     if population:  # its records as read and as tensors, their rows by client, and the names
         x = population.dataset.x
         held[pool.data_hash] = 2 * x.nbytes + 32 * len(x) + 300 * len(pool.names)

@@ -15,7 +15,7 @@ from fedcmi_flwr.helpers.limits import lacks_memory
 from fedcmi_flwr.ledger import FORMAT, Ledger, LedgerWriter, Manifest, PointEntry
 from fedcmi_flwr.ledger.outputs import check_outside_ledgers
 from fedcmi_flwr.ledger.rebuilding import run_files, why_not_rebuilt
-from fedcmi_flwr.models.fingerprint import LOOSE, agree
+from fedcmi_flwr.models.fingerprint import agree
 from fedcmi_flwr.strategies.memory import less_memory
 from fedcmi_flwr.strategies.stack import RunId
 from fedcmi_flwr.study import identity
@@ -111,7 +111,8 @@ def merged(plan: Plan, ledger: Ledger) -> Manifest:
                 "Choose a new --out."
             )
         trial = old.facts.trial | new.facts.trial
-        facts = replace(new.facts, trial=trial, trainer=trainer)
+        fingerprint = old.facts.fingerprint | new.facts.fingerprint
+        facts = replace(new.facts, fingerprint=fingerprint, trial=trial, trainer=trainer)
         points.append(replace(new, facts=facts, digest=old.digest))
     versions = dict(stored.versions)
     for name, version in wanted.versions.items():
@@ -165,8 +166,7 @@ def _difference(stored: Manifest, wanted: Manifest) -> str | None:
             return found
         if not agree(old.facts.fingerprint, new.facts.fingerprint):
             return "its untrained model is another, as after a change in a library or a checkpoint"
-        trials = ((old.facts.trial.get(where, []), own) for where, own in new.facts.trial.items())
-        if not all(agree(then, now, LOOSE) for then, now in trials):
+        if not agree(old.facts.trial, new.facts.trial):
             return "your functions trained otherwise, as after a change in a file that they read"
         if list(old.facts.losses) != list(new.facts.losses):
             return f"its losses are {', '.join(old.facts.losses)}"

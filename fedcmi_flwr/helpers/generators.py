@@ -1,12 +1,33 @@
 """The global generators, which other people's code draws from."""
 
+import os
 import random
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
+
+_turn = threading.RLock()
+
+
+def _release_in_fork() -> None:
+    """A fork lacks the thread that holds the lock."""
+    global _turn
+    _turn = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_in_fork)
+
+
+@contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Make threads take turns: a process has only one set of generators, streams and settings."""
+    with _turn:
+        yield
 
 
 @contextmanager
@@ -23,7 +44,7 @@ def seeded(seed: int, device: Any = None) -> Iterator[None]:
 
 
 def reseed(seed: int, device: Any = None) -> None:
-    """Within `seeded`. It costs much less than to keep and put back their states again."""
+    """Seed them again within `seeded`, which costs much less than to enter it again."""
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
     if torch := sys.modules.get("torch"):

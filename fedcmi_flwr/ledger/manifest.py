@@ -59,9 +59,9 @@ class Facts:
     scores: bool = False  # whether runs hold scores and labels
     missing: list[list[Any]] = field(default_factory=list)  # [column, client, values it lacks]
     trainer: str = ""
-    fingerprint: list[float] = field(default_factory=list)  # of the untrained model
-    # By platform, a fingerprint of what users' own functions did in a trial task.
-    trial: dict[str, list[float]] = field(default_factory=dict)
+    # Hashes of a user's untrained model, and of what users' code did in a trial task.
+    fingerprint: dict[str, str] = field(default_factory=dict)
+    trial: dict[str, str] = field(default_factory=dict)
     warnings: list[Remark | str] = field(default_factory=list)
 
 

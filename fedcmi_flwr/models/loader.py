@@ -12,6 +12,7 @@ from fedcmi_flwr.errors import InputError, blaming
 from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.models import builtin
 from fedcmi_flwr.models.arguments import Arguments, arguments_of
+from fedcmi_flwr.models.fingerprint import one_thread
 from fedcmi_flwr.models.objective import call
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.models.size import building, check_trainable
@@ -39,7 +40,7 @@ def build_model(
     build = load(name, code, "model.name")
     sizes = f"input_shape = {schema.input_shape} and outputs = {schema.outputs}"
     failed = f"model.name: {name} failed for {sizes}"
-    with blaming(failed), seeded(seed), building("model.name"):
+    with blaming(failed), seeded(seed), one_thread(), building("model.name"):
         given = arguments_of(build, schema, study.model.options)
         model = build(*given.in_order, **given.by_name)
         if not isinstance(model, nn.Module):

@@ -15,10 +15,11 @@ from torch import nn
 from fedcmi_flwr.data.arrays import channels_first
 from fedcmi_flwr.data.dataset import Dataset, Schema
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.generators import one_at_a_time
 from fedcmi_flwr.helpers.nesting import prefixed, under
 from fedcmi_flwr.helpers.npz import read_npz
 from fedcmi_flwr.models import builtin, losses
-from fedcmi_flwr.models.fingerprint import LOOSE, agree, fingerprint
+from fedcmi_flwr.models.fingerprint import gives_recorded_outputs, record_outputs
 from fedcmi_flwr.models.objective import TaskLosses
 from fedcmi_flwr.models.records import Records, passes_labels
 from fedcmi_flwr.models.rows import table_inputs
@@ -62,8 +63,8 @@ def to_arrays(model: nn.Module, description: Mapping[str, Any]) -> dict[str, NDA
         k: (t.float() if t.dtype == torch.bfloat16 else t).detach().cpu().numpy().copy()
         for k, t in (prefixed("weights.", saved) | prefixed("scratch.", scratch)).items()
     }
-    whole = {**description, "fingerprint": fingerprint(model, _schema(description))}
-    return {"description": np.array(json.dumps(whole)), **arrays}
+    arrays |= record_outputs(model, _schema(description))
+    return {"description": np.array(json.dumps(description)), **arrays}
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ def read_description(file: Path) -> dict[str, Any]:
     return description
 
 
+@one_at_a_time()
 def load_model(
     file: str | os.PathLike[str], model: nn.Module | None = None, *, client: str | None = None
 ) -> TrainedModel:
@@ -140,13 +142,12 @@ def load_model(
     if client is not None and not own:
         raise InputError(f"{file} has no personal tensors of a client {client!r}")
     try:
-        module.load_state_dict(_tensors(under("weights.", arrays)))
+        module.train().load_state_dict(_tensors(under("weights.", arrays)))
         for name, values in _tensors(under("scratch.", arrays)).items():
             module.get_buffer(name).copy_(values)
     except (RuntimeError, AttributeError) as error:
         raise InputError(f"{file} does not fit that model: {error}") from None
-    then, now = description["fingerprint"][2:], fingerprint(module, _schema(description))[2:]
-    if any(then) and any(now) and not agree(then, now, LOOSE):
+    if not gives_recorded_outputs(module, _schema(description), arrays, description):
         raise InputError(
             f"with the weights of {file}, that model gives other outputs than the trained one did. "
             "Build it with the same code and options, and register its random tensors as buffers."

@@ -18,17 +18,14 @@ def identity_of(
     data_hash: str,
     label_scaling: Sequence[float] = AS_IT_IS,
 ) -> Identity:
-    """Keys that do not apply are left out, so that dropping one from the file changes nothing."""
+    """Return what must match for a ledger to resume. Keys that do not apply are left out."""
     identity: Identity = {"keys that reach your functions": study.given} if study.given else {}
     for name, key in KEYS.items():
         if not (key.identity and key.applies(study)):
             continue
         value = identity[name] = study.value(name)
         if key.kind == "code" and value in code:
-            own, stem = code[value], name.removesuffix(".name")
-            identity[name] = f"{value.rpartition(':')[2]} in code {own.digest}"
-            finer = {f"{stem}.digest": own.fine_digest, f"{stem}.sources": own.sources_digest}
-            identity |= {name: digest for name, digest in finer.items() if digest}
+            identity[name] = f"{value.rpartition(':')[2]} in code {code[value].digest}"
         elif key.kind == "path" and value and not key.is_name(value):
             identity[name] = file_digest(value)
     return identity | data_identity(data_hash, label_scaling)
@@ -42,14 +39,11 @@ def data_identity(data_hash: str, label_scaling: Sequence[float]) -> dict[str, s
 
 
 def difference(stored: Identity, wanted: Identity) -> str | None:
-    """The first way in which `wanted` is another study, in words."""
-    for name, new in wanted.items():
-        stem = name.removesuffix(".name")
-        if all(f"{stem}.digest" in own for own in (stored, wanted)):
-            continue  # a callable's own digest is better than the one in its name
-        old = stored.get(name)
+    """Describe the first way in which `wanted` is another study, or return None."""
+    for name in wanted | stored:
+        old, new = stored.get(name), wanted.get(name)
         if old != new:
-            return f"its {name} is {_spelled(old)}, not {_spelled(new)}"
+            return f"its {name} is {_format(old)}, not {_format(new)}"
     return None
 
 
@@ -57,5 +51,7 @@ def digest_of(identity: Identity) -> str:
     return text_digest(json.dumps(identity, sort_keys=True))
 
 
-def _spelled(value: Any) -> str:
-    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
+def _format(value: Any) -> str:
+    if value is None:
+        return "unset"
+    return value if isinstance(value, str) else json.dumps(value)

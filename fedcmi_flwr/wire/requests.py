@@ -17,7 +17,7 @@ class Setup:
     """What the server found of a run's data and model. A node that finds otherwise refuses."""
 
     data: str  # the digest of its population
-    fingerprint: list[float] = field(default_factory=list)
+    fingerprint: dict[str, str] = field(default_factory=dict)
     draw: int = 0  # whose model has the run's frozen weights
     moving: list[str] = field(default_factory=list)  # see `Layout.of`
     trainer: str = "sequential"  # chosen once, in the plan

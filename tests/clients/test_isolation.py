@@ -1,6 +1,8 @@
 """A run's losses depend on its study and index alone, whatever users' code keeps or draws."""
 
 import copy
+import json
+import runpy
 import sys
 from pathlib import Path
 from uuid import uuid4
@@ -18,9 +20,22 @@ from fedcmi_flwr.cli import main
 from fedcmi_flwr.ledger import Ledger
 
 CENTRED = """
-import random
+import collections, logging, random, threading
 class Box:
     mean = None
+class Slots:
+    __slots__ = ["n"]
+class ReadOnly(collections.OrderedDict):
+    def update(self, *args):
+        raise TypeError("it is read-only")
+    clear = update
+def odds_and_ends():
+    with torch.inference_mode():
+        made_in_inference = torch.ones(2)
+    tensors = torch.eye(2).to_sparse(), torch.ones(1).expand(3), torch.ones(2, device="meta")
+    arrays = np.array([np.ones(2), None], object), np.zeros(2, "i4,f4"), np.array([np.nan])
+    others = threading.Lock(), logging.getLogger("mine"), random.SystemRandom(), iter([1])
+    return made_in_inference, tensors, arrays, others
 class Net(nn.Linear):
     def __init__(self, shape, outputs):
         super().__init__(shape[0], outputs)
@@ -61,6 +76,11 @@ def does_not_depend_on_other_runs(keys):
             "self.box = Box()",
             "self.box.mean = (self.box.mean or 0) + 1; x = x / self.box.mean",
         ),
+        ("self.box = Slots()", "self.box.n = getattr(self.box, 'n', 0) + 1; x = x / self.box.n"),
+        ("self.box = ReadOnly(n=[])", "self.box['n'].append(1); x = x / len(self.box['n'])"),
+        ("self.n = collections.Counter(a=1)", "self.n['a'] += 1; x = x / self.n['a']"),
+        ("self.n = collections.UserDict(a=1)", "self.n['a'] += 1; x = x / self.n['a']"),
+        ("self.held = odds_and_ends()", "pass"),
         ("pass", "self.first = getattr(self, 'first', x.mean(0)); x = x - self.first"),
         ("pass", "self.training and self.weight.register_hook(lambda g: g / 2)"),
         ("pass", "x = x + np.random.rand() + random.random()"),
@@ -133,6 +153,111 @@ def test_a_frozen_parameter_that_the_model_moves_is_averaged_like_a_buffer():
     np.testing.assert_allclose(moved, averaged, atol=1e-5)
 
 
+LATE_CHANGE = """
+def build():
+    model = nn.Sequential(nn.Linear(64, 100).requires_grad_(False), nn.Linear(100, 10))
+    return model
+def train(model, loader, round):
+    model[1].bias.data += 0.1
+    if round == 3:
+        weight = model[0].weight
+        {}
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "weight.data[7, 13] += 1e-6",
+        "weight.detach().numpy()[7, 13] += 1e-6",
+        "weight.data = weight.data.index_fill(0, torch.tensor(7), 0)",
+        "model[0].weight = nn.Parameter(weight.index_fill(0, torch.tensor(7), 0), False)",
+    ],
+)
+def test_any_late_change_in_a_frozen_weight_stops_the_study(change):
+    file = own(LATE_CHANGE.format(change))
+    with pytest.raises(RunError, match=r"model\.name.*0\.weight"):
+        train({"model.name": f"{file}:build", "method.name": f"{file}:train"})
+
+
+def test_the_callers_frozen_weights_are_put_back_when_a_study_stops(monkeypatch):
+    source = LATE_CHANGE.format("weight.data[7, 13] += 1")
+    own(f"{source}\nNET = build()\ndef same(): return NET", "holds_frozen.py")
+    monkeypatch.syspath_prepend(".")
+    model = __import__("holds_frozen").NET
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(RunError, match=r"0\.weight"):
+        train({"model.name": "holds_frozen:same", "method.name": "holds_frozen:train"})
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    del sys.modules["holds_frozen"]
+
+
+MERGES = """
+class Adapted(nn.Linear):
+    def __init__(self, merges, start=0.0, training=True):
+        super().__init__(64, 10)
+        self.weight.requires_grad = False
+        self.change = nn.Parameter(torch.full((10, 64), start))
+        self.merges, self.merged = merges, False
+        self.train(training)
+    def train(self, mode=True):
+        if self.merges and self.merged == mode:
+            self.weight.data += self.change.data * (-1 if mode else 1)
+            self.merged = not mode
+        return super().train(mode)
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.change.T)
+def train(model, loader):
+    optimizer = torch.optim.SGD([model.change], 0.1)
+    for x, y in loader:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    model.eval()
+"""
+
+
+def adapted(**options):
+    file = own(MERGES)
+    model = {"name": f"{file}:Adapted", "options": options}
+    return {"model": model, "method.name": f"{file}:train", "evaluate.weights": "first"}
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_an_adapter_that_merges_in_eval_mode_trains_like_one_that_does_not(training):
+    merging = train(adapted(merges=True, training=training), "merging")
+    plain = train(adapted(merges=False), "plain")
+    np.testing.assert_allclose(losses(merging), losses(plain), atol=1e-5)
+    build, x = runpy.run_path("own.py")["Adapted"], np.eye(64, dtype=np.float32)
+    one = fedcmi_flwr.load_model(merging.model_file(0, 0), build(True, training=training))
+    other = fedcmi_flwr.load_model(plain.model_file(0, 0), build(False))
+    np.testing.assert_allclose(one.predict(x), other.predict(x), atol=1e-5)
+
+
+def test_a_model_that_is_built_with_its_adapter_merged_is_refused():
+    with pytest.raises(InputError, match=r"model\.name"):
+        train(adapted(merges=True, start=0.1, training=False))
+
+
+@pytest.mark.parametrize("written", ["here", "on another processor", "by release 0.1"])
+def test_a_models_file_knows_the_model_by_its_outputs(written):
+    keys = net("self.scale = 1.0", "x = x * self.scale") | {"evaluate.weights": "first"}
+    arrays = dict(np.load(train(keys).model_file(0, 0)))
+    if written != "here":
+        arrays["arithmetic"], arrays["outputs"] = np.array("other"), arrays["outputs"] + 1e-6
+    if written == "by release 0.1":
+        outputs, _ = arrays.pop("outputs").ravel(), arrays.pop("arithmetic")
+        summary = [0, 0, outputs @ np.cos(np.arange(40)), float(np.linalg.norm(outputs))]
+        description = json.loads(str(arrays["description"])) | {"fingerprint": summary}
+        arrays["description"] = np.array(json.dumps(description))
+    np.savez("model.npz", **arrays)
+    model = runpy.run_path("own.py")["Net"]((64,), 10)
+    assert fedcmi_flwr.load_model("model.npz", model).module is model
+    model.scale += 1e-5 if written == "here" else 1e-2
+    with pytest.raises(InputError, match=r"model\.npz"):
+        fedcmi_flwr.load_model("model.npz", model)
+
+
 def test_torchscript_trains_like_the_plain_module():
     file = own(
         """
@@ -167,7 +292,7 @@ def test_sys_exit_in_a_later_round_or_a_strategy_is_a_failure():
         """
     )
     for key, name in {"method.name": "train", "strategy.name": "Quits"}.items():
-        with pytest.raises(RunError, match=r"sys\.exit\(0\) \(own\.py, line"):
+        with pytest.raises((InputError, RunError), match=r"sys\.exit\(0\) \(own\.py, line"):
             train({key: f"{file}:{name}"}, name)
 
 
@@ -187,7 +312,7 @@ def test_a_node_refuses_data_or_a_model_that_changed_after_the_plan():
     source = """
         def build(s, o):
             model = nn.Linear(5, 3)
-            model.bias.data = torch.load("bias.pt")
+            model.bias.requires_grad_(False).data = torch.load("bias.pt")
             return model
         """
     keys |= {"model.name": own(source) + ":build"}
@@ -273,5 +398,5 @@ def test_a_model_whose_score_depends_on_the_batch_gets_a_warning():
 
 def test_two_outputs_that_could_both_be_the_logits_are_refused():
     source = "class Net(nn.Linear):\n def forward(self, x): return x[:, :10], super().forward(x)"
-    with pytest.raises(InputError, match="2 tensors that could be its logits"):
+    with pytest.raises(InputError, match=r"model\.losses"):
         train({"model.name": own(f"{source}\ndef build(): return Net(64, 10)") + ":build"})

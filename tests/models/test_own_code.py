@@ -1,9 +1,7 @@
 """A user's model and a user's, or Flower's, strategy."""
 
-import argparse
 import copy
 import functools
-import json
 import random
 import shutil
 from dataclasses import replace
@@ -13,13 +11,11 @@ import numpy as np
 import own_models
 import pytest
 import torch
-from flwr.serverapp.strategy import FedProx
 from studies import MODELS, SMALL, Stack, losses, train, weights
 
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
 from fedcmi_flwr.strategies.selected import plain_request
-from fedcmi_flwr.study.code import pack_code
 from fedcmi_flwr.wire.messages import unpack_replies
 
 STATEFUL = {"model.name": f"{MODELS}:Stateful"}
@@ -155,18 +151,8 @@ def test_a_moved_model_is_the_same_study_and_an_edited_one_is_not():
     moved = Path(shutil.copy(MODELS, "moved.py"))
     train({"model.name": "moved.py:plain"})
     moved.write_text(moved.read_text().replace("width=8", "width=9"))
-    with pytest.raises(InputError, match=r"different study: its model\.name"):
+    with pytest.raises(InputError, match=r"model\.name"):
         train({"model.name": "moved.py:plain"})
-
-
-def test_closures_over_other_values_are_other_studies():
-    def run(mu):
-        keys = {"engine": "local", "out": "ledger", "report": False}
-        return fedcmi_flwr.run(SMALL, strategy=lambda: FedProx(proximal_mu=mu), **keys)
-
-    assert run(0.1).to_dict() == run(0.1).to_dict()
-    with pytest.raises(InputError, match="different study"):
-        run(0.2)
 
 
 def test_a_model_that_fails_in_training_gives_its_cause():
@@ -180,82 +166,6 @@ def test_points_that_differ_in_strategy_are_compared_on_the_same_draws():
     (comparison,), (plain, median) = analysis.comparisons, analysis.points
     difference = median.gap["participation"].value - plain.gap["participation"].value
     assert comparison.gap["participation"].value == pytest.approx(difference)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "def make(s, o): return {}\ndef build(s, o): return make(s, o)",
-        "settings = dict(depth={})\ndef build(s, o): return settings",
-        "settings = argparse.Namespace(depth={})\ndef build(s, o): return settings",
-        "def build(s, o, *, width={}): return width",
-        "class Net:\n width = {}\ndef build(s, o): return Net()",
-        "class Net:\n @staticmethod\n def width(): return {}\ndef build(s, o): return Net()",
-        "W = {}\ndef build(s, o):\n class Net:\n  def f(self): return W\n return Net()",
-        "W = {}\ndef build(s, o): return [W for _ in s]",
-        "class A:\n def f(self, s, o): return self.w\na = A()\na.w = {}\nbuild = a.f",
-        "class A:\n __slots__ = ['w']\na = A()\na.w = {}\ndef build(s, o): return a",
-        "links = torch.eye({}).to_sparse()\ndef build(s, o): return links",
-        "net = torch.nn.ParameterList([torch.nn.UninitializedParameter()] * {})\nbuild = net",
-        "start = np.full(2000, {})\ndef build(s, o): return start",
-        "width = np.int64({})\ndef build(s, o): return width",
-        "start = torch.full([3], {}, dtype=torch.bfloat16)\ndef build(s, o): return start",
-        "torch.manual_seed({})\nnet = torch.nn.Linear(2, 2)\ndef build(s, o): return net",
-    ],
-)
-def test_a_factory_changes_with_whatever_it_uses(source):
-    def digest(value):
-        space = {"__name__": "__main__", "argparse": argparse, "np": np, "torch": torch}
-        exec(source.format(value), space)
-        return pack_code(space["build"]).fine_digest
-
-    assert digest(8) == digest(8) != digest(9)
-
-
-def test_the_digest_in_a_factorys_name_changes_with_its_helpers_and_settings():
-    def digest(width, settings):
-        space = {"__name__": "__main__", "settings": settings}
-        exec(f"def make(s, o): return {width}, settings\nbuild = lambda s, o: make(s, o)", space)
-        return pack_code(space["build"]).digest
-
-    assert digest(8, {"depth": 1}) == digest(8, {"depth": 1})
-    assert len({digest(8, {"depth": 1}), digest(9, {"depth": 1}), digest(8, {"depth": 2})}) == 3
-
-
-def test_a_factory_ignores_a_global_that_only_shares_an_attributes_name():
-    def digest(data):
-        space = {"__name__": "__main__", "data": data}
-        exec("def build(s, o): return s.data", space)
-        return pack_code(space["build"]).fine_digest
-
-    assert digest(1) == digest(2)
-
-
-def test_a_factory_may_close_over_a_deep_model():
-    def digest(bias):
-        model = torch.nn.Linear(1, 1)
-        torch.nn.init.zeros_(model.weight), torch.nn.init.constant_(model.bias, bias)
-        for _ in range(12):
-            model = torch.nn.Sequential(model)
-        return pack_code(lambda input_shape, outputs: model).fine_digest
-
-    assert digest(1) == digest(1) != digest(2)
-
-
-def test_a_ledger_knows_a_callable_by_its_values_too_unless_it_has_no_such_digest():
-    def run(bias):
-        start = torch.nn.Linear(64, 10)
-        start.weight.data[:], start.bias.data[:] = 0, bias
-        keys = {"engine": "local", "out": "ledger", "report": False}
-        return fedcmi_flwr.run(SMALL, model=lambda shape, outputs: copy.deepcopy(start), **keys)
-
-    run(0)
-    with pytest.raises(InputError, match=r"its model\.digest is"):
-        run(1)
-    manifest = json.loads(Path("ledger/manifest.json").read_text())
-    del manifest["points"][0]["identity"]["model.digest"]
-    Path("ledger/manifest.json").write_text(json.dumps(manifest))
-    assert run(0).points[0].runs == 2
 
 
 def test_a_module_class_serves_as_its_own_factory():

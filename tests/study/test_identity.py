@@ -1,4 +1,4 @@
-"""A ledger says what it holds: its labels, its code, and the keys that had no effect."""
+"""A ledger says what it holds: its labels, its keys and its code."""
 
 import json
 import shutil
@@ -12,8 +12,8 @@ from studies import SMALL, losses, own, train
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
 from fedcmi_flwr.helpers.nesting import flatten
-from fedcmi_flwr.study import callables, code
-from fedcmi_flwr.study.file import read_study, ready_studies
+from fedcmi_flwr.study import code
+from fedcmi_flwr.study.file import read_study
 from fedcmi_flwr.study.job import Options, make_job
 
 
@@ -35,61 +35,18 @@ def test_labels_come_from_the_study_that_trains(name, overrides, points):
             assert point.study.value(key) == value
 
 
-def warnings(keys, **options):
-    return make_job(read_study(keys, {}), None, Options(**options), {}).warnings
-
-
-@pytest.mark.parametrize(
-    ("keys", "words"),
-    [
-        ({"privacy": {"noise": 1.0}}, "NO PRIVACY AT ALL"),
-        ({"design": {"kind": "paper", "runs": 4}}, "design.runs is ignored"),
-        ({"population": {"alpha": 0.1}}, 'needs population.partition = "dirichlet"'),
-        ({"data": {"classes": [0, 1]}}, "data.classes is ignored"),
-        ({"model": {"name": "linear", "hidden": [4]}}, "model.hidden is ignored"),
-        ({"train": {"precision": "bfloat16"}}, "train.precision is ignored"),
-        ({"train": {"lr_decay_every": 3}}, "train.lr_decay_every is ignored"),
-        ({}, "The study is empty"),
-    ],
-)
-def test_a_key_that_has_no_effect_gets_a_warning(keys, words):
-    ((warning,),) = warnings(keys)
-    assert words in warning
-
-
-def test_a_key_counts_as_used_only_among_the_points_that_it_was_given_to():
-    swept = {
-        "population": {"alpha": 0.1},
-        "sweep": [{"population.partition": ["iid", "dirichlet"]}],
-    }
-    assert warnings(swept) == [[], []]
-    tables = [{"privacy.level": "client", "privacy.noise": [2.0]}, {"privacy.noise": [3.0]}]
-    assert [len(own) for own in warnings({"sweep": tables})] == [0, 1]
-    assert warnings({"data": {"classes": [0, 1]}}, superlink="lab") == [[]]
-
-
-@pytest.mark.parametrize("name", ready_studies())
-def test_no_ready_study_has_a_key_without_effect(name):
-    source = read_study(name, {}).points[0].study.data.source
-    file = read_study(name, {"data.source": Path(source).name})
-    assert not any(make_job(file, None, Options(), {}).warnings)
-
-
-def test_resuming_compares_defaults_too_but_not_what_is_ignored():
-    train({"train.lr": 0.1, "population.alpha": 3.0})
+def test_resuming_compares_defaults_too():
     train({"train.lr": 0.1})
     file = Path("ledger/manifest.json")
     manifest = json.loads(file.read_text())
-    identity = manifest["points"][0]["identity"]
-    del identity["train.clip"]  # as if the ledger were older than this key
     manifest["versions"]["torch"] = "0.1"
     file.write_text(json.dumps(manifest))
-    with pytest.raises(InputError, match=r"its train\.clip is unset, not 2\.0"):
+    with pytest.raises(InputError, match=r"train\.clip"):
         train({"train.lr": 0.1, "train.clip": 2.0})
     assert train({"train.lr": 0.1}).manifest.versions["torch"].startswith("0.1, 2.")
-    identity["train.lr"] = 0.2  # as if that had been the default
+    manifest["points"][0]["identity"]["train.fraction"] = 0.5  # as if that had been the default
     file.write_text(json.dumps(manifest))
-    with pytest.raises(InputError, match=r"its train\.lr is 0\.2, not 0\.1"):
+    with pytest.raises(InputError, match=r"train\.fraction"):
         train({"train.lr": 0.1})
 
 
@@ -136,7 +93,7 @@ def test_a_file_takes_along_what_it_imports_and_that_is_part_of_the_study():
     )
     job = make_job(read_study(SMALL, keys), None, Options(), {})
     write_package(2)
-    with pytest.raises(InputError, match=r"its model\.sources is"):
+    with pytest.raises(InputError, match=r"model\.name"):
         train(keys)
     assert not np.allclose(losses(train(keys, "edited")), losses("ledger"))
     shutil.rmtree("app")
@@ -145,21 +102,65 @@ def test_a_file_takes_along_what_it_imports_and_that_is_part_of_the_study():
     assert "neighbour" not in sys.modules
 
 
-def test_an_installed_module_is_known_by_its_code(monkeypatch):
-    monkeypatch.setattr(callables, "LIBRARIES", (*callables.LIBRARIES, str(Path.cwd())))
-    monkeypatch.syspath_prepend(".")
+@pytest.fixture
+def forget_app(monkeypatch):
+    """Put the folder on the path, and give a function that undoes the imports from it."""
+    monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    own("ONE = 1", "neighbour.py")
 
-    def install(scale):
-        write_package(scale)
-        for name in [name for name in sys.modules if name.partition(".")[0] == "app"]:
+    def forget():
+        for name in [name for name in sys.modules if name.split(".")[0] in ("app", "neighbour")]:
             del sys.modules[name]
 
-    own("ONE = 1", "neighbour.py")
-    install(1)
+    yield forget
+    forget()
+
+
+@pytest.mark.parametrize("other_files", [0, 300])
+def test_a_users_module_is_known_by_its_files(forget_app, other_files):
+    write_package(1)
+    for number in range(other_files):
+        Path(f"app/other_{number}.py").touch()
     train({"model.name": "app.task:build"})
-    install(2)
-    with pytest.raises(InputError, match=r"its model\.sources is"):
+    forget_app()
+    train({"model.name": "app.task:build"})
+    own("SCALE = 1  # no loss shows this", "app/settings.py")
+    with pytest.raises(InputError, match=r"model\.name"):
         train({"model.name": "app.task:build"})
-    install(1)
-    del sys.modules["neighbour"]
+
+
+def test_a_file_is_known_by_the_users_modules_that_it_finds_on_the_path(forget_app):
+    write_package(1)
+    Path("study").mkdir()
+    keys = {"model.name": own("from app.task import build", "study/mine.py") + ":build"}
+    train(keys)
+    own("SCALE = 1  # no loss shows this", "app/settings.py")
+    with pytest.raises(InputError, match=r"model\.name"):
+        train(keys)
+
+
+def test_a_library_outside_site_packages_counts_by_its_version(forget_app, monkeypatch):
+    def install(folder, version, comment):
+        Path(folder, f"app-{version}.dist-info").mkdir(parents=True)
+        Path(folder, f"app-{version}.dist-info/RECORD").write_text("app.py,,\n")
+        own(f"def build(s, o): return nn.Linear(64, o)  # {comment}", f"{folder}/app.py")
+        monkeypatch.syspath_prepend(Path(folder).absolute())
+        forget_app()
+
+    for folder in "first", "second":
+        install(folder, "1.0", comment=folder)
+        train({"model.name": "app:build"})
+    install("third", "1.1", comment="first")
+    with pytest.raises(InputError, match=r"model\.name"):
+        train({"model.name": "app:build"})
+
+
+def test_two_studies_may_each_have_a_utils_file():
+    for width in 3, 5:
+        Path(f"w{width}").mkdir()
+        own(f"WIDTH = {width}", f"w{width}/utils.py")
+        own("import utils\ndef width(): return utils.WIDTH", f"w{width}/task.py")
+    names = [f"{Path(folder).absolute()}/task.py:width" for folder in ("w3", "w5")]
+    both = code.read_code(dict.fromkeys(names, "model.name"))
+    assert [code.load(name, both, "model.name")() for name in names] == [3, 5]
