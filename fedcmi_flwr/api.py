@@ -1,9 +1,7 @@
 """The verbs that train, and the one ending of a study. Imports wait, since torch's is slow."""
 
 import shlex
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,6 +15,7 @@ from fedcmi_flwr.helpers.text import printable
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.report.progress import progress_bar
 from fedcmi_flwr.study.code import pack_code
+from fedcmi_flwr.study.data_keys import FROM_PYTHON_TABLE
 from fedcmi_flwr.study.file import read_study
 from fedcmi_flwr.study.job import Job, Options, make_job, make_options
 from fedcmi_flwr.study.keys import KEYS, Study
@@ -67,7 +66,7 @@ def run(
         out: The ledger's folder; by default one under ./ledgers.
         set: Dotted keys to override, such as {"train.lr": 0.05}.
         data: In place of data.source: a DataFrame, (x, y), (x, y, client), a mapping of arrays,
-            a torch Dataset with client ids, or a flwr-datasets partitioner.
+            a torch or Hugging Face dataset, or a flwr-datasets partitioner. It stays in memory.
         model: In place of model.name: a class or function that builds an nn.Module.
         strategy: In place of strategy.name: a function that returns a new Flower strategy.
         losses, optimizer, method, adapt: In place of model.losses, optimizer.name, method.name
@@ -97,7 +96,8 @@ def run(
     functions = {"model": model, "strategy": strategy, "losses": losses}
     functions |= {"optimizer": optimizer, "method": method, "adapt": adapt}
     console = Console(stderr=True, quiet=quiet)
-    with _job(study, set, data, functions, out, options) as job, progress_bar(console) as listener:
+    job = _job(study, set, data, functions, out, options)
+    with progress_bar(console) as listener:
         outcome = launch(job, listener)
     if analysis := finish(outcome, console, table=False, report=report):
         return analysis
@@ -126,13 +126,13 @@ def fit(
 
     options = make_options(engine="local", device=device)
     console = Console(stderr=True, quiet=quiet)
-    with _job(study, set, data, functions, None, options) as job, progress_bar(console) as listener:
+    job = _job(study, set, data, functions, None, options)
+    with progress_bar(console) as listener:
         summary = fitting.fit(job, Path(file), point, listener)
     _say(console, summary)
     return Path(file)
 
 
-@contextmanager
 def _job(
     study: str | Path | Mapping[str, Any],
     changes: Mapping[str, Any] | None,
@@ -140,10 +140,8 @@ def _job(
     functions: Mapping[str, Callable[..., Any] | None],
     out: str | Path | None,
     options: Options,
-) -> Iterator[Job]:
+) -> Job:
     """The job, with Python's objects in forms that can reach other processes."""
-    from fedcmi_flwr.data import memory
-
     overrides, given = dict(changes or {}), {}
     for name, function in functions.items():
         if name not in _CODE_KEYS:
@@ -160,11 +158,17 @@ def _job(
         overrides[_CODE_KEYS[name]] = f"python:{name}"
         given[name] = function
     code = pack_code(given, by_value=options.mode in ("cluster", "deployment"))
-    with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder:
-        if data is not None:
-            first = read_study(study, overrides).points[0].study
-            overrides["data.source"] = str(memory.save(data, Path(folder), first.data, first.seed))
-        yield make_job(read_study(study, overrides), out, options, code)
+    datasets = {}
+    if data is not None:
+        if options.superlink:
+            raise InputError("data has no effect with superlink: real nodes read their own files.")
+        from fedcmi_flwr.data.memory import read_data
+
+        overrides["data.source"] = FROM_PYTHON_TABLE  # until reading shows whether it is one
+        studies = [point.study for point in read_study(study, overrides).points]
+        overrides["data.source"], datasets = read_data(data, studies)
+    job = make_job(read_study(study, overrides), out, options, code)
+    return job.model_copy(update={"datasets": datasets})
 
 
 def finish(

@@ -14,3 +14,6 @@ class Remark(NamedTuple):
 
     code: str
     text: str
+
+    def __str__(self) -> str:
+        return self.text

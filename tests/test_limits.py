@@ -19,10 +19,10 @@ from processes import ROOT
 from studies import job, own, train, write_clients
 
 from fedcmi_flwr import InputError
-from fedcmi_flwr.data import memory, sources
+from fedcmi_flwr.data import sources
 from fedcmi_flwr.data.tables import files, table, workbook
 from fedcmi_flwr.engines import federation, submit
-from fedcmi_flwr.helpers import limits, npz
+from fedcmi_flwr.helpers import limits
 from fedcmi_flwr.models import size
 from fedcmi_flwr.study import job as jobs
 from fedcmi_flwr.study import limits as of_studies
@@ -96,7 +96,7 @@ CASES = [
     (["run", "large.toml"], "at most 16,777,216 bytes"),
     (reading("declares.npz"), "`x` is damaged"),
     (reading("hollow.npz"), "`x` is damaged"),
-    (reading("bomb.npz"), "more than 8 GiB"),
+    (reading("bomb.npz"), "memory"),
     (reading("roomy.npz"), "memory"),
     ([*reading("images.npz"), *FEW, "--set", "model.name=mnist-cnn"], "model.name or model.hidden"),
     (reading("bomb.xlsx"), "past the limit of 256 MiB"),
@@ -188,39 +188,6 @@ def test_a_model_counts_only_the_tensors_that_it_still_has(monkeypatch):
     torch.nn.Linear(1000, 1000)
 
 
-class Images(torch.utils.data.Dataset):
-    def __init__(self, length, side):
-        self.length, self.side = length, side
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        assert index == 0
-        return np.broadcast_to(np.uint8(0), (self.side, self.side)), 0
-
-
-class Endless(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        while True:
-            yield np.zeros(100), 0
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (Images(10**12, 1), "items of a torch Dataset"),
-        (Images(1000, 10**5), "GiB of arrays"),
-        (Endless(), "GiB of arrays"),
-        ((np.broadcast_to(0.0, (10, 10**10)), np.arange(10)), "GiB of arrays"),
-    ],
-)
-def test_data_from_python_is_measured_before_it_is_written(data, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(npz, "MAX_BYTES", 2**20)
-    with pytest.raises(InputError, match=message):
-        memory.save(data, tmp_path, DataKeys())
-
-
 def test_what_unpacks_to_much_is_refused(monkeypatch):
     write_workbook("d.xlsx")
     pq.write_table(pa.table({"a": [[0] * 10**4] * 2, "y": [0, 1]}), "d.parquet")
@@ -261,7 +228,6 @@ def test_the_manual_states_every_limit():
         f"at least {jobs.LEAST_GPU_SHARE} |",
         f"| {table.MAX_BYTES >> 20} MiB",
         f"| {table.MAX_CELLS:,} cells",
-        f"| {npz.MAX_BYTES >> 30} GiB",
         f"| {toys.MAX_CELLS:,} cells, and {toys.MAX_LOSS_VALUES} distinct",
     ]
     assert not [text for text in others if text not in page]

@@ -1,5 +1,6 @@
-"""An .npz file as a `Dataset`."""
+"""Arrays, from an .npz file or from Python, as a `Dataset`."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,22 @@ from numpy.typing import NDArray
 from fedcmi_flwr.data.batch import batch_of
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.labels import ArrayLabels, array_labels, no_labels
-from fedcmi_flwr.data.names import seem_missing, twin_clients
-from fedcmi_flwr.data.notes import NOTES, Notes
+from fedcmi_flwr.data.names import twin_clients
+from fedcmi_flwr.data.questions import Question, setting
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.npz import read_npz
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.study.data_keys import DataKeys
 
 EXACT_IN_FLOAT32 = 2**24
+DARKEST_IMAGES = 64  # some pixel of any set of images is at least this bright
+SMALLEST_FLAT_IMAGE = 28 * 28
+# An array of text cannot hold a missing value, so numpy writes one of these in its place.
+PRINTED_MISSING = ("", "nan", "None", "<NA>", "NaT")
 
 
 def array_names(data: DataKeys) -> tuple[str, str, list[str]]:
-    """The names of the label's array, of the client's, and of the inputs that data.batch adds."""
+    """Return the names of the label's array, the client's, and the inputs that data.batch adds."""
     if isinstance(data.label, list):
         raise InputError(
             "data.label lists columns of a table. For arrays, name one with all labels."
@@ -30,60 +36,58 @@ def array_names(data: DataKeys) -> tuple[str, str, list[str]]:
 
 
 def read_arrays(path: Path, data: DataKeys) -> Dataset:
-    if data.task == "next-token":
-        raise InputError(f'data.task = "next-token" needs a table of texts, which {path} is not.')
+    """Read from an .npz file the arrays that the study uses."""
     label, client, further = array_names(data)
     labels = [label] if data.has_labels else []
-    arrays, stored = read_npz(path, ["x", *further, *labels, client, NOTES])
-    notes = Notes.read(arrays.pop(NOTES).tobytes() if NOTES in arrays else None)
-    data = notes.applied_to(data)
-    first, *more = further if further and "x" not in stored else ["x", *further]
-    needed = (first, *more, *labels, data.client)
-    if missing := [name for name in needed if name and name not in arrays]:
+    arrays, stored = read_npz(path, ["x", *further, *labels, client])
+    inputs = further if further and "x" not in stored else ["x", *further]
+    if missing := [name for name in (*inputs, *labels, data.client) if name and name not in stored]:
         raise InputError(
             f"{path} has no array {missing[0]}, only {', '.join(stored)}. The inputs are x, or "
             "those in data.batch; data.label and data.client name the others."
         )
-    raw, given = data.inputs == "raw", arrays[first]
-    if given.ndim < 2 - raw or given.size == 0:
-        raise InputError(
-            f"{path}: {first} must be numbers shaped (records, ...), not {given.shape}"
-        )
-    for name, array in arrays.items():
-        if array.shape[:1] != given.shape[:1]:
-            raise InputError(
-                f"{path}: {first} has {len(given)} records, but {name} is {array.shape}"
-            )
-    pixels = given.dtype == np.uint8 and not raw
+    return from_arrays(arrays, data, str(path))
+
+
+def from_arrays(arrays: Mapping[str, NDArray[Any]], data: DataKeys, source: str) -> Dataset:
+    """Check and convert arrays that have the names of `array_names`.
+
+    Args:
+        source: Names them in messages.
+    """
+    if data.task == "next-token":
+        raise InputError(f'data.task = "next-token" needs a table of texts, which {source} is not.')
+    label, client, further = array_names(data)
+    first, *more = ["x", *further] if "x" in arrays else further
+    _check_shapes(arrays, first, data, source)
+    stored, is_raw = arrays[first], data.inputs == "raw"
+    pixels = stored.dtype == np.uint8 and not is_raw
     if data.inputs == "pixels" and not pixels:
         raise InputError(
-            f'data.inputs = "pixels" is for uint8, but {path}: {first} is {given.dtype}'
+            f'data.inputs = "pixels" is for uint8, but {source}: {first} is {stored.dtype}'
         )
-    x = _for_torch(given, f"{path}: {first}", keep_integers=raw or pixels)
-    x = x if raw else channels_first(x)
-    encoded = ArrayLabels(no_labels(len(x)), None, "unlabelled")
-    if labels:
-        encoded = array_labels(arrays[label], data, f"{path}: {label}")
-    owner = _client_names(arrays[client], f"{path}: {client}") if client in arrays else None
+    x = _for_torch(stored, f"{source}: {first}", keep_integers=is_raw or pixels)
+    x = x if is_raw else channels_first(x)
+    labels = ArrayLabels(no_labels(len(x)), None, "unlabelled")
+    if data.has_labels:
+        labels = array_labels(arrays[label], data, f"{source}: {label}")
+    inputs = {name: _for_torch(arrays[name], f"{source}: {name}") for name in more}
     return Dataset(
         x,
-        **encoded._asdict(),
-        client=owner,
+        **labels._asdict(),
+        client=_clients(arrays[client], f"{source}: {client}") if client in arrays else None,
         label=label,
         image_shape=image_shape(x),
-        warnings=(
-            *notes.warnings,
-            *(() if raw else _rounding(given, first)),
-            *_odd_names(() if data.classes else encoded.classes or (), owner),
-        ),
-        more={name: _for_torch(arrays[name], f"{path}: {name}") for name in more},
+        more=inputs,
         pixels=pixels,
         batch=batch_of(data, {first: "x", label: "y"}, more),
+        questions=(*_input_doubts(stored, x, first, data), *_class_doubts(labels.classes, data)),
+        warnings=tuple(_unscaled_inputs(inputs)) if pixels else (),
     )
 
 
 def channels_first(x: NDArray[Any]) -> NDArray[Any]:
-    """Images as torch expects them. Anything else stays as it is."""
+    """Put the channels of images first, as torch expects. Anything else stays as it is."""
     if x.ndim == 3 and x.dtype == np.uint8:
         return x[:, None]
     if x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] not in (1, 3):
@@ -96,7 +100,7 @@ def image_shape(x: NDArray[Any]) -> tuple[int, ...] | None:
 
 
 def _for_torch(array: NDArray[Any], where: str, *, keep_integers: bool = True) -> NDArray[Any]:
-    """As float32, or else as one of bool, uint8 and int64: torch does little with the others."""
+    """Convert to float32, or else to bool, uint8 or int64: torch does little with the others."""
     if array.dtype.kind not in "biuf":
         raise InputError(
             f"{where} must be numbers shaped (records, ...), not {array.dtype} {array.shape}"
@@ -115,36 +119,70 @@ def _for_torch(array: NDArray[Any], where: str, *, keep_integers: bool = True) -
     return array
 
 
-def _rounding(x: NDArray[Any], name: str) -> tuple[str, ...]:
-    if x.dtype.kind not in "iu" or max(int(x.max()), -int(x.min())) <= EXACT_IN_FLOAT32:
-        return ()
-    return (
-        f"The array {name} has whole numbers so large that float32 rounds them. Set "
-        'data.inputs = "raw" to keep them, or centre and scale them first.',
-    )
+def _check_shapes(
+    arrays: Mapping[str, NDArray[Any]], first: str, data: DataKeys, source: str
+) -> None:
+    x = arrays[first]
+    if x.ndim < (1 if data.inputs == "raw" else 2) or x.size == 0:
+        raise InputError(f"{source}: {first} must be numbers shaped (records, ...), not {x.shape}")
+    for name, array in arrays.items():
+        if array.shape[:1] != x.shape[:1]:
+            raise InputError(f"{source}: {first} has {len(x)} records, but {name} is {array.shape}")
 
 
-def _odd_names(classes: tuple[str, ...], client: NDArray[np.str_] | None) -> list[str]:
-    """An array of text cannot hold a missing value, so numpy writes "nan" or "None" for one."""
-    clients = [] if client is None else np.unique(client).tolist()
-    remedy = "If it marks a missing value, leave those records out."
-    return [
-        *(
-            f"{name!r} counts as a class. {remedy} If not, list the classes in data.classes."
-            for name in seem_missing(classes)
-        ),
-        *(f"{name!r} counts as one client. {remedy}" for name in seem_missing(clients)),
-        *twin_clients(clients, authors=True),
-    ]
-
-
-def _client_names(values: NDArray[Any], where: str) -> NDArray[np.str_]:
-    if values.size != len(values):
-        raise InputError(f"{where} must hold one id a record, not {values.shape}")
-    if values.dtype.kind == "f" and not np.isfinite(values).all():
-        raise InputError(f"{where} has NaN, so some records have no client")
-    if values.dtype.kind == "V":
-        raise InputError(f"{where} must be numbers or text, not {values.dtype}")
+def _clients(values: NDArray[Any], where: str) -> NDArray[np.str_]:
+    if values.size != len(values) or values.dtype.kind == "V":
+        raise InputError(
+            f"{where} must hold one number or text a record, not {values.dtype} {values.shape}"
+        )
     if values.dtype.kind == "S":
         values = np.strings.decode(values, "utf-8", "backslashreplace")
-    return values.ravel().astype(str)
+    names = values.ravel().astype(str)
+    if (is_missing := np.isin(names, PRINTED_MISSING)).any():
+        raise InputError(
+            f"{where} is missing in record {is_missing.argmax()} ({names[is_missing].item(0)!r}). "
+            "Leave such records out, or give their client a name."
+        )
+    if twins := twin_clients(np.unique(names).tolist(), authors=True):
+        raise InputError(f"{where}: {twins[0]} Spell them alike, or give them distinct names.")
+    return names
+
+
+def _input_doubts(
+    stored: NDArray[Any], x: NDArray[Any], name: str, data: DataKeys
+) -> Iterator[Question]:
+    """Ask about whole numbers that the default conversion to `x` may spoil."""
+    if data.inputs is not None or stored.dtype.kind not in "iu":
+        return
+    highest = max(int(stored.max()), -int(stored.min()))
+    is_flat_image = x[0].size >= SMALLEST_FLAT_IMAGE and highest == 255
+    is_image = is_flat_image or (image_shape(x) and highest >= DARKEST_IMAGES)
+    if stored.dtype == np.uint8 and not is_image:
+        yield Question(
+            f"{name} is uint8, but does not look like images. Tokens, counts and 0/1 features are "
+            "raw, and pixels are divided by 255.",
+            (setting("inputs", "raw"), setting("inputs", "pixels")),
+        )
+    if highest > EXACT_IN_FLOAT32:
+        yield Question(
+            f"{name} has whole numbers so large that float32 would round them. Keep them raw, or "
+            "centre and scale them first.",
+            (setting("inputs", "raw"),),
+        )
+
+
+def _class_doubts(classes: tuple[str, ...] | None, data: DataKeys) -> Iterator[Question]:
+    if classes and not data.classes and (marks := sorted({*classes} & {*PRINTED_MISSING})):
+        yield Question(
+            f"The label {marks[0]!r} may be a class, or else a missing value, whose records you "
+            "should leave out.",
+            (setting("classes", list(classes)),),
+        )
+
+
+def _unscaled_inputs(inputs: Mapping[str, NDArray[Any]]) -> Iterator[Remark]:
+    if names := [name for name, array in inputs.items() if array.dtype == np.uint8]:
+        yield Remark(
+            "raw-inputs",
+            f"Only the first input is divided by 255. The model gets {', '.join(names)} as uint8.",
+        )

@@ -24,6 +24,7 @@ def cached_array(kind: str, key: object, compute: Callable[[], NDArray[Any]]) ->
     path = cache_folder() / kind / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.npy"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.chmod(0o700)  # a record's embedding is as private as the record
         with FileLock(path.with_suffix(".lock")):
             with suppress(OSError, ValueError, EOFError):  # absent or damaged
                 return np.load(path, allow_pickle=False)

@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcmi_flwr.data.questions import Question
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.study import data_keys
 
 # Segmentation is data.task = "classes" with a class for each pixel or token.
@@ -55,7 +57,8 @@ class Dataset:
     label: str = "y"
     label_scale: float = 1.0  # what y was divided by, so that losses return to the label's units
     image_shape: tuple[int, ...] | None = None  # (channels, height, width) if records are images
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Remark | str, ...] = ()
+    questions: tuple[Question, ...] = ()  # doubts that the study's keys leave open
     # A table's numeric features and regression label by name, until they are standardized:
     # float32 would round a timestamp to two minutes before it could be centred.
     # Until then a missing value is NaN, here and in x.

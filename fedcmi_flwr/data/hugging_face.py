@@ -1,143 +1,288 @@
-"""Hugging Face data, read as its `features` describe it."""
+"""Hugging Face datasets and flwr-datasets partitioners, read as their `features` describe them."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
-from importlib import import_module
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.arrays import array_names
-from fedcmi_flwr.data.notes import Notes
+from fedcmi_flwr.data.images import splits_joined, stack
+from fedcmi_flwr.data.items import is_instance, read_items, to_array
+from fedcmi_flwr.data.questions import Question, ask, setting
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.limits import check_memory
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.study.data_keys import DataKeys
+from fedcmi_flwr.study.seeds import Purpose, integer
 
 UNLABELLED = -1  # of a ClassLabel, as in a test split
-UNTRANSFORMED = (
-    "The Hugging Face dataset's `with_transform` or `set_transform` is not applied: the records "
-    "are used as stored. Apply it with `dataset.map`, or remove it with `with_format(None)`."
-)
 
 
-@dataclass(frozen=True, eq=False)
-class Columns:
-    inputs: Any  # a `datasets.Dataset` without the label
-    beside: dict[str, Any]  # the label and the client, under their names in the file
-    notes: Notes
+class Parts(NamedTuple):
+    """The datasets that together hold the records."""
 
-    @property
-    def arrays(self) -> list[str]:
-        """The columns of images or arrays."""
-        image, first = import_module("datasets").Image, self.inputs[0]
-        return [
-            name
-            for name, feature in self.inputs.features.items()
-            if isinstance(feature, image) or isinstance(first[name], list)
-        ]
-
-    def table(self) -> Any:
-        """The other columns as a DataFrame, with classes by name."""
-        scalars = self.inputs.remove_columns(self.arrays)
-        frame = scalars.to_pandas()
-        for name, feature in scalars.features.items():
-            if names := _class_names(feature):
-                frame[name] = frame[name].map(dict(enumerate(names))).astype("category")
-        return frame
-
-    def is_uint8(self, column: str) -> bool:
-        """Whether it is declared so: its values come as Python's integers, which do not show it."""
-        feature = self.inputs.features[column]
-        while hasattr(feature, "feature"):
-            feature = feature.feature
-        return getattr(feature, "dtype", None) == "uint8"
+    datasets: list[Any]
+    clients: list[Any] | None = None  # if each dataset is a client
+    id_column: str | None = None  # the one that a partitioner goes by
+    remarks: tuple[Remark, ...] = ()
 
 
-def partitioned(partitioner: Any, keys: DataKeys) -> Columns:
-    """Each partition is a client, named by its id if the partitioner goes by one."""
-    if not partitioner.is_dataset_assigned():
-        raise InputError("The partitioner has no data: set `partitioner.dataset` first.")
-    partitions = [partitioner.load_partition(i) for i in range(partitioner.num_partitions)]
-    dataset = import_module("datasets").concatenate_datasets(
-        [own.with_format(None) for own in partitions]
-    )
-    clients: list[Any] = list(range(len(partitions)))
-    by_one = getattr(partitioner, "partition_id_to_natural_id", None)
-    if by_one or hasattr(partitioner, "partition_id_to_natural_ids"):
-        column = partitioner._partition_by  # it has no public name
-        if by_one:
-            names = dict(enumerate(_class_names(dataset.features[column])))
-            clients = [names.get(by_one[number], by_one[number]) for number in clients]
-        named = (*keys.ignore, *(keys.features or ()), *keys.batch.values())
-        kept = (*named, _label_column(dataset, keys), keys.text or "")
-        if column.casefold() not in map(str.casefold, kept):
-            dataset = dataset.remove_columns(column)
-    records = _stored(dataset, keys, np.repeat(clients, list(map(len, partitions))))
-    return _noting_transforms(records, partitioner.dataset, *partitions)
+def is_hugging_face(data: object) -> bool:
+    kinds = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
+    return _is_partitioner(data) or any(is_instance(data, "datasets", kind) for kind in kinds)
 
 
-def records_of(dataset: Any, keys: DataKeys) -> Columns:
-    return _noting_transforms(_stored(dataset, keys, None), dataset)
+def read_hugging_face(
+    data: Any, keys: DataKeys, seed: int
+) -> tuple[dict[str, Any], DataKeys, list[Remark]]:
+    """Read the records with their transform applied.
 
-
-def _noting_transforms(records: Columns, *datasets: Any) -> Columns:
-    if all(own.format["type"] != "custom" for own in datasets):
-        return records
-    return replace(records, notes=records.notes.warning(UNTRANSFORMED))
-
-
-def _stored(dataset: Any, keys: DataKeys, clients: NDArray[Any] | None) -> Columns:
+    Returns:
+        The arrays by name, where "x" may be a DataFrame; the keys to read them with, which have
+        a ClassLabel's classes; and remarks.
+    """
     label, client, _ = array_names(keys)
-    dataset = dataset.with_format(None)
-    if clients is None and client in dataset.column_names:
-        clients = _by_name(dataset, client)
-        dataset = dataset.remove_columns(client)
-    beside = {} if clients is None else {client: clients}
-    if not keys.has_labels:
-        return Columns(dataset, beside, Notes())
-    own = _label_column(dataset, keys)
-    if own not in dataset.column_names:
+    parts = _parts(data, keys)
+    frame, remarks = _join(parts, keys, seed)
+    named: dict[str, Any] = {}
+    if keys.has_labels:
+        column = _label_column(frame, keys)
+        frame, keys, left_out = _with_classes(frame, column, keys)
+        named[label] = frame.pop(column)
+        remarks += left_out
+    if client in frame:
+        named[client] = frame.pop(client)
+    ignored = _among(frame, keys.ignore)
+    arrays = [name for name in frame if isinstance(frame[name].iloc[0], np.ndarray)]
+    if keys.text or not set(arrays) - set(ignored):
+        gone = _among([*arrays, label, client], keys.ignore)
+        still_there = [name for name in keys.ignore if not _among(gone, [name])]
+        keys = keys.model_copy(update={"ignore": still_there})
+        return {"x": frame.drop(columns=arrays), **named}, keys, remarks
+    if unknown := [name for name in keys.ignore if not _among([*frame, *named], [name])]:
+        raise InputError(f"data.ignore names {unknown[0]!r}, which is no column of the dataset.")
+    inputs, unused = _inputs(frame.drop(columns=ignored), keys)
+    return inputs | named, keys, remarks + unused
+
+
+def _is_partitioner(data: object) -> bool:
+    return is_instance(data, "flwr_datasets.partitioner", "Partitioner")
+
+
+def _among(columns: Iterable[str], names: Iterable[str]) -> list[str]:
+    """Return the columns that have one of these names, in any letter case."""
+    wanted = {name.casefold() for name in names}
+    return [column for column in columns if column.casefold() in wanted]
+
+
+def _parts(data: Any, keys: DataKeys) -> Parts:
+    if _is_partitioner(data):
+        return _partitions(data)
+    if not isinstance(data, Mapping):
+        return Parts([data])
+    splits, names = list(data.values()), list(map(str, data))
+    if not splits:
+        raise InputError("data: the DatasetDict is empty.")
+    if len(splits) == 1:
+        return Parts(splits)
+    has_clients = keys.client or "client" in (splits[0].features or ())
+    if has_clients or any("train" in name.casefold() for name in names):
+        return Parts(splits, remarks=(splits_joined(names),))
+    return Parts(splits, clients=names)
+
+
+def _partitions(partitioner: Any) -> Parts:
+    """Make each partition a client, named by its id if the partitioner goes by one."""
+    if not partitioner.is_dataset_assigned():
+        raise InputError("data: the partitioner has no data. Set `partitioner.dataset` first.")
+    numbers = list(range(partitioner.num_partitions))
+    datasets = [partitioner.load_partition(number) for number in numbers]
+    if empty := [number for number in numbers if not len(datasets[number])]:
+        raise InputError(f"data: partition {empty[0]} has no records. Make fewer partitions.")
+    ids = getattr(partitioner, "partition_id_to_natural_id", None)
+    if not ids and not hasattr(partitioner, "partition_id_to_natural_ids"):
+        return Parts(datasets, numbers)
+    column = vars(partitioner)["_partition_by"]  # it has no public name
+    if not ids:
+        return Parts(datasets, numbers, column)
+    names = dict(enumerate(_class_names(datasets[0], column)))
+    return Parts(datasets, [names.get(ids[number], ids[number]) for number in numbers], column)
+
+
+def _join(parts: Parts, keys: DataKeys, seed: int) -> tuple[pd.DataFrame, list[Remark]]:
+    """Return all records as one table, whose cells may be arrays, with a ClassLabel's names."""
+    frames, remarks = [], list(parts.remarks)
+    for index, dataset in enumerate(parts.datasets):
+        frame, noted = _records(dataset, keys, integer(seed, Purpose.SOURCE, index))
+        frames.append(frame)
+        remarks += [remark for remark in noted if remark not in remarks]
+    described = [
+        {name: _class_names(dataset, name) for name in frame}
+        for dataset, frame in zip(parts.datasets, frames, strict=True)
+    ]
+    if any(columns != described[0] for columns in described):
         raise InputError(
-            f"The Hugging Face dataset has no column {own!r}. Set data.label to one of "
-            f"{', '.join(dataset.column_names)}."
+            "data: the splits differ in their columns or classes. Pass one of them, such as "
+            'data["train"], or give all the same features with `cast`.'
         )
-    values, names = dataset.select_columns(own)[:][own], _class_names(dataset.features[own])
-    dataset = dataset.remove_columns(own)
-    if not names:
-        return Columns(dataset, {label: values, **beside}, Notes())
-    rows = np.flatnonzero([value not in (None, UNLABELLED) for value in values])
-    if not rows.size:
-        raise InputError(
-            f"No record has a class in {own!r}, as in a test split. Use another split."
-        )
-    lost = len(values) - len(rows)
-    warnings = (f"{lost:,} of {len(values):,} records have no class, and are left out.",) * bool(
-        lost
-    )
-    y = np.array([values[row] for row in rows])
-    # The study may speak of the classes by their numbers.
-    declared = {str(value).casefold() for value in keys.classes or ()}
-    by_name = keys.task != "regression" and (not declared or declared & {*map(str.casefold, names)})
-    beside = {label: np.array(names)[y] if by_name else y} | {k: v[rows] for k, v in beside.items()}
-    notes = Notes(classes=names if by_name else (), warnings=warnings)
-    return Columns(dataset.select(rows) if lost else dataset, beside, notes)
+    frame = pd.concat(frames, ignore_index=True)
+    if frame.empty:
+        raise InputError("data: the dataset has no records.")
+    for column, names in described[0].items():
+        if names and _is_as_stored(frame[column], parts.datasets):
+            codes = frame[column].fillna(UNLABELLED).astype(int)
+            frame[column] = pd.Categorical.from_codes(codes, names)
+    if parts.clients is None:
+        return frame, remarks
+    if keys.client in frame and keys.client != parts.id_column:
+        raise InputError("The partitioner makes the clients, so remove data.client.")
+    label, client, inputs = array_names(keys)
+    in_use = [label, "label", keys.text or "", *inputs, *keys.ignore, *(keys.features or ())]
+    if parts.id_column in frame and not _among([parts.id_column or ""], in_use):
+        del frame[parts.id_column]
+    frame[client] = np.repeat(parts.clients, list(map(len, frames)))
+    return frame, remarks
 
 
-def _label_column(dataset: Any, keys: DataKeys) -> str:
-    label = array_names(keys)[0]
-    return label if keys.label or label in dataset.column_names else "label"
+def _records(dataset: Any, keys: DataKeys, seed: int) -> tuple[pd.DataFrame, list[Remark]]:
+    """Return what a dataset's items hold, and its label and client even if they do not."""
+    is_stream = not is_instance(dataset, "datasets", "Dataset")
+    given: dict[str, Any] = {}
+    remarks: list[Remark] = []
+    if is_stream or dataset.format["type"] == "custom":
+        values, remarks = read_items(dataset, dict, seed)
+        given = {name: _cells(arrays) for name, arrays in values.items()}
+    if is_stream:
+        return pd.DataFrame(given), remarks
+    stored = dataset.with_format(None)
+    shown = dataset.format["columns"]
+    if given or dataset.format["output_all_columns"]:
+        shown = [] if given else stored.column_names
+    needed = [*shown, *array_names(keys)[:2], "label", keys.text or ""]
+    columns = [name for name in _among(stored.column_names, needed) if name not in given]
+    scalars = [name for name in columns if _is_scalar(stored.features[name])]
+    frame = stored.select_columns(scalars).to_pandas() if scalars else pd.DataFrame()
+    for name in columns:
+        if name not in scalars:
+            given[name] = _cells(_arrays(stored, name, keys))
+    return pd.concat([frame, pd.DataFrame(given)], axis=1), remarks
 
 
-def _by_name(dataset: Any, column: str) -> NDArray[Any]:
-    names = dict(enumerate(_class_names(dataset.features[column])))
-    return np.array([names.get(own, own) for own in dataset.select_columns(column)[:][column]])
+def _is_scalar(feature: Any) -> bool:
+    return is_instance(feature, "datasets", "Value") or hasattr(feature, "names")
 
 
-def _class_names(feature: Any) -> tuple[str, ...]:
-    """A ClassLabel's names, made distinct: ImageNet has two called "crane"."""
-    names = [name.strip() for name in getattr(feature, "names", ())]
+def _arrays(stored: Any, column: str, keys: DataKeys) -> list[NDArray[Any]]:
+    """Decode a column of images or lists. One that is not used stays undecoded, as empty arrays."""
+    is_label = column in (array_names(keys)[0], "label")
+    if _among([column], keys.ignore) or (keys.text and not is_label):
+        return [np.empty(0)] * len(stored)
+    feature = stored.features[column]
+    while hasattr(feature, "feature"):
+        feature = feature.feature
+    is_uint8 = getattr(feature, "dtype", None) == "uint8"  # Python's integers do not show it
+    arrays: list[NDArray[Any]] = []
+    for record in stored.select_columns(column):
+        array = to_array(record[column], column)
+        if hasattr(feature, "names") and is_label and keys.task == "multi-label":
+            array = np.isin(np.arange(len(feature.names)), array)
+        arrays.append(array.astype(np.uint8) if is_uint8 else array)
+        if len(arrays) == 1:
+            check_memory(len(stored) * arrays[0].nbytes, "data")
+    return arrays
+
+
+def _cells(arrays: list[NDArray[Any]]) -> pd.Series:
+    cells = [array if array.ndim else array.item() for array in arrays]
+    return pd.Series(cells, dtype=object).infer_objects()
+
+
+def _class_names(dataset: Any, column: str) -> list[str]:
+    """Return a ClassLabel's names, made distinct: ImageNet has two called "crane"."""
+    names = [name.strip() for name in getattr((dataset.features or {}).get(column), "names", ())]
     counts = Counter(names)
-    return tuple(
+    return [
         name if name and counts[name] == 1 else f"{name} ({number})".strip()
         for number, name in enumerate(names)
+    ]
+
+
+def _is_as_stored(column: pd.Series, datasets: list[Any]) -> bool:
+    """Tell whether a ClassLabel's names still hold, which they do not if a transform changed it."""
+    if not any(getattr(part, "format", {}).get("type") == "custom" for part in datasets):
+        return True
+    parts = [part.with_format(None).select_columns(column.name).to_pandas() for part in datasets]
+    stored = pd.concat(parts, ignore_index=True)[column.name]
+    return column.dtype.kind in "iuf" and stored.astype(float).equals(column.astype(float))
+
+
+def _label_column(frame: pd.DataFrame, keys: DataKeys) -> str:
+    for name in [array_names(keys)[0]] if keys.label else ["y", "label"]:
+        if matches := _among(frame, [name]):
+            return matches[0]
+    raise InputError(
+        f"The Hugging Face dataset has no column {keys.label or 'label'!r}. Set data.label to one "
+        f"of {', '.join(frame)}."
     )
+
+
+def _with_classes(
+    frame: pd.DataFrame, column: str, keys: DataKeys
+) -> tuple[pd.DataFrame, DataKeys, list[Remark]]:
+    """Keep a ClassLabel's classes in their order, and leave out the records that have none."""
+    if not isinstance(frame[column].dtype, pd.CategoricalDtype):
+        return frame, keys, []
+    labelled = frame[frame[column].notna()].reset_index(drop=True)
+    if labelled.empty:
+        raise InputError(f"No record has a class in {column!r}, as in a test split. Use another.")
+    remarks = []
+    if lost := len(frame) - len(labelled):
+        text = f"{lost:,} of {len(frame):,} records have no class, and are left out."
+        remarks.append(Remark("unlabelled-records", text))
+    names = list(labelled[column].cat.categories)
+    # The study may speak of the classes by their numbers.
+    by_number = keys.classes and not _among(names, map(str, keys.classes))
+    if by_number or keys.task in ("regression", "multi-label"):
+        labelled[column] = labelled[column].cat.codes.astype(np.int64)
+        return labelled, keys, remarks
+    return labelled, keys.model_copy(update={"classes": keys.classes or names}), remarks
+
+
+def _inputs(frame: pd.DataFrame, keys: DataKeys) -> tuple[dict[str, Any], list[Remark]]:
+    """Choose the model's inputs among columns of which some hold images or arrays."""
+    arrays = [name for name in frame if isinstance(frame[name].iloc[0], np.ndarray)]
+    further = array_names(keys)[2]
+    if absent := [name for name in further if name not in frame]:
+        raise InputError(f"data.batch names {absent[0]!r}, but the inputs are {', '.join(frame)}.")
+    chosen = {name: name for name in further}
+    if not further or "x" in keys.batch.values():
+        stand_ins = [key for key, name in keys.batch.items() if name == "x" and key in arrays]
+        candidates = stand_ins or [name for name in arrays if name not in further]
+        chosen = {"x": _choose(frame.drop(columns=further), candidates, keys)} | chosen
+    inputs = {name: _stacked(frame[column]) for name, column in chosen.items()}
+    if not (unused := [name for name in frame if name not in chosen.values()]):
+        return inputs, []
+    text = f"The model gets {', '.join(chosen.values())}, and not {', '.join(unused)}."
+    return inputs, [Remark("columns-left-out", text)]
+
+
+def _choose(frame: pd.DataFrame, arrays: list[str], keys: DataKeys) -> str:
+    """Return the column that is x. Numbers may belong to a vector, but not to an image."""
+    if not arrays:
+        raise InputError('data.batch names "x", but no image or array column is left for it.')
+    rivals = arrays
+    if keys.has_labels and not keys.batch and frame[arrays[0]].iloc[0].ndim == 1:
+        rivals = [*arrays, *frame.select_dtypes(["number", "bool"])]
+    if len(rivals) > 1:
+        doubt = f"The model's input may be any of the columns {', '.join(rivals)}, or all of them."
+        only = [[other for other in rivals if other != name] for name in arrays]
+        together = setting("batch", {name: name for name in rivals} | {"labels": "y"})
+        ask([Question(doubt, (*(setting("ignore", names) for names in only), together))], keys)
+    return arrays[0]
+
+
+def _stacked(column: pd.Series) -> NDArray[Any]:
+    return stack([np.asarray(cell) for cell in column], column.name)

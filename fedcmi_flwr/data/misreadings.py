@@ -12,37 +12,12 @@ from fedcmi_flwr.data.duplicates import unlikely_copies
 from fedcmi_flwr.data.labels import FEW_CLASSES, is_one_hot, is_zero_or_one
 from fedcmi_flwr.study.data_keys import DataKeys
 
-DARKEST_IMAGES = 64  # some pixel of any set of images is at least this bright
-SMALLEST_FLAT_IMAGE = 28 * 28
 TAIL = 10  # the highest value of a count is this many times rarer than the most common
 
 
 def misreadings(dataset: Dataset, data: DataKeys) -> tuple[str, ...]:
-    checks = (_not_pixels, _unscaled_pixels, _classes_as_numbers, _numbers_as_classes, _copies)
+    checks = (_classes_as_numbers, _numbers_as_classes, _copies)
     return tuple(filter(None, (check(dataset, data) for check in checks)))
-
-
-def _not_pixels(dataset: Dataset, data: DataKeys) -> str | None:
-    if data.inputs is not None or not dataset.pixels:
-        return None
-    x = dataset.x
-    flat_images = x[0].size >= SMALLEST_FLAT_IMAGE and x.max() == 255
-    if flat_images or (dataset.image_shape and x.max() >= DARKEST_IMAGES):
-        return None
-    return (
-        "The inputs are uint8, so they are divided by 255 as pixels, but they do not look like "
-        'images. Set data.inputs = "raw" for tokens, counts or 0/1 features, or else "pixels".'
-    )
-
-
-def _unscaled_pixels(dataset: Dataset, data: DataKeys) -> str | None:
-    names = [name for name, array in dataset.more.items() if array.dtype == np.uint8]
-    if data.inputs is not None or not names:
-        return None
-    return (
-        f"Only the first input can be pixels, so the uint8 in {', '.join(names)} is not divided by "
-        '255. If that is right, set data.inputs to "raw" or "pixels". If not, save it as floats.'
-    )
 
 
 def _classes_as_numbers(dataset: Dataset, data: DataKeys) -> str | None:

@@ -12,8 +12,10 @@ from fedcmi_flwr.data import builtin
 from fedcmi_flwr.data.arrays import read_arrays
 from fedcmi_flwr.data.dataset import Dataset, MissingCounts, Schema
 from fedcmi_flwr.data.duplicates import first_copies
+from fedcmi_flwr.data.images import holds_images, read_images
 from fedcmi_flwr.data.misreadings import misreadings
 from fedcmi_flwr.data.names import twin_clients
+from fedcmi_flwr.data.questions import ask
 from fedcmi_flwr.data.tokens import alphabet_of
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.limits import gib
@@ -40,7 +42,14 @@ def load_dataset(data: DataKeys) -> Dataset:
     if data.source in BUILT_IN_SOURCES:
         return builtin.load(data)
     path = Path(data.source)
-    dataset = _read_folder(path, data) if path.is_dir() else read_file(path, data)
+    if path.is_dir() and not holds_images(path, data):
+        return settled(_read_folder(path, data), data)
+    return settled(read_file(path, data), data)
+
+
+def settled(dataset: Dataset, data: DataKeys) -> Dataset:
+    """Finish reading any source: ask what is in doubt, and drop duplicates if the study says so."""
+    ask(dataset.questions, data)
     dataset = _without_duplicates(dataset, data)
     return replace(dataset, warnings=(*dataset.warnings, *misreadings(dataset, data)))
 
@@ -48,6 +57,7 @@ def load_dataset(data: DataKeys) -> Dataset:
 def load_node(file: Path, data: DataKeys) -> tuple[Dataset, tuple[str, ...]]:
     """A real node's records, and further warnings, which unlike the dataset's quote no value."""
     dataset = _without_duplicates(read_file(file, data), data)
+    ask(dataset.questions, data)
     warnings = [*_idle_keys(file, data), *misreadings(dataset, data)]
     several = dataset.client is not None and (dataset.client != dataset.client[0]).any()
     if several and (data.client or not _ignores_client(data)):
@@ -60,6 +70,8 @@ def load_node(file: Path, data: DataKeys) -> tuple[Dataset, tuple[str, ...]]:
 
 
 def read_file(path: Path, data: DataKeys) -> Dataset:
+    if path.is_dir() and holds_images(path, data):
+        return read_images(path, data)
     if not path.is_file():
         names = ", ".join(BUILT_IN_SOURCES)
         raise InputError(f"data.source: {path} does not exist. Built-in sources are {names}.")
@@ -140,6 +152,7 @@ def _read_folder(folder: Path, data: DataKeys) -> Dataset:
         y=y,
         client=client,
         missing=missing,
+        questions=tuple({q.doubt: q for part in parts for q in part.questions}.values()),
         more={name: np.concatenate([p.more[name] for p in parts]) for name in parts[0].more},
         unscaled={c: np.concatenate([p.unscaled[c] for p in parts]) for c in parts[0].unscaled},
         warnings=tuple(dict.fromkeys(warnings)),

@@ -102,7 +102,10 @@ def _check_hosts(plan: Plan, hosts: list[Host]) -> None:
         return "", ""
 
     task: Any = ray.remote(inspect_host)
-    wanted = code_hash(), [(own.study.model_dump_json(), own.setup.data) for own in plan.points]
+    # Data from Python comes with the job, so no host needs a copy.
+    from_files = [] if plan.job.datasets else plan.points
+    data = [(point.study.model_dump_json(), point.setup.data) for point in from_files]
+    wanted = code_hash(), data
     pinned = [NodeAffinitySchedulingStrategy(host["NodeID"], soft=False) for host in hosts]
     # The actors already hold every CPU, so the tasks ask for none.
     tasks = [task.options(num_cpus=0, scheduling_strategy=p).remote(*wanted) for p in pinned]

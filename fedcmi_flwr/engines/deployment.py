@@ -18,6 +18,7 @@ from fedcmi_flwr.engines.superlink import QUIET, Link, wait_for_nodes
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.helpers.digests import text_digest
 from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import drops_most, least_clients, least_records
 from fedcmi_flwr.strategies.exchange import exchange
@@ -138,7 +139,11 @@ def _pool(study: Study, nodes: list[PoolInfo]) -> PoolInfo:
         sizes=tuple(node.sizes[0] for node in nodes),
         missing=tuple(counts for node in nodes for counts in node.missing),
         warnings=(
-            *(f"Node {node.names[0]}: {text}" for node in nodes for text in node.warnings),
+            *(
+                Remark(code, f"Node {node.names[0]}: {text}")
+                for node in nodes
+                for code, text in node.warnings
+            ),
             *drops_most(study, [node.sizes[0] for node in nodes]),
         ),
     )

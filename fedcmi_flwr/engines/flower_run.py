@@ -1,10 +1,11 @@
 """One simulation's processes. They need no plan to start, so they start while it is being made."""
 
+import contextlib
 import math
 import os
 import pickle
 import shutil
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from fedcmi_flwr.study.job import Options
 from fedcmi_flwr.wire.events import Listener
 
 MOST_NODES = 32  # on one machine; with more cores, each actor gets several
-PLAN = "FEDCMI_PLAN"  # names the file in which the launcher leaves its plan for the ServerApp
+PLAN = "FEDCMI_PLAN"  # names the pipe through which the launcher sends the ServerApp its plan
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class FlowerRun:
     def __init__(self, resources: Resources, environment: dict[str, str] | None = None) -> None:
         self.resources, self._environment = resources, environment or {}
         self._group, self._log = ProcessGroup(), Log()
-        self._file = self._group.scratch / "plan.pickle"
+        self._pipe, self._has_ended = self._group.scratch / "plan", threading.Event()
+        os.mkfifo(self._pipe, 0o600)
         self._thread = ThreadPoolExecutor(1)
         self._started = self._thread.submit(self._start)
 
@@ -61,38 +63,50 @@ class FlowerRun:
         return self
 
     def _start(self) -> Submission:
-        env = private_environment(self._group.scratch) | self._environment | {PLAN: str(self._file)}
+        env = private_environment(self._group.scratch) | self._environment | {PLAN: str(self._pipe)}
         link, _ = start_link(self._group, env, self._log, ["--insecure", "--simulation"])
         return Submission(self._group, link, self._log).start(None, self.resources.flags)
 
     def send(self, plan: Any, log: Path) -> None:
-        """Beside the app, not in it: Flower allows an app 10 MiB, and a model may be larger."""
+        """Send the plan through a pipe. It may hold records, and a kill could leave a file behind.
+
+        It cannot go inside the app either, since Flower allows that only 10 MiB.
+        """
         self._log.write_to(log)
-        cores = plan.job.options.nodes * self.resources.cpus_each
-        for file, value in (self._file.with_suffix(".cores"), cores), (self._file, plan):
-            partial = file.with_suffix(".partial")
-            partial.write_bytes(pickle.dumps(value))
-            partial.replace(file)
+        partial = self._pipe.with_suffix(".partial")
+        partial.write_text(str(plan.job.options.nodes * self.resources.cpus_each))
+        partial.replace(self._pipe.with_suffix(".cores"))
+        self._thread.submit(self._write, pickle.dumps(plan))
+
+    def _write(self, message: bytes) -> None:
+        """Wait for the ServerApp to open the pipe. If it fails instead, `follow` reports that."""
+        while not self._has_ended.wait(0.02):
+            with contextlib.suppress(OSError):  # there is no reader yet, or no longer
+                descriptor = os.open(self._pipe, os.O_WRONLY | os.O_NONBLOCK)
+                os.set_blocking(descriptor, True)
+                with os.fdopen(descriptor, "wb") as pipe:
+                    pipe.write(message)
+                return
 
     def follow(self, listener: Listener) -> None:
         self._started.result().follow(listener)
 
     def __exit__(self, *_: object) -> None:
+        self._has_ended.set()
         self._group.__exit__()  # which also ends the thread's wait for the SuperLink
         self._thread.shutdown()
         shutil.rmtree(self._group.scratch, ignore_errors=True)  # the thread may have written since
 
 
 def sent_cores() -> int | None:
-    """Those that the plan uses, if it has come. Ray does not wait for it."""
+    """Return how many cores the plan uses, if it has come. Ray does not wait for it."""
     file = Path(os.environ[PLAN]).with_suffix(".cores")
-    return pickle.loads(file.read_bytes()) if file.is_file() else None
+    return int(file.read_text()) if file.is_file() else None
 
 
 def sent_plan() -> Any:
-    """In the ServerApp. Only this program writes that file, where only its user can read it."""
+    """Wait in the ServerApp for the launcher's plan. Only the launcher's user can open the pipe."""
     if PLAN not in os.environ:
         return None
-    while not Path(os.environ[PLAN]).is_file():
-        time.sleep(0.05)
-    return pickle.loads(Path(os.environ[PLAN]).read_bytes())
+    with Path(os.environ[PLAN]).open("rb") as pipe:
+        return pickle.load(pipe)

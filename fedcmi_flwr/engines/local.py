@@ -60,7 +60,7 @@ class LocalEngine:
     def launch(self, job: Job, listener: Listener) -> Outcome:
         if not job.options.ray_address and (gpus := gpus_for(job.options)).fault:
             listener(Event("note", f"Training on the CPU: {no_gpu(gpus)}"))
-        catalog = Catalog()
+        catalog = Catalog(job.datasets)
         plan = with_ledger(plan_simulation(job, catalog, listener))
         # Whoever trains takes the lock again. This is to refuse a ledger before Flower starts.
         with open_ledger(plan, listener) as ledger:

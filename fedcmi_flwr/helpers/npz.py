@@ -13,10 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.limits import gib, in_memory
-from fedcmi_flwr.helpers.machine import usable_memory
+from fedcmi_flwr.helpers.limits import check_memory, in_memory
 
-MAX_BYTES = 8 * 2**30
 # What zipfile and numpy raise for bytes that are not what they should be.
 DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, KeyError, RuntimeError, ValueError),
@@ -25,26 +23,19 @@ DAMAGE = (
 
 
 def read_npz(file: Path, wanted: Iterable[str]) -> tuple[dict[str, NDArray[Any]], list[str]]:
-    """Those of the wanted arrays that a user's file has, and the names of all that it has."""
+    """Return those of the wanted arrays that a file has, and the names of all that it has."""
     try:
         with zipfile.ZipFile(file) as archive, in_memory(str(file), "Use fewer records."):
             members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
-            found = {name: members[name] for name in wanted if name in members}
-            check_arrays(sum(member.file_size for member in found.values()), str(file))
-            return {name: _read(archive, found[name], file) for name in found}, list(members)
+            names = [name for name in dict.fromkeys(wanted) if name in members]
+            check_memory(sum(members[name].file_size for name in names), str(file))
+            return {name: _read(archive, members[name], file) for name in names}, list(members)
     except InputError:
         raise
     except DAMAGE:
         raise InputError(f"{file} is not an intact .npz file") from None
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror or error}") from None
-
-
-def check_arrays(size: int, subject: str) -> None:
-    if size > MAX_BYTES:
-        raise InputError(f"{subject} holds more than {MAX_BYTES >> 30} GiB of arrays")
-    if size > 2**26 and size > usable_memory():  # to ask takes longer than to read a small file
-        raise InputError(f"{subject} holds {gib(size)} of arrays, more than this machine's memory")
 
 
 def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: Path) -> NDArray[Any]:
@@ -62,7 +53,7 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: Path) -> NDAr
 
 
 def _declared_bytes(stream: IO[bytes]) -> int:
-    """An empty array's sides count too where they are absurd, since a loop over one never ends."""
+    """Return the size in an array's header. An empty array's sides count if they are absurd."""
     is_first = np.lib.format.read_magic(stream) == (1, 0)
     read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
     shape, _, dtype = read(stream)

@@ -1,7 +1,7 @@
 """Builds each point's population, reading and scaling the data once for all that share it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +13,11 @@ from fedcmi_flwr.data.sources import lacks_alphabet, load_dataset, load_node
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.limits import in_memory
 from fedcmi_flwr.helpers.text import printable
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.sampling.partitions import Rows, rows_by_client
 from fedcmi_flwr.sampling.pool_info import Scaling
 from fedcmi_flwr.sampling.populations import OwnFile, Pool, Population, Synthetic, least_records
+from fedcmi_flwr.study.data_keys import FROM_PYTHON, DataKeys
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, generator
 
@@ -23,12 +25,15 @@ from fedcmi_flwr.study.seeds import Purpose, generator
 SET_ASIDE_EVERY, SET_ASIDE_LEAST = 10, 30
 FEWEST_KNOWN = 10  # of a column's values among them, when some are missing
 NO_ROWS: Rows = np.empty(0, np.int64)
+IN_NODE_LOG = Remark("node-log", "Its log has remarks about its data, which may quote values.")
 
 
 class Catalog:
     """The populations of a simulation, where one process can read everything."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Mapping[str, Dataset] | None = None) -> None:
+        """`given` is a job's data from Python."""
+        self._given = given or {}
         self._datasets: dict[tuple[str, bytes | None], Dataset] = {}
         self._populations: dict[str, Population] = {}
 
@@ -42,7 +47,7 @@ class Catalog:
     def keep(self, studies: Sequence[Study]) -> None:
         """Forget what these studies do not use, or a sweep would keep a table for each point."""
         keys, files = set(map(_key, studies)), {study.data.model_dump_json() for study in studies}
-        self._populations = {key: own for key, own in self._populations.items() if key in keys}
+        self._populations = {key: self._populations[key] for key in keys & self._populations.keys()}
         used = {population.dataset for population in self._populations.values()}
         self._datasets = {
             (file, fit_on): dataset
@@ -74,11 +79,18 @@ class Catalog:
         key = (study.data.model_dump_json(), None if fit_on is None else fit_on.tobytes())
         if key not in self._datasets:
             self._datasets[key] = (
-                load_dataset(study.data)
+                self._load(study.data)
                 if fit_on is None
                 else standardize(self._dataset(study, None), study.data, fit_on)
             )
         return self._datasets[key]
+
+    def _load(self, data: DataKeys) -> Dataset:
+        if data.source not in FROM_PYTHON:
+            return load_dataset(data)
+        if (dataset := self._given.get(data.model_dump_json())) is None:
+            raise InputError(f"data.source: {data.source} was given from Python, and is not kept.")
+        return dataset
 
 
 class NodeCatalog(Catalog):
@@ -99,11 +111,16 @@ class NodeCatalog(Catalog):
         except InputError as error:
             print(error, file=sys.stderr)  # it may quote a cell, so it stays on the node
             raise InputError("its data file cannot be used. The node's own log says why.") from None
+        for remark in dataset.warnings:
+            print(
+                f"Warning: {printable(str(remark))}",
+                file=sys.stderr,
+            )
+        remarks = [
+            Remark("node-data", text) if isinstance(text, str) else text for text in warnings
+        ]
         if dataset.warnings:
-            for text in dataset.warnings:
-                print(f"Warning: {printable(text)}", file=sys.stderr)
-            warnings += ("Its own log has warnings about its data, which may quote values.",)
-        named = tuple(f"Node {self._name}: {warning}" for warning in warnings)
+            remarks.append(IN_NODE_LOG)
         # A one-hot feature is named after a value, and the names go to the server.
         one_hot = {
             name.partition("=")[0] for name in dataset.features if name not in dataset.unscaled
@@ -114,7 +131,7 @@ class NodeCatalog(Catalog):
         _check_scaling(study, dataset)
         dataset = replace(dataset, missing=dataset.missing_at(self._name))
         if not is_standardized(dataset, study.data):
-            return OwnFile(study, dataset, "none", self._name, named)
+            return OwnFile(study, dataset, "none", self._name, tuple(remarks))
         if missing := undeclared(dataset, study.data):
             instead = (
                 "data.standardize = false" if study.data.standardize else 'data.missing = "drop"'
@@ -124,7 +141,7 @@ class NodeCatalog(Catalog):
                 f"or set {instead}"
             )
         scaled = standardize(dataset, study.data, NO_ROWS)
-        return OwnFile(study, scaled, "declared", self._name, named)
+        return OwnFile(study, scaled, "declared", self._name, tuple(remarks))
 
 
 def _key(study: Study) -> str:

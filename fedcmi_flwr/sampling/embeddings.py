@@ -52,7 +52,7 @@ def embed(
         name = embedding.removeprefix(NETWORK)
         vectors = cached_array("embeddings", key, lambda: _network_features(dataset, name))
     else:
-        vectors = _own_vectors(Path(embedding), len(dataset.x))
+        vectors = _stored_vectors(Path(embedding), len(dataset.x))
     return _principal_components(vectors.reshape(len(vectors), -1), dimensions, rng)
 
 
@@ -77,7 +77,7 @@ def _floats(values: NDArray[Any]) -> NDArray[np.float32]:
     return values / np.float32(255) if values.dtype == np.uint8 else values.astype(np.float32)
 
 
-def _own_vectors(path: Path, records: int) -> NDArray[Any]:
+def _stored_vectors(path: Path, records: int) -> NDArray[Any]:
     where = f"population.embedding ({path.name})"
     try:
         vectors = np.lib.format.open_memmap(path, mode="r")
@@ -125,9 +125,9 @@ def _picture_size(network: Any, name: str, side: int) -> tuple[int, ...]:
     import torch
 
     config = network.pretrained_cfg
-    own = tuple(config["input_size"][-2:])
-    small = [] if config.get("fixed_input_size") or side >= own[-1] else [(side, side)]
-    for size in (*small, own):
+    native = tuple(config["input_size"][-2:])
+    small = [] if config.get("fixed_input_size") or side >= native[-1] else [(side, side)]
+    for size in (*small, native):
         try:
             with torch.inference_mode():
                 if network(torch.zeros(1, 3, *size)).isfinite().all():
@@ -136,7 +136,7 @@ def _picture_size(network: Any, name: str, side: int) -> tuple[int, ...]:
         except (AssertionError, RuntimeError, ValueError) as error:
             problem = str(error)
     raise InputError(
-        f"population.embedding: {name} fails on an RGB picture of {own[0]} x {own[1]} pixels "
+        f"population.embedding: {name} fails on an RGB picture of {native[0]} x {native[1]} pixels "
         f"({problem}). Choose another network, or give your own .npy file."
     )
 

@@ -72,13 +72,13 @@ def _dirichlet(
     prior = supply / supply.sum()
     counts = np.zeros((clients, len(supply)), np.int64)
     left = supply.copy()
-    for own in counts:
+    for held in counts:
         mix = rng.dirichlet(alpha * len(prior) * prior)
-        while missing := size - own.sum():
+        while missing := size - held.sum():
             # A small alpha gives exact zeros, and all that remains may be such labels.
             odds = (mix + 1e-12) * (left > 0)
             taken = np.minimum(rng.multinomial(missing, odds / odds.sum()), left)
-            own += taken
+            held += taken
             left -= taken
     return counts
 

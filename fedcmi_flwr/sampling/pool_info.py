@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fedcmi_flwr.data.dataset import MissingCounts, Schema
+from fedcmi_flwr.remarks import Remark
 
 Sampling = Literal["independent", "dependent", "pool"]
 Scaling = Literal["none", "declared", "set-aside", "whole-file"]
@@ -19,7 +20,7 @@ class PoolInfo:
     names: tuple[str, ...] = ()
     sizes: tuple[int, ...] = ()
     left_out: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Remark | str, ...] = ()
     missing: MissingCounts = ()
 
     def __post_init__(self) -> None:

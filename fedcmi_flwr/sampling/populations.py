@@ -11,6 +11,7 @@ import numpy as np
 
 from fedcmi_flwr.data.dataset import Dataset, Schema
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.sampling.designs import sampler
 from fedcmi_flwr.sampling.partitions import Rows, ShortageError, partition
 from fedcmi_flwr.sampling.pool_info import PoolInfo, Scaling
@@ -114,10 +115,10 @@ class Pool(Population):
         return {name: rows for name, rows in self.clients.items() if len(rows) >= least}
 
     def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
-        pool = list(self._eligible.values())
-        seated = sampler(self.study).clients(len(pool), draw)
-        owned = {seat: pool[seated[seat]] for seat in seats}
-        return [rows[sampler(self.study).records(len(rows), draw, s)] for s, rows in owned.items()]
+        pool, design = list(self._eligible.values()), sampler(self.study)
+        seated = design.clients(len(pool), draw)
+        by_seat = {seat: pool[seated[seat]] for seat in seats}
+        return [rows[design.records(len(rows), draw, seat)] for seat, rows in by_seat.items()]
 
     @cached_property
     def pool_info(self) -> PoolInfo:
@@ -161,53 +162,54 @@ class OwnFile(Population):
     """What a real node sees: one client, itself, in whichever seat the server gives it."""
 
     name: str
-    warnings: tuple[str, ...] = ()  # for the server. The dataset's own may quote values, and stay.
+    remarks: tuple[Remark, ...] = ()  # for the server. The dataset's may quote values, and stay.
 
     def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
         return [sampler(self.study).records(len(self.dataset.y), draw, seat) for seat in seats]
 
     @cached_property
     def pool_info(self) -> PoolInfo:
-        own = self._bare_info()
-        return replace(
-            own, names=(self.name,), sizes=(len(self.dataset.y),), warnings=self.warnings
-        )
+        sizes = (len(self.dataset.y),)
+        return replace(self._bare_info(), names=(self.name,), sizes=sizes, warnings=self.remarks)
 
 
 def least_clients(study: Study) -> int:
-    """How many clients a pool needs."""
+    """Return how many clients a pool needs."""
     return 2 if not study.design.is_supersample else 2 * study.population.clients
 
 
 def least_records(study: Study) -> int:
-    """How many records a pool's client needs to be drawn."""
+    """Return how many records a pool's client needs to be drawn."""
     needed = 2 if not study.design.is_supersample else 2 * study.population.samples
     return max(needed, study.population.min_records or 0)
 
 
-def drops_most(study: Study, sizes: Sequence[int]) -> Iterator[str]:
-    """A warning if a supersample leaves out most of a pool whose clients have these sizes.
+def drops_most(study: Study, sizes: Sequence[int]) -> Iterator[Remark]:
+    """Remark if a supersample leaves out most of a pool whose clients have these sizes.
 
-    Drawing a few of many clients is what a supersample is for, and gets none.
+    Drawing a few of many clients is what a supersample is for, and gets no remark.
     """
     if not study.design.is_supersample:
         return
     least, seated = least_records(study), least_clients(study)
     kept, used = [size for size in sizes if size >= least], 2 * study.population.samples * seated
     if 2 * len(kept) < len(sizes) or 2 * sum(kept) < sum(sizes):
-        yield (
+        yield Remark(
+            "small-clients",
             f"Only {len(kept):,} of {len(sizes):,} clients, with {sum(kept):,} of {sum(sizes):,} "
-            f"records, are large enough to be drawn. {EVERYTHING}."
+            f"records, are large enough to be drawn, and the results describe those. "
+            f"{EVERYTHING}.",
         )
     elif 2 * used < sum(sizes) and len(kept) < max(FEW_CLIENTS, 2 * seated):
-        yield (
+        yield Remark(
+            "few-records-used",
             f"A run uses {used:,} of the pool's {sum(sizes):,} records, and trains on "
-            f"{used // 4:,}. A model trained on all of them may differ: {EVERYTHING}."
+            f"{used // 4:,}. A model trained on all of them may differ: {EVERYTHING}.",
         )
 
 
 def what_fits(clients: int, samples: int, fits: Callable[[int, int], bool]) -> str:
-    """Advice on the nearest sizes that fit: fewer clients, fewer samples, or else fewer of both."""
+    """Advise on the nearest sizes that fit: fewer clients, fewer samples, or else fewer of both."""
 
     def largest(limit: int, works: Callable[[int], bool]) -> int:
         sizes = range(1, min(limit + 1, sys.maxsize))
@@ -218,7 +220,7 @@ def what_fits(clients: int, samples: int, fits: Callable[[int, int], bool]) -> s
         (clients, largest(samples, lambda n: fits(clients, n))),
     ]
     both = largest(min(clients, samples), lambda size: fits(size, size))
-    found = [option for option in dict.fromkeys(options) if all(option)] or [(both, both)]
-    if not all(found[0]):
+    usable = [option for option in dict.fromkeys(options) if all(option)] or [(both, both)]
+    if not all(usable[0]):
         return "No sizes fit."
-    return "These fit: " + ", or ".join(f"clients = {k} and samples = {n}" for k, n in found) + "."
+    return "These fit: " + ", or ".join(f"clients = {k} and samples = {n}" for k, n in usable) + "."

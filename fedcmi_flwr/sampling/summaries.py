@@ -49,7 +49,9 @@ def trivial_risks(population: Population) -> dict[str, float]:
         draws = 1  # each has every record
     seats = range(len(design.seats(population.pool_info, 0)))
     rows = [
-        own for draw in range(min(draws, TRIVIAL_DRAWS)) for own in population.records(draw, seats)
+        held
+        for draw in range(min(draws, TRIVIAL_DRAWS))
+        for held in population.records(draw, seats)
     ]
     y = dataset.y[np.concatenate(rows)]
     if dataset.task == "regression":

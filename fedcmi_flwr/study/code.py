@@ -35,6 +35,11 @@ class Code(Section):
     installed: str | None = None  # of `module:name`, the digest of what each host must have
     packed: str | None = None  # callables, pickled by this program and never read from a file
 
+    def __getstate__(self) -> dict[Any, Any]:
+        """Leave out what is cached below, which holds only in this process."""
+        fields = {name: getattr(self, name) for name in Code.model_fields}
+        return super().__getstate__() | {"__dict__": fields}
+
     def unpack(self) -> dict[str, Callable[..., Any]]:
         """Return new copies of the packed callables."""
         return pickle.loads(base64.b64decode(self.packed or ""))

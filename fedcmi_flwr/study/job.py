@@ -85,6 +85,8 @@ class Job(Section):
     out: str  # empty until a default is chosen
     options: Options
     folder: str = Field(default_factory=os.getcwd)
+    # Data from Python, by the JSON of the data keys that read it. It must never reach a file.
+    datasets: dict[str, Any] = Field(default_factory=dict, exclude=True, repr=False)
 
     @property
     def studies(self) -> list[Study]:

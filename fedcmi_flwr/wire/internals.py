@@ -91,7 +91,9 @@ def start_ray_lightly(cores: Callable[[], int | None], prepare: Callable[[], obj
     def start(_: Any, config: Any) -> None:
         given = config["init_args"]
         # Flower adds a runtime environment, for which the workers that Ray has ready are no use.
-        ray.init(**given | {"num_cpus": cores() or given["num_cpus"], "include_dashboard": False})
+        changes = {"num_cpus": cores() or given["num_cpus"], "include_dashboard": False}
+        # The store may hold records. If it fills, Ray then uses only files that have no name.
+        ray.init(**given | changes, _system_config={"automatic_object_spilling_enabled": False})
 
     changed: dict[tuple[type, str], Callable[..., Any]] = {
         (RayBackend, "init_ray"): start,

@@ -1,4 +1,4 @@
-"""How a job reaches the nodes: once, since users' code in it can be large."""
+"""How a job reaches the nodes: once, since users' code and data in it can be large."""
 
 from pathlib import Path
 
@@ -18,10 +18,10 @@ def to_ray(job: Job) -> bytes:
     """Put it in Ray's store, and give the short ticket that simulated nodes fetch it by."""
     import ray
 
-    return ray.cloudpickle.dumps(ray.put(job.model_dump_json()))
+    return ray.cloudpickle.dumps(ray.put(job))
 
 
 def from_ray(ticket: bytes) -> Job:
     import ray
 
-    return Job.model_validate_json(ray.get(ray.cloudpickle.loads(ticket)))
+    return ray.get(ray.cloudpickle.loads(ticket))

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fedcmi_flwr.data.questions import AmbiguousDataError
 from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.sampling.catalog import Catalog
@@ -32,9 +33,27 @@ def test_raw_inputs_keep_their_shape_and_values(stored, read):
     assert not dataset.pixels
 
 
-def test_uint8_is_pixels_unless_raw():
-    dataset = arrays({}, x=X.astype(np.uint8), y=Y)
-    assert (dataset.pixels, dataset.x.shape) == (True, (6, 1, 2, 3))
+@pytest.mark.parametrize(("shape", "read"), [((2, 3), (1, 2, 3)), ((784,), (784,))])
+def test_uint8_images_are_pixels(shape, read):
+    x = np.random.default_rng(0).integers(256, size=(6, *shape), dtype=np.uint8)
+    dataset = arrays({}, x=x, y=Y)
+    assert (dataset.pixels, dataset.x.shape[1:]) == (True, read)
+
+
+@pytest.mark.parametrize(
+    "x", [X.astype(np.uint8), (7 * X).reshape(6, 6).astype(np.uint8), X + 10**9]
+)
+def test_integers_that_conversion_may_spoil_are_a_question(x):
+    with pytest.raises(AmbiguousDataError) as asked:
+        arrays({}, x=x, y=Y)
+    np.testing.assert_array_equal(arrays(asked.value.suggestion, x=x, y=Y).x, x, strict=True)
+
+
+def test_only_the_first_input_is_pixels():
+    x = (7 * X).astype(np.uint8)
+    dataset = arrays({"batch": {"left": "x", "right": "other"}}, x=x, other=x, y=Y)
+    assert [remark.code for remark in dataset.warnings] == ["raw-inputs"]
+    np.testing.assert_array_equal(dataset.more["other"], x, strict=True)
 
 
 def test_a_batch_names_several_inputs():

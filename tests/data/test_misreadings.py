@@ -31,10 +31,6 @@ def noise(high, *shape):
 @pytest.mark.parametrize(
     ("given", "key", "values"),
     [
-        ({"x": noise(2, 30)}, "inputs", ["raw", "pixels"]),
-        ({"x": noise(256, 80)}, "inputs", ["raw", "pixels"]),
-        ({"x": noise(2, 8, 8)}, "inputs", ["raw", "pixels"]),
-        ({"x": noise(99, 9) + np.int64(10**9)}, "inputs", ["raw"]),
         ({"y": np.eye(3)[Y]}, "task", ["classes", "regression"]),
         ({"y": noise(2, 4)}, "task", ["multi-label", "regression"]),
         ({"y": np.arange(240) % 46}, "task", ["regression", "classes"]),
@@ -68,7 +64,7 @@ def test_plain_arrays_get_no_warning(given):
 @pytest.mark.parametrize("kind", [int, float, bool])
 def test_one_hot_rows_can_be_classes(kind):
     rows = np.eye(3, dtype=kind)[Y]
-    assert arrays({"task": "classes"}, y=rows).hash == arrays().hash
+    np.testing.assert_array_equal(arrays({"task": "classes"}, y=rows).y, Y, strict=True)
     assert arrays({"classes": ["c", "b", "a"]}, y=rows).classes == ("c", "b", "a")
     with pytest.raises(InputError, match="3 one-hot columns"):
         arrays({"classes": ["a", "b"]}, y=rows)
@@ -156,13 +152,13 @@ def node(frame, **keys):
 
 def test_a_node_says_that_it_is_one_client():
     (warning,) = node(FRAME).warnings
-    assert warning.startswith("Node north: A real node is one client")
+    assert "data.ignore" in warning.text
     assert node(FRAME, ignore=["client"]).warnings == node(FRAME[:20]).warnings == ()
 
 
 def test_warnings_that_quote_values_stay_on_the_node(capsys):
     frame = pd.DataFrame(X).assign(y=np.take(["Secret", "secret", "other"], Y))
     (warning,) = node(frame).warnings
-    assert "own log" in warning
-    assert "secret" not in warning.lower()
+    assert warning.code == "node-log"
+    assert "secret" not in warning.text.lower()
     assert "'Secret' and 'secret'" in capsys.readouterr().err

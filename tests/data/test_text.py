@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +85,36 @@ def test_a_tokenizer_keeps_its_closing_token_and_pads_on_the_right():
     assert (dataset.vocabulary, dataset.warnings) == (7, ())
     cut = read(file, tokenizer=folder, length=4, task="next-token")
     assert cut.y.tolist() == [[4, 2, P, P], [5, 6, 4, 6], [2, P, P, P]]
+
+
+def without_padding(folder, **files):
+    file = Path(write_tokenizer(folder), "tokenizer.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"padding": None}))
+    for name, content in files.items():
+        Path(folder, f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("files", "keys"),
+    [
+        ({"tokenizer_config": {"pad_token": "film"}, "config": {"pad_token_id": 1}}, {}),
+        ({"special_tokens_map": {"pad_token": {"content": "film"}}}, {}),
+        ({"tokenizer_config": {"pad_token": None}, "config": {"pad_token_id": 6}}, {}),
+        ({"tokenizer_config": {"pad_token": "[PAD]"}}, {"pad_token": "film"}),
+    ],
+)
+def test_the_padding_token_is_the_declared_one(files, keys):
+    folder = without_padding("words", **files)
+    dataset = read(write(["good", "bad"]), tokenizer=folder, length=4, **keys)
+    assert dataset.x.tolist() == [[1, 4, 2, 6], [1, 5, 2, 6]]
+
+
+@pytest.mark.parametrize("config", [{"eos_token": "[SEP]"}, {"pad_token": "absent"}])
+def test_the_padding_token_is_never_guessed(config):
+    folder = without_padding("words", tokenizer_config=config)
+    with pytest.raises(InputError, match=r"data\.pad_token"):
+        read(write(["good", "bad"]), tokenizer=folder)
 
 
 def test_a_hub_name_is_served_from_the_cache(monkeypatch):

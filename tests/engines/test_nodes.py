@@ -80,7 +80,7 @@ def test_a_node_opens_only_its_own_file_whatever_a_message_says(deployed):
 def test_no_value_leaves_a_node(cell, keys, message):
     rows = [f"{age},secret,0" for age in (cell, *range(30, 0, -2))]
     Path("own.csv").write_text("\n".join(["age,Note,y", *rows]))
-    (study,) = job({"data.classes": [0, 1], **keys}).studies
+    (study,) = job({"data.source": "own.csv", "data.classes": [0, 1], **keys}).studies
     with pytest.raises(InputError, match=message) as error:
         NodeCatalog(Path("own.csv"), "own").population(study)
     assert "secret" not in str(error.value)

@@ -62,7 +62,7 @@ def test_more_blocks_are_added_to_a_ledger_and_tiny_clients_have_finite_weights(
 
 def test_real_nodes_give_a_simulations_losses(monkeypatch):
     keys = write_node_files(3, records=3) | CROSSVAL | {"design.blocks": 2}
-    del keys["design.runs"]
+    del keys["design.runs"], keys["population.clients"]
     simulated = losses(train(keys, "simulated"))
     sent = job(keys, "ledger", engine="flower", superlink="lab", timeout=0.1)
     monkeypatch.setattr(job_delivery, "JOB_FILE", Path("job.json"))
@@ -101,10 +101,7 @@ def test_a_supersample_that_drops_most_of_a_pool_points_to_it():
     with pytest.raises(InputError, match='"crossval" uses every client'):
         pool_info([100, 100, 100], keys)
     (records,) = pool_info([100] * 4, keys).warnings
-    assert "uses 40 of the pool's 400 records" in records
     (clients,) = pool_info([10] * 4 + [3] * 5, keys).warnings
-    assert "Only 4 of 9 clients" in clients
-    assert "crossval" in records
-    assert "crossval" in clients
+    assert (records.code, clients.code) == ("few-records-used", "small-clients")
     assert not pool_info([12] * 4, keys).warnings
     assert not pool_info([12] * 40, keys).warnings

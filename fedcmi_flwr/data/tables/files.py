@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedcmi_flwr.data.notes import NOTES, Notes
 from fedcmi_flwr.data.tables import table as limits
 from fedcmi_flwr.data.tables.delimited import read_delimited
 from fedcmi_flwr.data.tables.json_lines import read_json_lines
@@ -85,9 +85,25 @@ def _read_parquet(path: Path) -> TableFile:
         for name, column in zip(table.column_names, table.columns, strict=True)
         if not name.startswith("__index_level_")  # the unnamed index of a DataFrame
     }
-    notes = Notes.read((table.schema.metadata or {}).get(NOTES.encode()))
     rows = np.arange(1, table.num_rows + 1)
-    return TableFile(path.name, columns, rows, notes=notes, categorical=_categorical(table.schema))
+    return TableFile(path.name, columns, rows, categorical=_categorical(table.schema))
+
+
+def frame_columns(frame: Any, data: DataKeys, name: str) -> TableFile:
+    check_names(list(frame.columns), name)
+    dense = frame.apply(
+        lambda cells: cells.sparse.to_dense() if hasattr(cells, "sparse") else cells
+    )
+    try:
+        table = pa.Table.from_pandas(dense, preserve_index=False)
+    except (ValueError, pa.ArrowException) as error:
+        raise InputError(f"{name} needs numbers or text in each column: {error.args}") from error
+    if not table.num_rows:
+        raise InputError(f"{name} has no records.")
+    columns = {key.strip(): table[key] for key in table.column_names}
+    rows = np.arange(1, table.num_rows + 1)
+    whole = TableFile(name, columns, rows, categorical=_categorical(table.schema))
+    return _without(whole, data.skip_rows) if data.skip_rows else whole
 
 
 def _categorical(schema: pa.Schema) -> frozenset[str]:

@@ -20,7 +20,7 @@ from fedcmi_flwr.data.labels import (
 )
 from fedcmi_flwr.data.names import seem_missing, twin_classes, twin_clients
 from fedcmi_flwr.data.tables.columns import MISSING, Column, Form, Text, decimal_mark
-from fedcmi_flwr.data.tables.files import read_columns
+from fedcmi_flwr.data.tables.files import frame_columns, read_columns
 from fedcmi_flwr.data.tables.findings import Reading, findings
 from fedcmi_flwr.data.tables.missing import kept_records
 from fedcmi_flwr.data.tables.odd_rows import check_totals, refuse_units
@@ -59,8 +59,16 @@ def read_table(path: Path, data: DataKeys) -> Dataset:
 
 def read_part(path: Path, data: DataKeys) -> tuple[Dataset, dict[str, Reading]]:
     """The records without the warnings about their columns, and what those are found from."""
-    table = read_columns(path, data)
-    data = table.notes.applied_to(data)
+    return _read(read_columns(path, data), data)
+
+
+def read_frame(frame: Any, data: DataKeys, name: str) -> Dataset:
+    """The records of a DataFrame, not yet standardized."""
+    dataset, readings = _read(frame_columns(frame, data, name), data)
+    return replace(dataset, warnings=(*dataset.warnings, *findings(readings)))
+
+
+def _read(table: TableFile, data: DataKeys) -> tuple[Dataset, dict[str, Reading]]:
     roles = _roles(table, data)
     columns = _columns(table, roles, data)
     totals = _odd_rows(table, [columns[name] for name in roles.undeclared], data)
@@ -112,7 +120,6 @@ def read_part(path: Path, data: DataKeys) -> tuple[Dataset, dict[str, Reading]]:
                 for place in table.unnamed
                 if not roles.text
             ),
-            *table.notes.warnings,
             *totals,
             *losses,
             *_unnamed_clients(client),

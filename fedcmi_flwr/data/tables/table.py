@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedcmi_flwr.data.notes import Notes
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.limits import Limit
 
@@ -29,7 +28,6 @@ class TableFile:
     unnamed: tuple[int, ...] = ()  # the places, from 1, of columns with values but no name
     separator: str | None = None
     categorical: frozenset[str] = frozenset()  # the columns that pandas held as categories
-    notes: Notes = field(default_factory=Notes)
 
     @cached_property
     def spelling(self) -> dict[str, str]:
