@@ -29,22 +29,23 @@ class Layout:
     def of(
         cls, model: nn.Module, personal: Collection[str] = (), moving: Collection[str] = ()
     ) -> Self:
-        """
+        """Decide the kind of each of a model's tensors.
+
         Args:
             personal: Patterns of names, such as "head.*".
             moving: Parameters that change without a gradient, as a running average does.
         """
         parameters, saved = dict(model.named_parameters()), model.state_dict().keys()
-        trainable = {name: own for name, own in parameters.items() if own.requires_grad}
+        trainable = {name: tensor for name, tensor in parameters.items() if tensor.requires_grad}
         if not trainable:
             raise InputError("model.name: the model has no trainable parameters")
 
-        own_names = matching(model, personal)
+        personal_names = matching(model, personal)
 
         def kind(name: str) -> Kind:
             if name in parameters and name not in trainable and name not in moving:
                 return "frozen"
-            if name in own_names:
+            if name in personal_names:
                 return "personal"
             return "shared" if name in saved or name in parameters else "scratch"
 
@@ -85,12 +86,13 @@ class Layout:
 
     @torch.no_grad()
     def read(self, model: nn.Module, kind: Kind = "shared") -> Tensor:
+        """Return the model's tensors of one kind as a new vector."""
         parts = [tensor.reshape(-1).float() for tensor in self.tensors(model, kind)]
         return torch.cat(parts) if parts else next(model.parameters()).new_zeros(0).float()
 
 
 def _tensor(model: Any, name: str) -> Tensor:
-    """Several times as fast as `get_parameter`, which shows in every task of a small model."""
+    """Look a tensor up by name, several times as fast as `get_parameter` does."""
     *path, last = name.split(".")
     for part in path:
         model = model._modules[part]
@@ -98,18 +100,19 @@ def _tensor(model: Any, name: str) -> Tensor:
 
 
 def matching(model: nn.Module, patterns: Collection[str]) -> set[str]:
-    """The first name of each tensor of which any name matches. A tied one has several."""
-    first, found = dict[int, str](), set()
+    """Return the first name of each tensor that a pattern matches. A tied one has several."""
+    first, matched = dict[int, str](), set()
     for named in (model.named_parameters, model.named_buffers) if patterns else ():
         for name, tensor in named(remove_duplicate=False):
             first.setdefault(id(tensor), name)
             if any(fnmatchcase(name, pattern) for pattern in patterns):
-                found.add(first[id(tensor)])
-    return found
+                matched.add(first[id(tensor)])
+    return matched
 
 
 @torch.no_grad()
 def write(tensors: list[Tensor], vector: Tensor) -> None:
+    """Copy a vector's values into the tensors, rounded for those of integers."""
     for tensor, part in zip(tensors, vector.split([t.numel() for t in tensors]), strict=False):
         tensor.copy_((part if tensor.is_floating_point() else part.round()).view(tensor.shape))
 

@@ -26,7 +26,7 @@ from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.helpers.libraries import library_of_file
 from fedcmi_flwr.study.traits import Section
 
-LARGE_PACKAGE = 200  # files. Hashing them all is then much quicker than following their imports
+LARGE_PACKAGE = 100  # files. Hashing them all is then much quicker than following their imports
 
 
 def root_of(file: Path) -> Path:
