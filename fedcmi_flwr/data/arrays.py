@@ -28,7 +28,8 @@ def array_names(data: DataKeys) -> tuple[str, str, list[str]]:
     """Return the names of the label's array, the client's, and the inputs that data.batch adds."""
     if isinstance(data.label, list):
         raise InputError(
-            "data.label lists columns of a table. For arrays, name one with all labels."
+            "data.label lists columns of a table, but these are arrays. Remove it, and give y a "
+            "column for each label."
         )
     label = data.label or "y"
     inputs = [name for name in dict.fromkeys(data.batch.values()) if name not in ("x", "y", label)]
@@ -138,7 +139,7 @@ def _clients(values: NDArray[Any], where: str) -> NDArray[np.str_]:
     if values.dtype.kind == "S":
         values = np.strings.decode(values, "utf-8", "backslashreplace")
     names = values.ravel().astype(str)
-    if (is_missing := np.isin(names, PRINTED_MISSING)).any():
+    if (is_missing := np.isin(names, (*PRINTED_MISSING, "inf", "-inf"))).any():
         raise InputError(
             f"{where} is missing in record {is_missing.argmax()} ({names[is_missing].item(0)!r}). "
             "Leave such records out, or give their client a name."

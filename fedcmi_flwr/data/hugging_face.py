@@ -44,28 +44,26 @@ def read_hugging_face(
         The arrays by name, where "x" may be a DataFrame; the keys to read them with, which have
         a ClassLabel's classes; and remarks.
     """
-    label, client, _ = array_names(keys)
     parts = _parts(data, keys)
     frame, remarks = _join(parts, keys, seed)
     named: dict[str, Any] = {}
     if keys.has_labels:
-        column = _label_column(frame, keys)
-        frame, keys, left_out = _with_classes(frame, column, keys)
-        named[label] = frame.pop(column)
+        frame, labels, keys, left_out = _take_labels(frame, keys)
+        named[array_names(keys)[0]] = labels
         remarks += left_out
-    if client in frame:
-        named[client] = frame.pop(client)
-    ignored = _among(frame, keys.ignore)
-    arrays = [name for name in frame if isinstance(frame[name].iloc[0], np.ndarray)]
-    if keys.text or not set(arrays) - set(ignored):
-        gone = _among([*arrays, label, client], keys.ignore)
-        still_there = [name for name in keys.ignore if not _among(gone, [name])]
-        keys = keys.model_copy(update={"ignore": still_there})
-        return {"x": frame.drop(columns=arrays), **named}, keys, remarks
-    if unknown := [name for name in keys.ignore if not _among([*frame, *named], [name])]:
-        raise InputError(f"data.ignore names {unknown[0]!r}, which is no column of the dataset.")
-    inputs, unused = _inputs(frame.drop(columns=ignored), keys)
-    return inputs | named, keys, remarks + unused
+    client = keys.client or "client"
+    if keys.client or client in frame:
+        named[client] = frame.pop(_find(frame, client, "data.client"))
+    ignore = [name for name in keys.ignore if not _among(named, [name])]
+    frame = frame.drop(columns=[_find(frame, name, "data.ignore") for name in ignore])
+    keys = keys.model_copy(update={"ignore": []})
+    if keys.text or not _array_columns(frame):
+        return {"x": frame.drop(columns=_array_columns(frame)), **named}, keys, remarks
+    inputs = _inputs(frame, parts.datasets[0], keys)
+    if unused := [name for name in frame if name not in inputs.values()]:
+        text = f"The model gets {', '.join(inputs.values())}, and not {', '.join(unused)}."
+        remarks.append(Remark("columns-left-out", text))
+    return {name: _stacked(frame[column]) for name, column in inputs.items()} | named, keys, remarks
 
 
 def _is_partitioner(data: object) -> bool:
@@ -76,6 +74,21 @@ def _among(columns: Iterable[str], names: Iterable[str]) -> list[str]:
     """Return the columns that have one of these names, in any letter case."""
     wanted = {name.casefold() for name in names}
     return [column for column in columns if column.casefold() in wanted]
+
+
+def _find(frame: pd.DataFrame, name: str, key: str) -> str:
+    if matches := _among(frame, [name]):
+        return name if name in matches else matches[0]
+    raise InputError(f"{key}: the dataset has no column {name!r}, only {', '.join(frame)}.")
+
+
+def _array_columns(frame: pd.DataFrame) -> list[str]:
+    return [name for name in frame if isinstance(frame[name].iloc[0], np.ndarray)]
+
+
+def _label_names(keys: DataKeys) -> list[str]:
+    """Return the names of the columns that may hold the label."""
+    return [keys.label] if isinstance(keys.label, str) else keys.label or ["y", "label"]
 
 
 def _parts(data: Any, keys: DataKeys) -> Parts:
@@ -139,11 +152,10 @@ def _join(parts: Parts, keys: DataKeys, seed: int) -> tuple[pd.DataFrame, list[R
         return frame, remarks
     if keys.client in frame and keys.client != parts.id_column:
         raise InputError("The partitioner makes the clients, so remove data.client.")
-    label, client, inputs = array_names(keys)
-    in_use = [label, "label", keys.text or "", *inputs, *keys.ignore, *(keys.features or ())]
-    if parts.id_column in frame and not _among([parts.id_column or ""], in_use):
-        del frame[parts.id_column]
-    frame[client] = np.repeat(parts.clients, list(map(len, frames)))
+    in_use = [*_label_names(keys), keys.text or "", *keys.batch.values(), *keys.ignore]
+    if parts.id_column and not _among([parts.id_column], [*in_use, *(keys.features or ())]):
+        frame = frame.drop(columns=parts.id_column, errors="ignore")
+    frame[keys.client or "client"] = np.repeat(parts.clients, list(map(len, frames)))
     return frame, remarks
 
 
@@ -153,7 +165,7 @@ def _records(dataset: Any, keys: DataKeys, seed: int) -> tuple[pd.DataFrame, lis
     given: dict[str, Any] = {}
     remarks: list[Remark] = []
     if is_stream or dataset.format["type"] == "custom":
-        values, remarks = read_items(dataset, dict, seed)
+        values, remarks = read_items(dataset, dict, _label_names(keys), seed)
         given = {name: _cells(arrays) for name, arrays in values.items()}
     if is_stream:
         return pd.DataFrame(given), remarks
@@ -161,7 +173,7 @@ def _records(dataset: Any, keys: DataKeys, seed: int) -> tuple[pd.DataFrame, lis
     shown = dataset.format["columns"]
     if given or dataset.format["output_all_columns"]:
         shown = [] if given else stored.column_names
-    needed = [*shown, *array_names(keys)[:2], "label", keys.text or ""]
+    needed = [*shown, *_label_names(keys), keys.client or "client", keys.text or ""]
     columns = [name for name in _among(stored.column_names, needed) if name not in given]
     scalars = [name for name in columns if _is_scalar(stored.features[name])]
     frame = stored.select_columns(scalars).to_pandas() if scalars else pd.DataFrame()
@@ -177,7 +189,7 @@ def _is_scalar(feature: Any) -> bool:
 
 def _arrays(stored: Any, column: str, keys: DataKeys) -> list[NDArray[Any]]:
     """Decode a column of images or lists. One that is not used stays undecoded, as empty arrays."""
-    is_label = column in (array_names(keys)[0], "label")
+    is_label = bool(_among([column], _label_names(keys)))
     if _among([column], keys.ignore) or (keys.text and not is_label):
         return [np.empty(0)] * len(stored)
     feature = stored.features[column]
@@ -186,7 +198,7 @@ def _arrays(stored: Any, column: str, keys: DataKeys) -> list[NDArray[Any]]:
     is_uint8 = getattr(feature, "dtype", None) == "uint8"  # Python's integers do not show it
     arrays: list[NDArray[Any]] = []
     for record in stored.select_columns(column):
-        array = to_array(record[column], column)
+        array = to_array(record[column], column, is_label=is_label)
         if hasattr(feature, "names") and is_label and keys.task == "multi-label":
             array = np.isin(np.arange(len(feature.names)), array)
         arrays.append(array.astype(np.uint8) if is_uint8 else array)
@@ -219,70 +231,62 @@ def _is_as_stored(column: pd.Series, datasets: list[Any]) -> bool:
     return column.dtype.kind in "iuf" and stored.astype(float).equals(column.astype(float))
 
 
-def _label_column(frame: pd.DataFrame, keys: DataKeys) -> str:
-    for name in [array_names(keys)[0]] if keys.label else ["y", "label"]:
-        if matches := _among(frame, [name]):
-            return matches[0]
-    raise InputError(
-        f"The Hugging Face dataset has no column {keys.label or 'label'!r}. Set data.label to one "
-        f"of {', '.join(frame)}."
-    )
-
-
-def _with_classes(
-    frame: pd.DataFrame, column: str, keys: DataKeys
-) -> tuple[pd.DataFrame, DataKeys, list[Remark]]:
-    """Keep a ClassLabel's classes in their order, and leave out the records that have none."""
-    if not isinstance(frame[column].dtype, pd.CategoricalDtype):
-        return frame, keys, []
-    labelled = frame[frame[column].notna()].reset_index(drop=True)
-    if labelled.empty:
+def _take_labels(
+    frame: pd.DataFrame, keys: DataKeys
+) -> tuple[pd.DataFrame, Any, DataKeys, list[Remark]]:
+    """Split off the labels. A ClassLabel keeps its order, and records without a class go."""
+    if isinstance(keys.label, list):
+        columns = [_find(frame, name, "data.label") for name in keys.label]
+        flags = np.column_stack([_stacked(frame[column]) for column in columns])
+        return frame.drop(columns=columns), flags, keys.model_copy(update={"label": None}), []
+    column = _find(frame, keys.label or ("y" if "y" in frame else "label"), "data.label")
+    labels, keys = frame.pop(column), keys.model_copy(update={"label": keys.label or column})
+    if not isinstance(labels.dtype, pd.CategoricalDtype):
+        return frame, labels, keys, []
+    if (lost := labels.isna().sum()) == len(labels):
         raise InputError(f"No record has a class in {column!r}, as in a test split. Use another.")
-    remarks = []
-    if lost := len(frame) - len(labelled):
-        text = f"{lost:,} of {len(frame):,} records have no class, and are left out."
-        remarks.append(Remark("unlabelled-records", text))
-    names = list(labelled[column].cat.categories)
+    text = f"{lost:,} of {len(labels):,} records have no class, and are left out."
+    remarks = [Remark("unlabelled-records", text)] if lost else []
+    frame, labels, names = frame[labels.notna()], labels.dropna(), list(labels.cat.categories)
     # The study may speak of the classes by their numbers.
     by_number = keys.classes and not _among(names, map(str, keys.classes))
     if by_number or keys.task in ("regression", "multi-label"):
-        labelled[column] = labelled[column].cat.codes.astype(np.int64)
-        return labelled, keys, remarks
-    return labelled, keys.model_copy(update={"classes": keys.classes or names}), remarks
+        return frame, _stacked(labels), keys, remarks
+    return frame, labels, keys.model_copy(update={"classes": keys.classes or names}), remarks
 
 
-def _inputs(frame: pd.DataFrame, keys: DataKeys) -> tuple[dict[str, Any], list[Remark]]:
-    """Choose the model's inputs among columns of which some hold images or arrays."""
-    arrays = [name for name in frame if isinstance(frame[name].iloc[0], np.ndarray)]
-    further = array_names(keys)[2]
-    if absent := [name for name in further if name not in frame]:
-        raise InputError(f"data.batch names {absent[0]!r}, but the inputs are {', '.join(frame)}.")
-    chosen = {name: name for name in further}
-    if not further or "x" in keys.batch.values():
-        stand_ins = [key for key, name in keys.batch.items() if name == "x" and key in arrays]
-        candidates = stand_ins or [name for name in arrays if name not in further]
-        chosen = {"x": _choose(frame.drop(columns=further), candidates, keys)} | chosen
-    inputs = {name: _stacked(frame[column]) for name, column in chosen.items()}
-    if not (unused := [name for name in frame if name not in chosen.values()]):
-        return inputs, []
-    text = f"The model gets {', '.join(chosen.values())}, and not {', '.join(unused)}."
-    return inputs, [Remark("columns-left-out", text)]
-
-
-def _choose(frame: pd.DataFrame, arrays: list[str], keys: DataKeys) -> str:
-    """Return the column that is x. Numbers may belong to a vector, but not to an image."""
+def _inputs(frame: pd.DataFrame, dataset: Any, keys: DataKeys) -> dict[str, str]:
+    """Return the column behind each of the model's inputs, where some columns hold arrays."""
+    further = {name: _find(frame, name, "data.batch") for name in array_names(keys)[2]}
+    if further and "x" not in keys.batch.values():
+        return further
+    arrays = [name for name in _array_columns(frame) if name not in further.values()]
     if not arrays:
         raise InputError('data.batch names "x", but no image or array column is left for it.')
-    rivals = arrays
-    if keys.has_labels and not keys.batch and frame[arrays[0]].iloc[0].ndim == 1:
-        rivals = [*arrays, *frame.select_dtypes(["number", "bool"])]
+    features = dataset.features or {}
+    images = [name for name in arrays if is_instance(features.get(name), "datasets", "Image")]
+    if len(arrays) == len(images) + 1 and not features.keys() >= set(arrays):
+        arrays = [name for name in arrays if name not in images]  # a transform made it of them
+    rivals = [name for name in arrays if keys.batch.get(name) == "x"] or arrays
+    if keys.has_labels and not keys.batch and frame[rivals[0]].iloc[0].ndim == 1:
+        rivals = [*rivals, *frame.select_dtypes(["number", "bool"])]  # they may belong to a vector
     if len(rivals) > 1:
-        doubt = f"The model's input may be any of the columns {', '.join(rivals)}, or all of them."
-        only = [[other for other in rivals if other != name] for name in arrays]
-        together = setting("batch", {name: name for name in rivals} | {"labels": "y"})
-        ask([Question(doubt, (*(setting("ignore", names) for names in only), together))], keys)
-    return arrays[0]
+        ask([_which_input(frame[rivals])], keys)
+    return {"x": rivals[0]} | further
+
+
+def _which_input(rivals: pd.DataFrame) -> Question:
+    doubt = f"The model's input may be any of the columns {', '.join(rivals)}, or all of them."
+    arrays = _array_columns(rivals)
+    alone = [setting("ignore", [other for other in rivals if other != name]) for name in arrays]
+    together = setting("batch", {name: name for name in rivals} | {"labels": "y"})
+    if all(np.asarray(cell).dtype == np.int64 for cell in rivals.iloc[0]):  # a tokenizer's
+        return Question(doubt, (together | setting("inputs", "raw"), *alone))
+    return Question(doubt, (*alone, together))
 
 
 def _stacked(column: pd.Series) -> NDArray[Any]:
+    """Join a column's cells into one array, with a ClassLabel's numbers."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return column.cat.codes.to_numpy(np.int64)
     return stack([np.asarray(cell) for cell in column], column.name)

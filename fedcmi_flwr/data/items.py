@@ -2,14 +2,14 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedcmi_flwr.data.images import pixels
+from fedcmi_flwr.data.images import pixels, stack
 from fedcmi_flwr.errors import InputError, blaming
 from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.helpers.limits import check_memory
@@ -30,15 +30,22 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def to_array(value: Any, name: str) -> NDArray[Any]:
-    """Convert a tensor, a picture, or whatever numpy takes. `name` is for messages."""
+def to_array(value: Any, name: str, *, is_label: bool = False) -> NDArray[Any]:
+    """Convert a tensor, pictures, or whatever numpy takes.
+
+    Args:
+        name: For messages.
+        is_label: Whether a picture is a mask, whose pixels are classes and not colours.
+    """
     if is_instance(value, "torch", "Tensor"):
         # numpy has no bfloat16, and a Dataset's numbers are float32 in any case.
         is_narrow = value.is_floating_point() and value.element_size() < 4
         return (value.float() if is_narrow else value).numpy(force=True)
     if isinstance(value, Image.Image):
-        return pixels(value, name)
+        return np.asarray(value) if is_label else pixels(value, name)
     parts = value if isinstance(value, list | tuple) else (value,)
+    if parts and isinstance(parts[0], Image.Image):
+        return stack([to_array(part, name, is_label=is_label) for part in parts], name)
     if any(isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part) for part in parts):
         raise InputError(  # `np.asarray` would give whatever lies beneath the mask
             f"{name} has masked values. Leave those records out, or fill them in with "
@@ -51,12 +58,13 @@ def to_array(value: Any, name: str) -> NDArray[Any]:
 
 
 def read_items(
-    dataset: Any, fields: Callable[[Any], Mapping[str, Any]], seed: int
+    dataset: Any, fields: Callable[[Any], Mapping[str, Any]], labels: Collection[str], seed: int
 ) -> tuple[dict[str, list[NDArray[Any]]], list[Remark]]:
     """Read every item of a torch or Hugging Face dataset, and check that it can be repeated.
 
     Args:
         fields: Picks an item's values, by name.
+        labels: The names among those that are labels.
         seed: For the global generators, which a random transform draws from.
 
     Returns:
@@ -67,16 +75,20 @@ def read_items(
     def next_draws() -> tuple[float, ...]:
         return random.random(), np.random.rand(), torch.rand(()).item()  # noqa: NPY002
 
+    def copy(item: Any) -> Record:  # since a dataset may fill one buffer again for each item
+        values = fields(item).items()
+        return {k: to_array(value, k, is_label=k in labels).copy() for k, value in values}
+
     with seeded(seed):
         untouched = next_draws()
     with seeded(seed):
-        records = list(_records(dataset, fields))
+        records = list(_records(dataset, copy))
         remarks = [] if next_draws() == untouched else [RANDOM_TRANSFORM]
     if not records or any(record.keys() != records[0].keys() for record in records):
         raise InputError("data: the dataset needs items, and all with the same fields.")
     with seeded(seed):
         # Not strict: a stream may be spent after one pass, and then cannot be checked.
-        pairs = zip(records, _records(dataset, fields), strict=False)
+        pairs = zip(records, _records(dataset, copy), strict=False)
         for index, (first, second) in enumerate(pairs):
             if _content(first) != _content(second):
                 raise InputError(
@@ -88,8 +100,8 @@ def read_items(
     return {name: [record[name] for record in records] for name in records[0]}, remarks
 
 
-def _records(dataset: Any, fields: Callable[[Any], Mapping[str, Any]]) -> Iterator[Record]:
-    """Yield copies, since a dataset may fill one buffer again for each item."""
+def _records(dataset: Any, copy: Callable[[Any], Record]) -> Iterator[Record]:
+    """Yield each item's copy, and stop as soon as it shows that they cannot all fit in memory."""
     is_stream = is_instance(dataset, "torch.utils.data", "IterableDataset") or is_instance(
         dataset, "datasets", "IterableDataset"
     )
@@ -97,7 +109,7 @@ def _records(dataset: Any, fields: Callable[[Any], Mapping[str, Any]]) -> Iterat
         length = 0 if is_stream else len(dataset)
         size = 0
         for count, item in enumerate(dataset if is_stream else _by_index(dataset), start=1):
-            record = {name: to_array(value, name).copy() for name, value in fields(item).items()}
+            record = copy(item)
             size += sum(ARRAY_OVERHEAD + array.nbytes for array in record.values())
             if count == 1 or count % 16 == 0:
                 check_memory(size * max(length, count) // count, "data")

@@ -61,7 +61,7 @@ def _read(data: object, keys: DataKeys, seed: int) -> tuple[str, Dataset]:
         label = array_names(keys)[0]
         if label in named:
             named[label] = _label_rows(named[label], label, keys)
-        arrays = {name: _plain(values, name) for name, values in named.items()}
+        arrays = {name: _plain(values, name, name == label) for name, values in named.items()}
         dataset = from_arrays(arrays, keys, "data")
     return keys.source, settled(replace(dataset, warnings=(*remarks, *dataset.warnings)), keys)
 
@@ -75,15 +75,21 @@ def _named(data: Any, keys: DataKeys, seed: int) -> tuple[Named, DataKeys, list[
             return read_hugging_face(data, keys, seed)
     if isinstance(data, Mapping):
         return _by_name(data, keys), keys, []
-    if is_instance(data, "torch.utils.data", "Dataset"):
+    if _is_torch(data):
         named, remarks = _from_torch(data, keys, seed)
         return named, keys, remarks
     if not isinstance(data, tuple):
         raise InputError(f"data is a {type(data).__name__}, but must be {ACCEPTED}.")
-    if len(data) == 2 and is_instance(data[0], "torch.utils.data", "Dataset"):
-        named, remarks = _from_torch(data[0], keys.model_copy(update={"client": None}), seed)
-        return named | {array_names(keys)[1]: data[1]}, keys, remarks
+    if len(data) == 2 and (_is_torch(data[0]) or is_hugging_face(data[0])):
+        named, read_with, remarks = _named(data[0], keys.model_copy(update={"client": None}), seed)
+        named.pop("client", None)
+        named[keys.client or "client"] = data[1]
+        return named, read_with.model_copy(update={"client": keys.client}), remarks
     return _by_position(data, keys), keys, []
+
+
+def _is_torch(data: object) -> bool:
+    return is_instance(data, "torch.utils.data", "Dataset")
 
 
 def _by_position(parts: Collection[Any], keys: DataKeys) -> Named:
@@ -123,9 +129,9 @@ def _by_name(parts: Mapping[str, Any], keys: DataKeys) -> Named:
 
 
 def _from_torch(dataset: Any, keys: DataKeys, seed: int) -> tuple[Named, list[Remark]]:
-    values, remarks = read_items(dataset, partial(_item, keys=keys), integer(seed, Purpose.SOURCE))
+    label, fields = array_names(keys)[0], partial(_item, keys=keys)
+    values, remarks = read_items(dataset, fields, [label], integer(seed, Purpose.SOURCE))
     texts = {"x": [text.tolist() for text in values.pop("x")]} if keys.text else {}
-    label = array_names(keys)[0]
     return texts | {
         name: _label_rows(arrays, name, keys) if name == label else stack(arrays, name)
         for name, arrays in values.items()
@@ -163,9 +169,9 @@ def _holds_lists(values: Iterable[Any]) -> bool:
     return isinstance(next(iter(values), None), list | tuple | set | np.ndarray)
 
 
-def _plain(values: Any, name: str) -> NDArray[Any]:
+def _plain(values: Any, name: str, is_label: bool) -> NDArray[Any]:
     """Convert to an array of only numbers or only text."""
-    array = to_array(values, name)
+    array = to_array(values, name, is_label=is_label)
     if array.ndim == 0:
         raise InputError(f"{name} is a {type(values).__name__}, but must be a dense array.")
     check_memory(array.nbytes, f"data: {name}")
@@ -221,7 +227,8 @@ def _column(values: Any, name: str, frame: pd.DataFrame) -> pd.Series:
     if values.shape != (len(frame),):
         raise InputError(
             f"{name} has shape {values.shape}, but needs one value for each of {len(frame):,} "
-            'records. For several labels a record, set data.task = "multi-label".'
+            'records. For several labels a record, set data.task = "multi-label", or give x as '
+            "an array."
         )
     column = pd.Series(values, name=name).reset_index(drop=True)
     if name in frame and not np.array_equal(frame[name], column):

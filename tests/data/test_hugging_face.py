@@ -81,6 +81,31 @@ def test_a_random_transform_repeats_and_may_leave_out_the_label():
     assert (first.client.tolist(), codes(first)) == (list("abab"), ["random-transform"])
 
 
+def test_what_a_transform_makes_of_an_image_is_the_input():
+    def convert(batch):
+        return batch | {"values": [np.asarray(image)[None] / 100 for image in batch["img"]]}
+
+    images = [Image.new("L", (3, 3), 25 * number) for number in range(4)]
+    dataset = given((records(img=images).with_transform(convert), list("ppqq")))
+    assert dataset.x[:, 0, 0, 0].tolist() == [0, 0.25, 0.5, 0.75]
+    assert dataset.client.tolist() == list("ppqq")
+
+
+def test_a_tokenizers_columns_are_suggested_together():
+    data = records(input_ids=[[7, 2], [3, 0], [4, 4], [5, 0]], mask=[[1, 1], [1, 0]] * 2)
+    with pytest.raises(AmbiguousDataError) as asked:
+        given(data)
+    dataset = given(data, **asked.value.suggestion)
+    np.testing.assert_array_equal(dataset.x, np.array(data["input_ids"][:]), strict=True)
+    assert dataset.batch == (("input_ids", "x"), ("mask", "mask"), ("labels", "y"))
+
+
+@pytest.mark.parametrize("key", ["label", "client"])
+def test_a_column_that_is_not_there_is_refused(key):
+    with pytest.raises(InputError, match=f"data.{key}"):
+        given(records(v=VECTORS), **{key: "absent"})
+
+
 def test_a_label_that_a_transform_changes_loses_its_names():
     def flip(batch):
         return batch | {"label": [1 - label for label in batch["label"]]}
@@ -126,6 +151,9 @@ def test_texts_that_list_their_classes_are_multi_label():
     data = records({"tags": datasets.Sequence(PETS)}, text=[*"abcd"], tags=[[0, 1], [], [1], [2]])
     dataset = given(data, text="text", label="tags", task="multi-label")
     assert dataset.y.tolist() == [[1, 1, 0], [0, 0, 0], [0, 1, 0], [0, 0, 1]]
+    data = records(text=[*"abcd"], rude=[1, 1, 0, 0])
+    dataset = given(data, text="text", label=["rude", "label"], task="multi-label")
+    assert dataset.y.tolist() == [[1, 0], [1, 1], [0, 1], [0, 0]]
 
 
 def test_several_arrays_and_texts():

@@ -72,6 +72,16 @@ def test_pictures_become_bytes():
     assert dataset.x[:, :, 0, 0].tolist() == [[255, 0, 0], [255, 0, 0], [9, 9, 9]]
 
 
+def test_a_palette_gives_an_input_its_colours_and_a_mask_its_classes():
+    pictures = [Image.frombytes("P", (2, 2), bytes([0, 1, 1, last])) for last in (0, 1)]
+    for picture in pictures:
+        picture.putpalette([10, 20, 30, 200, 0, 0])
+    for data in ((pictures, pictures), Subset([(p, p) for p in pictures], [0, 1])):
+        dataset = given(data)
+        assert dataset.x[0, :, 0, 0].tolist() == [10, 20, 30]
+        assert dataset.y.tolist() == [[[0, 1], [1, 0]], [[0, 1], [1, 1]]]
+
+
 @pytest.mark.parametrize(
     "data",
     [
