@@ -158,7 +158,7 @@ def _job(
         overrides[_CODE_KEYS[name]] = f"python:{name}"
         given[name] = function
     code = pack_code(given, by_value=options.mode in ("cluster", "deployment"))
-    datasets = {}
+    datasets: dict[str, Any] = {}
     if data is not None:
         if options.superlink:
             raise InputError("data has no effect with superlink: real nodes read their own files.")

@@ -208,7 +208,7 @@ def _table(named: Named, keys: DataKeys) -> tuple[pd.DataFrame, DataKeys]:
             named[label] = frame.pop(label)
         if label in named:
             named[label] = _label_rows(named[label], label, keys)
-        if keys.task == "multi-label" and np.ndim(named.get(label)) == 2:
+        if keys.task == "multi-label" and np.ndim(named.get(label, ())) == 2:
             flags = to_array(named.pop(label), label).T
             columns = {f"{label}[{number}]": column for number, column in enumerate(flags)}
             batch = {key: "y" if name == label else name for key, name in keys.batch.items()}

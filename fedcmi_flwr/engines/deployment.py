@@ -142,7 +142,7 @@ def _pool(study: Study, nodes: list[PoolInfo]) -> PoolInfo:
             *(
                 Remark(code, f"Node {node.names[0]}: {text}")
                 for node in nodes
-                for code, text in node.warnings
+                for code, text in map(tuple, node.warnings)
             ),
             *drops_most(study, [node.sizes[0] for node in nodes]),
         ),

@@ -127,6 +127,15 @@ def test_each_point_of_a_sweep_reads_the_data_by_its_keys():
     np.testing.assert_array_equal(np.split(losses("both"), 2)[1], losses("second"))
 
 
+def test_fit_gives_for_a_frame_what_its_csv_gives():
+    frame = clinics()
+    frame.to_csv("t.csv", index=False)
+    fedcmi_flwr.fit(QUICK, "file.npz", set={"data.source": "t.csv"}, quiet=True)
+    fedcmi_flwr.fit(QUICK, "frame.npz", data=frame, quiet=True)
+    first, second = (fedcmi_flwr.load_model(name) for name in ("file.npz", "frame.npz"))
+    np.testing.assert_array_equal(first.predict(frame), second.predict(frame))
+
+
 def test_real_nodes_refuse_data_from_python():
     with pytest.raises(InputError, match=r"data.*superlink"):
         fedcmi_flwr.run(QUICK, data=clinics(), superlink="consortium", out="/ledger")
