@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from fedcmi_flwr.clients.methods import METHODS
+from fedcmi_flwr.clients.methods.function import UserFunction
 from fedcmi_flwr.clients.methods.local import Method
 from fedcmi_flwr.clients.methods.optimizers import MakeOptimizer, optimizer_of
-from fedcmi_flwr.clients.methods.own import OwnFunction
 from fedcmi_flwr.clients.methods.private import private_method
 from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.errors import InputError
@@ -42,14 +42,14 @@ def recipe_of(study: Study, code: Mapping[str, Code], model: NodeModel, records:
         function = load(study.adapt, code, "evaluate.adapt")
         names = inspect.signature(function).parameters
         options = {name: value for name, value in study.method.options.items() if name in names}
-        adapt = OwnFunction.of(function, options, "evaluate.adapt")
+        adapt = UserFunction(function, options, study, "evaluate.adapt")
     return Recipe(objective, optimizer_of(study, code), method, adapt)
 
 
 def _method(study: Study, code: Mapping[str, Code]) -> Method:
     name, options = study.method.name, study.method.options
     if is_reference(name):
-        return OwnFunction.of(load(name, code, "method.name"), options, "method.name")
+        return UserFunction(load(name, code, "method.name"), options, study, "method.name")
     if name.lower() == "fedprox":
         raise InputError('method.name: FedProx is a strategy, so set strategy.name = "FedProx"')
     if name not in METHODS:

@@ -26,7 +26,8 @@ OFFLINE = "FEDCMI_OFFLINE" in os.environ
 
 def write_study(keys, file="study.toml"):
     (study,) = job(keys).studies
-    Path(file).write_text(tomli_w.dumps(study.model_dump(exclude_none=True, exclude_defaults=True)))
+    keys = study.model_dump(exclude={"given"}, exclude_none=True, exclude_defaults=True)
+    Path(file).write_text(tomli_w.dumps(keys))
     return file
 
 

@@ -21,7 +21,7 @@ from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.placement import SimulatedNodes
 from fedcmi_flwr.strategies.selected import SelectedFedAvg, plain_request
 from fedcmi_flwr.strategies.stack import start_stack
-from fedcmi_flwr.study.file import read_study
+from fedcmi_flwr.study.file import read_study, ready_keys_as_defaults
 from fedcmi_flwr.study.job import make_job, make_options
 
 SMALL = {
@@ -35,7 +35,8 @@ MODELS = str(Path(__file__).with_name("own_models.py"))
 
 
 def job(keys=None, out=None, **options):
-    study_file = read_study(copy.deepcopy(SMALL), keys or {})
+    """A user's function need not take SMALL's epochs or rate, unless `keys` has them too."""
+    study_file = ready_keys_as_defaults(read_study(copy.deepcopy(SMALL), keys or {}), keys or {})
     return make_job(study_file, out, make_options(**{"engine": "local", **options}), {})
 
 

@@ -134,3 +134,6 @@ def test_adams_moments_last_from_round_to_round_in_state():
     anew = {"optimizer.name": "Adam", "train.lr": 0.003}
     np.testing.assert_allclose(weights(lasting), weights(anew), atol=1e-5)
     assert np.abs(weights(lasting, rounds=2) - weights(anew, rounds=2)).max() > 1e-4
+    # With the old rate loaded from the state, round 2 would move as far as round 1 did.
+    decayed = lasting | {"train.lr_decay": 1e-6}
+    np.testing.assert_allclose(weights(decayed, rounds=2), weights(lasting), atol=1e-6)

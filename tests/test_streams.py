@@ -45,7 +45,7 @@ def unread(*arguments, errors_too=False):
     "engine", ["local", pytest.param("flower", marks=[pytest.mark.processes, pytest.mark.slow])]
 )
 def test_a_study_that_prints_into_a_closed_pipe_trains_and_reports(engine):
-    keys = SMALL | {"method": {"name": f"{own(TALKS)}:train"}}
+    keys = SMALL | {"method": {"name": f"{own(TALKS)}:train"}, "train": {"rounds": 3}}
     Path("small.toml").write_text(tomli_w.dumps(keys))
     done = unread("run", "small.toml", "--engine", engine, "--out", "L", errors_too=True)
     assert done.returncode == 0

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcmi_flwr.clients.methods.own import OwnFunction
+from fedcmi_flwr.clients.methods.function import UserFunction
 from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.clients.recipe import Recipe
 from fedcmi_flwr.clients.sizing import Cache
@@ -58,7 +58,7 @@ class SequentialTrainer(Trainer):
         )
         loss: Tensor | float = 0.0
         # The server needs this loss in round 1, and for a strategy. We cannot see a user's.
-        if isinstance(self.recipe.method, OwnFunction) and (
+        if isinstance(self.recipe.method, UserFunction) and (
             request.round == 1 or request.reduce == "each"
         ):
             with self.model.task(weights, personal, seed) as model, torch.no_grad():

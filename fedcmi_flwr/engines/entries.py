@@ -16,21 +16,9 @@ from fedcmi_flwr.strategies.stack import PointPlan
 from fedcmi_flwr.study.directions import check_directions
 from fedcmi_flwr.study.identity import digest_of, identity_of
 from fedcmi_flwr.study.job import Job
-from fedcmi_flwr.study.keys import KEYS, Study
+from fedcmi_flwr.study.keys import Study
 
 LISTED = 12
-NEVER_ADAPTS = (
-    "With evaluate.adapt = 0, participants are scored with their own personal tensors and unseen "
-    "clients with the mean of those. The participation gap then mostly measures having one's own."
-)
-# The keys that reach a user's function only through one of its arguments.
-_ARGUMENTS = {
-    "train.epochs": "epochs",
-    "train.lr": "lr",
-    "train.lr_decay": "lr",
-    "optimizer.name": "optimizer",
-    "optimizer.options": "optimizer",
-}
 
 
 def entry(
@@ -41,7 +29,7 @@ def entry(
     if study.model.losses:
         check_directions(study, trial.losses)
     trivial = summaries.trivial_risks(population) if population and not study.model.losses else {}
-    warnings = [*job.warnings[index], *pool.warnings, *trial.warnings, *_unasked(job, study, trial)]
+    warnings = [*pool.warnings, *trial.remarks]
     mean, sd = plan.description["label_scaling"]
     facts = Facts(
         data_hash=pool.data_hash,
@@ -65,7 +53,7 @@ def entry(
         trainer=trial.choice.trainer,
         fingerprint=trial.fingerprint,
         trial=trial.outcome if study.has_own_steps or trial.fingerprint else {},
-        warnings=warnings + [NEVER_ADAPTS] * (study.scored == "personal"),
+        warnings=warnings,
     )
     identity = identity_of(study, job.code, pool.data_hash, (mean, sd))
     runs = first_runs(study, facts.design) if study.design.margin else plan.runs
@@ -102,19 +90,6 @@ def _declared(study: Study, plan: PointPlan, trained: str) -> dict[str, list[flo
         name: [*(declared.get(name) or declared.get(name.removeprefix("shared.")) or own)]
         for name, own in plan.ranges.items()
     }
-
-
-def _unasked(job: Job, study: Study, trial: Trial) -> Iterator[str]:
-    if trial.asks is None:
-        return
-    # The rate also reaches it through its optimizer, or its config.
-    asked = {*trial.asks, *["lr"] * (trial.reads is None or "lr" in trial.reads)}
-    arguments = _ARGUMENTS | ({"train.clip": ""} if KEYS["train.clip"].applies(study) else {})
-    effect = "reaches at most the adaptation" if study.adapt else "is ignored"
-    for key, argument in arguments.items():
-        if key in job.study_file.given and argument not in asked:
-            why = f"does not ask for `{argument}`" if argument else "takes its own steps"
-            yield f"{key} {effect}: the function of method.name {why}."
 
 
 @functools.lru_cache(maxsize=4)

@@ -77,7 +77,10 @@ def _plan(job: Job, planned: list[tuple[PointPlan, Trial, PointEntry]], listener
     versions = {"fedcmi": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("flwr", "torch", "numpy")}
     panels = [panel.model_dump() for panel in job.study_file.panels]
-    for note in dict.fromkeys(note for own in entries for note in notes(own)):
+    lines = [note for point in entries for note in notes(point)]
+    for names in filter(None, (trial.layout.names("personal") for trial in trials)):
+        lines.append(f"Personal tensors ({len(names)}): {', '.join(names)}")
+    for note in dict.fromkeys(lines):
         listener(Event("note", note))
     manifest = Manifest(job.study_file.name, entries, panels, versions, names=job.study_file.names)
     return Plan(job, points, trials, manifest)

@@ -1,7 +1,7 @@
 """What becomes of each of a model's tensors, and those of one kind as one float32 vector."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal, Self
@@ -15,6 +15,7 @@ from fedcmi_flwr.errors import InputError
 # at home. The rest is scratch: every task finds it as the model was built.
 Kind = Literal["shared", "personal", "frozen", "scratch"]
 _EXACT_INTEGERS = 2**24
+_BY_CLASS = "class:"
 
 
 @dataclass(frozen=True)
@@ -100,14 +101,27 @@ def _tensor(model: Any, name: str) -> Tensor:
 
 
 def matching(model: nn.Module, patterns: Collection[str]) -> set[str]:
-    """Return the first name of each tensor that a pattern matches. A tied one has several."""
-    first, matched = dict[int, str](), set()
-    for named in (model.named_parameters, model.named_buffers) if patterns else ():
-        for name, tensor in named(remove_duplicate=False):
-            first.setdefault(id(tensor), name)
-            if any(fnmatchcase(name, pattern) for pattern in patterns):
-                matched.add(first[id(tensor)])
-    return matched
+    """Return the names of the tensors that the patterns select. A tied one goes by its first.
+
+    A pattern is for tensors' names, or as "class:BatchNorm" for the classes of layers.
+    """
+    if not patterns:
+        return set()
+    tensors = list(_named_tensors(model))
+    selected = {id(t) for name, t in tensors if any(fnmatchcase(name, p) for p in patterns)}
+    classes = [p.removeprefix(_BY_CLASS) for p in patterns if p.startswith(_BY_CLASS)]
+    for layer in model.modules() if classes else ():
+        # Bases count, so that BatchNorm (torch's _BatchNorm) stands for all of its kinds.
+        names = [base.__name__.lstrip("_") for base in type(layer).__mro__]
+        if any(fnmatchcase(name, pattern) for name in names for pattern in classes):
+            selected |= {id(tensor) for _, tensor in _named_tensors(layer)}
+    first_names = {id(tensor): name for name, tensor in reversed(tensors)}
+    return {first_names[identity] for identity in selected}
+
+
+def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from model.named_parameters(remove_duplicate=False)
+    yield from model.named_buffers(remove_duplicate=False)
 
 
 @torch.no_grad()

@@ -11,9 +11,8 @@ from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError, blaming
 from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.models import builtin
-from fedcmi_flwr.models.arguments import Arguments, arguments_of
+from fedcmi_flwr.models.arguments import call_factory, call_model
 from fedcmi_flwr.models.fingerprint import one_thread
-from fedcmi_flwr.models.objective import call
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.models.size import building, check_trainable
 from fedcmi_flwr.study.code import Code, load
@@ -41,23 +40,17 @@ def build_model(
     sizes = f"input_shape = {schema.input_shape} and outputs = {schema.outputs}"
     failed = f"model.name: {name} failed for {sizes}"
     with blaming(failed), seeded(seed), one_thread(), building("model.name"):
-        given = arguments_of(build, schema, study.model.options)
-        model = build(*given.in_order, **given.by_name)
+        model = call_factory(build, schema, study.model.options)
         if not isinstance(model, nn.Module):
             raise InputError(
                 f"model.name: {name} returned {type(model).__name__}, not an nn.Module"
             )
         if schema.dtype == "uint8" and not schema.pixels:  # which an embedding would reject as ids
-            for layer in (own for own in model.modules() if type(own) is nn.Embedding):
-                layer.register_forward_pre_hook(lambda _, ids: tuple(own.long() for own in ids))
+            for layer in (layer for layer in model.modules() if type(layer) is nn.Embedding):
+                layer.register_forward_pre_hook(lambda _, args: tuple(ids.long() for ids in args))
         # Lazy layers only make their weights on first use.
         if any(nn.parameter.is_lazy(tensor) for tensor in model.state_dict().values()):
             with torch.no_grad():
-                call(model.eval(), Records.made_up(schema, 2).take(np.arange(2)), schema)
+                call_model(model.eval(), Records.made_up(schema, 2).take(np.arange(2)), schema)
     check_trainable(model, "model.name", budget)
     return model
-
-
-def model_arguments(study: Study, schema: Schema, code: Mapping[str, Code]) -> Arguments:
-    """Those of a user's model."""
-    return arguments_of(load(study.model.name, code, "model.name"), schema, study.model.options)

@@ -1,6 +1,5 @@
 """What is trained and stored: a model's losses on each record of a batch."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.models import losses
+from fedcmi_flwr.models.arguments import call_model
 from fedcmi_flwr.models.records import Batch, for_user, label_positions
 from fedcmi_flwr.study.code import Code, load, where
 from fedcmi_flwr.study.keys import Study
@@ -61,7 +61,7 @@ class TaskLosses:
 
         A head may have more logits than there are classes. The classes' logits then come first.
         """
-        returned, count = call(model, batch, self.schema), len(batch["y"])
+        returned, count = call_model(model, batch, self.schema), len(batch["y"])
         if isinstance(returned, Mapping):  # as transformers and torchvision name them
             returned = returned.get("logits", returned.get("out", returned))
         returned = getattr(returned, "logits", returned)
@@ -119,17 +119,19 @@ def _classes_in_front(logits: Tensor, schema: Schema) -> Tensor:
 
 
 @dataclass(frozen=True)
-class OwnLosses:
+class UserLosses:
     """A user's `losses(model, batch)`, whose first is trained on."""
 
     schema: Schema
     function: Callable[..., Any]
 
     def __call__(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
-        found, count = self.function(model, for_user(batch, self.schema)), len(batch["y"])
-        if not isinstance(found, Mapping) or not found:
-            raise self._refusal(f"returns a {type(found).__name__}, not a dict of losses by name")
-        for name, values in found.items():
+        returned, count = self.function(model, for_user(batch, self.schema)), len(batch["y"])
+        if not isinstance(returned, Mapping) or not returned:
+            raise self._refusal(
+                f"returns a {type(returned).__name__}, not a dict of losses by name"
+            )
+        for name, values in returned.items():
             if not isinstance(name, str) or not name.isprintable() or not name:
                 raise self._refusal(f"names a loss {name!r}, and names are text")
             if not isinstance(values, Tensor) or _squeezed(values.shape) != _squeezed((count,)):
@@ -138,7 +140,7 @@ class OwnLosses:
                     f"gives {shape} as `{name}` for {count} records. It must give a tensor with "
                     'one value a record, as with reduction="none"'
                 )
-        return {name: values.reshape(count).float() for name, values in found.items()}
+        return {name: values.reshape(count).float() for name, values in returned.items()}
 
     def trained(self, model: nn.Module, batch: Batch) -> Tensor:
         return next(iter(self(model, batch).values()))
@@ -149,28 +151,12 @@ class OwnLosses:
 
 def objective_of(study: Study, schema: Schema, code: Mapping[str, Code]) -> Objective:
     if study.model.losses:
-        return OwnLosses(schema, load(study.model.losses, code, "model.losses"))
+        return UserLosses(schema, load(study.model.losses, code, "model.losses"))
     if schema.task not in losses.BY_TASK:
         raise InputError(f'data.task = "{schema.task}" has no usual loss, so give model.losses')
     if study.evaluate.scores and schema.task == "segmentation":
         raise InputError("evaluate.scores needs one label a record, not one a pixel or token")
     return TaskLosses(schema, study.model.name, study.evaluate.scores)
-
-
-def call(model: nn.Module, batch: Batch, schema: Schema) -> Any:
-    """The model on the batch's inputs: by name where it has those names, or else in order."""
-    if not schema.more:
-        return model(batch["x"])
-    try:
-        asked = inspect.signature(model.forward).parameters
-    except ValueError:  # TorchScript
-        asked = inspect.Signature().parameters
-    inputs = {key: batch[name] for key, name in schema.batch if name != "y"}
-    if len(inputs) > 1:
-        return model(**inputs) if inputs.keys() <= asked.keys() else model(*inputs.values())
-    if "attention_mask" in asked and "mask" in batch:
-        return model(batch["x"], attention_mask=batch["mask"])
-    return model(batch["x"])
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -89,11 +89,11 @@ def passes_labels(study: Study) -> bool:
 
 def for_user(batch: Batch, schema: Schema) -> list[Tensor] | dict[str, Tensor]:
     """Return a batch as a DataLoader would give it: [x, y], or a dict with `data.batch`'s keys."""
-    batch = {**batch, "y": _as_stored(batch["y"], schema)}
+    batch = {**batch, "y": stored_labels(batch["y"], schema)}
     return {key: batch[name] for key, name in schema.batch} or [batch["x"], batch["y"]]
 
 
-def _as_stored(y: Tensor, schema: Schema) -> Tensor:
+def stored_labels(y: Tensor, schema: Schema) -> Tensor:
     """Give a batch's labels the shape, type and values that they had in the data."""
     shape, dtype, values = schema.stored_label
     if values:

@@ -1,7 +1,7 @@
 """Nested tensors, arrays and plain values as named arrays, and back, with no pickle."""
 
 import json
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,8 +10,11 @@ import torch
 from numpy.typing import NDArray
 
 _VALUES = str, int, float, bool, type(None)
-_SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
-_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict)}
+_SEQUENCES: dict[str, Any] = {
+    kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)
+}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}  # of a defaultdict
 
 
 def _refuse(thing: Any) -> Any:
@@ -19,39 +22,47 @@ def _refuse(thing: Any) -> Any:
 
 
 def to_arrays(root: Any, simplify: Callable[[Any], Any] = _refuse) -> dict[str, NDArray[Any]]:
-    """Copies of its arrays by number, and its shape as "tree".
+    """Return copies of the arrays in `root` by number, and its structure as "tree".
 
-    `simplify` turns anything of another kind into these kinds, or raises TypeError.
+    Args:
+        simplify: Turns anything of another kind into these kinds, or raises TypeError.
     """
     arrays: dict[str, NDArray[Any]] = {}
     met: dict[int, tuple[int, Any]] = {}  # so that two names of one list stay so
 
-    def spell(thing: Any) -> list[Any]:
+    def encode(thing: Any) -> list[Any]:
         if type(thing) in _VALUES:  # not an Enum of them, which would come back as its value
             return ["value", thing]
         if id(thing) in met:
             return ["again", met[id(thing)][0]]
-        tree = describe(thing)
+        tree = encode_new(thing)
         met[id(thing)] = len(met), thing
         return tree
 
-    def describe(thing: Any) -> list[Any]:
+    def encode_new(thing: Any) -> list[Any]:
         kind = type(thing).__name__
         if isinstance(thing, torch.Tensor) and thing.requires_grad and thing.is_leaf:
-            return ["trained", spell(thing.detach())]
+            return ["trained", encode(thing.detach())]
+        if isinstance(thing, torch.Tensor) and thing.is_sparse:  # momentum of sparse gradients
+            thing = thing.coalesce()
+            return ["sparse", encode((thing.indices(), thing.values(), thing.shape))]
         if isinstance(thing, torch.Tensor):
-            kind, own = str(thing.dtype), thing.detach().cpu()
-            thing = (own.float() if own.dtype == torch.bfloat16 else own).numpy()
+            kind, tensor = str(thing.dtype), thing.detach().cpu()
+            thing = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
         if isinstance(thing, np.ndarray | np.generic) and not thing.dtype.hasobject:
             arrays[name := str(len(arrays))] = np.array(thing)
             return ["scalar" if isinstance(thing, np.generic) else kind, name]
-        if kind in _SEQUENCES:
-            return [kind, list(map(spell, thing))]
-        if kind in _MAPPINGS:
-            return [kind, [list(map(spell, pair)) for pair in thing.items()]]
-        return ["other", spell(simplify(thing))]
+        if type(thing) in _SEQUENCES.values():
+            return [kind, list(map(encode, thing))]
+        if type(thing) in _MAPPINGS.values():
+            return [kind, [list(map(encode, pair)) for pair in thing.items()]]
+        if type(thing) is defaultdict and thing.default_factory in _FACTORIES.values():
+            return [kind, encode((thing.default_factory.__name__, dict(thing)))]
+        if type(thing) is deque:
+            return [kind, encode((list(thing), thing.maxlen))]
+        return ["other", encode(simplify(thing))]
 
-    return {"tree": np.frombuffer(json.dumps(spell(root)).encode(), np.uint8), **arrays}
+    return {"tree": np.frombuffer(json.dumps(encode(root)).encode(), np.uint8), **arrays}
 
 
 def from_arrays(
@@ -59,7 +70,12 @@ def from_arrays(
     device: torch.device | None = None,
     rebuild: Callable[[Any], Any] = _refuse,
 ) -> Any:
-    """`rebuild` undoes `simplify`."""
+    """Undo `to_arrays`.
+
+    Args:
+        device: Where tensors are made.
+        rebuild: Undoes `simplify`.
+    """
     met: list[Any] = []
 
     def read(tree: list[Any]) -> Any:
@@ -76,10 +92,17 @@ def from_arrays(
             return read(content).requires_grad_()
         if kind == "other":
             return rebuild(read(content))
+        if kind == "sparse":
+            return torch.sparse_coo_tensor(*read(content), check_invariants=True)
+        if kind == "defaultdict":
+            factory, entries = read(content)
+            return defaultdict(_FACTORIES[factory], entries)
+        if kind == "deque":
+            return deque(*read(content))
         if kind in _SEQUENCES:
-            return _SEQUENCES[kind](map(read, content))
+            return _SEQUENCES[kind]([read(part) for part in content])
         if kind in _MAPPINGS:
-            return _MAPPINGS[kind]((read(key), read(value)) for key, value in content)
+            return _MAPPINGS[kind]({read(key): read(value) for key, value in content})
         if kind.startswith("torch."):
             dtype = torch.bfloat16 if kind == "torch.bfloat16" else None
             return torch.tensor(arrays[content], dtype=dtype, device=device)

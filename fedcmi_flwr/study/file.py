@@ -80,6 +80,8 @@ def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, An
     expanded = _expand(keys, dict(overrides), folder)
     if overrides:
         expanded = _without_superseded(expanded, keys, overrides, folder)
+    if about:
+        expanded = ready_keys_as_defaults(expanded, overrides)
     if unused := unused_names(expanded.names, [point.settings for point in expanded.points]):
         raise InputError(
             f"names: {unused[0]!r} has no effect. Each line starts with a swept key or value."
@@ -131,6 +133,18 @@ def _expand(keys: Keys, overrides: Keys, folder: Path) -> StudyFile:
     ]
     check_names(names, [point.settings for point in points])
     return StudyFile(name="", points=points, panels=panels, scopes=scopes, names=names)
+
+
+def ready_keys_as_defaults(ready: StudyFile, overrides: Mapping[str, Any]) -> StudyFile:
+    """Count a ready study's fixed keys as defaults, so that a user's function keeps its own."""
+    swept = {key for scope in ready.scopes[:-1] for key in scope.keys}
+    chosen = swept | _given(_with({}, dict(overrides)))
+    points = []
+    for point in ready.points:
+        given = [key for key in point.study.given if key in chosen]
+        study = point.study.model_copy(update={"given": given})
+        points.append(point.model_copy(update={"study": study}))
+    return ready.model_copy(update={"points": points})
 
 
 def _without_superseded(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_digits
-from studies import Stack, losses, own, train, warned, weights, write_clients
+from studies import Stack, losses, own, train, weights, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr.models.layout import Layout
@@ -15,7 +15,6 @@ from fedcmi_flwr.study.keys import DesignKeys
 
 CODE = """
     import collections
-    import copy
 
     def each(model, batch):
         return nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
@@ -37,11 +36,6 @@ CODE = """
                 optimizer.zero_grad()
                 each(model, batch).mean().backward()
                 optimizer.step()
-
-    def tunes_a_copy(model, loader):
-        model = copy.deepcopy(model)
-        by_config(model, loader, {"lr": 0.1}, 1)
-        return model
 
     def normed():
         return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 10))
@@ -132,16 +126,13 @@ def test_the_rate_in_config_decays(file):
 
 def test_a_function_that_takes_only_its_rate_from_config_is_not_fedprox(file):
     prox = {"name": "FedProx", "options": {"proximal_mu": 5.0}}
-    assert "`proximal-mu`" in warned({"method.name": f"{file}:by_config", "strategy": prox})
+    with pytest.raises(fedcmi_flwr.InputError, match="proximal-mu"):
+        train({"method.name": f"{file}:by_config", "strategy": prox})
 
 
-def test_adapting_a_copy_gets_a_warning(file):
-    assert "changed no loss" in warned({"evaluate.adapt": f"{file}:tunes_a_copy"})
-
-
-def test_batchnorm_under_client_privacy_gets_a_warning(file):
+def test_batchnorm_under_client_privacy_gets_a_remark(file):
     keys = {"model.name": f"{file}:normed", "privacy": {"level": "client", "noise": 0.01}}
-    assert "BatchNorm's statistics" in warned(keys)
+    assert "buffers-not-trained" in fedcmi_flwr.analyze(train(keys).path).points[0].codes
 
 
 def test_scaffold_leaves_personal_tensors_alone(file):
@@ -196,7 +187,8 @@ def test_a_penalty_beside_the_prediction_is_not_taken_for_that_of_one_record(fil
 
 @pytest.mark.parametrize(("function", "moved"), [("keeps_a_step", 1 + 2 + 3), ("by_index", 3)])
 def test_a_trained_tensor_in_state_goes_on_and_one_index_is_a_batch(file, function, moved):
-    stack = Stack({"model.name": f"{file}:linear", "method.name": f"{file}:{function}"})
+    keys = {"model": {"name": f"{file}:linear"}, "train": {"rounds": 3}}
+    stack = Stack(keys | {"method.name": f"{file}:{function}"})
     before = stack.weights
     np.testing.assert_allclose((stack.play(3) - before)[:, -10:], moved, atol=1e-5)
 
@@ -212,9 +204,11 @@ def test_fit_replaces_no_file_but_a_model(file):
     for _ in range(2):
         fedcmi_flwr.fit(study, "model.npz", quiet=True)
     np.savez("data.npz", x=[1])
-    for other, words in (file, "is a study or code"), ("data.npz", "not a model"):
-        with pytest.raises(fedcmi_flwr.InputError, match=words):
+    for other in Path(file), Path("data.npz"):
+        before = other.read_bytes()
+        with pytest.raises(fedcmi_flwr.InputError, match=other.name):
             fedcmi_flwr.fit(study, other, quiet=True)
+        assert other.read_bytes() == before
 
 
 def test_a_designs_key_and_its_sampler_agree_on_what_it_is():

@@ -297,13 +297,10 @@ def test_sys_exit_in_a_later_round_or_a_strategy_is_a_failure():
 
 
 @pytest.mark.parametrize("last", ["nn.Softmax(1)", "nn.Sigmoid()"])
-def test_a_model_that_ends_in_probabilities_gets_a_warning(last):
-    def keys(last):
-        source = f"def build(s, o): return nn.Sequential(nn.Linear(64, o), {last})"
-        return {"model.name": own(source) + ":build"}
-
-    assert "are probabilities" in warned(keys(last), "a")
-    assert "are probabilities" not in warned(keys("nn.LogSoftmax(1)"), "b")
+def test_a_model_that_ends_in_probabilities_is_refused(last):
+    source = f"def build(s, o): return nn.Sequential(nn.Linear(64, o), {last})"
+    with pytest.raises(InputError, match=r"model\.name.*model\.losses"):
+        train({"model.name": own(source) + ":build"})
 
 
 def test_a_node_refuses_data_or_a_model_that_changed_after_the_plan():

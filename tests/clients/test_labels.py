@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from studies import own, train
 from torch.nn import functional
 
 import fedcmi_flwr
 from fedcmi_flwr.errors import InputError
-from tests.studies import own, train
 
 COUNT = 96
 RNG = np.random.default_rng(0)

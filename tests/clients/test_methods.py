@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from studies import MODELS, SMALL, Stack, losses, own, train, warned, weights, write_clients
+from studies import MODELS, SMALL, Stack, losses, own, train, weights, write_clients
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -214,13 +214,6 @@ def test_a_faulty_function_is_caught_before_training_with_its_line(key, source, 
     with pytest.raises(InputError, match=message):
         train({key: own(source) + ":f"})
     assert not Path("ledger").exists()
-
-
-def test_what_a_function_ignores_gets_a_warning():
-    file = own("def train(net, loader): return net")
-    text = warned({"method.name": f"{file}:train", "optimizer.name": "Adam", "train.clip": 1.0})
-    for words in ("left the shared weights", "train.lr is", "optimizer.name is", "train.clip is"):
-        assert words in text
 
 
 def test_own_losses_are_trained_on_stored_and_analyzed_under_their_names():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from studies import Stack, losses, own, train, warned
+from studies import Stack, losses, own, train
 from torch import nn
 
 import fedcmi_flwr
@@ -84,8 +84,10 @@ def test_fedbn_keeps_each_clients_statistics_apart():
 
 
 def test_what_cannot_hold_with_personal_tensors_is_said():
-    assert "mostly measures having one's own" in warned(HEAD | {"evaluate.adapt": 0})
-    private = train(HEAD | {"privacy": {"level": "client", "noise": 0.1}}, "private").path
+    unadapted = train(HEAD | {"evaluate.adapt": 0}).path
+    assert "no-adaptation" in fedcmi_flwr.analyze(unadapted).points[0].codes
+    privacy = {"privacy": {"level": "client", "noise": 0.1}, "evaluate.weights": "none"}
+    private = train(HEAD | privacy, "private").path
     assert fedcmi_flwr.analyze(private).points[0].privacy is None
     with pytest.raises(InputError, match=r"'head\.\*' matches no tensor.*dense\.0\.weight"):
         train({"model.personal": ["head.*"]}, "other")
@@ -96,3 +98,25 @@ def test_adapting_a_head_leaves_the_shared_statistics_alone():
     model = {"name": f"{file}:build", "personal": ["1.*"]}
     found = train({"model": model, "train.lr": 0, "evaluate.adapt": 20}).run(0, 0).losses
     np.testing.assert_allclose(found["cross_entropy"], found["shared.cross_entropy"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "layers"),
+    [("class:BatchNorm", ["0", "2.0"]), ("0.*", ["0"]), ("class:Mine", ["2.0"])],
+)
+def test_layers_are_personal_by_their_class_and_the_tensors_are_printed(pattern, layers):
+    source = """
+        class Mine(nn.BatchNorm1d): pass
+        def build():
+            inner = nn.Sequential(Mine(8), nn.Linear(8, 10))
+            return nn.Sequential(nn.BatchNorm1d(64), nn.Linear(64, 8), inner)
+        """
+    model = {"name": own(source) + ":build", "personal": [pattern]}
+    events = []
+    ledger = train({"model": model, "evaluate.weights": "first"}, listener=events.append)
+    kept = {name.partition("/")[2] for name in np.load(ledger.model_file(0, 0)) if "/" in name}
+    parts = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
+    assert kept == {f"{layer}.{part}" for layer in layers for part in parts}
+    assert any(all(name in event.text for name in kept) for event in events)
+    codes = fedcmi_flwr.analyze(ledger.path).points[0].codes
+    assert ("some-batchnorm-shared" in codes) == (len(layers) == 1)

@@ -172,9 +172,9 @@ def stateful_recipe():
     own("def build(shape, outputs): return nn.Linear(shape[0], outputs)", "layers.py")
     source = """
         from layers import build
-        def train(net, loader, lr, state, send, received):
+        def train(net, loader, epochs, lr, state, send, received):
             state["rounds"] = state.get("rounds", 0) + 1
-            for x, y in loader:
+            for x, y in list(loader) * epochs:
                 nn.functional.cross_entropy(net(x) + received.get("bias", 0), y).backward()
             for parameter in net.parameters():
                 parameter.data -= lr / state["rounds"] * parameter.grad

@@ -24,6 +24,7 @@ class Orders:
         self.folder = Path(self._temporary.name)
         options = {"folder": str(self.folder), "fails_in": fails_in}
         self.keys = {"method.name": f"{RECIPE}:train", "method.options": options}
+        self.keys |= {"train.epochs": 1, "train.lr": 0.3}
         self.give("")
 
     def give(self, order):

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 
-def train(net, loader, lr, round, state, send, received, *, folder, fails_in):
+def train(net, loader, epochs, lr, round, state, send, received, *, folder, fails_in):
     with Path(folder, "rounds").open("a") as log:
         print(round, file=log)
     if round == fails_in:
         obey(Path(folder, "order"))
     state["rounds"] = state.get("rounds", 0) + 1
     bias = list(net.parameters())[-1]
-    for x, y in loader:
+    for x, y in list(loader) * epochs:
         net.zero_grad()
         nn.functional.cross_entropy(net(x) + received.get("bias", 0), y).backward()
         for name, parameter in net.named_parameters():

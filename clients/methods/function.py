@@ -1,0 +1,204 @@
+"""A user's `train(model, loader, ...)` as a method."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from fedcmi_flwr.clients.methods.local import Local, cuts
+from fedcmi_flwr.clients.methods.returned import load_returned
+from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.models.records import Records, for_user
+from fedcmi_flwr.study.code import where
+from fedcmi_flwr.study.keys import Study
+
+# Arguments that stand for study keys. One with a default keeps it, unless such a key is given.
+SETTINGS = {
+    "epochs": ("train.epochs",),
+    "lr": ("train.lr",),
+    "batch_size": ("train.batch_size",),
+    "optimizer": ("optimizer.name", "optimizer.options"),
+}
+OFFERED = (*SETTINGS, "device", "round", "config", "state", "send", "received")
+_SYNONYMS = {
+    "learning_rate": "lr",
+    "local_epochs": "epochs",
+    "num_epochs": "epochs",
+    "server_round": "round",
+}
+
+
+class UserFunction:
+    """Calls a user's function with the arguments that it asks for, and uses what it returns.
+
+    Args:
+        options: Further arguments, by name.
+        key: The study key that names the function, for messages.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], options: Mapping[str, Any], study: Study, key: str
+    ) -> None:
+        self._function, self._options, self._key = function, options, key
+        self._looked_up: set[str | None] = set()  # in `config`; None stands for every key
+        signature = inspect.signature(function)
+        self._meanings: dict[str, str] = {}  # by argument, its name in OFFERED
+        self._defaults: dict[str, Any] = {}  # by argument, those that the study leaves alone
+        for name, parameter in list(signature.parameters.items())[2:]:
+            meaning = _SYNONYMS.get(name, name)
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if meaning not in OFFERED or name in options or is_variadic:
+                continue
+            self._meanings[name] = meaning
+            has_default = parameter.default is not parameter.empty
+            if has_default and meaning in SETTINGS and not _is_given(meaning, study):
+                self._defaults[name] = parameter.default
+        if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+            self._meanings |= {name: name for name in self._unreached_settings(study)}
+        try:
+            signature.bind("model", "loader", **self._meanings, **options)
+        except TypeError as error:
+            raise InputError(
+                f"{key}: {where(function)} cannot be called: {error}. It gets the model and the "
+                f"loader, and by name any of {', '.join(OFFERED)} and its method.options."
+            ) from None
+
+    @property
+    def asks(self) -> tuple[str, ...]:
+        """Those of OFFERED that it has arguments for."""
+        return tuple(self._meanings.values())
+
+    @property
+    def reads(self) -> frozenset[str] | None:
+        """The keys of a strategy's config that have reached it so far, or None if all have."""
+        if None in self._looked_up:
+            return None
+        keys = {key for key in self._looked_up if key}
+        if self._has_rate:
+            keys.add("lr")
+        return frozenset(keys)
+
+    @property
+    def _has_rate(self) -> bool:
+        filled = {self._meanings[name] for name in self._meanings.keys() - self._defaults.keys()}
+        return "lr" in self.asks or "optimizer" in filled
+
+    def _unreached_settings(self, study: Study) -> list[str]:
+        """Return the settings that the study gives, and that only `**kwargs` could take."""
+        reached = {*self.asks, *self._options}
+        if self._has_rate or "config" in self.asks:
+            reached.add("lr")
+        settings = (name for name in ("epochs", "lr", "optimizer") if name not in reached)
+        return [name for name in settings if _is_given(name, study)]
+
+    def __call__(self, local: Local) -> None:
+        loader = Loader(local)
+        offered = vars(local) | {
+            "device": local.records.device,
+            "batch_size": loader.batch_size,
+            "config": _Config({**local.config, "lr": local.lr}, self._looked_up),
+        }
+        arguments = {}
+        for name, meaning in self._meanings.items():
+            if name in self._defaults:
+                if meaning == "lr":
+                    arguments[name] = _default_rate(self._defaults[name], local)
+            elif meaning == "optimizer":
+                make = local.make_optimizer or torch.optim.SGD
+                arguments[name] = make(list(local.parameters.values()), local.lr)
+            else:
+                arguments[name] = offered[meaning]
+        # Its options are copied, or a list among them could pass something to the next task.
+        returned = self._function(local.model, loader, **arguments, **copy.deepcopy(self._options))
+        load_returned(local.model, returned, self._key)
+
+
+def _is_given(setting: str, study: Study) -> bool:
+    return any(map(study.gives, SETTINGS[setting]))
+
+
+def _default_rate(default: Any, local: Local) -> Any:
+    """Return a function's default rate after any decay, unless a strategy has sent another."""
+    train = local.study.train
+    if local.config.get("lr", train.lr) != train.lr:
+        return local.lr
+    return default * (local.lr / train.lr) if isinstance(default, int | float) else default
+
+
+class _Config(dict[str, Any]):
+    """A dict that notes what is asked of it, so that a key that nobody reads can be refused."""
+
+    def __init__(self, values: Any = (), looked_up: set[str | None] | None = None) -> None:
+        super().__init__(values)
+        self._looked_up = set() if looked_up is None else looked_up
+
+    def __getitem__(self, key: str) -> Any:
+        self._looked_up.add(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: Any) -> bool:
+        self._looked_up.add(key)
+        return super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._looked_up.add(key)
+        return super().get(key, default)
+
+    def __iter__(self) -> Any:
+        self._looked_up.add(None)
+        return super().__iter__()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("keys", "values", "items", "copy", "pop", "setdefault"):
+            self._looked_up.add(None)
+        return super().__getattribute__(name)
+
+
+class Loader(DataLoader[Any]):
+    """Gives the batches of a built-in epoch in each pass, without collating record by record."""
+
+    def __init__(self, local: Local) -> None:
+        size = local.study.train.batch_size
+        size = len(local.records) if size == "full" else size
+        super().__init__(TrainingSet(local.records), size, shuffle=True)
+        self._local = local
+
+    def __len__(self) -> int:
+        return len(cuts(self._local.study.train, len(self._local.records))) + 1
+
+    def __iter__(self) -> Any:
+        for batch in self._local.passes(1):
+            yield for_user(batch, self._local.records.schema)
+
+
+class TrainingSet(Dataset[Any]):
+    """One client's training records, as `loader.dataset`."""
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getattr__(self, name: str) -> Any:
+        """Explain what there is in place of an attribute such as torchvision's `targets`."""
+        raise AttributeError(
+            f"loader.dataset has no `{name}`. It offers len() and indexing, by a number, a slice "
+            "or a list, and gives what a batch holds: `x, y = loader.dataset[:]` has all of this "
+            "client's training records, and with data.batch it is a dict"
+        )
+
+    def __getitem__(self, index: Any) -> list[Tensor] | dict[str, Tensor]:
+        # numpy would take a tensor of one value for a number.
+        rows = np.arange(len(self))[index.cpu().numpy() if isinstance(index, Tensor) else index]
+        batch = for_user(self._records.take(np.atleast_1d(rows)), self._records.schema)
+        if np.ndim(rows):
+            return batch
+        if isinstance(batch, dict):
+            return {key: values[0] for key, values in batch.items()}
+        return [values[0] for values in batch]
