@@ -56,10 +56,7 @@ growth: $(READY)
 	.ci/offline $(BIN)/python -m benchmarks.growth
 
 calibrate: $(READY)
-	$(BIN)/python -m benchmarks.calibrate
-	$(BIN)/python -m benchmarks.calibrate_beyond
-	$(BIN)/python -m benchmarks.calibrate_centring
-	$(BIN)/python -m benchmarks.calibrate_stopping
+	$(BIN)/python -m benchmarks.calibrate $(ARGS)
 
 faults: $(READY)
 	PYTHONPATH=tests .ci/offline $(BIN)/python -m faults $(ARGS)

@@ -1,253 +1,304 @@
-"""Bias, error and coverage of the analysis against known truth. See `docs/calibration.md`.
+"""Measure how often each interval holds the truth, and exit 1 if one misses the rule.
 
-Each population gives many runs under each design. A trial resamples the draws of one study from
-them, and hands it to the code behind `fedcmi analyze`. Only the truth is worked out here.
+The rule is 90% on every population and 93% on most. Each trial goes through the code behind
+`fedcmi analyze`. `docs/calibration.md` has the method and the figures.
 """
 
 import argparse
-import tempfile
+import math
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
-from scipy import special, stats
+from numpy.random import Generator, default_rng
+from threadpoolctl import threadpool_limits
 
-from benchmarks import populations, real_populations
-from benchmarks.calibrate_attack import score_attack
-from benchmarks.populations import SIMULATED, Simulated, Trained
+from benchmarks import populations
+from benchmarks.populations import Endless, Pool, Shape, Sites
+from fedcmi_flwr.analysis.attack import attack
 from fedcmi_flwr.analysis.gaps import Risks, select
-from fedcmi_flwr.analysis.intervals import CONFIDENCE, Estimate
+from fedcmi_flwr.analysis.intervals import Estimate, best_of, of_difference
 from fedcmi_flwr.analysis.pooled import pooled
-from fedcmi_flwr.ledger import DesignFacts, Role
+from fedcmi_flwr.analysis.records import ByClient
+from fedcmi_flwr.analysis.stopping import FIRST_LOOK, first_count, next_count
+from fedcmi_flwr.ledger import DesignFacts
+from fedcmi_flwr.results import beyond
 from fedcmi_flwr.results.clients import percentiles
-from fedcmi_flwr.results.measure import measure
-from fedcmi_flwr.results.risks import ClientMeans, risks_of, run_risks
+from fedcmi_flwr.results.comparisons import paired_risks
+from fedcmi_flwr.results.records import site_risks
+from fedcmi_flwr.results.risks import ClientMeans, risks_of
 from fedcmi_flwr.results.selection import Selection
+from fedcmi_flwr.results.stopping import reach_of
+from fedcmi_flwr.results.worst import worst_tenth
 
-DEFAULT_RUNS = {"fresh": 16, "mirror": 16, "paper": 45, "audit": 128, "split": 16}
-# All the results cost far more than the gaps alone, and the paper's bounds most of all.
-TRIALS = {"gaps": 1000, "clients": 100, "pooled": 150, "paper": 20}
-MIRROR_TRIALS, SPLIT_TRIALS, ATTACK_TRIALS = 2000, 300, 50
-RANKS = (5, 50, 95)
+EVERYWHERE, MOSTLY = 0.90, 0.93
+TRIALS, COSTLY_TRIALS = 400, 200
+RUNS, RUNS_TO_RESAMPLE = 16, 800
+UNEVEN_SITES = (20, 21, 23, 29, 38, 54, 84, 140, 254, 500)
+# The sizes at which the real pools' clients are sampled, as a wider population.
+REAL_SITES = {"patients": 100, "schools": 30, "writers": 40, "documents": 20}
 
-
-def resample(every: Selection, runs: int, rng: np.random.Generator) -> Selection:
-    """A study of that many runs, in whole units that are drawn from all of them."""
-    size = _unit_size(every)
-    rows = _rows(every, size, runs, rng)
-    chosen = [replace(every.runs[row], index=at, draw=at // size) for at, row in enumerate(rows)]
-    return replace(every, runs=chosen)
+Estimates = Mapping[str, Estimate]
+Case = tuple[str, pd.DataFrame]  # an interval's name, and its coverage on one population
 
 
-def _unit_size(every: Selection) -> int:
-    return sum(run.draw == 0 for run in every.runs[:99]) if every.facts.design.unit == "draw" else 1
+def coverage(trials: Sequence[Estimates], truth: Estimates | None = None) -> pd.DataFrame:
+    """Return for each quantity how many trials showed an interval, and the share that held.
 
-
-def _rows(every: Selection, size: int, runs: int, rng: np.random.Generator) -> NDArray:
-    units = rng.integers(len(every.runs) // size, size=runs // size)
-    return (size * units[:, None] + np.arange(size)).ravel()
-
-
-def estimates(study: Selection, what: str) -> dict[str, Estimate]:
-    """The gaps, weighted or not, the clients' percentiles, or the bounds of an estimator."""
-    if what in ("gaps", "unweighted"):
-        return _gaps(risks_of(study, weighted=what == "gaps"))
-    if what == "clients":
-        found = percentiles(ClientMeans.of(study), study)
-        return {f"{role} {r}%": found[role][str(r)] for role in ("val", "unseen") for r in RANKS}
-    if what == "pooled":
-        bounds = pooled(_selected(study), study.unit, study.loss_range).gap_bound
-    else:
-        bounds = measure(study, what).gap_bound
-    return {name: bound for name, bound in bounds.items() if bound.value is not None}
-
-
-def _gaps(risks: Risks) -> dict[str, Estimate]:
-    return risks.gap | {"unseen": risks.risk["unseen"]}
-
-
-def _selected(study: Selection) -> NDArray:
-    sample = study.supersample()
-    return select(sample.loss, sample.V, sample.U)
-
-
-def trial_results(
-    every: Selection, what: str, runs: int, rng: np.random.Generator
-) -> Iterator[dict[str, Estimate]]:
-    """The `estimates` of one resampled study after another."""
-    if what == "gaps" and every.facts.design.supersample:  # each run's risks need working out once
-        by_run, size = run_risks(every), _unit_size(every)
-        while True:
-            rows = _rows(every, size, runs, rng)
-            yield _gaps(Risks.of_runs(by_run[rows], np.arange(len(rows)) // size))
-    while True:
-        yield estimates(resample(every, runs, rng), what)
-
-
-def truth(every: Selection, what: str) -> dict[str, float]:
-    """What an endless study finds. Only a bounded loss's bounds share the product's code."""
-    if what == "pooled" and not every.loss_range:
-        return _without_a_grid(_selected(every))
-    if what in ("pooled", "paper"):
-        one_draw = [replace(run, draw=0) for run in every.runs]  # which spares the jackknife
-        found = estimates(replace(every, runs=one_draw), "pooled")
-        return {name: bound.value for name, bound in found.items()}
-    sums = []
-    for run in every.runs:
-        role = run.table.role
-        if not every.facts.design.supersample:
-            role = np.where(role == Role.SPARE, Role.UNSEEN, role)
-        cells, cell = np.unique(4 * run.table.client + role, return_inverse=True)
-        sums.append((np.bincount(cell, every.losses(run)) / np.bincount(cell), cells))
-    means = pd.Series(*map(np.concatenate, zip(*sums, strict=True)))
-    client, role = np.divmod(means.index, 4)
-    weight = None
-    if every.whole_pool:
-        by_role = means.groupby([role, client]).mean().to_numpy().reshape(3, -1)
-        weight = np.bincount(every.runs[0].table.client) if what == "gaps" else None
-        by_role = by_role if what == "clients" else _record_by_record(every)
-    else:
-        by_role = [means[role == at] for at in range(3)]
-    if what == "clients":
-        sides = zip(("val", "unseen"), by_role[1:], strict=True)
-        return {f"{side} {r}%": np.percentile(own, r) for side, own in sides for r in RANKS}
-    train, val, unseen = (np.average(own, weights=weight) for own in by_role)
-    gaps = {"participation": unseen - val, "out_of_sample": val - train, "total": unseen - train}
-    return gaps | {"unseen": unseen}
-
-
-def _without_a_grid(selected: NDArray, bins: int = 40) -> dict[str, float]:
-    """`chi2` and `moment` at the losses' own second moment. The estimator's grid ends at the
-    largest loss, so under a heavy tail its value on all the runs is no limit to aim at."""
-    found = {"chi2": 0.0, "moment": 0.0}
-    for change in np.diff(selected, axis=0).reshape(2, -1):
-        signs = np.sign(change[np.argsort(np.abs(change))])
-        lean = np.array([own.mean() for own in np.array_split(signs, bins)])
-        information = np.log(2) - special.entr((1 + lean) / 2) - special.entr((1 - lean) / 2)
-        for name, term in (("chi2", lean**2), ("moment", 2 * information)):
-            found[name] += (max(term.mean() - bins / len(signs), 0) * (change**2).mean()) ** 0.5
-    return found
-
-
-def _record_by_record(every: Selection) -> list[pd.Series]:
-    """Each client's mean in each role, of its records' means there. The luck of how often each
-    record had a role would otherwise leave the truth less exact than a centred study."""
-    losses = np.array([every.losses(run) for run in every.runs], float)
-    roles = np.minimum([run.table.role for run in every.runs], Role.UNSEEN)
-    means = (losses.mean(axis=0, where=roles == role) for role in range(3))
-    return [pd.Series(own).groupby(every.runs[0].table.client).mean() for own in means]
-
-
-def score(
-    every: Selection, what: str, true: dict[str, float], *, runs: int, trials: int, seed: int = 0
-) -> pd.DataFrame:
-    """One row for each quantity. `student` is the coverage of the plain t interval.
-
-    `given` is the share of the trials that had an interval. One without counts as a miss, and
-    `missed` is the share that had one which left out the truth.
+    Without a `truth`, the mean of the trials' values is taken for it.
     """
-    rng = np.random.default_rng(seed)
-    found = list(islice(trial_results(every, what, runs, rng), trials))
-    units = len(set(resample(every, runs, rng).unit))
-    quantile, rows = stats.t.ppf((1 + CONFIDENCE) / 2, units - 1), {}
-    for name in found[0]:
-        value, se, low, high = np.array([[*vars(each[name]).values()] for each in found], float).T
-        error, rounding = value - true[name], 1e-9
-        rows[name] = {
-            "truth": true[name],
-            "bias": error.mean(),
-            "rmse": np.sqrt((error**2).mean()),
-            "coverage": ((low - rounding <= true[name]) & (true[name] <= high + rounding)).mean(),
-            "student": (np.abs(error) <= quantile * se).mean(),
-            "widening": np.nansum(high - low) / (2 * quantile * np.nansum(se) or np.nan),
-            "missed": ((true[name] < low - rounding) | (high + rounding < true[name])).mean(),
-            "given": np.isfinite(se).mean(),
-        }
+    rows = {}
+    for name in trials[0]:
+        value, _, low, high = np.array([[*vars(trial[name]).values()] for trial in trials], float).T
+        if shown := np.isfinite(low).sum():
+            true = truth[name].value if truth else np.nanmean(value)
+            held = ((low - 1e-9 <= true) & (true <= high + 1e-9)).sum()
+            rows[name] = {"trials": shown, "coverage": held / shown}
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("quantity")
 
 
-def designs(population: Simulated | Trained) -> Iterator[tuple[str, Selection]]:
-    for design, count in population.designs.items():
-        every = population.runs(design, count)
-        if every.facts.design.paired:  # the first of each pair is a fresh run
-            facts = replace(every.facts, design=DesignFacts())
-            yield "fresh", replace(every, facts=facts, runs=every.runs[::2])
-        yield design, every
+def resample(every: Selection, runs: int, seed: int | Sequence[int]) -> Selection:
+    """Return a study of that many runs, in independent groups drawn from all of them."""
+    design, table = every.facts.design, every.runs[0].table
+    size = group = sum(run.draw == 0 for run in every.runs) if design.unit == "draw" else 1
+    if not design.supersample and not design.block:  # a cycle of the rotation stays together
+        unseen = np.unique(table.client[table.role >= 2])
+        group = math.ceil(len(np.unique(table.client)) / len(unseen))
+    starts = group * default_rng(seed).integers(len(every.runs) // group, size=-(-runs // group))
+    rows = (starts[:, None] + np.arange(group)).ravel()[:runs]
+    chosen = [replace(every.runs[row], index=i, draw=i // size) for i, row in enumerate(rows)]
+    return replace(every, runs=chosen)
 
 
-def calibrate(population: Simulated | Trained) -> Iterator[pd.DataFrame]:
-    for design, every in designs(population):
-        default, facts = DEFAULT_RUNS[design], every.facts
-        cases = {
-            "gaps": [default] + [4] * (design == "fresh" and not facts.pool),
-            "clients": [default] * every.whole_pool,
-            "pooled": [default] * (design == "mirror" or (design == "fresh" and not facts.pool)),
-            "paper": [default] * bool(facts.design.repeats and every.loss_range),
+def resampled(
+    measure: Callable[..., Estimates], *every: Selection, runs: int = RUNS, trials: int = TRIALS
+) -> pd.DataFrame:
+    """Return the coverage in studies drawn from many runs, whose own result is the truth."""
+    results = [measure(*(resample(each, runs, seed) for each in every)) for seed in range(trials)]
+    return coverage(results, measure(*every))
+
+
+def as_fresh(mirrored: Selection) -> Selection:
+    """Return the first run of each mirrored pair, which is a fresh one."""
+    facts = replace(mirrored.facts, design=DesignFacts())
+    return replace(mirrored, facts=facts, runs=mirrored.runs[::2])
+
+
+def gaps(study: Selection) -> Estimates:
+    return _named(risks_of(study))
+
+
+def paired(new: Selection, old: Selection) -> Estimates:
+    return _named(paired_risks(new, old))
+
+
+def _named(risks: Risks) -> Estimates:
+    return risks.risk | risks.gap
+
+
+def bounds(study: Selection) -> Estimates:
+    sample = study.supersample()
+    units = (
+        study.unit if len(study.runs) <= RUNS else 0 * study.unit
+    )  # the truth needs no jackknife
+    cmi = pooled(select(sample.loss, sample.V, sample.U), units, study.loss_range)
+    return cmi.gap_bound | _flat(cmi.terms)
+
+
+def spread(study: Selection) -> Estimates:
+    means = ClientMeans.of(study)
+    worst = worst_tenth(study, means)
+    return _flat(percentiles(means, study)) | ({"worst tenth": worst.loss} if worst else {})
+
+
+def _flat(groups: Mapping[str, Estimates]) -> Estimates:
+    return {f"{group} {name}": groups[group][name] for group in groups for name in groups[group]}
+
+
+def bound_coverage(every: Selection, *, has_no_gap: bool, trials: int) -> pd.DataFrame:
+    results = [bounds(resample(every, RUNS, seed)) for seed in range(trials)]
+    truth = bounds(every)
+    if has_no_gap:  # where even many runs find some information
+        truth = {name: truth[name] if "diff_sq" in name else Estimate(0) for name in truth}
+    return coverage(results, truth)
+
+
+def best_coverage(every: Selection, settings: int, trials: int) -> pd.DataFrame:
+    """The settings are equally good, with independent noise, which flatters the best most."""
+    risks = [risks_of(resample(every, RUNS, seed)).risk["unseen"] for seed in range(5 * trials)]
+    results = []
+    for sweep in default_rng(0).integers(len(risks), size=(trials, settings)):
+        best = min((risks[setting] for setting in sweep), key=lambda risk: risk.value)
+        results.append({"unseen": best_of(best, settings=settings, freedom=RUNS - 1)})
+    return coverage(results, gaps(every))
+
+
+def stopping_coverage(every: Selection, trials: int, most: int = 96) -> pd.DataFrame:
+    """The margin is what 32 fresh runs usually reach."""
+    margin = np.median([reach_of(risks_of(resample(every, 32, seed))) for seed in range(20)])
+
+    def stopped(study: Selection) -> Estimates:
+        risks = cache(lambda draws: risks_of(replace(study, runs=study.runs[:draws])))
+        draws, wanted = 0, first_count(FIRST_LOOK, most)
+        while wanted > draws:
+            draws = wanted
+            wanted = next_count(draws, FIRST_LOOK, most, lambda n: reach_of(risks(n)) <= margin)
+        return risks(draws).gap
+
+    return coverage([stopped(resample(every, most, seed)) for seed in range(trials)], gaps(every))
+
+
+def of_draws(name: str, population: Endless | Pool) -> Iterator[Case]:
+    """Yield the coverage of the intervals over draws or runs."""
+    mirror = population.runs("mirror", RUNS_TO_RESAMPLE)
+    fresh = as_fresh(mirror)
+    yield "fresh", resampled(gaps, fresh)
+    yield "mirror", resampled(gaps, mirror)
+    yield "2 draws", resampled(gaps, fresh, runs=2)
+    yield "4 draws", resampled(gaps, mirror, runs=8)
+    yield "stopping", stopping_coverage(fresh, COSTLY_TRIALS)
+    for settings in (8, 20):
+        yield f"best of {settings}", best_coverage(fresh, settings, TRIALS)
+    yield "bounds", bound_coverage(fresh, has_no_gap=population.has_no_gap, trials=COSTLY_TRIALS)
+    yield "percentiles", resampled(spread, fresh, trials=COSTLY_TRIALS)
+    if isinstance(population, Endless):
+        yield "paper", resampled(gaps, population.runs("paper", 900), runs=45)
+    if name != "digit shards":  # which has too few records
+        split = population.runs("split", 300)
+        yield "split", resampled(gaps, split, trials=COSTLY_TRIALS)
+    if fresh.runs[0].scores is not None:
+        for metric in ("auc", "balanced_error"):
+            for every in (mirror, split):
+                yield metric, resampled(gaps, replace(every, loss=metric), trials=COSTLY_TRIALS)
+
+
+def of_pairs(with_penalty: Callable[[float], Endless | Pool]) -> Iterator[Case]:
+    """Yield the coverage of paired comparisons between ridge regressions."""
+    old, close, far = (with_penalty(p).runs("mirror", RUNS_TO_RESAMPLE) for p in (1, 1.02, 30))
+    yield "paired", resampled(paired, far, old)
+    yield "paired, nearly equal", resampled(paired, close, old)
+
+
+def _crossval(sizes: Shape) -> Selection:
+    return populations.layout("crossval", 5 * len(sizes) if len(sizes) <= 10 else 25, 1, 1, sizes)
+
+
+def beyond_pools(sites: Sites | Pool, sizes: Shape, trials: int) -> Iterator[Case]:
+    """Yield the coverage for the wider population. Each trial has new sites, and one block."""
+    study, rng, results, changes = _crossval(sizes), default_rng(0), [], []
+    for _ in range(trials):
+        pool = sites.sample(sizes, rng, rng)
+        new, old = pool.train(study), pool.with_penalty(len(pool.y) / 2).train(study)
+        means = ClientMeans.of(new)
+        risks, by_client = risks_of(new, means, weighted=False), means.of_pool(len(sizes))
+        wider = beyond.beyond_pool(new, by_client, risks)
+        results.append(wider.risk | wider.gap)
+        difference = by_client - ClientMeans.of(old).of_pool(len(sizes))
+        change = beyond.change(difference, replace(risks, ends=of_difference(risks.ends)))
+        changes.append(change["risk"] | change["gap"])
+    yield f"beyond {len(sizes)} sites", coverage(results)
+    yield f"beyond {len(sizes)} sites, paired", coverage(changes)
+
+
+def these_sites(sites: Sites | Pool, sizes: Shape, loss: str, trials: int) -> Iterator[Case]:
+    """Yield the coverage for fixed sites. Each trial has new records, and trains again."""
+    study, rng = replace(_crossval(sizes), loss=loss), default_rng(0)
+    overall, changes, each = [], [], []
+    for _ in range(trials):
+        pool = sites.sample(sizes, default_rng(1), rng)
+        new = site_risks(pool.train(study))
+        change = new - site_risks(pool.with_penalty(len(pool.y) / 2).train(study))
+        overall.append(_named(new))
+        changes.append(_named(change))
+        columns = {
+            "left out": _each(new.roles[2], new.ends),
+            "federated": _each(new.roles[1], new.ends),
+            "paired": _each(change.roles[1], change.ends),
         }
-        gap_trials = {"mirror": MIRROR_TRIALS, "split": SPLIT_TRIALS}.get(design, TRIALS["gaps"])
-        for what, counts in cases.items():
-            # An audit's intervals claim only its own draw, which has no closed form.
-            true = counts and truth(every, what) | ({} if facts.design.audit else population.known)
-            trials = gap_trials if what == "gaps" else TRIALS[what]
-            for runs in counts:
-                rows = score(every, what, true, runs=runs, trials=trials).reset_index()
-                yield rows.assign(design=design, runs=runs, of=what)
+        each.append(_flat(columns))
+    yield "these sites", coverage(overall)
+    yield "these sites, paired", coverage(changes)
+    yield "one site", coverage(each)
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
-    command = argparse.ArgumentParser(description=description)
-    command.add_argument("--keep", type=Path, help="a folder that keeps the trained runs")
-    files = ", ".join(file for _, file in real_populations.FILES.values())
-    command.add_argument("--data", type=Path, help=f"a folder with {files}")
-    command.add_argument("--only", default="", help="the populations whose name holds this")
-    return command
-
-
-def every_population(options: argparse.Namespace, scratch: Path) -> dict[str, Simulated | Trained]:
-    """First those on which nothing was chosen, with names that say so."""
-    real = {
-        name: make(options.data / file)
-        for name, (make, file) in real_populations.FILES.items()
-        if options.data
+def _each(sites: ByClient, ends: tuple[float, float]) -> Estimates:
+    rows = zip(sites.value, *sites.interval(ends), strict=True)
+    return {
+        str(site): Estimate(value, None, *interval) for site, (value, *interval) in enumerate(rows)
     }
-    tuning = {
-        "digit shards": populations.digit_shards((options.keep or scratch) / "digits"),
-        "ridge shards": real_populations.dealt_digits("shards", 20, 20),
-        "lognormal": populations.LOGNORMAL,
-        "stocks": real_populations.stocks(),
-        **({"schools": real.pop("schools")} if real else {}),
-        **SIMULATED,
-    }
-    held_out = {
-        "few shards": real_populations.dealt_digits("shards", 10, 20),
-        "many shards": real_populations.dealt_digits("shards", 30, 10),
-        "two classes": real_populations.dealt_digits("classes", 15, 10),
-        **real,
-        **populations.HELD_OUT,
-    }
-    cases = {f"held out: {name}": own for name, own in held_out.items()} | tuning
-    return {name: population for name, population in cases.items() if options.only in name}
 
 
-def main() -> None:
-    def show(name: str, table: pd.DataFrame) -> None:
-        print(f"\n{name}\n{table.to_string(float_format='{:.4f}'.format)}", flush=True)
+def of_attack(shift: float, runs: int, trials: int) -> Iterator[Case]:
+    """Yield the coverage for the audit's attack. A loss is normal, less `shift` if trained on."""
 
-    options = parser(__doc__).parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, population in every_population(options, Path(scratch)).items():
-            table = pd.concat(calibrate(population))
-            show(name, table.set_index(["design", "runs", "of", "quantity"]))
-    if options.only in "attack":
-        attacks = {shift: score_attack(shift, ATTACK_TRIALS) for shift in (1, 2)}
-        show("the audit's attack", pd.concat(attacks, names=["shift"]))
-    print(f"\n{time.process_time():.0f} CPU seconds")
+    def trial(rng: Generator) -> Estimates:
+        present, chosen = rng.random((2, runs, 100)) < 0.5
+        inside, outside = present & chosen, present & ~chosen
+        loss = rng.normal(size=inside.shape) - shift * inside
+        result = attack(loss, inside, outside, outside_share=1 / 4)
+        rates = {str(rate.false_positive): rate.true_positive for rate in result.rates}
+        return {"auc": result.auc} | {name: rate for name, rate in rates.items() if rate}
+
+    yield "attack", coverage([trial(default_rng(seed)) for seed in range(trials)])
+
+
+def experiments(data: Path | None) -> Iterator[tuple[str, Callable[[], Iterator[Case]]]]:
+    """Yield each experiment's name, with the function that runs it."""
+    real = populations.real(data)
+    for name, population in (populations.simulated() | real).items():
+        yield f"draws: {name}", partial(of_draws, name, population)
+    yield "pairs: digit shards", partial(of_pairs, populations.digit_shards)
+    for name, pool in real.items():
+        yield f"pairs: {name}", partial(of_pairs, pool.with_penalty)
+    for name, sites in populations.SITES.items():
+        yield f"beyond: {name}", partial(beyond_pools, sites, UNEVEN_SITES, COSTLY_TRIALS)
+        yield f"beyond: {name}", partial(beyond_pools, sites, UNEVEN_SITES * 3, COSTLY_TRIALS)
+        for loss in ("loss", "auc"):
+            sizes = 10, 30, 120, 300
+            yield f"sites: {name}, {loss}", partial(these_sites, sites, sizes, loss, COSTLY_TRIALS)
+    for name, size in REAL_SITES.items():
+        if name in real:
+            yield f"beyond: {name}", partial(beyond_pools, real[name], (size,) * 10, COSTLY_TRIALS)
+    for name, sizes in {"countries": (30, 60, 100, 150), "patients": (15, 20, 25, 30) * 3}.items():
+        if name in real:
+            yield f"sites: {name}", partial(these_sites, real[name], sizes, "loss", COSTLY_TRIALS)
+    for shift, runs in ((1, 16), (1, 128), (4, 128)):
+        yield f"attack: shift {shift}, {runs} runs", partial(of_attack, shift, runs, COSTLY_TRIALS)
+
+
+def summary(cells: pd.DataFrame) -> pd.DataFrame:
+    """Return each interval's coverage over populations and quantities, and whether it holds."""
+    table = cells.groupby("interval", sort=False).coverage.agg(["size", "min", "median"])
+    return table.assign(holds=(table["min"] >= EVERYWHERE) & (table["median"] >= MOSTLY))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="a folder with the real pools' files")
+    parser.add_argument("--only", default="", help="the experiments whose name holds this")
+    parser.add_argument("--csv", type=Path, help="a file for the coverage of every quantity")
+    options, tables = parser.parse_args(), []
+    for name, experiment in experiments(options.data):
+        for interval, table in experiment() if options.only in name else ():
+            if len(table):
+                least = f"{table.coverage.min():.1%} ({table.coverage.idxmin()})"
+                print(f"{name:32}{interval:26}at least {least}", flush=True)
+                tables.append(table.reset_index().assign(experiment=name, interval=interval))
+    if not tables:
+        parser.error(f"no experiment's name holds {options.only!r}")
+    cells = pd.concat(tables)
+    if options.csv:
+        cells.to_csv(options.csv, index=False)
+    verdicts = summary(cells)
+    print(f"\n{verdicts.round(3)}\n\n{time.process_time():.0f} CPU seconds")
+    return 0 if verdicts.holds.all() else 1
 
 
 if __name__ == "__main__":
-    main()
+    with threadpool_limits(1):  # the matrices are tiny
+        sys.exit(main())

@@ -1,239 +1,343 @@
-"""Populations for the calibration, each a source of runs under any design."""
+"""Simulated and real populations for the calibration, with learners in numpy.
+
+Who takes part, and with which records, is decided by the product's own sampler.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from zlib import crc32
 
 import numpy as np
+import pandas as pd
+from numpy.random import Generator
 from numpy.typing import NDArray
+from sklearn.datasets import load_digits
 
-import fedcmi_flwr
-from fedcmi_flwr.analysis.bounds import BOUNDS
-from fedcmi_flwr.analysis.gaps import GAPS
-from fedcmi_flwr.ledger import Facts, Ledger, Role, Run, Table
-from fedcmi_flwr.results.selection import Selection, select
+from fedcmi_flwr.ledger import Facts, Role, Run, Table
+from fedcmi_flwr.results.selection import Selection
 from fedcmi_flwr.sampling.designs import sampler
-from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.sampling.partitions import partition
+from fedcmi_flwr.study.keys import PopulationKeys, Study
 
-# Trains on the records that a mask marks, and returns every record's loss.
+# Trains on the records that a mask marks. Returns every record's loss, or its two logits.
 Learner = Callable[[NDArray[np.bool_]], NDArray]
-Shape = tuple[int, int, int, int]
+Shape = tuple[int, ...]
 
 CLASSES, FEATURES = 10, 8
 CENTRES = np.random.default_rng(0).normal(size=(CLASSES, FEATURES))
-# The runs that a population gives under each design, for the trials to resample.
-EVERY_DESIGN = {"mirror": 1200, "paper": 900, "audit": 400, "split": 500}
-OF_A_POOL = {"mirror": 1200, "split": 500}
+UNEVEN_TEN = (12, 16, 25, 40, 60, 100, 160, 250, 400, 900)
 
 
-def _design(kind: str, runs: int) -> dict[str, Any]:
-    return {"kind": kind, **({"draws": runs // 15} if kind == "paper" else {"runs": runs})}
+def layout(kind: str, runs: int, clients: int, samples: int, sizes: Shape = ()) -> Selection:
+    """Return a design's runs without losses. With `sizes`, the clients are one fixed pool."""
+    length = {"paper": {"draws": runs // 15}, "crossval": {}}.get(kind, {"runs": runs})
+    population = {"clients": clients, "samples": samples, "partition": "natural"}
+    study = Study.model_validate({"population": population, "design": {"kind": kind, **length}})
+    design, pool = (
+        sampler(study),
+        SimpleNamespace(names=list(map(str, range(len(sizes)))), sizes=sizes),
+    )
+    starts, laid_out = np.cumsum([0, *sizes]), []
+    for index in range(runs):
+        seats = design.seats(pool, index)
+        seat = np.repeat(range(len(seats)), seats.sizes)
+        record = place = np.arange(len(seat))
+        if sizes:
+            record = np.concatenate(
+                [
+                    starts[client] + design.records(sizes[client], seats.draw, position)
+                    for position, client in enumerate(seats.clients)
+                ]
+            )
+        chosen = np.concatenate([design.selected(index, *pair) for pair in enumerate(seats.sizes)])
+        alike = np.where(chosen, seats.trained[seat], (seats.sizes - seats.trained)[seat])
+        role, client = Role.of(seats.takes_part[seat], chosen), seats.clients[seat]
+        table = Table(record, client, role, seats.sizes[seat] / alike, place)
+        laid_out.append(Run(index, seats.draw, table, np.array([1]), {}))
+    facts = Facts("", {}, "loss", "dependent", design.facts_for(pool), pool.names or None)
+    return Selection(study.model_dump(), facts, "loss", 1, laid_out)
+
+
+def trained(
+    study: Selection, learner_of: Callable[[int], Learner], records: int, labels: NDArray | None
+) -> Selection:
+    """Return the study with its losses, given the learner of each draw.
+
+    Learners give logits if there are `labels`, and then the metrics can be chosen too.
+    """
+    runs = []
+    for run in study.runs:
+        rows, mask = run.table.record, np.zeros(records, bool)
+        mask[rows] = run.table.role == Role.TRAIN
+        output = learner_of(run.draw)(mask)[rows]
+        if labels is None:
+            runs.append(replace(run, losses={"loss": output[None]}))
+        else:
+            losses = {"loss": (output.argmax(axis=1) != labels[rows])[None]}
+            runs.append(replace(run, losses=losses, scores=output[None], labels=labels[rows]))
+    highest = 1.0 if max(run.losses["loss"].max() for run in runs) <= 1 else None
+    facts = replace(study.facts, losses={"loss": [0.0, highest]}, classes=["no", "yes"])
+    return replace(study, facts=facts, runs=runs)
 
 
 @dataclass(frozen=True)
-class Simulated:
-    """A learner in numpy, on the clients, records and bits that the product's sampler chooses.
+class Endless:
+    """Each draw has new clients. `make` gets the supersample's shape, and returns a learner."""
 
-    Without `sizes` each draw has new clients, and `make` gets the supersample's shape. With them
-    the clients are one fixed pool, and it gets each record's client.
-    """
-
-    make: Callable[[np.random.Generator, Any], Learner]
+    make: Callable[[Generator, Shape], Learner]
     clients: int
     samples: int
-    known: dict[str, float] = field(default_factory=dict)  # what has a closed form
-    highest: float | None = 1.0  # of the loss
-    sizes: tuple[int, ...] = ()
-    seed: int = 0  # of the pool
-    only: tuple[str, ...] = ()  # the designs, if not all that it can have
-
-    @property
-    def designs(self) -> dict[str, int]:
-        every = OF_A_POOL if self.sizes else EVERY_DESIGN
-        return {design: every[design] for design in self.only or every}
+    has_no_gap: bool = False
 
     def runs(self, kind: str, count: int) -> Selection:
-        population = {"clients": self.clients, "samples": self.samples, "partition": "natural"}
-        study = Study.model_validate({"population": population, "design": _design(kind, count)})
-        design, rng = sampler(study), np.random.default_rng([*kind.encode()])
-        pool = SimpleNamespace(names=list(map(str, range(len(self.sizes)))), sizes=self.sizes)
-        owner, starts = np.repeat(range(len(self.sizes)), self.sizes), np.cumsum([0, *self.sizes])
-        shape = owner.shape if self.sizes else (self.clients, 2, self.samples, 2)
-        learner = self.make(np.random.default_rng(self.seed), owner) if self.sizes else None
-        runs, place = [], np.arange(np.prod(shape))
-        for index in range(count):
-            seats = design.seats(pool, index)
-            record, seat = place, np.repeat(range(len(seats)), seats.sizes)
-            if self.sizes:
-                record = np.concatenate(
-                    [
-                        starts[client] + design.records(self.sizes[client], seats.draw, at)
-                        for at, client in enumerate(seats.clients)
-                    ]
-                )
-            elif not runs or seats.draw != runs[-1].draw:
-                learner = self.make(rng, shape)
-            chosen = np.concatenate(
-                [design.selected(index, at, size) for at, size in enumerate(seats.sizes)]
-            )
-            role, trained = Role.of(seats.takes_part[seat], chosen), np.zeros(len(place), bool)
-            trained[record] = role == Role.TRAIN
-            loss = learner(trained.reshape(shape)).ravel()[record]
-            alike = np.where(chosen, seats.trained[seat], (seats.sizes - seats.trained)[seat])
-            weight = (seats.sizes[seat] / alike).astype(np.float32)
-            client = seats.clients[seat].astype(np.int32)
-            table = Table(record, client, role, weight, place[: len(role)])
-            runs.append(Run(index, seats.draw, table, np.array([1]), {"loss": loss[None]}))
-        losses, names = {"loss": [0.0, self.highest]}, pool.names or None
-        facts = Facts("", losses, "loss", "dependent", design.facts_for(pool), names)
-        return Selection(study.model_dump(), facts, "loss", 1, runs)
+        shape = self.clients, 2, self.samples, 2
+
+        def learner_of(draw: int) -> Learner:
+            learner = self.make(np.random.default_rng(draw), shape)
+            return lambda mask: learner(mask.reshape(shape)).ravel()
+
+        study = layout(kind, count, self.clients, self.samples)
+        return trained(study, learner_of, int(np.prod(shape)), None)
+
+
+def ridge(x: NDArray, y: NDArray, penalty: float = 1.0) -> Learner:
+    """Return ridge regression: logits for booleans, 0-1 loss for classes, else squared loss."""
+    x = np.column_stack([x, np.ones(len(x))])
+    target = y if y.dtype.kind == "f" else np.eye(max(y.max(), 1) + 1)[y.astype(int)]
+
+    def learn(mask: NDArray) -> NDArray:
+        seen = x[mask.ravel()]
+        gram = seen.T @ seen + penalty * np.eye(x.shape[1])
+        output = x @ np.linalg.solve(gram, seen.T @ target[mask.ravel()])
+        if y.dtype.kind == "b":
+            return output
+        return (output - y) ** 2 if y.dtype.kind == "f" else output.argmax(axis=1) != y
+
+    return learn
+
+
+def nearest_mean(x: NDArray, y: NDArray) -> Learner:
+    def learn(mask: NDArray) -> NDArray:
+        seen = np.unique(y[mask])
+        member = y[mask] == seen[:, None]
+        return seen[_nearest(x, member @ x[mask] / member.sum(axis=1, keepdims=True))] != y
+
+    return learn
+
+
+def _nearest(x: NDArray, examples: NDArray) -> NDArray:
+    return (x @ examples.T - (examples**2).sum(axis=1) / 2).argmax(axis=-1)
 
 
 @dataclass(frozen=True)
-class Trained:
-    """A study that the local engine trains into `folder`. A second call resumes."""
+class Pool:
+    """Fixed clients, whose records lie client after client in `x` and `y`."""
 
-    study: dict[str, Any]
-    folder: Path
-    designs: dict[str, int]
-    known: dict[str, float] = field(default_factory=dict)
+    x: NDArray
+    y: NDArray
+    sizes: Shape
+    clients: int = 1  # with `samples`, the size of a supersample
+    samples: int = 1
+    learner: Callable[[NDArray, NDArray], Learner] = ridge
+    has_no_gap: bool = False
 
     def runs(self, kind: str, count: int) -> Selection:
-        keys = self.study | {"design": _design(kind, count), "evaluate": {"count": 1}}
-        fedcmi_flwr.run(keys, out=self.folder / kind, engine="local", report=False, quiet=True)
-        selection = select(Ledger(self.folder / kind), 0, None, None)
-        return replace(selection, runs=selection.runs[:count])
+        return self.train(layout(kind, count, self.clients, self.samples, self.sizes))
+
+    def train(self, study: Selection) -> Selection:
+        learner = self.learner(self.x, self.y)
+        labels = self.y.astype(int) if self.y.dtype.kind == "b" else None
+        return trained(study, lambda draw: learner, len(self.y), labels)
+
+    def with_penalty(self, penalty: float) -> "Pool":
+        return replace(self, learner=partial(ridge, penalty=penalty))
+
+    def sample(self, sizes: Shape, clients: Generator, records: Generator) -> "Pool":
+        """Return a smaller pool of some of these clients, with some of their records."""
+        large = np.flatnonzero(np.array(self.sizes) >= max(sizes))
+        starts, chosen = np.cumsum([0, *self.sizes]), clients.choice(large, len(sizes), False)
+        rows = np.concatenate(
+            [
+                starts[client] + records.choice(self.sizes[client], size, replace=False)
+                for client, size in zip(chosen, sizes, strict=True)
+            ]
+        )
+        return replace(self, x=self.x[rows], y=self.y[rows], sizes=sizes)
 
 
-def digit_shards(folder: Path) -> Trained:
-    study = {
-        "data": {"source": "digits"},
-        "population": {"partition": "shards", "clients": 20, "samples": 20},
-        "model": {"name": "mlp", "hidden": [64]},
-        "train": {"rounds": 40, "epochs": 5, "lr": 0.5},
-    }
-    return Trained(study, folder, {"mirror": 800})
-
-
-def _gaussian_classes(rng: np.random.Generator, shape: Shape) -> tuple[NDArray, NDArray]:
-    """Each client has two of ten Gaussian classes, and an offset of its own."""
-    own = rng.integers(CLASSES, size=(*shape[:2], 2))
-    y = np.where(rng.random(shape) < 0.5, own[..., 0, None, None], own[..., 1, None, None])
+def _gaussian_classes(rng: Generator, shape: Shape) -> tuple[NDArray, NDArray]:
+    """Each client has two of ten Gaussian classes, and an offset."""
+    classes = rng.integers(CLASSES, size=(*shape[:2], 2, 1, 1))
+    y = np.where(rng.random(shape) < 0.5, classes[:, :, 0], classes[:, :, 1])
     offset = rng.normal(0, 0.7, (*shape[:2], 1, 1, FEATURES))
     return CENTRES[y] + offset + rng.normal(size=(*shape, FEATURES)), y
 
 
-def _nearest(x: NDArray, examples: NDArray) -> NDArray:
-    scores = x.reshape(-1, FEATURES) @ examples.T - (examples**2).sum(axis=1) / 2
-    return scores.argmax(axis=1).reshape(x.shape[:-1])
-
-
-def nearest_mean(rng: np.random.Generator, shape: Shape) -> Learner:
-    return _nearest_mean(*_gaussian_classes(rng, shape))
-
-
-def nearest_mean_of_a_pool(rng: np.random.Generator, owner: NDArray) -> Learner:
-    own = rng.integers(CLASSES, size=(owner.max() + 1, 2))
-    y = own[owner, rng.integers(2, size=len(owner))]
-    offset = rng.normal(0, 0.7, (len(own), FEATURES))[owner]
-    return _nearest_mean(CENTRES[y] + offset + rng.normal(size=offset.shape), y)
-
-
-def never_changes(rng: np.random.Generator, owner: NDArray) -> Learner:
-    """It errs on the same records in every run, and far more often on small clients."""
-    sizes = np.bincount(owner)
-    rate = 0.7 - 0.6 * np.log(sizes / sizes.min()) / np.log(sizes.max() / sizes.min())
-    wrong = rng.random(len(owner)) < rate[owner]
-    return lambda trained: wrong
-
-
-def _nearest_mean(x: NDArray, y: NDArray) -> Learner:
-    def learn(trained: NDArray) -> NDArray:
-        seen = np.unique(y[trained])
-        member = y[trained] == seen[:, None]
-        means = member @ x[trained] / member.sum(axis=1, keepdims=True)
-        return seen[_nearest(x, means)] != y
-
-    return learn
-
-
-def nearest_neighbour(rng: np.random.Generator, shape: Shape) -> Learner:
+def _memoriser(rng: Generator, shape: Shape) -> Learner:
     x, y = _gaussian_classes(rng, shape)
-    return lambda trained: y[trained][_nearest(x, x[trained])] != y
+    return lambda mask: y[mask][_nearest(x, x[mask])] != y
 
 
-def ignores_its_data(rng: np.random.Generator, shape: Shape) -> Learner:
-    difficulty = rng.beta(2, 8, (*shape[:2], 1, 1))
-    return lambda trained: rng.random(shape) < difficulty
+def _ignores_its_data(rng: Generator, shape: Shape, *, continuous: bool = False) -> Learner:
+    rate = rng.beta(2, 8, (*shape[:2], 1, 1))
+    if continuous:
+        return lambda mask: rng.beta(4 * rate, 4 * (1 - rate), shape)
+    return lambda mask: rng.random(shape) < rate
 
 
-def ignores_its_data_graded(rng: np.random.Generator, shape: Shape) -> Learner:
-    difficulty = rng.beta(2, 8, (*shape[:2], 1, 1))
-    return lambda trained: rng.beta(4 * difficulty, 4 * (1 - difficulty), shape)
-
-
-def averages(rng: np.random.Generator, shape: Shape) -> Learner:
-    """Theorem 6.1's setting: the mean of Gaussian clients' records, under squared loss."""
-    z = rng.normal(size=(*shape[:2], 1, 1, FEATURES)) + rng.normal(size=(*shape, FEATURES))
-    return lambda trained: ((z - z[trained].mean(axis=0)) ** 2).sum(axis=-1)
-
-
-def fails_on_rare_clients(rng: np.random.Generator, shape: Shape) -> Learner:
+def _fails_on_rare_clients(rng: Generator, shape: Shape) -> Learner:
     """It errs one time in ten, and always on a rare client (2% of them) that took no part."""
-    rare = rng.random((*shape[:2], 1, 1)) < 0.02
-
-    def learn(trained: NDArray) -> NDArray:
-        return (rng.random(shape) < 0.1) | (rare & ~trained.any(axis=(2, 3), keepdims=True))
-
-    return learn
+    rare, errors = rng.random((*shape[:2], 1, 1)) < 0.02, rng.random(shape) < 0.1
+    return lambda mask: errors | (rare & ~mask.any(axis=(2, 3), keepdims=True))
 
 
-_NO_GAP = dict.fromkeys((*GAPS, *BOUNDS), 0.0)
-_RARE_GAP = {"participation": 0.02 * 0.9, "out_of_sample": 0.0, "total": 0.02 * 0.9}
-FOUR = (20, 60, 200, 1500)
-TEN = (12, 16, 25, 40, 60, 100, 160, 250, 400, 900)
-# Pareto's law: from 316 records down to 10.
-HUNDRED = tuple(round(10 * (100 / rank) ** 0.75) for rank in range(1, 101))
+def _tailed(noise: Callable[[Generator, Shape], NDArray]) -> Endless:
+    """A loss is `noise` times its client's scale, less a fifth at each level of taking part."""
 
-SIMULATED = {
-    "stable": Simulated(nearest_mean, clients=20, samples=50),
-    "memoriser": Simulated(nearest_neighbour, clients=10, samples=20),
-    "zero gap": Simulated(ignores_its_data, clients=20, samples=20, known=_NO_GAP),
-    "rare clients": Simulated(fails_on_rare_clients, clients=20, samples=20, known=_RARE_GAP),
-    "zero gap, graded": Simulated(ignores_its_data_graded, clients=20, samples=20, known=_NO_GAP),
-    "averaging": Simulated(averages, clients=10, samples=4, highest=None),
-    "constant, 4 clients": Simulated(never_changes, 2, 10, known=_NO_GAP, sizes=FOUR),
-    "constant, 100 clients": Simulated(never_changes, 20, 5, known=_NO_GAP, sizes=HUNDRED),
-    "stable, 10 clients": Simulated(nearest_mean_of_a_pool, 4, 6, sizes=TEN),
-    # The worst of six such pools that were tried.
-    "stable, 10 others": Simulated(nearest_mean_of_a_pool, 4, 6, sizes=TEN, seed=2),
-    "stable, 100 clients": Simulated(nearest_mean_of_a_pool, 20, 5, sizes=HUNDRED),
-}
-
-
-def tailed(noise: Callable[[np.random.Generator, Shape], NDArray]) -> Simulated:
-    """A record's loss is `noise` times its client's scale. Taking part takes a fifth off that, and
-    being trained on another fifth."""
-
-    def make(rng: np.random.Generator, shape: Shape) -> Learner:
+    def make(rng: Generator, shape: Shape) -> Learner:
         loss = noise(rng, shape) * rng.lognormal(0, 0.5, (*shape[:2], 1, 1))
-        return lambda trained: loss * 0.8**trained * 0.8 ** trained.any(axis=(2, 3), keepdims=True)
+        return lambda mask: loss * 0.8**mask * 0.8 ** mask.any(axis=(2, 3), keepdims=True)
 
-    return Simulated(make, clients=10, samples=20, highest=None, only=("mirror",))
+    return Endless(make, clients=10, samples=20)
 
 
-LOGNORMAL = tailed(lambda rng, shape: rng.lognormal(0, 1.5, shape))
-# No interval's form or constant was chosen on these.
-HELD_OUT = {
-    "Pareto": tailed(lambda rng, shape: rng.pareto(3, shape)),
-    "Weibull": tailed(lambda rng, shape: rng.weibull(0.6, shape)),
-    "gamma": tailed(lambda rng, shape: rng.gamma(4, size=shape)),
-    "zero gap, gamma": Simulated(
-        lambda rng, shape: lambda trained: rng.gamma(2, size=shape),
-        *(10, 20, _NO_GAP),
-        highest=None,
-        only=("mirror",),
-    ),
+def digit_shards(penalty: float = 1.0) -> Endless:
+    x, y = load_digits(return_X_y=True)
+    keys = PopulationKeys(partition="shards", clients=20, samples=20)
+
+    def make(rng: Generator, shape: Shape) -> Learner:
+        rows = partition(y, keys, rng).ravel()
+        return ridge(x[rows] / 16, y[rows], penalty)
+
+    return Endless(make, keys.clients, keys.samples)
+
+
+def gaussian_pool(sizes: Shape, clients: int, samples: int, seed: int) -> Pool:
+    """Return a pool of clients that have two of ten Gaussian classes, and an offset."""
+    rng, owner = np.random.default_rng(seed), np.repeat(range(len(sizes)), sizes)
+    y = rng.integers(CLASSES, size=(len(sizes), 2))[owner, rng.integers(2, size=len(owner))]
+    offset = rng.normal(0, 0.7, (len(sizes), FEATURES))[owner]
+    x = CENTRES[y] + offset + rng.normal(size=offset.shape)
+    return Pool(x, y, sizes, clients, samples, nearest_mean)
+
+
+def simulated() -> dict[str, Endless | Pool]:
+    pareto_sizes = tuple(round(10 * (100 / rank) ** 0.75) for rank in range(1, 101))
+    return {
+        "stable": Endless(lambda *args: nearest_mean(*_gaussian_classes(*args)), 20, 50),
+        "memoriser": Endless(_memoriser, 10, 20),
+        "zero gap": Endless(_ignores_its_data, 20, 20, has_no_gap=True),
+        "zero gap, continuous": Endless(partial(_ignores_its_data, continuous=True), 20, 20, True),
+        "rare clients": Endless(_fails_on_rare_clients, 20, 20),
+        "lognormal": _tailed(lambda rng, shape: rng.lognormal(0, 1.5, shape)),
+        "Pareto": _tailed(lambda rng, shape: rng.pareto(3, shape)),
+        "digit shards": digit_shards(),
+        # In this one, the largest client does far worse when one other is unseen with it.
+        "pool of 10": gaussian_pool(UNEVEN_TEN, 4, 6, seed=2),
+        "pool of 20": gaussian_pool(UNEVEN_TEN * 2, 8, 6, seed=0),
+        "pool of 100": gaussian_pool(pareto_sizes, 20, 5, seed=0),
+    }
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Sites that differ in their label noise, and in how far their rule is from the common one."""
+
+    noise_and_drift: Callable[[Generator, int], tuple[Any, Any]]
+
+    def sample(self, sizes: Shape, clients: Generator, records: Generator) -> Pool:
+        count, features = len(sizes), 5
+        noise, drift, _ = np.broadcast_arrays(*self.noise_and_drift(clients, count), sizes)
+        rule = features**-0.5 + drift[:, None] * clients.normal(size=(count, features))
+        owner = np.repeat(range(count), sizes)
+        x = records.normal(size=(len(owner), features))
+        score = (x * rule[owner]).sum(axis=1) + noise[owner] * records.normal(size=len(owner))
+        return Pool(x, score > 0, sizes)
+
+
+SITES = {
+    "uniform": Sites(lambda rng, count: (rng.uniform(0.3, 1.5, count), rng.uniform(0, 0.6, count))),
+    "Pareto drift": Sites(lambda rng, count: (0.4, 0.5 * rng.pareto(2.5, count))),
+    "odd tenth": Sites(lambda rng, count: (0.5, 0.2 + 1.3 * (rng.random(count) < 0.1))),
 }
+
+
+def _natural(x: NDArray, y: NDArray, client: NDArray, clients: int, samples: int) -> Pool:
+    """Return the pool of the clients that have enough records to be drawn."""
+    _, owner, sizes = np.unique(client, return_inverse=True, return_counts=True)
+    large, rows = sizes >= 2 * samples, np.argsort(owner, kind="stable")
+    rows = rows[large[owner[rows]]]
+    return Pool(x[rows], y[rows], tuple(sizes[large].tolist()), clients, samples)
+
+
+def _of_table(table: pd.DataFrame, label: str, client: str, clients: int, samples: int) -> Pool:
+    x = pd.get_dummies(table.drop(columns=[label, client]), drop_first=True).to_numpy(float)
+    y = table[label].to_numpy()
+    y = y > 0 if y.dtype.kind == "i" else y - y.mean()
+    return _natural(
+        (x - x.mean(axis=0)) / x.std(axis=0), y, table[client].to_numpy(), clients, samples
+    )
+
+
+def _hospitals(file: Path) -> Pool:
+    table = pd.read_csv(file, usecols=["hospital", "age", "sex", "cp", "disease"])
+    return _of_table(table, "disease", "hospital", 2, 20)
+
+
+def _countries(file: Path) -> Pool:
+    table = pd.read_csv(file, usecols=["COUNTRY", "RCONSC", "SEX", "AGE", "RSBP", "ID14"])
+    return _of_table(table, "ID14", "COUNTRY", 5, 50)
+
+
+def _patients(file: Path) -> Pool:
+    table = pd.read_csv(file, sep="\t").drop(columns="motor_UPDRS")
+    return _of_table(table, "total_UPDRS", "subject#", 10, 20)
+
+
+def _schools(file: Path) -> Pool:
+    return _of_table(pd.read_csv(file).drop(columns="cses"), "mAch", "school", 20, 7)
+
+
+def _writers(file: Path) -> Pool:
+    """Return the first 120 writers' digits, shrunk to 7 x 7."""
+    with np.load(file) as arrays:
+        rows = np.isin(client := arrays["client"], np.unique(client)[:120])
+        x = arrays["x"][rows].reshape(-1, 7, 4, 7, 4).mean(axis=(2, 4)).reshape(-1, 49) / 255
+        return _natural(x, arrays["y"][rows].astype(int), client[rows], 10, 20)
+
+
+def _documents(file: Path) -> Pool:
+    """Return the sentences' valence, with their words hashed to 64 counts."""
+    table = pd.read_csv(file, keep_default_na=False)
+    hashes = ([crc32(word.encode()) % 64 for word in text.lower().split()] for text in table.text)
+    x = np.array([np.bincount(np.array(words, int), minlength=64) for words in hashes])
+    return _natural(x, table.valence.to_numpy() - 3, table.client.to_numpy(), 10, 10).with_penalty(
+        30
+    )
+
+
+FILES = {
+    "hospitals": (_hospitals, "heart.csv"),
+    "countries": (_countries, "ist.csv"),
+    "patients": (_patients, "parkinsons_updrs.data"),
+    "schools": (_schools, "Hsb82.csv"),
+    "writers": (_writers, "mnist_writers.npz"),
+    "documents": (_documents, "emobank_documents.csv"),
+}
+
+
+def real(folder: Path | None) -> dict[str, Pool]:
+    """Return the real pools whose files are in the folder, and say which are skipped."""
+    pools = {}
+    for name, (read, file) in FILES.items():
+        if folder and (folder / file).is_file():
+            pools[name] = read(folder / file)
+        else:
+            print(
+                f"Skipping the real pool `{name}`: it needs --data with a folder that has {file}."
+            )
+    return pools

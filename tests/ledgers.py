@@ -182,7 +182,7 @@ def scored_point(sizes, chance, settings=None, *, design=None, names=None, **fac
         table = Table(*(column[rows] for column in columns))
         labels = truth[starts[table.client] + table.record].astype(np.int64)
         second = chance(np.random.default_rng([4, index]), table.client, table.role, labels)
-        scores = np.stack([1 - second, second], axis=1).astype(np.float32)[None]
+        scores = np.log(np.stack([1 - second, second], axis=1).clip(1e-6), dtype=np.float32)[None]
         losses = {"error": (scores.argmax(axis=2) != labels).astype(np.uint8)}
         runs.append(Run(index, seats.draw, table, ROUNDS[1:], losses, scores=scores, labels=labels))
     known = {"pool": pool.names, "classes": ["no", "yes"], "scores": True} | facts

@@ -6,7 +6,7 @@ is not the best one, so the rates are lower limits, which rise with more runs.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -43,9 +43,8 @@ class Attack:
         """One row for the AUC, and one for each false-positive rate. Withheld rates are NaN."""
         rows: dict[str, dict[str, Any]] = {"AUC": vars(self.auc)}
         for rate in self.rates:
-            found = vars(rate.true_positive or Estimate())
             rows[f"TPR at {rate.false_positive:.0%} FPR"] = {
-                **found,
+                **vars(rate.true_positive or Estimate()),
                 "runs_needed": rate.runs_needed,
             }
         return pd.DataFrame.from_dict(rows, orient="index").astype(float).rename_axis("measure")
@@ -58,10 +57,10 @@ def attack(loss: Floats, inside: Mask, outside: Mask, *, outside_share: float) -
     groups = min(runs, _JACKKNIFE_GROUPS)
     kept = [(np.arange(runs) % groups != group)[:, None] for group in range(groups)]
     replicates = np.array([ranking.score(inside & keep, outside & keep) for keep in kept])
-    auc, *found = map(_rate, ranking.score(inside, outside), replicates.T)
+    auc, *true_positives = map(_rate, ranking.score(inside, outside), replicates.T)
 
     rates = []
-    for false_positive, estimate in zip(FALSE_POSITIVE_RATES, found, strict=True):
+    for false_positive, estimate in zip(FALSE_POSITIVE_RATES, true_positives, strict=True):
         # Even the least of m outside losses is undercut by one new outside loss in m + 1.
         needed = math.ceil(1 / (false_positive * outside_share))
         rates.append(Rate(false_positive, estimate if runs >= needed else None, needed))
@@ -97,9 +96,4 @@ class _Ranking:
 
 
 def _rate(value: float, replicates: Floats) -> Estimate:
-    if np.isnan(value):
-        return Estimate()
-    found = Estimate.from_jackknife(value, [] if np.isnan(replicates).any() else replicates)
-    if found.low is None or found.high is None:
-        return found
-    return replace(found, low=max(found.low, 0.0), high=min(found.high, 1.0))
+    return Estimate.from_jackknife(value, replicates).cut((0, 1))

@@ -6,60 +6,82 @@ Each function gets one value for each client, or NaN where it has none.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
 
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import CONFIDENCE, Estimate, skew_step, skewness
+from fedcmi_flwr.analysis.intervals import ENDLESS, Ends, Estimate, skew_step, skewness, student
 
-Ends = tuple[float, float]
-ENDLESS = (-np.inf, np.inf)
-# A pool that lacks the rare, hard clients also shows too little skew. Chosen by simulation.
+# With fewer clients, no interval for the wider population is known to hold.
+MIN_CLIENTS = 10
+# The range of M values holds a new one with probability (M - 1) / (M + 1), which is then 95%.
+MIN_FOR_NEW_CLIENT = 39
+# A pool that lacks the rare, hard clients shows too little skew and too little spread. With M
+# clients, the better and the worse side are longer by a share of 4 / M and 16 / M. All three
+# constants were chosen by simulation.
 HIDDEN_SKEW = 0.5
+BETTER_SIDE, WORSE_SIDE = 4, 16
 
 
 @dataclass(frozen=True)
 class Range:
-    """Where one new client's measured value lies, 19 times in 20."""
+    """Where one new client's measured value lies, at least 19 times in 20."""
 
     low: float | None = None
     high: float | None = None
 
 
-def mean(
-    values: Floats, ends: Ends = ENDLESS, *, noise: float = 0.0, hidden_skew: float = HIDDEN_SKEW
-) -> Estimate:
-    """The wider population's mean: Student's interval, lengthened for skew by Cornish and Fisher.
+@dataclass(frozen=True)
+class Observed:
+    """The range of the clients' values. A new client measures within it with `probability`."""
 
-    `noise` is the standard error from the draws, which all the clients share. Each side allows for
-    `hidden_skew` more than the clients show.
+    low: float
+    high: float
+    probability: float
 
-    >>> mean(np.array([0.25, 0.75, np.nan])).se
-    0.25
+
+def mean(values: Floats, ends: Ends = ENDLESS, *, worse: int = 0, noise: float = 0.0) -> Estimate:
+    """Estimate the wider population's mean, by Student's interval lengthened for rare clients.
+
+    Args:
+        values: One for each client.
+        ends: The range of the mean.
+        worse: 1 if a hard client has a high value, -1 if a low one, and 0 if it may have either.
+        noise: The standard error from the draws, which all the clients share.
+
+    >>> mean(np.array([0.25, 0.75, np.nan]))
+    Estimate(value=0.5, se=0.25, low=None, high=None)
     """
     known = values[~np.isnan(values)]
-    if len(known) < 2:
+    count = len(known)
+    if count < 2:
         return Estimate(*known.tolist())
-    count, value, skew = len(known), float(known.mean()), skewness(known)
-    se, t = float(np.hypot(known.std(ddof=1) / count**0.5, noise)), _student(count)
-    step = skew_step(t, count)
-    down, up = (se * (t + step * (max(own, 0) + hidden_skew)) for own in (-skew, skew))
-    return Estimate(value, se, *_cut(value - down, value + up, known, ends))
+    value, se = float(known.mean()), float(np.hypot(known.std(ddof=1) / count**0.5, noise))
+    if count < MIN_CLIENTS:
+        return Estimate(value, se)
+    t = student(count - 1)
+    skew = np.maximum(skewness(known) * np.array([-1, 1]), 0) + HIDDEN_SKEW
+    longer = np.array([BETTER_SIDE, WORSE_SIDE])[::worse] if worse else WORSE_SIDE / 2
+    down, up = (se * (t + skew_step(t, count) * skew) * (1 + longer / count)).tolist()
+    return Estimate(value, se, value - down, value + up).cut(ends)
 
 
-def new_client(values: Floats, ends: Ends = ENDLESS) -> Range:
-    """Student's prediction interval."""
+def new_client(values: Floats) -> Range:
+    """Return a 95% prediction interval from order statistics, which suit any distribution.
+
+    A new client is as likely to take each of the M + 1 places among M others.
+
+    >>> new_client(np.arange(79.0))
+    Range(low=1.0, high=77.0)
+    """
+    ordered = np.sort(values[~np.isnan(values)])
+    places = (len(ordered) + 1) // (MIN_FOR_NEW_CLIENT + 1)  # that are left out at each end
+    if not places:
+        return Range()
+    return Range(float(ordered[places - 1]), float(ordered[-places]))
+
+
+def observed(values: Floats) -> Observed | None:
+    """Return the range of the values, or None if there are fewer than two."""
     known = values[~np.isnan(values)]
     if len(known) < 2:
-        return Range()
-    reach = _student(len(known)) * known.std(ddof=1) * (1 + 1 / len(known)) ** 0.5
-    return Range(*_cut(known.mean() - reach, known.mean() + reach, known, ends))
-
-
-def _student(count: int) -> float:
-    return float(stdtrit(count - 1, (1 + CONFIDENCE) / 2))
-
-
-def _cut(low: float, high: float, known: Floats, ends: Ends) -> Ends:
-    """Keep within the loss's range, unless the values show that it was declared wrongly."""
-    least, most = (ends[0] <= known.min()), (known.max() <= ends[1])
-    return float(max(low, ends[0]) if least else low), float(min(high, ends[1]) if most else high)
+        return None
+    return Observed(float(known.min()), float(known.max()), (len(known) - 1) / (len(known) + 1))

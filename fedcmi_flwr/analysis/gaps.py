@@ -1,13 +1,21 @@
 """The three risks, and the gaps between them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import Estimate, mean_replicates, satterthwaite
+from fedcmi_flwr.analysis.intervals import (
+    ENDLESS,
+    UNSEEN_EVENTS,
+    Ends,
+    Estimate,
+    mean_replicates,
+    of_difference,
+    satterthwaite,
+)
 
 RISKS = ("train", "val", "unseen")
 GAP_SIGNS = {"participation": (0, -1, 1), "out_of_sample": (-1, 1, 0), "total": (-1, 0, 1)}
@@ -15,6 +23,8 @@ GAPS = tuple(GAP_SIGNS)
 # Now and then the unseen clients hold what no participant has, such as a class, and a few draws
 # may lack that case. This much skew is allowed for on the worse side. Chosen by simulation.
 HIDDEN_SKEW = 1.0
+# The worse side leaves room for this many more losses as large as the largest that was seen.
+MISSED_LOSSES = 2
 
 
 def select(loss: NDArray[Any], V: NDArray[Any], U: NDArray[Any]) -> Floats:
@@ -43,14 +53,45 @@ def select(loss: NDArray[Any], V: NDArray[Any], U: NDArray[Any]) -> Floats:
 def contrast(risks: Floats, signs: ArrayLike) -> Floats:
     """A signed sum of each row of risks [row, 3]. One that it does not use may be NaN."""
     terms = _signed(risks, signs)
-    found = terms.sum(axis=1)
+    sums = terms.sum(axis=1)
     # Rounding alone can give a gap of 1e-17 with no spread, which would be told from zero.
-    found[np.abs(found) <= 1e-12 * np.abs(terms).sum(axis=1)] = 0
-    return found
+    sums[np.abs(sums) <= 1e-12 * np.abs(terms).sum(axis=1)] = 0
+    return sums
 
 
 def _signed(risks: Floats, signs: ArrayLike) -> Floats:
     return np.where(signs, risks * np.asarray(signs), 0)
+
+
+@dataclass(frozen=True)
+class Unobserved:
+    """What the runs may have missed, so that the spread between them cannot show it."""
+
+    records: Floats = field(default_factory=lambda: np.full(3, np.inf))  # behind each risk
+    largest: float = 0.0  # how far apart the held-out losses lie. A heavy tail holds more like that
+    is_zero_one: bool = False  # then all the records may agree by chance, and show no spread
+    rare_set: float = 0.0  # what a set of unseen clients that no run had may add to their risk
+
+    def __or__(self, other: Self) -> "Unobserved":
+        """Return what either may have missed."""
+        return Unobserved(
+            np.minimum(self.records, other.records),
+            max(self.largest, other.largest),
+            self.is_zero_one and other.is_zero_one,
+            max(self.rare_set, other.rare_set),
+        )
+
+    def lengthen(self, estimate: Estimate, roles: NDArray[np.bool_], worse: Floats) -> Estimate:
+        """Lengthen the interval of a sum of the risks in `roles`.
+
+        `worse` holds, for the lower and the upper side, 1 if a missed loss moves it that way.
+        """
+        if estimate.low is None:
+            return estimate
+        records = self.records[roles].min()
+        room = MISSED_LOSSES * self.largest / records + (self.rare_set if roles[2] else 0)
+        least = UNSEEN_EVENTS / records if self.is_zero_one else 0
+        return estimate.resized(lambda sides: np.maximum(sides + room * worse, least))
 
 
 @dataclass(frozen=True)
@@ -66,6 +107,8 @@ class Risks:
     sign: int = 1  # -1 where higher is better, so that a positive gap is always worse
     centred: Floats | None = None  # steadier replicates, which then give the gaps
     is_difference: bool = False  # then the rare, bad draw may lie on either side
+    ends: Ends = ENDLESS  # the range of a risk
+    unobserved: Unobserved = field(default_factory=Unobserved)
 
     @classmethod
     def of_runs(cls, by_run: Floats, draw: ArrayLike) -> Self:
@@ -74,35 +117,51 @@ class Risks:
 
     def __sub__(self, other: Self) -> Self:
         """The paired difference from other risks of the same runs."""
-        replicates, centred = self.replicates - other.replicates, self._steady - other._steady
-        return replace(self, replicates=replicates, centred=centred, is_difference=True)
+        return replace(
+            self,
+            replicates=self.replicates - other.replicates,
+            centred=self.gap_replicates - other.gap_replicates,
+            is_difference=True,
+            ends=(self.ends[0] - other.ends[1], self.ends[1] - other.ends[0]),
+            unobserved=self.unobserved | other.unobserved,
+        )
 
     @property
-    def _steady(self) -> Floats:
+    def gap_replicates(self) -> Floats:
         return self.replicates if self.centred is None else self.centred
 
     @property
     def risk(self) -> dict[str, Estimate]:
-        rows = zip(RISKS, np.eye(3), strict=True)
-        return {name: self._contrast(self.replicates, signs) for name, signs in rows}
+        return {
+            name: self._estimate(self.replicates, signs, worse=self.sign).cut(self.ends)
+            for name, signs in zip(RISKS, np.eye(3), strict=True)
+        }
 
     @property
     def gap(self) -> dict[str, Estimate]:
+        ends = of_difference(self.ends)
         return {
-            name: self._contrast(self._steady, self.sign * np.array(own))
-            for name, own in GAP_SIGNS.items()
+            name: self._estimate(self.gap_replicates, self.sign * np.array(signs), 1).cut(ends)
+            for name, signs in GAP_SIGNS.items()
         }
 
     @property
     def gap_difference(self) -> Estimate:
         """The participation gap less the out-of-sample gap."""
-        return self._contrast(self._steady, self.sign * np.array([1, -2, 1]))
+        estimate = self._estimate(self.gap_replicates, self.sign * np.array([1, -2, 1]), worse=0)
+        return estimate.cut(of_difference(of_difference(self.ends)))
 
-    def _contrast(self, replicates: Floats, signs: ArrayLike) -> Estimate:
+    def _estimate(self, replicates: Floats, signs: Floats, worse: int) -> Estimate:
+        """Estimate a signed sum of the risks.
+
+        `worse` is 1 if a missed loss would raise it, -1 if it would lower it, and 0 if either.
+        """
         terms, freedom = _signed(replicates, signs), np.inf
         if self.freedom is not None and len(terms) > 1 and (spread := terms[1:].var(axis=0)).any():
             freedom = satterthwaite(spread, self.freedom)
-        worse = self.sign * np.asarray(signs)[2]  # the way that harder unseen clients move it
-        sides = np.full(2, abs(worse) / 2) if self.is_difference else [worse < 0, worse > 0]
-        hidden = tuple(HIDDEN_SKEW * float(side) for side in sides)
-        return Estimate.from_replicates(contrast(replicates, signs), freedom=freedom, hidden=hidden)
+        sides = np.ones(2) if self.is_difference else np.array([worse <= 0, worse >= 0], float)
+        hidden = HIDDEN_SKEW * abs(signs[2]) * sides / sides.sum()
+        estimate = Estimate.from_replicates(
+            contrast(replicates, signs), freedom=freedom, hidden=tuple(hidden.tolist())
+        )
+        return self.unobserved.lengthen(estimate, signs != 0, sides)

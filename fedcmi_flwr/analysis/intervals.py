@@ -1,7 +1,7 @@
 """Intervals by the jackknife over draws, the only units that are independent of each other."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -12,6 +12,10 @@ from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.metrics import ratio
 
 CONFIDENCE = 0.95
+Ends = tuple[float, float]
+ENDLESS = (-np.inf, np.inf)
+# An event that none of N records shows may still have a probability of this much over N.
+UNSEEN_EVENTS = float(-np.log((1 - CONFIDENCE) / 2))
 _DRAWS_FOR_SKEW = 8
 # Multiples of the jackknife's estimate of a bias that falls as 1 / sqrt(draws). It sees half of
 # such a bias, and the rest is for its own noise.
@@ -21,7 +25,10 @@ Key = TypeVar("Key")
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value with its standard error and 95% interval. Each is None where it is undefined."""
+    """A value with its standard error and 95% interval. Each is None where it is undefined.
+
+    The ends are also None where no interval is known to hold. Do not make one from `se` then.
+    """
 
     value: float | None = None
     se: float | None = None
@@ -57,12 +64,11 @@ class Estimate:
         if draws < 2 or np.isnan(replicates).any():
             return cls(value)
         se = float(np.sqrt((draws - 1) * replicates.var()))
-        t = float(stdtrit(draws - 1, (1 + CONFIDENCE) / 2))
         # A draw that raises the statistic lowers it when left out, hence the sign.
         skew, share = skewness(-replicates), min(_DRAWS_FOR_SKEW / draws, 1)
         down, up = max(-skew, 0) + share * hidden[0], max(skew, 0) + share * hidden[1]
-        step = skew_step(t, draws)
-        t = float(stdtrit(min(draws - 1, freedom), (1 + CONFIDENCE) / 2))
+        step = skew_step(student(draws - 1), draws)
+        t = student(min(draws - 1, freedom))
         bias = _BIASES * (draws - 1) * max(float(replicates.mean()) - value, 0.0) * inflated
         return cls(value, se, value - bias - se * (t + step * down), value + se * (t + step * up))
 
@@ -75,9 +81,57 @@ class Estimate:
     def excludes_zero(self) -> bool:
         return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
 
+    def resized(self, resize: Callable[[Floats], Floats]) -> Self:
+        """Return the estimate with `resize` applied to the lengths of its lower and upper side."""
+        if self.value is None or self.low is None or self.high is None:
+            return self
+        down, up = resize(np.array([self.value - self.low, self.high - self.value])).tolist()
+        return replace(self, low=self.value - down, high=self.value + up)
+
+    def cut(self, ends: Ends) -> Self:
+        """Return the estimate with its interval cut to the quantity's range.
+
+        >>> Estimate(0.1, 0.1, -0.1, 0.3).cut((0, 1)).low
+        0.0
+        """
+        if self.value is None or self.low is None or self.high is None:
+            return self
+        # Rounding can put the value itself just outside the range.
+        low, high = min(ends[0], self.value), max(ends[1], self.value)
+        return replace(self, low=float(max(self.low, low)), high=float(min(self.high, high)))
+
+    def without_interval(self) -> Self:
+        return replace(self, low=None, high=None)
+
+
+def student(freedom: float, claims: int = 1) -> float:
+    """Return Student's two-sided quantile, by Bonferroni's rule if there are several claims."""
+    return float(stdtrit(freedom, 1 - (1 - CONFIDENCE) / 2 / claims))
+
+
+def best_of(estimate: Estimate, *, settings: int, freedom: float, sign: int = 1) -> Estimate:
+    """Lengthen the worse side of a risk that was picked as the best of several.
+
+    Args:
+        estimate: The risk of the setting that measured best.
+        settings: How many settings it was picked from.
+        freedom: The degrees of freedom of its interval.
+        sign: -1 where higher is better.
+
+    >>> round(best_of(Estimate(0.0, 0.5, -1.0, 1.0), settings=8, freedom=15).high, 2)
+    1.49
+    """
+    factor = student(freedom, settings) / student(freedom)
+    return estimate.resized(lambda sides: sides * np.array([1, factor])[::sign])
+
+
+def of_difference(ends: Ends) -> Ends:
+    """Return the range of the difference between two quantities that each lie within `ends`."""
+    return ends[0] - ends[1], ends[1] - ends[0]
+
 
 def longer_side(estimate: Estimate) -> float | None:
-    """How far the interval reaches from the value, if there is one."""
+    """Return how far the interval reaches from the value, or None if there is no interval."""
     if estimate.value is None or estimate.low is None or estimate.high is None:
         return None
     return max(estimate.high - estimate.value, estimate.value - estimate.low)
@@ -95,8 +149,8 @@ def jackknife(
     >>> ratio.value, ratio.se
     (2.0, 1.0)
     """
-    found = statistics(*map(leave_each_out, sums))
-    return {name: Estimate.from_replicates(each, **options) for name, each in found.items()}
+    replicates = statistics(*map(leave_each_out, sums))
+    return {name: Estimate.from_replicates(rows, **options) for name, rows in replicates.items()}
 
 
 def leave_each_out(by_draw: ArrayLike) -> Floats:
@@ -118,8 +172,8 @@ def sum_by_draw(values: ArrayLike, draw: ArrayLike) -> Floats:
 def mean_replicates(values: ArrayLike, draw: ArrayLike) -> Floats:
     """The mean of one row for each run, followed by the mean without each draw. NaN is skipped."""
     known = ~np.isnan(values)
-    sums = (leave_each_out(sum_by_draw(own, draw)) for own in (np.where(known, values, 0), known))
-    return ratio(*sums)
+    total, count = sum_by_draw(np.where(known, values, 0), draw), sum_by_draw(known, draw)
+    return ratio(leave_each_out(total), leave_each_out(count))
 
 
 def mean(values: ArrayLike, draw: ArrayLike | None = None) -> Estimate:
@@ -147,7 +201,7 @@ def percentile(values: Floats, rank: float) -> Estimate:
     share = mean(100 * below.sum(axis=1) / known.sum(axis=1))
     if share.se is None:
         return Estimate(value)
-    t = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2))
+    t = student(len(values) - 1)
     ends = np.clip([rank - t * share.se, rank + t * share.se], 0, 100)
     low, high = np.percentile(values[known], ends).tolist()
     return Estimate(value, (high - low) / (2 * t), low, high)

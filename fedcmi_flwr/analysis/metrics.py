@@ -1,7 +1,8 @@
 """Metrics from a model's scores and the labels.
 
-`scores` is [record, output]. `labels` is [record] class positions, or [record, output] for several
-labels or a regression.
+`scores` is [record, output]: logits, or the predictions of a regression. Probabilities would not
+do, since in float32 they all round to 1 above a logit of 17. `labels` is [record] class positions,
+or [record, output] for several labels or a regression.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit, log_expit, log_softmax, softmax
 
 from fedcmi_flwr.analysis.information import Floats
 
@@ -30,14 +32,23 @@ class Terms:
     strata: int = 1
     order: int = 1  # how many records each comparison takes
 
+    @property
+    def is_count(self) -> bool:
+        """Whether the metric counts errors or pairs, and is no continuous loss."""
+        return self.order > 1 or is_zero_one(self.value)
+
     def tally(self, group: Array, groups: int) -> tuple[Array, Array]:
-        """The weighted total and the weight, each [group, stratum]."""
+        """Return the weighted total and the weight, each [group, stratum]."""
         key = (group[:, None] * self.strata + self.stratum).ravel()
         total, weight = (
-            np.bincount(key, np.broadcast_to(own, self.value.shape).ravel(), groups * self.strata)
-            for own in (self.value * np.asarray(self.weight), self.weight)
+            np.bincount(key, np.broadcast_to(terms, self.value.shape).ravel(), groups * self.strata)
+            for terms in (self.value * np.asarray(self.weight), self.weight)
         )
         return total.reshape(groups, -1), weight.reshape(groups, -1)
+
+
+def is_zero_one(losses: Array) -> bool:
+    return bool(((losses == 0) | (losses == 1)).all())
 
 
 def ratio(total: Array, count: Array) -> Floats:
@@ -60,24 +71,36 @@ def auc(scores: Array, labels: Array, group: Array) -> Terms:
     >>> of_tally(*auc(scores, np.array([[0], [0], [1], [1]]), group).tally(group, 1)).tolist()
     [0.75]
     """
-    scores, positive = _against_the_rest(scores, labels)
+    odds = _log_odds(scores) if labels.ndim == 1 else scores
+    scores, positive = _against_the_rest(odds, labels)
     columns = [_wins(*pair, group) for pair in zip(scores.T, positive.T, strict=True)]
     wins, pairs = np.transpose(columns, (1, 2, 0))
     stratum = 2 * np.arange(scores.shape[1]) + positive
     return Terms(wins / pairs.clip(1), pairs, stratum, 2 * scores.shape[1], order=2)
 
 
+def _log_odds(logits: Array) -> Floats:
+    """Return each class's log-odds against the rest, which rank as its probabilities do."""
+    logits = logits.astype(float)
+    padded = np.pad(logits, ((0, 0), (1, 1)), constant_values=-np.inf)
+    before = np.logaddexp.accumulate(padded, axis=1)[:, :-2]
+    after = np.logaddexp.accumulate(padded[:, ::-1], axis=1)[:, ::-1][:, 2:]
+    odds: Floats = logits - np.logaddexp(before, after)
+    return odds
+
+
 def _wins(score: Array, positive: Array, group: Array) -> tuple[Floats, Floats]:
     """How many of each record's pairs are in the right order, a tie as a half, and its pairs."""
     order = np.lexsort((score, group))
     starts = np.diff(group[order], prepend=-1) != 0
-    tie, own = np.empty((2, len(order)), np.int64)
-    tie[order] = np.cumsum(starts | (np.diff(score[order], prepend=0) != 0)) - 1
-    own[order] = np.cumsum(starts) - 1
+    ordered = score[order]
+    tie, member = np.empty((2, len(order)), np.int64)
+    tie[order] = np.cumsum(starts | (ordered != np.roll(ordered, 1))) - 1
+    member[order] = np.cumsum(starts) - 1
 
     def below_and_all(counted: Array) -> tuple[Array, Array]:
-        tied, every = np.bincount(tie, counted), np.bincount(own, counted)
-        return (tied.cumsum() - tied / 2)[tie] - (every.cumsum() - every)[own], every[own]
+        tied, every = np.bincount(tie, counted), np.bincount(member, counted)
+        return (tied.cumsum() - tied / 2)[tie] - (every.cumsum() - every)[member], every[member]
 
     (beaten, negatives), (lost, positives) = below_and_all(~positive), below_and_all(positive)
     return np.where(positive, beaten, positives - lost), np.where(positive, negatives, positives)
@@ -88,31 +111,43 @@ def balanced_error(scores: Array, labels: Array, group: Array) -> Terms:
     if labels.ndim == 1:
         return Terms(error(scores, labels)[:, None], 1.0, labels[:, None], scores.shape[1])
     stratum = 2 * np.arange(labels.shape[1]) + (labels > 0)
-    return Terms((scores > 0.5) != (labels > 0), 1.0, stratum, 2 * labels.shape[1])
+    return Terms((scores > 0) != (labels > 0), 1.0, stratum, 2 * labels.shape[1])
 
 
 def error(scores: Array, labels: Array) -> Array:
     if labels.ndim == 1:
         return scores.argmax(axis=1) != labels
-    return ((scores > 0.5) != (labels > 0)).mean(axis=1)
+    return ((scores > 0) != (labels > 0)).mean(axis=1)
+
+
+def probabilities(scores: Array, labels: Array) -> Floats:
+    """Return the probability of each class, or of each of several labels."""
+    logits = scores.astype(float)
+    result: Floats = softmax(logits, axis=1) if labels.ndim == 1 else expit(logits)
+    return result
+
+
+def logits_of(probability: Array, labels: Array) -> Array:
+    """Return logits that have these `probabilities`, which must lie between 0 and 1."""
+    return np.log(probability) - (0 if labels.ndim == 1 else np.log1p(-probability))
 
 
 def cross_entropy(scores: Array, labels: Array) -> Array:
     if labels.ndim == 1:
-        chance = np.take_along_axis(scores, labels[:, None], axis=1)
+        logs = np.take_along_axis(log_softmax(scores, axis=1), labels[:, None], axis=1)
     else:
-        chance = np.where(labels > 0, scores, 1 - scores)
-    return -np.log(chance.clip(1e-30)).mean(axis=1)
+        logs = log_expit(np.where(labels > 0, scores, -scores))
+    return -logs.mean(axis=1)
 
 
 def brier(scores: Array, labels: Array) -> Array:
     """As scikit-learn has it: of the second class if there are two, else summed over classes."""
-    scores, positive = _against_the_rest(scores, labels)
-    return squared(scores, positive) / (1 if labels.ndim == 1 else labels.shape[1])
+    predicted, positive = _against_the_rest(probabilities(scores, labels), labels)
+    return squared(predicted, positive) / (1 if labels.ndim == 1 else labels.shape[1])
 
 
 def observed_less_predicted(scores: Array, labels: Array) -> Array:
-    return (labels == 1) - scores[:, 1]
+    return (labels == 1) - probabilities(scores, labels)[:, 1]
 
 
 def squared(scores: Array, labels: Array) -> Array:
@@ -140,6 +175,7 @@ class Metric:
     of_records: Callable[[Array, Array], Array] | None = None
     terms: Callable[[Array, Array, Array], Terms] | None = None
     best: Literal["lowest", "highest", "zero"] = "lowest"
+    by_class: bool = False  # a mean over classes, of which a client's few records may lack one
 
 
 _SHARE: dict[Task, tuple[float, float | None]] = {
@@ -150,7 +186,7 @@ _SHARE: dict[Task, tuple[float, float | None]] = {
 METRICS = {
     "auc": Metric("AUC", _SHARE, terms=auc, best="highest"),
     "brier": Metric("Brier score", _SHARE | {"classes": (0, 2)}, brier),
-    "balanced_error": Metric("balanced error", _SHARE, terms=balanced_error),
+    "balanced_error": Metric("balanced error", _SHARE, terms=balanced_error, by_class=True),
     "observed_less_predicted": Metric(
         "observed less predicted rate",
         {"two classes": (-1, 1)},

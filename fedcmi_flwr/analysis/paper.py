@@ -1,6 +1,7 @@
 """The paper's estimator (Appendix H): plug-in information in each cell, averaged over cells.
 
-It is here for reproduction. A cell has few runs, so chance counts as information.
+It is here for reproduction. A cell has few runs, so sampling noise counts as information. That
+bias is far larger than the standard error, so its estimates have no intervals.
 """
 
 from dataclasses import replace
@@ -40,7 +41,7 @@ def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: Ra
     ) -> dict[tuple[str, str], Floats]:
         part_single, part_diff, part_sqrt = _per_cell(single, diff).mean(axis=-1)
         out_single, out_diff, out_sqrt = out.T / runs
-        found = {
+        values = {
             ("participation", "mi_single"): part_single,
             ("participation", "mi_diff"): part_diff,
             ("participation", "sqrt"): part_sqrt,
@@ -50,10 +51,10 @@ def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: Ra
         }
         if loss_range:
             risk = trained / runs
-            found["bound", "sqrt"] = (part_sqrt + out_sqrt) * (high - low)
+            values["bound", "sqrt"] = (part_sqrt + out_sqrt) * (high - low)
             unseen_at_most = fast(fast(risk, out_single), part_single)
-            found["bound", "fast"] = (unseen_at_most - risk) * (high - low)
-        return found
+            values["bound", "fast"] = (unseen_at_most - risk) * (high - low)
+        return values
 
     def estimate(client_bits: Bits, record_bits: Bits) -> dict[tuple[str, str], Estimate]:
         pair = group[:, None] * V.shape[1] + np.arange(V.shape[1])
@@ -63,11 +64,12 @@ def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: Ra
             _out_of_sample(columns, V[runs], record_bits[runs])
             for columns, runs in zip(outs, by_draw, strict=True)
         ]
-        return jackknife(statistics, single, diff, out, trained, np.bincount(group))
+        estimates = jackknife(statistics, single, diff, out, trained, np.bincount(group))
+        return {key: estimate.without_interval() for key, estimate in estimates.items()}
 
-    found = Cmi.from_estimates(estimate(V, u))
+    cmi = Cmi.from_estimates(estimate(V, u))
     if not loss_range:
-        return found
+        return cmi
     # Runs that share a draw and a V get the same new V, so the design stays what it was.
     _, same = np.unique(np.column_stack([group, V]), axis=0, return_inverse=True)
     rng = np.random.default_rng(0)
@@ -78,12 +80,12 @@ def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: Ra
     reference = pooled(selected, draw, loss_range).gap_bound
     bias = {
         name: {
-            "over_pooled": (found.gap_bound[name].value or 0.0) - (reference[name].value or 0.0),
+            "over_pooled": (cmi.gap_bound[name].value or 0.0) - (reference[name].value or 0.0),
             "by_chance": sum(each["bound", name].value or 0.0 for each in shuffled) / SHUFFLES,
         }
         for name in ("sqrt", "fast")
     }
-    return replace(found, bias=bias)
+    return replace(cmi, bias=bias)
 
 
 def has_repeats(V: Bits, draw: NDArray[Any]) -> bool:

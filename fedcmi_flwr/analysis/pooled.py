@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike, NDArray
 from fedcmi_flwr.analysis import symbols
 from fedcmi_flwr.analysis.bounds import BOUNDS, gap_bounds, moment_bounds
 from fedcmi_flwr.analysis.gaps import HIDDEN_SKEW
-from fedcmi_flwr.analysis.heaviness import is_heavy
 from fedcmi_flwr.analysis.information import Floats, Terms, differences, terms_of_laws
-from fedcmi_flwr.analysis.intervals import Estimate, jackknife, sum_by_draw
+from fedcmi_flwr.analysis.intervals import Ends, Estimate, leave_each_out, sum_by_draw
 
 LEVELS = ("participation", "out_of_sample")
+# With a continuous loss they get no interval: a few huge losses that no run met may decide them.
 OF_SECOND_MOMENT = ("chi2", "moment", "diff_sq")
 Range = tuple[float, float]
-Found = dict[tuple[str, str], Floats]
+Statistics = dict[tuple[str, str], Floats]
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,15 @@ class Cmi:
     # For each bound of a biased estimator, two gauges of its bias: how far it lies "over_pooled",
     # and what it comes to "by_chance", from bits that had no part in the training.
     bias: dict[str, dict[str, float]] = field(default_factory=dict)
-    heavy_tail: bool = False  # then those `OF_SECOND_MOMENT` have no interval
 
     @classmethod
-    def from_estimates(cls, found: dict[tuple[str, str], Estimate]) -> "Cmi":
+    def from_estimates(cls, estimates: dict[tuple[str, str], Estimate]) -> "Cmi":
         """Sort estimates whose keys are (level, term) or ("bound", name)."""
-        return cls(
-            {level: {t: e for (at, t), e in found.items() if at == level} for level in LEVELS},
-            {name: found.get(("bound", name), Estimate()) for name in BOUNDS},
-        )
+        terms: dict[str, dict[str, Estimate]] = {level: {} for level in LEVELS}
+        for (level, name), estimate in estimates.items():
+            if level in LEVELS:
+                terms[level][name] = estimate
+        return cls(terms, {name: estimates.get(("bound", name), Estimate()) for name in BOUNDS})
 
 
 def pooled(selected: Floats, draw: ArrayLike, loss_range: Range | None) -> Cmi:
@@ -53,27 +53,50 @@ def pooled(selected: Floats, draw: ArrayLike, loss_range: Range | None) -> Cmi:
     _, group = np.unique(draw, return_inverse=True)
     part, out = _Counts.of(val, unseen, group), _Counts.of(train, val, group)
 
-    def statistics(part_sums: Floats, out_sums: Floats, trained: Floats, records: Floats) -> Found:
+    def statistics(
+        part_sums: Floats, out_sums: Floats, trained: Floats, records: Floats
+    ) -> Statistics:
         levels = part.terms(part_sums / records[:, None]), out.terms(out_sums / records[:, None])
         bounds = gap_bounds(trained / records, *levels) if loss_range else moment_bounds(*levels)
-        found = {("bound", name): bound * (high - low) for name, bound in bounds.items()}
+        values = {("bound", name): bound * (high - low) for name, bound in bounds.items()}
         for name, level in zip(LEVELS, levels, strict=True):
-            found |= {(name, term): value for term, value in vars(level).items()}
-            found[name, "diff_sq"] = level.diff_sq * (high - low) ** 2
-        return found
+            values |= {(name, term): value for term, value in vars(level).items()}
+            values[name, "diff_sq"] = level.diff_sq * (high - low) ** 2
+        return values
 
     trained, records = sum_by_draw(train.sum(axis=(1, 2)), draw), np.bincount(group) * train[0].size
     sums = part.by_draw, out.by_draw, trained, records
-    graded = is_graded(selected)
-    found = jackknife(statistics, *sums, inflated=graded, hidden=(0, HIDDEN_SKEW))
-    heavy = has_heavy_tail(selected)
-    bare = {key: Estimate(own.value) for key, own in found.items() if key[1] in OF_SECOND_MOMENT}
-    return replace(Cmi.from_estimates(found | bare if heavy else found), heavy_tail=heavy)
+    withheld = OF_SECOND_MOMENT if is_graded(selected) else ()
+    span = high - low if loss_range else np.inf
+    estimates = {}
+    for (level, name), replicates in statistics(*map(leave_each_out, sums)).items():
+        estimate = _of_bound(replicates) if level == "bound" else _of_term(replicates)
+        shown = estimate.without_interval() if name in withheld else estimate
+        estimates[level, name] = shown.cut(_range_of(name, span))
+    return Cmi.from_estimates(estimates)
 
 
-def has_heavy_tail(selected: Floats) -> bool:
-    """Whether either level's differences have one."""
-    return is_graded(selected) and is_heavy(*np.diff(selected, axis=0))
+def _of_bound(replicates: Floats) -> Estimate:
+    return Estimate.from_replicates(replicates, inflated=True, hidden=(0, HIDDEN_SKEW))
+
+
+def _of_term(replicates: Floats) -> Estimate:
+    """Estimate a term, with the interval of its root squared.
+
+    A term grows with the square of a small gap. So its own standard error vanishes just where the
+    draws measure it too low, and that of its root does not.
+    """
+    estimate, root = Estimate.from_replicates(replicates), _of_bound(np.sqrt(replicates.clip(0)))
+    if root.low is None or root.high is None:
+        return estimate
+    return replace(estimate, low=max(root.low, 0) ** 2, high=root.high**2)
+
+
+def _range_of(name: str, span: float) -> Ends:
+    """Return the range of a term or a bound, for losses that lie at most `span` apart."""
+    if name.startswith("mi_"):
+        return 0, np.log(2)
+    return 0, {"chi2_diff": 1, "diff_sq": span**2, "js": span, "kl": span}.get(name, np.inf)
 
 
 def is_graded(losses: Floats) -> bool:

@@ -22,7 +22,7 @@ def over_runs(total: Floats, count: Floats, unit: ArrayLike) -> Floats:
     If no client had both roles, the runs cannot show how far the clients' own difficulty is from
     cancelling, so there is only the first row, and no interval.
     """
-    stack = of_tally(*(leave_each_out(sum_by_draw(own, unit)) for own in (total, count)))
+    stack = of_tally(*(leave_each_out(sum_by_draw(sums, unit)) for sums in (total, count)))
     return stack if had_both(stack[0]).any() or np.isnan(stack[0, :, 2]).all() else stack[:1]
 
 
@@ -38,7 +38,7 @@ def risks(
 
     A gap is the weighted mean of the clients' own gaps. A client that never had one role counts
     there with its loss in the other, moved by that gap. So each risk is of the whole pool, and the
-    gaps are their differences.
+    gaps are their differences. If no client had both roles, there is no participation gap.
 
     >>> total, count = np.array([[1, 1, 2, 2, 2, 0], [4, 4, 4, 4, 4, 0]]).reshape(2, 1, 2, 3, 1)
     >>> risks(total, count, [0], weight=np.array([1, 3]), ends=(0, 1)).replicates.tolist()
@@ -49,8 +49,24 @@ def risks(
     part = average(unseen - val, weight)
     part = np.where(np.isnan(part), average(unseen, weight) - average(val, weight), part)
     middle = average(np.where(np.isnan(val), unseen - part[:, None], val), weight)
-    found = np.column_stack([middle - average(val - train, weight), middle, middle + part])
-    return Risks(found.clip(*ends), _freedom(count.max(axis=-1) > 0, unit, weight))
+    replicates = np.column_stack([middle - average(val - train, weight), middle, middle + part])
+    replicates = replicates.clip(*ends)
+    for_gaps = None if had_both(stack[0]).any() else replicates * [1, 1, np.nan]
+    return Risks(replicates, _freedom(count.max(axis=-1) > 0, unit, weight), centred=for_gaps)
+
+
+def rare_set(unseen: Floats, weight: Floats) -> float:
+    """Return what a set of unseen clients that no run had may add to the unseen risk.
+
+    A client may do far worse when one that is like it is unseen too. So this is the most that the
+    risk moves if, in one more run, some client does as badly as any did. `unseen` is the loss
+    [run, client], with NaN where the client took part.
+    """
+    counts = (~np.isnan(unseen)).sum(axis=0)
+    if counts.sum() <= len(unseen):  # one at a time
+        return 0.0
+    rise = np.nanmax(unseen) - average(unseen.T, 1)
+    return float(np.nanmax(weight / weight.sum() * rise / (counts + 1)))
 
 
 def _freedom(had: NDArray[np.bool_], unit: ArrayLike, weight: Floats) -> Floats:
@@ -60,16 +76,16 @@ def _freedom(had: NDArray[np.bool_], unit: ArrayLike, weight: Floats) -> Floats:
     return np.array([satterthwaite(*role) if len(role[0]) else np.inf for role in roles])
 
 
-def percentiles(stack: Floats, ranks: Sequence[float]) -> Floats:
-    """Percentiles [row, rank, 3] of the means of `over_runs`, of the same clients in each role."""
-    rows = zip(stack, had_both(stack), strict=True)
-    return np.array([across(means[both] if both.any() else means, ranks) for means, both in rows])
+def percentiles(means: Floats, ranks: Sequence[float]) -> Floats:
+    """Return percentiles [rank, 3] of means [client, 3], of the same clients in each role."""
+    both = had_both(means)
+    return across(means[both] if both.any() else means, ranks)
 
 
 def across(means: Floats, ranks: Sequence[float]) -> Floats:
-    """Percentiles [rank, 3] of means [client, 3], or NaN for a role that no client has."""
-    known = (own[~np.isnan(own)] for own in means.T)
-    return np.array([np.percentile(own if len(own) else [np.nan], ranks) for own in known]).T
+    """Return percentiles [rank, 3] of means [client, 3], or NaN for a role that no client has."""
+    roles = (role[~np.isnan(role)] for role in means.T)
+    return np.array([np.percentile(role if len(role) else [np.nan], ranks) for role in roles]).T
 
 
 def average(values: Floats, weight: ArrayLike) -> Floats:

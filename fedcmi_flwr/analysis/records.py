@@ -1,4 +1,4 @@
-"""Each client's own interval, which is over its records.
+"""Intervals over records: for each client of a pool, and for all of these clients together.
 
 A record's influence is how far it moves its client's metric, over all the runs that scored it. For
 a loss this gives Student's interval on the records' mean losses, and for AUC that of DeLong, DeLong
@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from fedcmi_flwr.analysis.beyond import Ends
+from fedcmi_flwr.analysis.gaps import GAP_SIGNS, MISSED_LOSSES, RISKS
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import CONFIDENCE
+from fedcmi_flwr.analysis.intervals import CONFIDENCE, Ends, Estimate, of_difference
 from fedcmi_flwr.analysis.metrics import Terms, of_tally, ratio
+from fedcmi_flwr.analysis.pools import average
 
 Integers = NDArray[np.int64]
 
@@ -30,6 +31,10 @@ class ByClient:
     freedom: Floats  # [client]
     owner: Integers  # [record]
     influence: Floats  # [record]
+    is_count: bool  # of errors or of pairs, and not a continuous loss
+    # [model, client]: how far each model that left a client out lies from their mean, or NaN. The
+    # squares add up to the variance that comes from the other clients' training records.
+    training_noise: Floats | None = None
     paired: bool = False
 
     @classmethod
@@ -42,46 +47,129 @@ class ByClient:
         means, strata = np.nan_to_num(ratio(total, weight)), (weight > 0).sum(axis=1)
         share = np.nan_to_num(ratio(np.ones_like(weight), weight * strata[:, None]))
         influence, counts, order = np.zeros(len(owner)), np.zeros_like(weight), 1
-        met = np.zeros(len(owner), bool)
+        met, is_count = np.zeros(len(owner), bool), True
         for records, terms in runs():
             cell, order = (owner[records][:, None], terms.stratum), terms.order
             moves = order * (terms.value - means[cell]) * terms.weight * share[cell]
             influence[records] += moves.sum(axis=1)
             counts += replace(terms, weight=~met[records, None]).tally(owner[records], clients)[1]
             met[records] = True
+            is_count = is_count and terms.is_count
         rarity = np.nansum(ratio((weight > 0) * 1.0, counts), axis=1)
         effective = ratio((strata / order) ** 2, rarity)
         # The rarest classes make most of the variance, so they also limit how well it is known.
         freedom = np.minimum(effective, ratio(strata * 1.0, rarity)) - 1
-        return cls(of_tally(total, weight), effective, freedom, owner, influence)
+        return cls(of_tally(total, weight), effective, freedom, owner, influence, is_count)
 
     def __sub__(self, other: Self) -> Self:
+        noise = self.training_noise
+        if other.training_noise is not None:
+            noise = -other.training_noise if noise is None else noise - other.training_noise
         return replace(
             self,
             value=self.value - other.value,
             effective=np.minimum(self.effective, other.effective),
             freedom=np.minimum(self.freedom, other.freedom),
             influence=self.influence - other.influence,
+            is_count=self.is_count and other.is_count,
+            training_noise=noise,
             paired=True,
         )
 
     def interval(self, ends: Ends) -> tuple[Floats, Floats]:
-        """The lows and highs of the 95% intervals, given the metric's range.
+        """Return the lows and highs of the 95% intervals, given the range of the values.
 
-        Records that happen to agree show no spread. So an interval always leaves room for the share
-        of other records that so few could have missed, at either end of the range.
+        Records that happen to agree show no spread. So the interval of a count leaves room for the
+        share of other records that so few could have missed. That of a continuous loss leaves room
+        for more records like its most extreme, since a heavy tail hides them.
         """
-        freedom = np.where(self.freedom > 0.999, self.freedom, np.nan)
         squares = np.bincount(self.owner, self.influence**2, len(self.value))
-        reach = stdtrit(freedom, (1 + CONFIDENCE) / 2) * np.sqrt(squares * (1 + 1 / freedom))
-        missed = 1 - ((1 - CONFIDENCE) / 2) ** (1 / self.effective)
-        if self.paired:  # two models' losses are far closer than the range lets them be
-            ends, missed = (ends[0] - ends[1], ends[1] - ends[0]), missed * (reach < 1e-12)
+        freedom = np.where(self.freedom > 0.999, self.freedom, np.nan)
+        side = _student(freedom) * np.sqrt(squares * (1 + 1 / freedom))
+        if self.training_noise is not None:
+            models = np.isfinite(self.training_noise).sum(axis=0)
+            variance = np.nansum(self.training_noise**2, axis=0)
+            side = np.hypot(side, _student(models - 1.0) * np.sqrt(variance))
 
         def towards(end: float, sign: int) -> Floats:
             room = sign * (end - self.value)
-            if np.isinf(end):
-                return self.value + sign * reach
-            return self.value + sign * np.where(room < 0, reach, reach.clip(missed * room, room))
+            if self.is_count:
+                missed = 1 - ((1 - CONFIDENCE) / 2) ** (1 / self.effective)
+                length = np.maximum(side, missed * np.minimum(room, 1))
+            else:
+                extreme = np.zeros(len(self.value))
+                moves = np.abs(self.influence) if self.paired else sign * self.influence
+                np.maximum.at(extreme, self.owner, moves)
+                length = side + MISSED_LOSSES * extreme
+            return self.value + sign * np.minimum(length, np.maximum(room, 0))
 
         return towards(ends[0], -1), towards(ends[1], 1)
+
+    def overall(self, weight: Floats, ends: Ends) -> Estimate:
+        """Estimate the weighted mean of the clients, with the interval for these very clients."""
+        known = ~np.isnan(self.value)
+        if not known.any():
+            return Estimate()
+        share = np.where(known, weight, 0) / weight[known].sum()
+        effective = 1 / np.nansum(share**2 / self.effective, keepdims=True)
+        # Each client's influences are about its own mean, which takes a degree of freedom.
+        scale = share * np.sqrt(1 + 1 / np.fmax(self.freedom, 1))
+        noise = self.training_noise
+        together = replace(
+            self,
+            value=average(self.value[None], share),
+            effective=effective,
+            freedom=np.minimum(effective, np.nansum(self.freedom[known])),
+            owner=np.zeros_like(self.owner),
+            influence=self.influence * scale[self.owner],
+            training_noise=None if noise is None else np.nan_to_num(noise) @ share[:, None],
+        )
+        (value,), (low,), (high,) = together.value, *together.interval(ends)
+        return (
+            Estimate(float(value))
+            if np.isnan(low)
+            else Estimate(float(value), None, float(low), float(high))
+        )
+
+
+def training_noise(by_run: Floats, factor: float | Floats) -> Floats:
+    """Return `ByClient.training_noise`, from each client's value [run, client] or NaN.
+
+    The variance is `factor` times the sample variance of a client's values. Row k of the result
+    is of the k-th run that left the client out.
+    """
+    counts = (~np.isnan(by_run)).sum(axis=0)
+    order = np.argsort(np.isnan(by_run), axis=0, kind="stable")[: counts.max()]
+    deviations = np.take_along_axis(by_run, order, axis=0) - average(by_run.T, 1)
+    return deviations * np.sqrt(factor / np.maximum(counts - 1, 1))
+
+
+@dataclass(frozen=True)
+class SiteRisks:
+    """The risks and gaps of a pool's own sites, with intervals for new records at those sites."""
+
+    roles: tuple[ByClient, ...]  # for each of `RISKS`
+    weight: Floats  # [client]
+    sign: int
+    ends: Ends
+
+    def __sub__(self, other: Self) -> Self:
+        roles = tuple(new - old for new, old in zip(self.roles, other.roles, strict=True))
+        return replace(self, roles=roles, ends=of_difference(self.ends))
+
+    @property
+    def risk(self) -> dict[str, Estimate]:
+        roles = zip(RISKS, self.roles, strict=True)
+        return {name: role.overall(self.weight, self.ends) for name, role in roles}
+
+    @property
+    def gap(self) -> dict[str, Estimate]:
+        gaps = {}
+        for name, signs in GAP_SIGNS.items():
+            gap = self.roles[signs.index(self.sign)] - self.roles[signs.index(-self.sign)]
+            gaps[name] = gap.overall(self.weight, of_difference(self.ends))
+        return gaps
+
+
+def _student(freedom: Floats) -> Floats:
+    return stdtrit(freedom, (1 + CONFIDENCE) / 2)

@@ -41,7 +41,13 @@ def upgrade_run(arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
     """Return the arrays of a run of format 1 or 2 in the current format."""
     warnings = [Remark(STORED_WARNING, str(text)) for text in arrays.get("warnings", ())]
     absent_in_format_1 = {"untrained": np.array(0.0), "digest": np.array("")}
-    return {**absent_in_format_1, **arrays, "warnings": np.array(warnings, str)}
+    upgraded = {**absent_in_format_1, **arrays, "warnings": np.array(warnings, str)}
+    if "scores" in arrays and (arrays["labels"].ndim == 1 or "loss.error" in arrays):
+        # They were probabilities: of the classes, or of each of several labels.
+        with np.errstate(divide="ignore"):
+            others = 0 if arrays["labels"].ndim == 1 else np.log1p(-arrays["scores"])
+            upgraded["scores"] = np.log(arrays["scores"]) - others
+    return upgraded
 
 
 def unlisted_report_files(folder: Path) -> list[str]:

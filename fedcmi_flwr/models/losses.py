@@ -69,10 +69,12 @@ class Losses:
     trained: str = "cross_entropy"
     guessing: Callable[[int], float] = math.log  # the trained loss of equal logits for each output
     scores: Callable[[Tensor], Tensor] = lambda logits: _each_class(logits).softmax(-1)
+    # What a ledger stores. Probabilities would round to 1, and then tie in AUC.
+    logits: Callable[[Tensor], Tensor] = lambda outputs: outputs
 
 
 BY_TASK: dict[Task, Losses] = {
-    "classes": Losses({"error": error, "cross_entropy": cross_entropy}),
+    "classes": Losses({"error": error, "cross_entropy": cross_entropy}, logits=_each_class),
     "regression": Losses({"squared": squared}, "squared", lambda _: 0.0, lambda values: values),
     "multi-label": Losses(
         {"error": label_error, "cross_entropy": label_entropy},

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fedcmi_flwr.analysis.beyond import MIN_CLIENTS, MIN_FOR_NEW_CLIENT
 from fedcmi_flwr.analysis.gaps import Risks
 from fedcmi_flwr.results.objects import BeyondPool, Note
 from fedcmi_flwr.results.risks import ClientMeans, is_centred
@@ -128,6 +129,15 @@ def pool_notes(selection: Selection, beyond: BeyondPool | None) -> Iterator[Note
         if facts.embedding:
             text += " Clusters of one data set are no such sample."
         yield Note("beyond-pool", text)
+        if beyond.clients < MIN_CLIENTS:
+            text = f"An interval for the wider population needs {MIN_CLIENTS} measured clients."
+            yield Note("few-sites", text)
+        if beyond.clients < MIN_FOR_NEW_CLIENT:
+            text = f"A 95% interval for one new client needs {MIN_FOR_NEW_CLIENT} measured clients."
+            yield Note("no-new-client-interval", text)
+    if selection.whole_pool:
+        text = "The percentiles describe these clients as measured, and have no intervals."
+        yield Note("percentiles-of-pool", text)
     if facts.left_out:
         yield Note(
             "clients-left-out",
@@ -160,8 +170,8 @@ def metric_notes(selection: Selection, means: ClientMeans) -> Iterator[Note]:
         clients = int(had.any(axis=-1).sum())
         yield Note(
             "metric-undefined",
-            f"{lacking:,} of {clients:,} clients never held out two classes together in one of "
-            f"their roles, so they have no {name} there and are left out.",
+            f"{lacking:,} of {clients:,} clients lack a class in one of their roles, so they have "
+            f"no {name} of their own there.",
             warning=lacking > MUCH_MISSING * clients,
         )
 

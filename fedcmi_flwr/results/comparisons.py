@@ -4,37 +4,73 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from fedcmi_flwr.analysis.gaps import Risks
-from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.ledger import Ledger, PointEntry
+from fedcmi_flwr.ledger import Ledger, PointEntry, Role
 from fedcmi_flwr.results import beyond
-from fedcmi_flwr.results.objects import Comparison, PointResult, spell
+from fedcmi_flwr.results.objects import Comparison, Estimates, PointResult, spell
+from fedcmi_flwr.results.records import site_risks
 from fedcmi_flwr.results.risks import ClientMeans, risks_of
-from fedcmi_flwr.results.selection import Selection, select
+from fedcmi_flwr.results.selection import Selection, record_names, select
 
 
 def compare(ledger: Ledger, points: Sequence[PointResult]) -> Iterator[Comparison]:
     """Compare each point with the first of the earlier points that differ from it least."""
     alike = list(map(pairing, ledger.manifest.points, points))
-    for at, point in enumerate(points):
-        earlier = [p for p in points[:at] if p.runs and alike[p.point] == alike[at]]
+    for index, point in enumerate(points):
+        earlier = [p for p in points[:index] if p.runs and alike[p.point] == alike[index]]
         if not earlier:
             continue
         baseline = min(earlier, key=lambda other: len(changes(other, point)))
         if runs := set(point._run_risks.index) & set(baseline._run_risks.index):
-            (new, own), (old, theirs) = (_in(runs, each, ledger) for each in (point, baseline))
-            wider = None if own is None or theirs is None else beyond.change(own - theirs, new.sign)
-            change, keys = new - old, changes(baseline, point)
-            yield Comparison(at, baseline.point, keys, len(runs), change.risk, change.gap, wider)
+            new, old = (selection_of(each, ledger, runs) for each in (point, baseline))
+            change = paired_risks(new, old)
+            yield Comparison(
+                point=index,
+                baseline=baseline.point,
+                changes=changes(baseline, point),
+                runs=len(runs),
+                risk=change.risk,
+                gap=change.gap,
+                beyond_pool=_beyond_pool(new, old, change),
+                these_sites=_these_sites(new, old),
+            )
 
 
-def _in(runs: set[int], point: PointResult, ledger: Ledger) -> tuple[Risks, Floats | None]:
-    """A point's risks in some of its runs, and those of each client of its pool."""
-    if len(runs) == point.runs:
-        return point._risks, point._by_client
-    some = selection_of(point, ledger, runs)
-    means = ClientMeans.of(some)
-    return risks_of(some, means), means.of_pool(len(point._pool)) if point._pool else None
+def paired_risks(new: Selection, old: Selection) -> Risks:
+    """Return one point's risks less another's, on the same runs.
+
+    Without the records, the difference leaves room for as large a loss as either point has. Two
+    similar models differ by far less than that, and so get a narrower interval here.
+    """
+    change = risks_of(new) - risks_of(old)
+    if not change.unobserved.largest:
+        return change
+    largest = 0.0
+    for new_run, old_run in zip(new.runs, old.runs, strict=True):
+        _, new_rows, old_rows = np.intersect1d(
+            record_names(new_run), record_names(old_run), return_indices=True
+        )
+        differences = new.losses(new_run)[new_rows].astype(float) - old.losses(old_run)[old_rows]
+        held_out = new_run.table.role[new_rows] != Role.TRAIN
+        largest = max(largest, float(np.abs(differences[held_out]).max(initial=0)))
+    return replace(change, unobserved=replace(change.unobserved, largest=largest))
+
+
+def _beyond_pool(new: Selection, old: Selection, change: Risks) -> dict[str, Estimates] | None:
+    if not (pool := new.facts.pool):
+        return None
+    new_means, old_means = (ClientMeans.of(each).of_pool(len(pool)) for each in (new, old))
+    return beyond.change(new_means - old_means, change)
+
+
+def _these_sites(new: Selection, old: Selection) -> dict[str, Estimates] | None:
+    new_risks, old_risks = site_risks(new), site_risks(old)
+    if new_risks is None or old_risks is None:
+        return None
+    change = new_risks - old_risks
+    return {"risk": change.risk, "gap": change.gap}
 
 
 def selection_of(point: PointResult, ledger: Ledger, runs: set[int] | None = None) -> Selection:

@@ -1,10 +1,11 @@
 """The difference between any two points of an analysis, where comparisons pair only some."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from scipy.special import stdtrit
+import numpy as np
 
-from fedcmi_flwr.analysis.intervals import CONFIDENCE, Estimate
+from fedcmi_flwr.analysis.beyond import MIN_CLIENTS
+from fedcmi_flwr.analysis.intervals import Estimate, of_difference, student
 from fedcmi_flwr.results import beyond
 from fedcmi_flwr.results.objects import Analysis, Estimates, PointResult
 
@@ -21,18 +22,17 @@ class Difference:
 
         Where it was picked from several `claims`, Bonferroni's rule lengthens its interval.
         """
-        found = self.of[name]
-        if found.value is None or found.low is None or found.high is None or self.freedom < 1:
+        if self.freedom < 1:
             return 0
-        strict, usual = (stdtrit(self.freedom, 1 - (1 - CONFIDENCE) / 2 / m) for m in (claims, 1))
-        low, high = (
-            found.value + (end - found.value) * strict / usual for end in (found.low, found.high)
-        )
-        return int(low > 0) - int(high < 0)
+        factor = student(self.freedom, claims) / student(self.freedom)
+        estimate = self.of[name].resized(lambda sides: sides * factor)
+        if estimate.low is None or estimate.high is None:
+            return 0
+        return int(estimate.low > 0) - int(estimate.high < 0)
 
 
 def difference(analysis: Analysis, new: PointResult, old: PointResult) -> Difference:
-    """In a design of blocks it is beyond the pool, where the points' own risks should be too."""
+    """In a design of blocks it is for the wider population or, with few sites, for these sites."""
     if new._in_blocks or old._in_blocks:
         return _by_client(new, old)
     for found in analysis.comparisons:
@@ -51,7 +51,13 @@ def _by_client(new: PointResult, old: PointResult) -> Difference:
     clients = min(own.beyond_pool.clients if own.beyond_pool else 0 for own in (new, old))
     if new._by_client is None or old._by_client is None or new._pool != old._pool:
         return _unpaired(new, old, clients)
-    change = beyond.change(new._by_client - old._by_client, new._risks.sign)
+    if clients < MIN_CLIENTS and new._site_risks and old._site_risks:
+        if not np.array_equal(new._site_risks.weight, old._site_risks.weight):  # other records
+            return _unpaired(new, old, clients)
+        here = new._site_risks - old._site_risks
+        return Difference(here.risk | here.gap, int(here.weight.sum()) - 1)
+    scale = replace(new._risks, ends=of_difference(new._risks.ends))
+    change = beyond.change(new._by_client - old._by_client, scale)
     return Difference(change["risk"] | change["gap"], clients - 1)
 
 

@@ -9,12 +9,14 @@ from fedcmi_flwr.analysis.bounds import fast, fast_constants
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.paper import has_repeats, paper
 from fedcmi_flwr.analysis.pooled import LEVELS, Cmi, is_graded, pooled
+from fedcmi_flwr.analysis.records import SiteRisks
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import PointEntry, Role
 from fedcmi_flwr.results import caveats, claims, clients
 from fedcmi_flwr.results.beyond import beyond_pool
 from fedcmi_flwr.results.learning import learning_note
 from fedcmi_flwr.results.objects import Estimates, Note, PointResult
+from fedcmi_flwr.results.records import site_risks
 from fedcmi_flwr.results.risks import ClientMeans, risks_of, run_risks
 from fedcmi_flwr.results.selection import SHARED, Selection
 from fedcmi_flwr.results.stopping import stopping_of
@@ -58,7 +60,8 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
     risks = risks_of(selection, means)
     equal = risks if even else risks_of(selection, means, weighted=False)
     by_client = means.of_pool(len(pool)) if pool else None
-    wider = None if by_client is None else beyond_pool(selection, by_client, equal.risk)
+    wider = None if by_client is None else beyond_pool(selection, by_client, equal)
+    sites = site_risks(selection)
     guessing, guessing_by_client = trivial(selection)
     cmi, cmi_notes = _cmi(selection, estimator)
     information = {level: cmi.terms[level].get("mi_single", Estimate()) for level in LEVELS}
@@ -119,6 +122,8 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         trivial=guessing,
         worst_tenth=worst_tenth(selection, means),
         tail_certificate=tail,
+        these_sites=_risk_and_gap(sites) if sites else None,
+        _site_risks=sites,
         _trivial=guessing_by_client,
         _by_client=by_client,
         _way="alone" if selection.facts.alone else "pooled" if pooled_twin else "federated",
@@ -139,7 +144,7 @@ def with_stopping(result: PointResult, entry: PointEntry) -> PointResult:
     return replace(result, stopping=stopping, notes=[*result.notes, note])
 
 
-def _risk_and_gap(risks: gaps.Risks) -> dict[str, Estimates]:
+def _risk_and_gap(risks: gaps.Risks | SiteRisks) -> dict[str, Estimates]:
     return {"risk": risks.risk, "gap": risks.gap}
 
 

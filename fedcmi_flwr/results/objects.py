@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 
 from fedcmi_flwr.analysis.attack import Attack
-from fedcmi_flwr.analysis.beyond import Range
+from fedcmi_flwr.analysis.beyond import Observed, Range
 from fedcmi_flwr.analysis.gaps import RISKS, Risks
 from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.intervals import Estimate
+from fedcmi_flwr.analysis.records import SiteRisks
 from fedcmi_flwr.helpers.nesting import plain
 from fedcmi_flwr.results.stopping import Stopping
 from fedcmi_flwr.study.names import SHORT_NAMES as SHORT_NAMES
@@ -94,6 +95,7 @@ class BeyondPool:
     risk: Estimates
     gap: Estimates
     new_client: Range
+    observed: Observed | None  # the range of the clients' values when unseen
     # Every risk and gap, for a design whose own intervals say little.
     _risk: Estimates = field(repr=False)
     _gap: Estimates = field(repr=False)
@@ -142,6 +144,9 @@ class PointResult:
     worst_tenth: WorstTenth | None = None
     tail_certificate: TailCertificate | None = None
     stopping: Stopping | None = None
+    # In `crossval`: risk and gap, with intervals for new records at the pool's own sites.
+    these_sites: dict[str, Estimates] | None = None
+    _site_risks: SiteRisks | None = field(default=None, repr=False, compare=False)
     _trivial: Floats | None = field(default=None, repr=False, compare=False)  # by client
     _by_client: Floats | None = field(default=None, repr=False, compare=False)  # [client, 3]
     _way: str = field(default="federated", repr=False)  # or "pooled", or "alone"
@@ -175,6 +180,7 @@ class PointResult:
             "gap_bound": self.gap_bound,
             **{f"unweighted_{name}": each for name, each in (self.unweighted or {}).items()},
             **{f"shared_{name}": each for name, each in (self.shared or {}).items()},
+            **{f"these_sites_{name}": each for name, each in (self.these_sites or {}).items()},
             **{f"{role}_percentile": each for role, each in self.percentiles.items()},
         }
         for bound, gauges in self.bias.items():
@@ -210,6 +216,7 @@ class Comparison:
     risk: Estimates
     gap: Estimates
     beyond_pool: dict[str, Estimates] | None = None  # the same, paired client by client
+    these_sites: dict[str, Estimates] | None = None  # in `crossval`, paired record by record
 
 
 @dataclass(frozen=True)

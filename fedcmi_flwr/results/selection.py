@@ -192,6 +192,8 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
             f"{ledger.path} has no losses at round {round_}. It has rounds {evaluated}."
         )
     diverged, invalid = [run for run in finished if run.diverged], facts.invalid
+    if name == "auc" and any(run.scores is not None and np.isinf(run.scores).any() for run in runs):
+        invalid = "an earlier fedcmi stored probabilities that round to 0 or 1, and so tie"
     return replace(
         chosen,
         runs=[] if diverged or invalid else runs,

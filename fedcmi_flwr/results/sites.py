@@ -5,18 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from fedcmi_flwr.analysis import beyond
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import Estimate
-from fedcmi_flwr.analysis.metrics import Terms
-from fedcmi_flwr.analysis.records import ByClient
+from fedcmi_flwr.analysis.intervals import Estimate, of_difference
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger, Role
 from fedcmi_flwr.results.comparisons import changes, pairing, selection_of
 from fedcmi_flwr.results.objects import Analysis, PointResult, heading
-from fedcmi_flwr.results.selection import Selection, record_names
+from fedcmi_flwr.results.records import all_records, by_client
+from fedcmi_flwr.results.risks import loss_ends
 
 LEAST_TO_RANK = 20  # effective records: for AUC, about those of the rarer class
 TWINS = ("alone", "pooled")
@@ -34,6 +32,7 @@ class Sites:
     ranked_by: str  # one of `WAYS`
     table: pd.DataFrame  # the worst site first, and those without a rank last
     mean_change: dict[str, Estimate]  # federated less each twin, beyond the pool
+    change_here: dict[str, Estimate]  # the same as a mean over records, for these sites
 
 
 def site_table(analysis: Analysis) -> pd.DataFrame:
@@ -87,33 +86,35 @@ def _shared_runs(point: PointResult, other: PointResult) -> set[int]:
 
 
 def _sites(ledger: Ledger, point: PointResult, twins: dict[str, PointResult]) -> Sites:
-    own, pool = selection_of(point, ledger), point._pool or []
-    every = own.runs[:1] if own.whole_pool and not own.facts.alone else own.runs
-    records = np.unique(np.concatenate([record_names(run) for run in every]))
-    found = {point._way: by_client(own, Role.VAL, records)}
-    if not own.facts.alone:
-        found["left_out"] = by_client(own, Role.UNSEEN, records)
-    mean_change = {}
+    selection, pool = selection_of(point, ledger), point._pool or []
+    records, ends = all_records(selection), loss_ends(selection)
+    sizes = np.bincount(records >> 32, minlength=len(pool))
+    measures = {point._way: by_client(selection, Role.VAL, records)}
+    if not selection.facts.alone:
+        measures["left_out"] = by_client(selection, Role.UNSEEN, records)
+    mean_change, change_here = {}, {}
     for way, twin in sorted(twins.items()):
-        runs, federated = _shared_runs(point, twin), found["federated"]
-        found[way] = by_client(selection_of(twin, ledger, runs), Role.VAL, records)
+        runs, federated = _shared_runs(point, twin), measures["federated"]
+        measures[way] = by_client(selection_of(twin, ledger, runs), Role.VAL, records)
         if len(runs) < point.runs:
             federated = by_client(selection_of(point, ledger, runs), Role.VAL, records)
-        found[f"federated_less_{way}"] = difference = federated - found[way]
-        mean_change[way] = beyond.mean(difference.value)
+        measures[f"federated_less_{way}"] = difference = federated - measures[way]
+        mean_change[way] = beyond.mean(difference.value, of_difference(ends))
+        change_here[way] = difference.overall(sizes.astype(float), of_difference(ends))
 
     columns: dict[str, Floats] = {}
-    for name, measured in found.items():
-        low, high = measured.interval(own.ends)
+    for name, measured in measures.items():
+        low, high = measured.interval(of_difference(ends) if measured.paired else ends)
         columns |= {name: measured.value, f"{name}_low": low, f"{name}_high": high}
-    ranked_by = "left_out" if "left_out" in found else point._way
-    value, enough = found[ranked_by].value, found[ranked_by].effective > LEAST_TO_RANK - 1e-6
-    worse = pd.Series(np.abs(value) if own.best == "zero" else own.sign * value).round(12)
+    ranked_by = "left_out" if "left_out" in measures else point._way
+    value, enough = measures[ranked_by].value, measures[ranked_by].effective > LEAST_TO_RANK - 1e-6
+    worse = pd.Series(np.abs(value) if selection.best == "zero" else selection.sign * value)
+    rank = worse.round(12).where(enough).rank(method="min", ascending=False)
     table = pd.DataFrame(
         {
             "site": pool,
-            "records": np.bincount(records >> 32, minlength=len(pool)),
-            "rank": worse.where(enough).rank(method="min", ascending=False).astype("Int64"),
+            "records": sizes,
+            "rank": rank.astype("Int64"),
             "too_small": ~enough & ~np.isnan(value),
             "trivial": np.nan if point._trivial is None else point._trivial,
         }
@@ -121,15 +122,4 @@ def _sites(ledger: Ledger, point: PointResult, twins: dict[str, PointResult]) ->
     table = table[table.records > 0]  # a supersample may never have drawn a client
     # Sites without a rank go by size, since an order by value would be a ranking all the same.
     table = table.sort_values(["rank", "records"], ascending=[True, False], ignore_index=True)
-    return Sites(point, twins, ranked_by, table, mean_change)
-
-
-def by_client(selection: Selection, role: Role, records: NDArray[np.int64]) -> ByClient:
-    """The metric of each client of the pool in a role. `records` are the sorted `record_names`."""
-
-    def runs() -> Iterator[tuple[NDArray[np.int64], Terms]]:
-        for run in selection.runs:
-            if (rows := selection.roles(run) == role).any():
-                yield np.searchsorted(records, record_names(run)[rows]), selection.terms(run, rows)
-
-    return ByClient.of(runs, records >> 32, len(selection.facts.pool or ()))
+    return Sites(point, twins, ranked_by, table, mean_change, change_here)

@@ -36,7 +36,7 @@ class Stopping:
         if self.reason == "margin":
             return f"{after}: the gaps are known to within {margin}."
         if self.reason == "diverged":
-            return f"{after}, short of {margin}: most of them diverged."
+            return f"{after}, short of {margin}: training diverged."
         if self.reason == "unfinished":
             return f"It has not yet reached {margin}. Repeat the `fedcmi run` command to go on."
         capped = f"{after}, at design.max_runs = {self.max_runs}"
@@ -74,7 +74,7 @@ def stopping_of(entry: PointEntry) -> Stopping | None:
 
 def reach_of(risks: Risks, *, alone: bool = False) -> float | None:
     """The longest side of either gap's interval, or None if one is lacking."""
-    gaps, names = risks.gap, ["out_of_sample"] + ["participation"] * (not alone)
+    gaps, names = risks.gap, ["out_of_sample"] if alone else ["out_of_sample", "participation"]
     sides = [longer_side(gaps[name]) for name in names]
     known = [side for side in sides if side is not None and math.isfinite(side)]
     return max(known) if len(known) == len(sides) else None
@@ -88,13 +88,13 @@ def _look(
 
     @cache
     def reach(point: int, count: int) -> float | None:
-        own = selections[point]
-        return reach_of(risks_of(_first(own, count)), alone=own.facts.alone)
+        selection = selections[point]
+        runs = [run for run in selection.runs if run.draw < count]
+        return reach_of(risks_of(replace(selection, runs=runs)), alone=selection.facts.alone)
 
     def is_met(point: int, count: int) -> bool:
-        found = reach(point, count)
-        enough = _usable(selections[point], count) >= FIRST_LOOK
-        return enough and found is not None and found <= design["margin"]
+        side = reach(point, count)
+        return count >= FIRST_LOOK and side is not None and side <= design["margin"]
 
     points, least, most = range(len(selections)), design["runs"] // size, design["max_runs"] // size
     wanted = next_count(draws, least, most, lambda count: all(is_met(p, count) for p in points))
@@ -121,8 +121,7 @@ def _after_look(ledger: Ledger, points: list[int]) -> dict[int, PointEntry]:
     sound = {point: select(ledger, point, None, None) for point in points}
     size = _runs_a_draw(sound[points[0]])
     for point, entry in entries.items():
-        # It would never get an interval, and would take the others to the cap.
-        if 2 * _usable(sound[point], entry.runs // size) < entry.runs // size:
+        if not sound[point].runs:  # it has no gaps, and would take the others to the cap
             entries[point] = replace(entry, stopped="diverged", reach=None)
             del sound[point]
     counts = {entries[point].runs for point in sound}
@@ -138,11 +137,3 @@ def _after_look(ledger: Ledger, points: list[int]) -> dict[int, PointEntry]:
 
 def _runs_a_draw(selection: Selection) -> int:
     return 1 + selection.facts.design.paired
-
-
-def _first(selection: Selection, draws: int) -> Selection:
-    return replace(selection, runs=[run for run in selection.runs if run.draw < draws])
-
-
-def _usable(selection: Selection, draws: int) -> int:
-    return len(set(_first(selection, draws).unit))

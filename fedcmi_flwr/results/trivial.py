@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.metrics import METRICS, STORED
+from fedcmi_flwr.analysis.metrics import METRICS, STORED, logits_of
 from fedcmi_flwr.ledger import Role, Run
 from fedcmi_flwr.results.risks import ClientMeans, risks_of
 from fedcmi_flwr.results.selection import Selection
@@ -33,6 +33,8 @@ def trivial(selection: Selection) -> tuple[float | None, Floats | None]:
         guess = (
             np.median(labels, axis=0) if name == "absolute" else labels.mean(axis=0, dtype=float)
         )
+    if selection.task != "regression":  # a class that no record has gets a tiny probability
+        guess = logits_of(guess.clip(1e-12, 1 - 1e-12), labels)
     of_records = METRICS[name].of_records if selection.metric else STORED[name]
 
     def guessed(run: Run) -> Run:

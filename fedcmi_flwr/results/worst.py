@@ -47,8 +47,8 @@ def _by_unit(losses: Floats, selection: Selection) -> Floats:
     units = selection.unit
     rows = [losses[units == unit].ravel() for unit in np.unique(units)]
     table = np.full((len(rows), max(map(len, rows))), np.nan)
-    for row, own in zip(table, rows, strict=True):
-        row[: len(own)] = own
+    for row, values in zip(table, rows, strict=True):
+        row[: len(values)] = values
     return table
 
 
@@ -67,8 +67,8 @@ def _deal_runs(selection: Selection, role: Role, rng: np.random.Generator) -> Fl
 def _deal_pool(selection: Selection, role: Role, rng: np.random.Generator) -> Floats:
     """Each record moves with its losses of all the runs, since they are not independent."""
     rows = [(run, selection.roles(run) == role) for run in selection.runs]
-    names = np.concatenate([record_names(run)[own] for run, own in rows])
-    losses = np.concatenate([selection.losses(run)[own] for run, own in rows])
+    names = np.concatenate([record_names(run)[mask] for run, mask in rows])
+    losses = np.concatenate([selection.losses(run)[mask] for run, mask in rows])
     records, record = np.unique(names, return_inverse=True)
     total, count = np.bincount(record, losses), np.bincount(record)
     _, client, sizes = np.unique(records >> 32, return_inverse=True, return_counts=True)

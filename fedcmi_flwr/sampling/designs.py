@@ -5,6 +5,7 @@ are its n pairs, flattened. All of this follows from the seed, so the server and
 on it without sending it.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -177,8 +178,14 @@ class Split(Sampler):
         design, clients = self.study.design, self._seated(pool, run)
         sizes = np.array(pool.sizes or [2 * self.study.population.samples] * len(clients))
         trained = np.array([size - _share(design.holdout, size) for size in sizes])
-        order = self._rng(Purpose.V, run).permutation(len(clients))
-        return Seats(run, clients, sizes, trained, order >= _share(design.unseen, len(order)))
+        return Seats(run, clients, sizes, trained, ~self._unseen(len(clients), run))
+
+    def _unseen(self, clients: int, run: int) -> Mask:
+        """Return the seats that are unseen. They go in rotation, in a new order for each cycle."""
+        count = _share(self.study.design.unseen, clients)
+        cycle, turn = divmod(run, math.ceil(clients / count))
+        order = self._rng(Purpose.V, cycle).permutation(clients)
+        return (order - turn * count) % clients < count
 
     def records(self, available: int, draw: int, seat: int) -> Integers:
         return np.arange(available)

@@ -10,8 +10,7 @@ from scipy import stats
 
 from fedcmi_flwr.analysis import bounds, gaps
 from fedcmi_flwr.analysis.gaps import Risks
-from fedcmi_flwr.analysis.intervals import draws_needed, mean
-from fedcmi_flwr.analysis.pooled import pooled
+from fedcmi_flwr.analysis.intervals import Estimate, best_of, draws_needed, mean
 from fedcmi_flwr.results import analyze
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -202,11 +201,71 @@ def test_what_rests_on_unseen_clients_allows_for_a_hidden_skew(draws, hidden, si
     assert sides(change.gap["total"]) == pytest.approx((t + extra / 2,) * 2)
 
 
-@pytest.mark.parametrize(("spread", "heavy"), [(0.3, False), (2, True)])
-def test_a_heavy_tail_leaves_the_second_moment_without_an_interval(spread, heavy):
-    found = pooled(np.random.default_rng(0).lognormal(0, spread, (3, 16, 10, 20)), range(16), None)
-    assert found.heavy_tail == heavy
-    for estimate in (found.gap_bound["chi2"], found.terms["participation"]["diff_sq"]):
+def test_a_continuous_loss_leaves_the_second_moment_without_an_interval():
+    rng = np.random.default_rng(0)
+    point = analyze(tensor(rng.lognormal(0, 1, (3, 16, 10, 20)), rng)).points[0]
+    for estimate in (point.gap_bound["chi2"], point.terms["participation"]["diff_sq"]):
         assert estimate.value > 0
-        assert (estimate.high is None) == heavy
-    assert found.terms["participation"]["mi_diff"].high > 0
+        assert estimate.low is estimate.high is None
+    assert point.terms["participation"]["mi_diff"].high > 0
+
+
+def test_the_papers_estimator_has_no_intervals():
+    point = analyze(CASES[4], estimator="paper").points[0]
+    assert point.gap_bound["fast"].se > 0
+    assert {bound.low for bound in point.gap_bound.values()} == {None}
+
+
+def test_records_that_all_agree_do_not_give_an_interval_of_no_width():
+    point = analyze(tensor(np.zeros((3, 16, 10, 20)), np.random.default_rng(0))).points[0]
+    side = 3.69 / (16 * 10 * 20)
+    risk, gap = point.risk["unseen"], point.gap["out_of_sample"]
+    assert (risk.low, risk.high, gap.low, gap.high) == pytest.approx((0, side, -side, side), 1e-3)
+
+
+def test_the_upper_end_leaves_room_for_two_more_of_the_largest_loss():
+    selected = np.zeros((3, 16, 10, 20))
+    selected[1:, :, 0, 0] = 800
+    gap = analyze(tensor(selected, np.random.default_rng(0))).points[0].gap["out_of_sample"]
+    assert (gap.low, gap.value, gap.high) == pytest.approx((4, 4, 4 + 2 * 800 / 3200))
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.5, 0.98])
+def test_every_interval_is_within_its_quantitys_range(rate):
+    rng = np.random.default_rng(1)
+    point = analyze(tensor(rng.random((3, 2, 3, 4)) < rate, rng)).points[0]
+    ranges = [
+        (point.risk, 0, 1),
+        (point.gap, -1, 1),
+        (point.information, 0, np.log(2)),
+        (point.gap_bound, 0, np.inf),
+        *((role, 0, 1) for role in point.percentiles.values()),
+    ]
+    for estimates, least, most in ranges:
+        assert all(least <= e.low <= e.value <= e.high <= most for e in estimates.values())
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_best_of_several_settings_has_a_longer_worse_side(sign):
+    best = best_of(Estimate(0.0, 0.5, -1.0, 1.0), settings=20, freedom=15, sign=sign)
+    factor = stats.t.ppf(1 - 0.025 / 20, 15) / stats.t.ppf(0.975, 15)
+    assert (-best.low, best.high)[::sign] == pytest.approx((1, factor))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_interval_is_students_lengthened_towards_the_longer_tail(sign):
+    sample = sign * np.random.default_rng(0).exponential(size=16)
+    found, student = mean(sample), stats.ttest_1samp(sample, 0).confidence_interval()
+    extra = stats.sem(sample) * stats.skew(sample, bias=False) * (2 * 2.13145**2 + 1) / 24
+    assert found.se == pytest.approx(stats.sem(sample))
+    assert sign * extra > 0
+    expected = student.low + min(extra, 0), student.high + max(extra, 0)
+    assert (found.low, found.high) == pytest.approx(expected, abs=1e-5)
+
+
+def test_allowing_for_skew_covers_a_skewed_mean_more_often():
+    samples = np.random.default_rng(0).exponential(size=(2000, 16))
+    student = stats.ttest_1samp(samples, 1, axis=1).pvalue > 0.05
+    ours = [found.low < 1 < found.high for found in map(mean, samples)]
+    assert student.mean() < 0.92
+    assert np.mean(ours) > student.mean() + 0.015

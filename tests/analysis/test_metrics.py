@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 from sklearn import metrics as theirs
 
 from fedcmi_flwr.analysis import beyond, metrics
@@ -18,12 +18,16 @@ def predictions(task):
     if task == "multi-label":
         scores = rng.integers(1, 10, (600, 3)) / 10
         return scores, (rng.random(scores.shape) < scores) * 1.0
-    scores = rng.multinomial(8, [1 / task] * task, 600) / 8
+    scores = rng.dirichlet([4] * task, 20)[rng.integers(20, size=600)]
     return scores, (rng.random((600, 1)) > scores.cumsum(axis=1)).sum(axis=1)
 
 
+def logits(probabilities, labels):
+    return np.log(probabilities) if labels.ndim == 1 else special.logit(probabilities)
+
+
 def by_group(metric, scores, labels):
-    return of_tally(*metric(scores, labels, GROUP).tally(GROUP, 3))
+    return of_tally(*metric(logits(scores, labels), labels, GROUP).tally(GROUP, 3))
 
 
 @pytest.mark.parametrize("task", [2, 4, "multi-label"])
@@ -35,6 +39,19 @@ def test_auc_is_scikit_learns_within_each_group(task):
         for at in range(3)
     ]
     assert by_group(metrics.auc, scores, labels) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("task", ["classes", "multi-label"])
+def test_auc_ranks_logits_whose_probabilities_round_to_one(task):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=600)
+    logit = (1000 + labels + rng.normal(size=600)).astype(np.float32)
+    given = (logit[:, None], labels[:, None])
+    if task == "classes":
+        given = np.column_stack([0 * logit, logit]), labels
+    group = np.zeros(600, int)
+    (auc,) = of_tally(*metrics.auc(*given, group).tally(group, 1))
+    assert auc == pytest.approx(theirs.roc_auc_score(labels, logit))
 
 
 def test_a_group_of_one_class_has_no_auc():
@@ -49,10 +66,10 @@ def test_the_other_metrics_of_classes_are_scikit_learns(classes):
     scores, labels = predictions(classes)
     balanced = theirs.balanced_accuracy_score(labels[::3], scores[::3].argmax(axis=1))
     assert by_group(metrics.balanced_error, scores, labels)[0] == pytest.approx(1 - balanced)
-    assert metrics.brier(scores, labels).mean() == pytest.approx(
+    assert metrics.brier(logits(scores, labels), labels).mean() == pytest.approx(
         theirs.brier_score_loss(labels, scores)
     )
-    assert metrics.cross_entropy(scores, labels).mean() == pytest.approx(
+    assert metrics.cross_entropy(logits(scores, labels), labels).mean() == pytest.approx(
         theirs.log_loss(labels, scores)
     )
 
@@ -63,7 +80,7 @@ def test_several_labels_are_averaged():
     balanced = np.mean([theirs.balanced_accuracy_score(y, p > 0.5) for y, p in pairs])
     assert by_group(metrics.balanced_error, scores, labels)[0] == pytest.approx(1 - balanced)
     brier = np.mean([theirs.brier_score_loss(y, p) for y, p in pairs])
-    assert metrics.brier(scores, labels)[::3].mean() == pytest.approx(brier)
+    assert metrics.brier(logits(scores, labels), labels)[::3].mean() == pytest.approx(brier)
 
 
 def one_client(*runs):
@@ -72,13 +89,13 @@ def one_client(*runs):
 
 
 def test_a_clients_interval_is_students_on_its_records_mean_losses_and_pairs_by_record():
-    first, second, other = np.random.default_rng(0).random((3, 200, 1))
+    first, second, other = np.random.default_rng(0).integers(2, size=(3, 200, 1))
     found, means = one_client(Terms(first), Terms(second)), (first + second)[:, 0] / 2
     assert np.ravel(found.interval((0, 1))) == pytest.approx(
         stats.ttest_1samp(means, 0).confidence_interval()
     )
     paired = stats.ttest_rel(means, other[:, 0]).confidence_interval()
-    assert np.ravel((found - one_client(Terms(other))).interval((0, 1))) == pytest.approx(paired)
+    assert np.ravel((found - one_client(Terms(other))).interval((-1, 1))) == pytest.approx(paired)
 
 
 def test_records_without_an_error_get_clopper_and_pearsons_interval():
@@ -87,7 +104,7 @@ def test_records_without_an_error_get_clopper_and_pearsons_interval():
 
 
 def test_the_interval_of_an_auc_is_as_wide_as_a_bootstraps():
-    scores, labels = (own[:200] for own in predictions(2))
+    scores, labels = (array[:200] for array in predictions(2))
     low, high = one_client(metrics.auc(scores, labels, np.zeros(200, int))).interval((0, 1))
     samples = np.random.default_rng(0).integers(200, size=(1000, 200))
     ranks, positive = stats.rankdata(scores[samples, 1], axis=1), labels[samples]
@@ -96,13 +113,29 @@ def test_the_interval_of_an_auc_is_as_wide_as_a_bootstraps():
     assert (high - low)[0] == pytest.approx(2 * 1.96 * resampled.std(), rel=0.08)
 
 
-def test_beyond_a_pool_the_interval_holds_students_and_the_range_is_cut():
-    values = np.array([0.1, 0.2, 0.3, 0.4, np.nan])
-    student = stats.ttest_1samp(values[:4], 0).confidence_interval()
-    plain, found = beyond.mean(values, hidden_skew=0), beyond.mean(values)
-    assert (plain.low, plain.high) == pytest.approx(student)
-    assert found.high - student.high == pytest.approx(plain.se * (2 * 3.18245**2 + 1) / 24, 1e-4)
-    assert beyond.mean(values, noise=0.1).se == pytest.approx(np.hypot(plain.se, 0.1))
-    new = beyond.new_client(values, (0, 1))
-    assert (new.low, new.high) == pytest.approx((0, 0.25 + 3.18245 * 0.129099 * 1.25**0.5), 1e-4)
-    assert beyond.mean(values[3:]).low is beyond.new_client(values[3:]).low is None
+def test_a_continuous_loss_leaves_room_for_two_more_of_its_most_extreme_records():
+    losses = np.random.default_rng(0).lognormal(size=200)
+    _, high = one_client(Terms(losses[:, None])).interval((0, np.inf))
+    student = stats.ttest_1samp(losses, 0).confidence_interval()
+    assert high == pytest.approx([student.high + 2 * (losses.max() - losses.mean()) / 200])
+
+
+@pytest.mark.parametrize("worse", [1, -1])
+def test_beyond_a_pool_the_worse_side_is_the_longer(worse):
+    values = np.append(np.linspace(0.4, 0.6, 10), np.nan)
+    t, se = stats.t.ppf(0.975, 9), stats.sem(values[:10])
+    side = se * (t + 0.5 * (2 * t**2 + 1) / (6 * 10**0.5))
+    mean = beyond.mean(values, worse=worse)
+    assert (0.5 - mean.low, mean.high - 0.5)[::worse] == pytest.approx((1.4 * side, 2.6 * side))
+    assert beyond.mean(values, noise=0.1).se == pytest.approx(np.hypot(se, 0.1))
+    assert beyond.mean(values, (0, 1), noise=1).high == 1
+    assert beyond.mean(values[1:]).low is None
+
+
+@pytest.mark.parametrize("clients", [39, 100])
+def test_a_new_client_is_within_the_order_statistics_whatever_the_distribution(clients):
+    pools = np.random.default_rng(0).pareto(1, (4000, clients + 1))
+    ranges = [beyond.new_client(pool[1:]) for pool in pools]
+    held = [ends.low <= new <= ends.high for ends, new in zip(ranges, pools[:, 0], strict=True)]
+    assert 0.94 < np.mean(held) < 0.97
+    assert beyond.new_client(pools[0, :38]).low is None

@@ -23,6 +23,7 @@ from fedcmi_flwr import InputError
 from fedcmi_flwr.results import analyze, export, site_table
 
 SIZES = [120, 2, 7, 60, 200]
+ENDLESS = {"error": [0.0, None]}
 GOOD = informed(2, 1, 0.3)
 DESIGNS = [{"kind": "crossval", "blocks": 2}, {"kind": "split", "runs": 8}, {"kind": "mirror"}]
 METRICS = ["auc", "brier", "balanced_error", "observed_less_predicted"]
@@ -34,7 +35,7 @@ def rows_of(runs):
             **vars(r.table),
             "run": r.index,
             "y": r.labels,
-            "p": r.scores[0, :, 1],
+            "p": r.scores[0, :, 1] - r.scores[0, :, 0],
             "loss": r.losses["error"][0],
         }
         for r in runs
@@ -54,8 +55,9 @@ def test_a_model_that_never_changes_has_gaps_of_exactly_zero(tmp_path, sizes, lo
         *result.gap.values(),
         *result.unweighted["gap"].values(),
         *result.beyond_pool.gap.values(),
+        *result.these_sites["gap"].values(),
     ]
-    assert {(gap.value, gap.low, gap.high) for gap in gaps} == {(0, 0, 0)}
+    assert {(gap.value, gap.excludes_zero) for gap in gaps} == {(0, False)}
 
 
 def test_a_clients_mean_is_its_sum_over_its_count_and_the_rest_follows(tmp_path):
@@ -66,7 +68,7 @@ def test_a_clients_mean_is_its_sum_over_its_count_and_the_rest_follows(tmp_path)
     assert analysis.clients().mean_loss.tolist() == pytest.approx(means.to_numpy().ravel())
     assert result.gap["total"].se is None
     wider = json.loads(json.dumps(result.to_dict(), allow_nan=False))["beyond_pool"]
-    assert [*wider] == ["clients", "risk", "gap", "new_client"]
+    assert [*wider] == ["clients", "risk", "gap", "new_client", "observed"]
     assert wider["clients"] == 5
     for found, z in (
         (wider["risk"]["unseen"], means[2]),
@@ -190,3 +192,61 @@ def test_centring_takes_out_the_luck_of_the_held_out_records_and_keeps_the_gap(t
     assert abs(result.gap["out_of_sample"].value - 0.1) < min(abs(raw - 0.1), 0.002)
     assert result.gap["out_of_sample"].se < result.risk["val"].se / 4
     assert "centred" in result.codes
+
+
+def test_few_sites_get_their_range_and_an_interval_for_themselves_only(tmp_path):
+    planted = scored_point(SIZES, GOOD)
+    result = only(tmp_path, planted)
+    left_out = rows_of(planted[1]).query("role == 2").groupby("client").loss.mean()
+    wider = result.beyond_pool
+    assert {each.low for each in (*wider.risk.values(), *wider.gap.values())} == {None}
+    assert wider.new_client.low is None
+    assert [*vars(wider.observed).values()] == pytest.approx(
+        [left_out.min(), left_out.max(), 4 / 6]
+    )
+    here = result.these_sites["risk"]["unseen"]
+    assert here.low < here.value == pytest.approx(np.average(left_out, weights=SIZES))
+    assert "few-sites" in result.codes
+    ten = only(tmp_path / "ten", scored_point([20] * 10, GOOD))
+    assert ten.beyond_pool.risk["unseen"].low > 0
+    assert "few-sites" not in ten.codes
+
+
+def test_a_large_sites_interval_allows_for_the_models_that_left_it_out(tmp_path):
+    def varying(rng, client, role, label):  # each model errs at a rate of its own
+        return np.abs(label - (rng.random(len(label)) < rng.uniform(0.28, 0.32)))
+
+    planted = scored_point([20, 20, 5000], varying)
+    site = site_table(analyze(write(tmp_path, planted))).set_index("site").loc["site 2"]
+    rows = rows_of(planted[1]).query("client == 2 and role == 2")
+    records, models = (rows.groupby(key).loss.mean() for key in ("record", "run"))
+    variance = 4 / 5 * ((models - models.mean()) ** 2).sum()
+    side = np.hypot(stats.t.ppf(0.975, 4999) * records.sem(), stats.t.ppf(0.975, 4) * variance**0.5)
+    assert [site.left_out_low, site.left_out_high] == pytest.approx(
+        [records.mean() - side, records.mean() + side]
+    )
+
+
+@pytest.mark.parametrize("pool", [True, False])
+@pytest.mark.parametrize("kind", ["split", "mirror"])
+def test_balanced_error_has_no_gap_where_few_held_out_records_lack_a_class(tmp_path, kind, pool):
+    def always_no(rng, client, role, label):
+        return np.full(len(label), 0.1)
+
+    entry, runs = scored_point([20] * 6, always_no, design={"kind": kind})
+    runs = [replace(run, labels=(run.table.record % 10 == 0) * 1) for run in runs]
+    planted = (entry, runs) if pool else with_facts((entry, runs), pool=None)
+    result = only(tmp_path, planted, loss="balanced_error")
+    assert [risk.value for risk in result.risk.values()] == pytest.approx([0.5] * 3)
+    assert [gap.value for gap in result.gap.values()] == [0] * 3
+    assert result.trivial == 0.5
+
+
+def test_two_similar_models_get_an_interval_as_narrow_as_their_differences(tmp_path):
+    losses = np.random.default_rng(0).pareto(1, 400)
+    points = [
+        pool_point([100] * 4, lambda *_, lr=lr: losses + lr, {"train.lr": lr}, losses=ENDLESS)
+        for lr in (0.001, 0.002)
+    ]
+    change = analyze(write(tmp_path, *points)).comparisons[0].risk["val"]
+    assert 0.00099 < change.low < 0.001 < change.high < 0.00101

@@ -105,3 +105,14 @@ def test_a_supersample_that_drops_most_of_a_pool_points_to_it():
     assert (records.code, clients.code) == ("few-records-used", "small-clients")
     assert not pool_info([12] * 4, keys).warnings
     assert not pool_info([12] * 40, keys).warnings
+
+
+@pytest.mark.parametrize(("clients", "cycle"), [(4, 4), (10, 5), (13, 5), (100, 5)])
+def test_a_split_leaves_every_client_out_in_each_cycle(clients, cycle):
+    keys = write_clients("d.npz", [5] * clients) | {"design": {"kind": "split"}}
+    design = sampler(job(keys).studies[0])
+    pool = SimpleNamespace(names=range(clients), sizes=[5] * clients)
+    unseen = np.array([~design.seats(pool, run).takes_part for run in range(3 * cycle)])
+    assert set(unseen.sum(axis=1)) == {round(clients / 5)}
+    assert unseen.reshape(3, cycle, -1).any(axis=1).all()
+    assert (unseen[:cycle] != unseen[cycle : 2 * cycle]).any()
