@@ -49,7 +49,7 @@ class TaskLosses:
         stored = {name: loss(outputs, batch["y"]) for name, loss in task.stored.items()}
         if not self.keeps_scores:
             return stored
-        scores = task.scores(outputs[..., : self.schema.outputs])
+        scores = task.logits(outputs[..., : self.schema.outputs])
         return stored | {"scores": scores, "labels": batch["y"]}
 
     def trained(self, model: nn.Module, batch: Batch) -> Tensor:
