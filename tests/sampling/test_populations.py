@@ -227,7 +227,7 @@ X, Y = np.zeros((6, 2)), np.arange(6) % 2
         ({"x": X + 1e300, "y": Y}, "NaN or infinity"),
         ({"x": X, "y": np.where(Y, np.nan, 1)}, "d.npz"),
         ({"x": X, "y": Y.astype(object)}, "`y` is damaged or holds pickled objects"),
-        ({"x": X, "y": Y, "client": X}, "one id a record"),
+        ({"x": X, "y": Y, "client": X}, "client must hold"),
     ],
 )
 def test_bad_arrays_are_named(arrays, message):
