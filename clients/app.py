@@ -13,7 +13,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common import log
 
-from fedcmi_flwr.data.sources import client_name
+from fedcmi_flwr.data.folders import client_name
 from fedcmi_flwr.errors import InputError, RunError, blaming
 from fedcmi_flwr.helpers.imports import quickly
 from fedcmi_flwr.helpers.machine import usable_cores

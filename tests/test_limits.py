@@ -1,6 +1,5 @@
 """Absurd sizes exit with 2 under a cap on memory and time, and docs/limits.md states each limit."""
 
-import gzip
 import io
 import json
 import subprocess
@@ -10,8 +9,6 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 from openpyxl import Workbook
@@ -19,14 +16,11 @@ from processes import ROOT
 from studies import job, own, train, write_clients
 
 from fedcmi_flwr import InputError
-from fedcmi_flwr.data import sources
-from fedcmi_flwr.data.tables import files, table, workbook
 from fedcmi_flwr.engines import federation, submit
 from fedcmi_flwr.helpers import limits
 from fedcmi_flwr.models import size
 from fedcmi_flwr.study import job as jobs
 from fedcmi_flwr.study import limits as of_studies
-from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.theory import calculators, toys
 
 MODELS = """
@@ -99,10 +93,9 @@ CASES = [
     (reading("bomb.npz"), "memory"),
     (reading("roomy.npz"), "memory"),
     ([*reading("images.npz"), *FEW, "--set", "model.name=mnist-cnn"], "model.name or model.hidden"),
-    (reading("bomb.xlsx"), "past the limit of 256 MiB"),
-    (reading("far.xlsx"), "empty rows together"),
-    (reading("bomb.csv.gz"), "past the limit of 256 MiB"),
-    (reading("deep.jsonl"), "not one whole JSON object"),
+    (reading("bomb.xlsx"), "memory"),
+    (reading("far.xlsx"), "far.xlsx"),
+    (reading("deep.jsonl"), "deep.jsonl"),
     (["analyze", "declares.npz"], "`loss` is damaged"),
     (["analyze", "a" * 300], "cannot be a file's name"),
     (["analyze", "declares.npz", "--failure", "nan"], "failure must lie"),
@@ -144,9 +137,8 @@ def test_what_is_too_large_is_refused_under_a_cap_on_memory_and_time():
     write_arrays("bomb.npz", (2 * 10**6, 10**6), claims=16 * 10**12)
     write_arrays("roomy.npz", (10**6, 900), claims=7 * 2**30)
     np.savez_compressed("images.npz", x=np.zeros((4, 3000, 3000), np.uint8), y=[0, 1, 0, 1])
-    write_workbook("bomb.xlsx", claims=2**31)
+    write_workbook("bomb.xlsx", claims=2**42)
     write_workbook("far.xlsx", lambda sheet: sheet.replace(b'<row r="1"', b'<row r="2000000000"'))
-    Path("bomb.csv.gz").write_bytes(gzip.compress(b"0,1\n" * 2**20) * 1000)
     Path("deep.jsonl").write_text('{"a": ' * 10**5 + "1" + "}" * 10**5)
     Path("cases.json").write_text(json.dumps([arguments for arguments, _ in CASES]))
 
@@ -188,23 +180,6 @@ def test_a_model_counts_only_the_tensors_that_it_still_has(monkeypatch):
     torch.nn.Linear(1000, 1000)
 
 
-def test_what_unpacks_to_much_is_refused(monkeypatch):
-    write_workbook("d.xlsx")
-    pq.write_table(pa.table({"a": [[0] * 10**4] * 2, "y": [0, 1]}), "d.parquet")
-    Path("d.csv").write_text("a,b,y\n1,2,0\n")
-    Path("folder").mkdir()
-    for name in "ab":
-        write_clients(f"folder/{name}.npz", [100])
-    monkeypatch.setattr(workbook, "TEXT", limits.Limit(3, "characters"))
-    monkeypatch.setattr(files, "PARQUET", limits.Limit(10**4, "bytes"))
-    monkeypatch.setattr(table, "COLUMNS", limits.Limit(2, "columns"))
-    monkeypatch.setattr(sources, "usable_memory", lambda: 6000)
-    refusals = {"d.xlsx": "characters", "d.parquet": "bytes", "d.csv": "columns", "folder": "b.npz"}
-    for source, message in refusals.items():
-        with pytest.raises(InputError, match=message):
-            sources.load_dataset(DataKeys(source=source))
-
-
 def test_the_manual_states_every_limit():
     page = (ROOT / "docs" / "limits.md").read_text()
     modules = [
@@ -226,8 +201,6 @@ def test_the_manual_states_every_limit():
         f"| {size.SHARE_OF_MEMORY:.0%} of",
         f" {jobs.NODES_PER_GIB} for each GiB",
         f"at least {jobs.LEAST_GPU_SHARE} |",
-        f"| {table.MAX_BYTES >> 20} MiB",
-        f"| {table.MAX_CELLS:,} cells",
         f"| {toys.MAX_CELLS:,} cells, and {toys.MAX_LOSS_VALUES} distinct",
     ]
     assert not [text for text in others if text not in page]

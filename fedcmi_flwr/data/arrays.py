@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedcmi_flwr.data.batch import batch_of
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.labels import ArrayLabels, array_labels, no_labels
-from fedcmi_flwr.data.names import twin_clients
+from fedcmi_flwr.data.names import client_names
 from fedcmi_flwr.data.questions import Question, setting
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.npz import read_npz
@@ -144,9 +144,7 @@ def _clients(values: NDArray[Any], where: str) -> NDArray[np.str_]:
             f"{where} is missing in record {is_missing.argmax()} ({names[is_missing].item(0)!r}). "
             "Leave such records out, or give their client a name."
         )
-    if twins := twin_clients(np.unique(names).tolist(), authors=True):
-        raise InputError(f"{where}: {twins[0]} Spell them alike, or give them distinct names.")
-    return names
+    return client_names(names, authors=True)
 
 
 def _input_doubts(

@@ -37,6 +37,27 @@ class StoredLabel(NamedTuple):
     values: tuple[float, ...] = ()
 
 
+@dataclass(frozen=True)
+class Column:
+    """How one feature of a table becomes inputs.
+
+    Args:
+        categories: Each has an input of its own, in this order. None for a number.
+        missing_values: What stands for a missing value.
+    """
+
+    name: str
+    categories: tuple[str, ...] | None
+    missing_values: tuple[int | float | str, ...]
+
+    @property
+    def features(self) -> list[str]:
+        """The names of its inputs."""
+        if self.categories is None:
+            return [self.name]
+        return [f"{self.name}={category}" for category in self.categories]
+
+
 @dataclass(frozen=True, eq=False)
 class Dataset:
     """N records. The task decides what `y` is:
@@ -57,7 +78,7 @@ class Dataset:
     label: str = "y"
     label_scale: float = 1.0  # what y was divided by, so that losses return to the label's units
     image_shape: tuple[int, ...] | None = None  # (channels, height, width) if records are images
-    warnings: tuple[Remark | str, ...] = ()
+    warnings: tuple[Remark, ...] = ()
     questions: tuple[Question, ...] = ()  # doubts that the study's keys leave open
     # A table's numeric features and regression label by name, until they are standardized:
     # float32 would round a timestamp to two minutes before it could be centred.
@@ -75,6 +96,8 @@ class Dataset:
     stored_label: StoredLabel = field(default_factory=StoredLabel)
     unscaled_y: NDArray[np.float32] | None = None  # `y` in its own units, if it was standardized
     segments: int | None = None  # for segmentation, the number of classes
+    columns: tuple[Column, ...] | None = None  # a table's features, before one-hot encoding
+    summary: tuple[str, ...] = ()  # what was read, to print. It quotes values, so is never stored
 
     def __post_init__(self) -> None:
         if (self.classes is None) == (self.task == "classes"):
@@ -108,22 +131,14 @@ class Dataset:
 
     @cached_property
     def hash(self) -> str:
-        """Identifies the records themselves, not the file or format that held them."""
-        digest = hashlib.sha256(repr((self.x.shape, self.classes)).encode())
+        """Identifies the records and their units, and not the file or format that held them."""
+        schema = replace(Schema.of(self), features=(), columns=())
+        units = list(self.scaling.values())  # standardized values are the same in any units
+        digest = hashlib.sha256(repr((schema, units)).encode())
         for array in (self.x, self.y, *self.unscaled.values(), *self.more.values()):
             digest.update(np.ascontiguousarray(array).data)
         if self.client is not None:
             digest.update("\0".join(self.client.tolist()).encode())
-        # Ledgers resume by this hash, so what the bytes above already imply must add nothing.
-        schema = Schema.of(self)
-        implied = self.task in ("classes", "regression") and (
-            self.pixels or schema.dtype == "float32"
-        )
-        further = (schema.more, self.vocabulary, self.batch)
-        if not implied or any(further):
-            digest.update(repr((self.task, schema.dtype, self.pixels, *further)).encode())
-        if self.stored_label != StoredLabel():
-            digest.update(repr(self.stored_label).encode())
         return digest.hexdigest()[:16]
 
 
@@ -142,6 +157,7 @@ class Schema:
     vocabulary: int | None = None
     batch: tuple[tuple[str, str], ...] = ()
     stored_label: StoredLabel = field(default_factory=StoredLabel)
+    columns: tuple[Column, ...] = ()
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
@@ -157,6 +173,7 @@ class Schema:
             vocabulary=dataset.vocabulary,
             batch=dataset.batch,
             stored_label=dataset.stored_label,
+            columns=dataset.columns or (),
         )
 
     @classmethod
@@ -164,6 +181,10 @@ class Schema:
         """Undo `json.loads(json.dumps(asdict(schema)))`."""
         values = {name: _tuples(value) for name, value in keys.items()}
         values["stored_label"] = StoredLabel(*values.get("stored_label", ()))
+        values["columns"] = tuple(
+            Column(**{name: _tuples(value) for name, value in column.items()})
+            for column in keys.get("columns", ())
+        )
         return cls(**values)
 
     def difference(self, other: "Schema") -> str | None:

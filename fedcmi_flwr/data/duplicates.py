@@ -1,12 +1,16 @@
 """Records that repeat another. A copy of a training record is no test of a model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.dataset import Dataset
+from fedcmi_flwr.data.questions import Question, setting
+from fedcmi_flwr.remarks import Remark
+from fedcmi_flwr.study.data_keys import DataKeys
 
 LEAST_SHARE = 0.02  # fewer copies than this move a gap by less than its interval
 FEWEST_INPUTS = 32  # with fewer distinct inputs than this, repeats are in the data's nature
@@ -15,15 +19,31 @@ NEAR_MISS_RATIO = 0.1
 BLOCK_BYTES = 2**24
 
 
-def first_copies(dataset: Dataset) -> NDArray[np.int64]:
-    """The row at which each distinct record first appears, in order, whoever its client is."""
-    return np.sort(_distinct(dataset)[0])
+def without_duplicates(dataset: Dataset) -> Dataset:
+    """Keep the first of each set of equal records, whoever their clients are."""
+    firsts, records = np.sort(_distinct(dataset)[0]), len(dataset.y)
+    if len(firsts) == records:
+        return dataset
+    text = f"{records - len(firsts):,} of {records:,} records repeat another, and are left out."
+    remarks = (*dataset.warnings, Remark("duplicates-dropped", text))
+    return replace(dataset.take(firsts), warnings=remarks)
 
 
-def unlikely_copies(dataset: Dataset) -> int:
-    """How many records repeat another, or 0 if they are few or chance explains them.
+def duplicate_questions(dataset: Dataset, keys: DataKeys) -> list[Question]:
+    """Ask about more copies than coincidence explains, unless data.duplicates settles it."""
+    if keys.duplicates is not None or not (copies := _unlikely_copies(dataset)):
+        return []
+    doubt = (
+        f"{copies:,} of {len(dataset.y):,} records repeat another. A held-out copy of a training "
+        "record distorts both gaps. Are they copies, or separate observations?"
+    )
+    return [Question(doubt, (setting("duplicates", "drop"), setting("duplicates", "keep")))]
 
-    Chance also makes near misses, records that agree in all but a part of their inputs, and
+
+def _unlikely_copies(dataset: Dataset) -> int:
+    """Count the records that repeat another, or return 0 if they are few or a coincidence.
+
+    Coincidence also makes near misses, records that agree in all but a part of their inputs, and
     copying does not. This needs no assumption that the features are independent.
     """
     distinct, counts = _distinct(dataset)
@@ -63,10 +83,10 @@ def _fingerprints(arrays: Sequence[NDArray[Any]]) -> NDArray[np.int64]:
     """64 bits for each row of the arrays side by side. Only their equality means anything."""
     records, width = len(arrays[0]), sum(array[:1].nbytes for array in arrays)
     step = max(1, BLOCK_BYTES // width)
-    found = []
+    hashes = []
     for start in range(0, records, step):
         blocks = (np.ascontiguousarray(array[start : start + step]) for array in arrays)
         rows = np.hstack([block.reshape(len(block), -1).view(np.uint8) for block in blocks])
         as_bytes = np.ascontiguousarray(rows).view(f"V{width}").ravel().tolist()
-        found.append(np.fromiter(map(hash, as_bytes), np.int64))
-    return np.concatenate(found)
+        hashes.append(np.fromiter(map(hash, as_bytes), np.int64))
+    return np.concatenate(hashes)

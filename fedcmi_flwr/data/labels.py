@@ -1,5 +1,6 @@
 """A label's raw values as class positions or as targets."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,11 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.dataset import PADDING, StoredLabel, Task
+from fedcmi_flwr.data.names import plain_spelling, usual_spellings
+from fedcmi_flwr.data.questions import Question, setting
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.data_keys import DataKeys
 
 FEW_CLASSES = 20  # this many distinct values are taken for classes without question
 MOST_CLASSES = 1000  # more than this need data.task
+TAIL = 10  # the highest value of a count is this many times rarer than the most common
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -71,23 +75,56 @@ def encode_labels(
         return _targets(values, data, where), None
     if values.ndim == 2:
         return _from_one_hot(values, data, where)
-    distinct, y = np.unique(values, return_inverse=True)
+    distinct, y, counts = np.unique(values, return_inverse=True, return_counts=True)
     names = [name_of(value) for value in distinct.tolist()]
     if data.classes is not None:
         y = declared_positions(names, data.classes, where, "data.classes")[y]
         return y, tuple(map(str, data.classes))
+    if values.dtype.kind not in "biuf":
+        usual = usual_spellings(dict(zip(names, counts.tolist(), strict=True)))
+        positions = {name: index for index, name in enumerate(dict.fromkeys(usual.values()))}
+        y, names = np.array([positions[usual[name]] for name in names])[y], list(positions)
     if len(names) == 1:
         raise InputError(
             f"{where} is constant: every record has {names[0]!r}. Choose another label with "
             "data.label, or list all classes in data.classes if this file holds only one of them."
         )
-    if data.task is None and not _could_be_classes(distinct, len(values)):
-        raise InputError(
-            f"{where} has {len(names):,} distinct values in {len(values):,} records, which does "
-            'not look like classes. Set data.task = "regression" or "classes", or choose another '
-            "label with data.label."
-        )
     return y.astype(np.int64), tuple(names)
+
+
+def label_questions(
+    y: NDArray[Any],
+    classes: Sequence[str] | None,
+    label: str,
+    keys: DataKeys,
+    *,
+    are_images: bool = False,
+) -> list[Question]:
+    """Ask for data.task where the label's values would suit another task too."""
+    if keys.task or keys.classes:
+        return []
+    if classes is None:
+        if y.dtype.kind != "f" or not is_zero_or_one(y):
+            return []
+        doubt = f"The label {label!r} has several values a record, each 0 or 1."
+        tasks = ["classes" if is_one_hot(y) else "multi-label", "regression"]
+    elif all(re.fullmatch(r"-?\d+", name) for name in classes):
+        if _are_class_numbers(np.array(classes, float), np.bincount(y), are_images=are_images):
+            return []
+        doubt = (
+            f"The label {label!r} holds {len(classes):,} different whole numbers. Is it a count or "
+            "another quantity, or are they classes in no order?"
+        )
+        tasks = ["regression", "classes"]
+    elif len(classes) > max(FEW_CLASSES, min(MOST_CLASSES, len(y) // 2)):
+        doubt = (
+            f"The label {label!r} has {len(classes):,} distinct texts in {len(y):,} records. "
+            "Choose another with data.label, unless they are classes."
+        )
+        tasks = ["classes"]
+    else:
+        return []
+    return [Question(doubt, tuple(setting("task", task) for task in tasks))]
 
 
 def no_labels(records: int) -> NDArray[np.int64]:
@@ -118,15 +155,20 @@ def name_of(value: object) -> str:
 def declared_positions(
     names: Sequence[str], declared: Sequence[int | str], where: str, key: str
 ) -> NDArray[np.int64]:
-    """Each name's position in a list from the study: as spelled, else in any letter case."""
+    """Return each name's position in a list from the study: as spelled, else in any spelling."""
     exact = {str(value): position for position, value in enumerate(declared)}
     if len(exact) < len(declared):
         raise InputError(f"{key} lists a value twice.")
-    folded = {value.casefold(): position for value, position in exact.items()}
+    loose = {_loosely(value): position for value, position in exact.items()}
     for name in names:
-        if name.casefold() not in folded:
+        if _loosely(name) not in loose:
             raise InputError(f"{where} has the value {name!r}, which {key} does not list.")
-    return np.array([exact.get(name, folded[name.casefold()]) for name in names], dtype=np.int64)
+    return np.array([exact.get(name, loose[_loosely(name)]) for name in names], dtype=np.int64)
+
+
+def _loosely(name: str) -> str:
+    """Return a name's plain spelling, in which 07 is 7 too."""
+    return re.sub(r"^0+(\d+)$", r"\1", plain_spelling(name))
 
 
 def _checked(values: NDArray[Any], where: str) -> NDArray[Any]:
@@ -237,11 +279,12 @@ def _targets(values: NDArray[Any], data: DataKeys, where: str) -> NDArray[np.flo
     return values.reshape(len(values), -1).astype(np.float32)
 
 
-def _could_be_classes(distinct: NDArray[Any], records: int) -> bool:
-    count = len(distinct)
-    if count <= FEW_CLASSES:
+def _are_class_numbers(
+    values: NDArray[np.float64], counts: NDArray[np.int64], *, are_images: bool
+) -> bool:
+    """Tell whether whole numbers can only be meant as classes, unlike counts, grades or ages."""
+    is_numbered = values.min() in (0, 1) and np.ptp(values) == len(values) - 1
+    if len(values) < 3 or (are_images and (is_numbered or len(values) <= FEW_CLASSES)):
         return True
-    if count > min(MOST_CLASSES, records // 2):
-        return False
-    # Many classes are numbered from 0 or 1 with few gaps. Ages and prices are not.
-    return distinct.dtype.kind in "OTU" or bool(distinct[0] in (0, 1) and distinct[-1] < 2 * count)
+    has_tail = TAIL * counts[values.argmax()] <= counts.max()
+    return bool(is_numbered and len(values) <= FEW_CLASSES and not has_tail)

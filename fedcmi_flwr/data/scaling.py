@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.study.data_keys import DataKeys
 
 
@@ -63,7 +64,7 @@ def standardize(dataset: Dataset, data: DataKeys, rows: NDArray[Any]) -> Dataset
 
 def _fit(
     dataset: Dataset, data: DataKeys, rows: NDArray[Any]
-) -> tuple[dict[str, tuple[float, float]], list[str]]:
+) -> tuple[dict[str, tuple[float, float]], list[Remark]]:
     scaling, warnings = _declared(dataset, data), []
     for name in undeclared(dataset, data):
         values = known_values(dataset, name, rows)
@@ -78,10 +79,11 @@ def _fit(
         scaling[name] = (float(mean), float(sd))
         column = dataset.unscaled[name]
         if data.standardize and constant and np.nanmin(column) < np.nanmax(column):
-            warnings.append(
+            text = (
                 f"The column {name!r} does not vary in the records that fit the scaling, so it is "
                 "only centred. Declare its [mean, sd] in data.scaling."
             )
+            warnings.append(Remark("only-centred", text))
     return scaling, warnings
 
 

@@ -1,15 +1,16 @@
 """`fedcmi federate`: a SuperLink and real SuperNodes on loopback, with TLS and node keys."""
 
-import json
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tomli_w
 
 from fedcmi_flwr.data.dataset import StoredLabel
-from fedcmi_flwr.data.sources import data_files
+from fedcmi_flwr.data.folders import client_name, data_files
+from fedcmi_flwr.data.images import holds_images
 from fedcmi_flwr.engines.credentials import make_certificate, make_node_key
 from fedcmi_flwr.engines.deployment import Deployment, run_on
 from fedcmi_flwr.engines.engine import Outcome
@@ -51,10 +52,11 @@ class Federation:
         return keys
 
     def start_node(
-        self, data: Path, key: Path, env: Mapping[str, str] | None = None
+        self, data: Path, key: Path, env: Mapping[str, str] | None = None, *, name: str = ""
     ) -> "subprocess.Popen[str]":
         config = key.with_suffix(".toml")
-        config.write_text(f"data = {json.dumps(str(data), ensure_ascii=False)}\n", encoding="utf-8")
+        settings = {"data": str(data), "name": name or client_name(data)}
+        config.write_text(tomli_w.dumps(settings), encoding="utf-8")
         command = [
             *("flower-supernode", "--superlink", self._address, "--port", str(free_port())),
             *("--root-certificates", str(self._certificate.public)),
@@ -74,10 +76,15 @@ def run_federation(job: Job, listener: Listener) -> Outcome:
         )
     with ProcessGroup() as group:
         source = Path(job.studies[0].data.source)
-        if source.is_dir():
-            files, data = data_files(source), job.studies[0].data
+        if source.is_dir() and not holds_images(source, job.studies[0].data):
+            data = job.studies[0].data
+            names = data_files(source, data)
+            files = list(names)
+            if len(set(names.values())) < len(files):
+                raise InputError("data.source: a local federation takes one file for each client")
         else:
             files, data = _split(job.studies, catalog, group.scratch)
+            names = {file: client_name(file) for file in files}
         if len(files) > MOST_NODES:
             raise InputError(f"a local federation has at most {MOST_NODES} nodes, not {len(files)}")
         job = _on_nodes(job, data, out, len(files))
@@ -88,7 +95,7 @@ def run_federation(job: Job, listener: Listener) -> Outcome:
         log = Log(Path(out, LOG))
         federation = Federation(group, log)
         for file, key in zip(files, federation.new_keys(len(files)), strict=True):
-            federation.start_node(file, key)
+            federation.start_node(file, key, name=names[file])
         return run_on(Submission(group, federation.link, log), job, listener)
 
 
@@ -119,8 +126,8 @@ def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[P
     keys = DataKeys(
         task=None if dataset.classes else dataset.task,
         classes=list(dataset.classes) if dataset.classes else None,
-        inputs=study.data.inputs,
-        duplicates=study.data.duplicates,
+        inputs="pixels" if dataset.pixels else study.data.inputs,
+        duplicates="keep",  # the whole data set has been through that question
         batch=dict(dataset.batch),
     )
     return files, keys

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fedcmi_flwr.data.arrays import channels_first
-from fedcmi_flwr.data.dataset import Dataset, Schema
+from fedcmi_flwr.data.dataset import Column, Dataset, Schema
+from fedcmi_flwr.data.names import MISSING
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.generators import one_at_a_time
 from fedcmi_flwr.helpers.nesting import prefixed, under
@@ -22,11 +23,10 @@ from fedcmi_flwr.models import builtin, losses
 from fedcmi_flwr.models.fingerprint import gives_recorded_outputs, record_outputs
 from fedcmi_flwr.models.objective import TaskLosses
 from fedcmi_flwr.models.records import Records, passes_labels
-from fedcmi_flwr.models.rows import table_inputs
 from fedcmi_flwr.models.size import building
 from fedcmi_flwr.study.keys import ModelKeys, Study, is_reference
 
-FORMAT = 1
+FORMAT = 2
 AT_ONCE = 1024
 
 
@@ -51,6 +51,7 @@ def describe(study: Study, schema: Schema, dataset: Dataset | None) -> dict[str,
         "scaling": {name: own for name, own in scaling.items() if name in schema.features},
         "label_scaling": label[0] if label and not passes_labels(study) else (0.0, 1.0),
         **data.model_dump(include={"missing", "missing_values"}),
+        "decimal": data.decimal_mark,
         "text": data.model_dump(include={"tokenizer", "alphabet", "length"}) if data.text else None,
     }
 
@@ -85,8 +86,16 @@ class TrainedModel:
                 the study's `x`, or a mapping with that and any further inputs.
         """
         schema = _schema(self.description)
-        if schema.features:
-            records = table_inputs(records, self.description)
+        if schema.columns:
+            from fedcmi_flwr.data.tables.schema import encode_rows  # pandas is slow to import
+
+            records = encode_rows(
+                records,
+                schema.columns,
+                self.description["scaling"],
+                fill=self.description["missing"] == "mean",
+                decimal=self.description["decimal"],
+            )
         given = records if isinstance(records, Mapping) else {"x": records}
         if absent := {"x", *(name for name, _, _ in schema.more)} - given.keys():
             raise InputError(f"the model also needs the input `{min(absent)}`: pass a mapping")
@@ -114,9 +123,30 @@ def read_description(file: Path) -> dict[str, Any]:
         description = json.loads(str(arrays["description"]))
         if description["format"] <= FORMAT:
             ModelKeys(**description["model"])
+        if description["format"] == 1:
+            description |= {"columns": _columns_of_format_1(description), "decimal": None}
     except (KeyError, TypeError, ValueError, RecursionError):
         raise InputError(f"{file} is not a model that fedcmi wrote") from None
     return description
+
+
+def _columns_of_format_1(description: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Recover a table's columns from the names of its features, such as `age` and `smoker=no`."""
+    categories: dict[str, list[str]] = {}
+    for feature in description["features"]:
+        if feature in description["scaling"] or "=" not in feature:
+            categories[feature] = []
+        else:
+            name, _, category = feature.partition("=")
+            categories.setdefault(name, []).append(category)
+    marks, columns = description["missing_values"], []
+    for name, values in categories.items():
+        declared = marks
+        if isinstance(marks, dict):
+            declared = {key.casefold(): marks[key] for key in marks}.get(name.casefold(), [])
+        usual = [mark for mark in MISSING if mark not in map(str.casefold, values)]
+        columns.append(asdict(Column(name, tuple(values) or None, (*usual, *declared))))
+    return columns
 
 
 @one_at_a_time()

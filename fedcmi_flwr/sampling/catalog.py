@@ -107,24 +107,15 @@ class NodeCatalog(Catalog):
                 "list the characters in data.alphabet, or name a data.tokenizer"
             )
         try:
-            dataset, warnings = load_node(self._file, study.data)
+            dataset = load_node(self._file, study.data)
         except InputError as error:
             print(error, file=sys.stderr)  # it may quote a cell, so it stays on the node
             raise InputError("its data file cannot be used. The node's own log says why.") from None
-        for remark in dataset.warnings:
-            print(
-                f"Warning: {printable(str(remark))}",
-                file=sys.stderr,
-            )
-        remarks = [
-            Remark("node-data", text) if isinstance(text, str) else text for text in warnings
-        ]
-        if dataset.warnings:
-            remarks.append(IN_NODE_LOG)
+        for line in (*dataset.summary, *(f"Warning: {remark.text}" for remark in dataset.warnings)):
+            print(printable(line), file=sys.stderr)
+        remarks = [IN_NODE_LOG] if dataset.warnings else []
         # A one-hot feature is named after a value, and the names go to the server.
-        one_hot = {
-            name.partition("=")[0] for name in dataset.features if name not in dataset.unscaled
-        }
+        one_hot = [column.name for column in dataset.columns or () if column.categories is not None]
         declared = {name.casefold() for name in study.data.categories}
         if missing := sorted(name for name in one_hot if name.casefold() not in declared):
             raise InputError(f"no value may leave a node, so declare data.categories for {missing}")

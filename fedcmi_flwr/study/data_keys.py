@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -20,7 +20,11 @@ FROM_PYTHON = {FROM_PYTHON_TABLE: ".parquet", FROM_PYTHON_ARRAYS: ".npz"}
 NAMED_SOURCES = (*BUILT_IN_SOURCES, *FROM_PYTHON)
 JSON_LINES = (".jsonl", ".ndjson")
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", *JSON_LINES)
-TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".xlsx")
+WORKBOOKS = (".xlsx", ".xls")
+TYPED_SUFFIXES = (".parquet", ".sav", ".zsav", ".dta", ".sas7bdat", ".xpt")
+TABLE_SUFFIXES = (*TEXT_SUFFIXES, *WORKBOOKS, *TYPED_SUFFIXES)
+# With these options a reader would open something other than the file, or give no whole table.
+REFUSED_OPTIONS = ("storage_options", "filesystem", "catalog_file", "chunksize", "iterator")
 CHARACTERS = "characters"
 
 Task = Literal["classes", "regression", "multi-label", "next-token", "unlabelled"]
@@ -54,20 +58,29 @@ def _where(applies: Callable[["DataKeys"], bool], needs: str) -> Key:
 
 FILES = _where(_is_file, "a data.source that is a file or a folder")
 TABLES = _where(lambda data: _is_file(data, ".npz"), "a data.source that is a table")
+TABLE_FILES = _where(
+    lambda data: _is_file(data, ".npz") and data.source not in FROM_PYTHON,
+    "a data.source that is a table's file, or a folder of them",
+)
+FOLDER = _where(
+    lambda data: _is_file(data, ".npz", *TABLE_SUFFIXES), "a data.source that is a folder"
+)
 FEATURES = _where(_has_features, f"{TABLES.needs}, and no data.text")
 ENCODED = _where(
-    lambda data: _is_file(data, ".npz", ".parquet", ".xlsx"), "a data.source that is a text file"
+    lambda data: _is_file(data, ".npz", *TYPED_SUFFIXES, *WORKBOOKS),
+    "a data.source that is a text file",
 )
 DELIMITED = _where(
-    lambda data: _is_file(data, ".npz", ".parquet", ".xlsx", *JSON_LINES),
+    lambda data: _is_file(data, ".npz", *TYPED_SUFFIXES, *WORKBOOKS, *JSON_LINES),
     "a data.source that is a delimited table",
 )
 GRID = _where(
-    lambda data: _is_file(data, ".npz", ".parquet", *JSON_LINES),
+    lambda data: _is_file(data, ".npz", *TYPED_SUFFIXES, *JSON_LINES),
     "a data.source that is a delimited table or a workbook",
 )
 WORKBOOK = _where(
-    lambda data: _is_file(data, ".npz", ".parquet", *TEXT_SUFFIXES), "a data.source that is .xlsx"
+    lambda data: _is_file(data, ".npz", *TYPED_SUFFIXES, *TEXT_SUFFIXES),
+    "a data.source that is a workbook",
 )
 ARRAYS = _where(
     lambda data: data.source in DOWNLOADS or (_is_file(data, *TABLE_SUFFIXES) and not data.text),
@@ -133,6 +146,8 @@ class DataKeys(Section):
     skip_rows: Annotated[list[int] | None, _in_the_hash(TABLES)] = None
     sheet: Annotated[str | None, _in_the_hash(WORKBOOK)] = None
     encoding: Annotated[str, _in_the_hash(ENCODED)] = "utf-8-sig"
+    read: Annotated[dict[str, Any], _in_the_hash(TABLE_FILES)] = {}
+    skip_files: Annotated[list[str], _in_the_hash(FOLDER)] = []
     duplicates: Annotated[Literal["keep", "drop"] | None, _in_the_hash(FILES)] = None
     inputs: Annotated[Literal["pixels", "raw"] | None, _in_the_hash(ARRAYS)] = None
     image_size: Annotated[
@@ -153,15 +168,30 @@ class DataKeys(Section):
             raise ValueError('data.task = "next-token" needs data.text, a column of texts')
         if isinstance(self.label, list) and not (self.label and self.task == "multi-label"):
             raise ValueError('data.label is one name, or for data.task = "multi-label" several')
+        if refused := self.read.keys() & REFUSED_OPTIONS:
+            raise ValueError(
+                f"data.read cannot have `{min(refused)}`: one local file is read whole"
+            )
         return self
 
     @property
     def has_labels(self) -> bool:
         return self.task not in ("next-token", "unlabelled")
 
+    @property
+    def ignores_client(self) -> bool:
+        """Whether data.ignore says that a column called `client` names no clients."""
+        return "client" in (name.strip().casefold() for name in self.ignore)
+
+    @property
+    def decimal_mark(self) -> str | None:
+        """The mark that data.decimal or data.read declares."""
+        by_thousands = {",": ".", ".": ","}.get(self.read.get("thousands", ""))
+        return self.read.get("decimal") or self.decimal or by_thousands
+
     def unused_by(self, file: Path) -> list[str]:
-        """The keys given that only this file's format shows to be idle: a folder's name cannot."""
-        folder, own = (
+        """Return the keys given that this file's format has no use for, which a folder hides."""
+        folder, single = (
             SimpleNamespace(data=self.model_copy(update={"source": source}))
             for source in ("", str(file))
         )
@@ -170,5 +200,6 @@ class DataKeys(Section):
             for name, field in DataKeys.model_fields.items()
             for key in field.metadata
             if isinstance(key, Key) and getattr(self, name) != field.default
-            if key.applies(folder) and not key.applies(own)
+            if key.applies(folder) and not key.applies(single)
+            if name != "skip_files" and not (name == "ignore" and self.ignores_client)
         ]

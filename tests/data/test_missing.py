@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import pandas as pd
 import pytest
+from reading import asked, codes
 
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.data.scaling import standardize
@@ -35,15 +36,17 @@ def load(tmp_path):
     return load
 
 
-def test_the_refusal_names_both_keys(load):
-    with pytest.raises(InputError, match=r"is missing.*data\.missing = .*data\.missing_values"):
-        load()
+@pytest.mark.parametrize("values", [[1.0, np.nan], pd.array([1, None]), ["a", None], ["a", "?"]])
+def test_a_missing_value_is_a_question(values):
+    pd.DataFrame({"a": values, "y": [0, 1]}).to_parquet("t.parquet")
+    (question,) = asked(load_dataset, DataKeys(source="t.parquet")).questions
+    assert question.answers == ({"missing": "mean"}, {"missing": "drop"})
 
 
 def test_dropping_equals_a_file_without_those_rows(load):
     dropped = load(missing="drop", **MARKS)
     assert dropped.hash == load("client,age,chol,town,y\np,10,200,Bern,0\nq,20,400,Bern,1\n").hash
-    assert "5 of 7 records" in dropped.warnings[0]
+    assert codes(dropped) == ["records-dropped"]
     assert set(dropped.missing) == {
         ("y", "q", 1), ("client", "", 1), ("age", "p", 1), ("chol", "p", 1), ("town", "q", 1),
     }  # fmt: skip
@@ -56,7 +59,6 @@ def test_the_mean_comes_from_the_known_values_of_the_fitted_rows(load, categorie
     assert scaled.scaling == {"age": (20, 10), "chol": (150, 50)}
     expected = [[-1, 1, 1, 0], [1, 0, 0, 1], [0, -1, 0, 1], [3, 3, 0, 0], [0, 5, 1, 0]]
     assert scaled.x.tolist() == expected
-    assert replace(scaled, scaling={}, missing=()).hash == scaled.hash
     filled = standardize(table, DataKeys(standardize=False), np.arange(3))
     assert filled.x[:3, :2].tolist() == [[10, 200], [30, 150], [20, 100]]
     assert filled.scaling == {"age": (0, 1, 20), "chol": (0, 1, 150)}
@@ -64,19 +66,14 @@ def test_the_mean_comes_from_the_known_values_of_the_fitted_rows(load, categorie
 
 def test_question_marks_among_numbers_are_never_a_category(load):
     table = "a,y\n?,0\n?,1\n?,0\n0,1\n0.0,0\n"
-    with pytest.raises(InputError, match=r"'a', row 2: the value is missing \(3 in"):
-        load(table)
+    assert asked(load, table).suggestion == {"missing": "mean"}
     assert load(table, missing="mean").features == ("a",)
 
 
-def test_a_question_mark_among_words_is_a_category_until_a_key_says_otherwise(load):
+def test_a_question_mark_among_words_is_missing_unless_it_is_declared(load):
     table = "a,y\n?,0\nu,1\nv,0\n"
-    assert load(table).features == ("a=?", "a=u", "a=v")
-    assert "data.missing" in load(table).warnings[0]
     assert load(table, missing="mean").x.tolist() == [[0, 0], [1, 0], [0, 1]]
-    assert load(table, categories={"a": ["?", "u", "v"]}).warnings == ()
-    with pytest.raises(InputError, match="is missing"):
-        load(table, missing_values=["?"])
+    assert load(table, categories={"a": ["?", "u", "v"]}).x[0].tolist() == [1, 0, 0]
 
 
 def test_a_list_of_marks_spares_the_clients(load):
@@ -85,10 +82,11 @@ def test_a_list_of_marks_spares_the_clients(load):
 
 
 def test_what_cannot_be_mended_is_refused(load):
-    with pytest.raises(InputError, match=r"no record left.*'a' \(2\)"):
-        load("a,y\n,0\n?,1\n", missing="drop")
-    with pytest.raises(InputError, match="'a' has no value"):
-        standardize(load("a,y\n,0\n?,1\n", missing="mean"), DataKeys(), np.arange(2))
+    with pytest.raises(InputError, match=r"data\.ignore"):
+        load("a,y\n,0\n?,1\n", missing="drop", features=["a"])
+    empty = load("a,y\n,0\n?,1\n", missing="mean", features=["a"])
+    with pytest.raises(InputError, match=r"data\.scaling"):
+        standardize(empty, DataKeys(), np.arange(2))
     with pytest.raises(InputError, match=r"'hcol', which data\.missing_values"):
         load(missing_values={"hcol": [0]})
 
@@ -98,7 +96,7 @@ def test_a_folder_counts_by_file_and_one_file_may_lack_a_column(tmp_path):
     pd.DataFrame({"a": [1, None, 3], "y": [0, 1, 1]}).to_parquet(tmp_path / "q.parquet")
     table = load_dataset(DataKeys(source=str(tmp_path), missing="mean"))
     assert table.missing == (("a", "p", 2), ("a", "q", 1))
-    assert "In p.csv, most values are missing" in table.warnings[0]
+    assert codes(table) == ["mostly-filled-in"]
 
 
 def study(tmp_path, records, known=0.8, **keys):
@@ -130,8 +128,8 @@ def test_the_scaling_fact_covers_filling_in(tmp_path, records, known, keys, fact
 def test_a_real_node_fills_in_the_declared_mean_and_counts_under_its_own_name(tmp_path):
     node = NodeCatalog(tmp_path / "t.csv", "north")
     with pytest.raises(InputError, match=r"declare data.scaling for \['a'\]"):
-        node.population(study(tmp_path, 60))
-    own = node.population(study(tmp_path, 60, scaling={"a": [7.0, 1.0]}))
+        node.population(study(tmp_path, 60, ignore=["client"]))
+    own = node.population(study(tmp_path, 60, ignore=["client"], scaling={"a": [7.0, 1.0]}))
     assert own.dataset.missing == (("a", "north", (own.dataset.x == 7).sum()),)
     info = replace(own.pool_info, missing=own.dataset.missing)
     keys = json.loads(json.dumps(asdict(info)))

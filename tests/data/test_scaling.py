@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from reading import codes, load
 
 from fedcmi_flwr.data.scaling import standardize, undeclared
 from fedcmi_flwr.data.tables.reader import read_table
@@ -36,9 +37,18 @@ def test_declared_scaling_needs_no_rows(table):
     assert scaled.y[:, 0].tolist() == [0, 2, 3]
 
 
-def test_a_column_that_varies_only_elsewhere_gets_a_warning(table):
-    assert "'fixed' does not vary" in standardize(table, DataKeys(), FIRST_TWO).warnings[-1]
+def test_a_column_that_varies_only_elsewhere_gets_a_remark(table):
+    assert codes(standardize(table, DataKeys(), FIRST_TWO)) == ["only-centred"]
     assert standardize(table, DataKeys(), np.arange(3)).warnings == table.warnings
+
+
+def test_the_hash_covers_the_labels_units():
+    metres, halves = (
+        standardize(load(f"a,y\n1,{0.25 * factor}\n2,{0.75 * factor}\n"), DataKeys(), FIRST_TWO)
+        for factor in (1, 2)
+    )
+    np.testing.assert_array_equal(metres.y, halves.y)
+    assert metres.hash != halves.hash
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from reading import asked, codes
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from fedcmi_flwr.data.dataset import PADDING as P
@@ -63,18 +64,17 @@ def test_accents_and_line_ends_are_read_one_way():
     assert read(write(["e\u0301\r\nb", "a"])).hash == read(write(["\xe9\nb", "a"])).hash
 
 
-def test_lost_text_gets_a_warning():
+def test_lost_text_gets_a_remark():
     file = write(["abc", "cba", "a"])
-    assert "data.length = 2" in read(file, length=2).warnings[0]
+    assert codes(read(file, length=2)) == ["texts-cut"]
     narrow = read(file, length=3, alphabet="ba")
     assert narrow.x.tolist() == [[2, 1, 3], [3, 1, 2], [2, 0, 0]]
-    assert ["data.alphabet" in text for text in narrow.warnings] == [True]
+    assert codes(narrow) == ["unknown-tokens"]
 
 
-def test_copied_texts_get_a_warning():
+def test_copied_texts_are_a_question():
     texts = ["".join(row) for row in np.random.default_rng(0).choice([*"abcdefgh"], (50, 15))]
-    (warning,) = read(write(texts * 2)).warnings
-    assert "50 of 100 records repeat" in warning
+    assert asked(read, write(texts * 2)).suggestion == {"duplicates": "drop"}
 
 
 def test_a_tokenizer_keeps_its_closing_token_and_pads_on_the_right():
@@ -170,7 +170,7 @@ def test_files_and_nodes_number_characters_alike():
 @pytest.mark.parametrize(
     ("texts", "keys", "message"),
     [
-        (["a", ""], {}, "row 3: the value is missing"),
+        (["a", ""], {}, "row 3.*data.missing"),
         (["a", "b"], {"task": "next-token"}, "no text of two tokens"),
         (["a", "b"], {"alphabet": "aba"}, "a character twice"),
         (["a", "b"], {"label": "text"}, "as is data.label"),

@@ -1,5 +1,6 @@
 """A trained model's file is enough to predict with."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ TABLE |= {"data.missing": "mean", "data.missing_values": {"age": [-1]}}
 def frame():
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(
-        {"age": rng.normal(50, 9, 160).round(1), "Smoker": rng.choice(["no", "yes"], 160)}
+        {"age": rng.normal(50, 9, 160).round(4), "Smoker": rng.choice(["no", "yes"], 160)}
     )
     rows["y"] = 1000.5 + 3 * rows.age + 40 * (rows.Smoker == "yes")
     rows["client"] = np.repeat(list("abcdefgh"), [13, 14, 15, 16, 17, 18, 19, 48])
@@ -51,11 +52,41 @@ def test_fit_uses_every_record_and_finds_the_rule(frame, capsys):
     new = pd.DataFrame({"smoker": ["no", "yes"], "AGE": [40, 60]})
     assert model.predict(new)[:, 0] == pytest.approx([1120.5, 1220.5], abs=1)
     for rows, message in [
-        (new.assign(smoker="often"), "knows no, yes"),
-        (new[["AGE"]], "no column"),
+        (new.assign(smoker="often"), "'often'"),
+        (new[["AGE"]], "'Smoker'"),
     ]:
         with pytest.raises(InputError, match=message):
             model.predict(rows)
+
+
+@pytest.fixture
+def untidy(frame):
+    """Rows as people type them, and a model fitted to them."""
+    rows = frame.assign(
+        Smoker=np.resize(["Yes", " no", "yes", None, "NO"], 160),
+        land=np.resize(["NA", "ZA"], 160),
+        **{"dose=mg": np.resize(["1,5", "2", "?"], 160)},
+    )
+    rows.to_csv("t.csv", index=False, sep=";", decimal=",")
+    keys = TABLE | {"data.categories": {"land": ["NA", "ZA"]}, "train.lr": 1e-2}
+    return rows, train(keys | {"evaluate.scores": True, "evaluate.weights": "first"})
+
+
+def test_predict_takes_every_row_that_training_took(untidy):
+    rows, ledger = untidy
+    run, model = ledger.run(0, 0), fedcmi_flwr.load_model(ledger.model_file(0, 0))
+    predicted = model.predict(rows.iloc[run.table.record])
+    np.testing.assert_allclose(predicted, run.scores[-1], rtol=1e-5)
+
+
+def test_a_model_file_of_format_1_predicts_the_same(untidy):
+    rows, ledger = untidy
+    arrays = dict(np.load(ledger.model_file(0, 0)))
+    description = json.loads(str(arrays["description"])) | {"format": 1}
+    del description["columns"], description["decimal"], description["stored_label"]
+    np.savez("old.npz", **arrays | {"description": json.dumps(description)})
+    old, new = map(fedcmi_flwr.load_model, ("old.npz", ledger.model_file(0, 0)))
+    np.testing.assert_array_equal(old.predict(rows), new.predict(rows))
 
 
 def test_an_own_models_file_runs_no_code_and_takes_pixels():

@@ -1,227 +1,198 @@
-"""One column of a table as numbers or as text, by the same rules for every file format."""
+"""Whether a column holds numbers or categories, and what has to be asked about it."""
 
-import re
-import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Literal, Self
+from dataclasses import dataclass, field
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
+import pandas as pd
 
-from fedcmi_flwr.data.labels import FLOAT32_MAX, name_of
-from fedcmi_flwr.data.names import MISSING as MISSING
+from fedcmi_flwr.data.labels import FLOAT32_MAX
+from fedcmi_flwr.data.names import seem_missing
+from fedcmi_flwr.data.questions import Answer, Question, setting
+from fedcmi_flwr.data.tables import doubts
+from fedcmi_flwr.data.tables.cells import (
+    Flags,
+    Numbers,
+    Values,
+    as_categories,
+    as_numbers,
+    as_text,
+    matches,
+)
+from fedcmi_flwr.data.tables.roles import Roles
+from fedcmi_flwr.data.tables.table import UNNAMED, listed
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.remarks import Remark
+from fedcmi_flwr.study.data_keys import DataKeys, Marks
 
-NUMBER = r"^[+-]?(\d+{mark}?\d*|{mark}\d+)([eE][+-]?\d+)?$"
-# A quantity as a spreadsheet displays it: 1,5  1'234.5  12%  $3  (4.20)  −1.
-DISPLAYED_NUMBER = r"^[-+−('\p{Sc}\p{Z}]*[.,]?\d[\d.,'\p{Z}]*([eE][+-]?\d+)?[-%)\p{Sc}]?$"
-
-# What a column's numbers alone do not show.
-Form = Literal["leading zeros", "categorical", "thousands", "hundreds", "ungrouped"]
-
-
-@dataclass(frozen=True, eq=False)
-class Text:
-    names: list[str]  # the distinct values, sorted
-    codes: NDArray[np.int64]  # each record's position in `names`, or -1 if it has none
+# A quantity as a spreadsheet displays it: 12%  $3  (4.20)  <5.
+DISPLAYED_NUMBER = r"[-+−(<>'$€£¥ ]*[.,]?\d[\d.,' ]*([eE][+-]?\d+)?[-%)$€£¥]?"
+PLACEHOLDER = r"(?i:[-–—._*/ ]+|unknown|missing|none|n\.a\.?|n\.?d\.?|#[a-z/0]+[!?])"
+MOST_OFFERED = 30  # values that an answer lists
+LONGEST_CLIENT = 200  # numpy gives every record's client the room of the longest name
 
 
-@dataclass(frozen=True, eq=False)
-class Column:
-    where: str  # the column in messages
-    values: pa.ChunkedArray
-    rows: NDArray[np.int64]
-    decimal: str
-    remedy: str  # how else to get past a missing value
-    marks: Sequence[int | float | str] = MISSING  # what stands for a missing value
-    fillable: bool = False  # whether a missing value is let through, as NaN or as the code -1
+@dataclass
+class ColumnReader:
+    """Reads columns that are indexed by file and row, and collects what there is to say of them.
 
-    def take(self, kept: NDArray[np.bool_]) -> Self:
-        return replace(self, values=self.values.filter(kept), rows=self.rows[kept])
+    After a question it goes on as the first answer says, so that all doubts are found at once.
+    """
 
-    @cached_property
-    def absent(self) -> NDArray[np.bool_]:
-        """Which records have one of the marks: a number in any spelling, a text in any case."""
-        texts = [mark.strip().lower() for mark in self.marks if isinstance(mark, str)]
-        numbers = [float(mark) for mark in self.marks if not isinstance(mark, str)]
-        numbers += [float(text) for text in texts if re.match(NUMBER.format(mark="[.]"), text)]
-        if self._is_stored_exactly:
-            return np.isnan(self.parsed) | np.isin(self.parsed, numbers)
-        distinct, codes = self._distinct
-        marked = pc.is_in(pc.utf8_lower(distinct), pa.array(texts, pa.string()))
-        found = marked.to_numpy(zero_copy_only=False)
-        if numbers:
-            found = found | np.isin(self._parsed, numbers)
-        return found[codes]
+    roles: Roles
+    keys: DataKeys
+    questions: list[Question]
+    remarks: list[Remark] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # each with the reason
+    missing: dict[str, int] = field(default_factory=dict)  # each column's count
+    first_missing: dict[str, str] = field(default_factory=dict)  # its file and row
+    categorical: set[str] = field(default_factory=set)  # the columns stored as categories
 
-    @property
-    def parsed(self) -> NDArray[np.float64]:
-        """Each record's number, or NaN for anything else."""
-        if self._is_stored_exactly:
-            return self.values.to_numpy().astype(np.float64)
-        # Narrower floats come this way too, so that 0.1 is the same number as in a CSV.
-        return self._parsed[self._distinct[1]]
+    def ask(self, doubt: str, *answers: Answer) -> None:
+        self.questions.append(Question(doubt, tuple(filter(None, answers))))
 
-    def numbers(self, if_text: str) -> NDArray[np.float64] | None:
-        """The values if most are numbers, which then all must be. None for a column of text."""
-        numbers = self.parsed
-        if (strays := np.isnan(numbers) & ~self.absent).any():
-            self._refuse_strays(strays, if_text)
+    def read(self, column: pd.Series) -> Values | None:
+        """Return a column's values, or None if it is left out."""
+        name = str(column.name)
+        numbers, missing = as_numbers(column, self.roles.marks(name, self.keys))
+        self.missing[name] = int(missing.sum())
+        self.first_missing[name] = "{}, row {}".format(*column.index[missing.argmax()])
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            self.categorical.add(name)
+        if name in self.roles.labels:
+            return self._label(name, column, numbers, missing)
+        if name in (self.roles.client, self.roles.text):
+            return self._names(name, as_text(column), missing)
+        return self._feature(name, column, numbers, missing)
+
+    def _names(self, name: str, text: pd.Series, missing: Flags) -> pd.Categorical:
+        if name == self.roles.text:
+            return pd.Categorical(text.str.replace("\r\n", "\n").mask(missing))
+        if text.str.len().max() > LONGEST_CLIENT:
+            raise InputError(
+                f"column {name!r} has a client's name of more than {LONGEST_CLIENT} characters. "
+                "Shorten it, or choose another column with data.client."
+            )
+        odd = seem_missing(text[~missing].unique().tolist())
+        if odd and name not in self.roles.declared_marks:
+            doubt = f"Column {name!r} has the client {odd[0]!r}, which may mark a missing name."
+            self.ask(doubt, self._marking(name, [*odd]), self._marking(name, []))
+        return pd.Categorical(text.mask(missing))
+
+    def _label(self, name: str, column: pd.Series, numbers: Numbers, missing: Flags) -> Values:
+        if self.keys.classes:
+            return as_categories(column, missing, self.keys.classes, "data.classes")
+        if _is_text(column, numbers, missing):
+            return self._categories(column, missing)
+        numbers = self._without_strays(column, numbers, missing)
+        is_settled = self.keys.task == "classes" or name in self.categorical
+        return numbers if is_settled else self._without_codes(name, numbers)
+
+    def _feature(
+        self, name: str, column: pd.Series, numbers: Numbers, missing: Flags
+    ) -> Values | None:
+        if name in self.roles.categories:
+            return as_categories(column, missing, self.roles.categories[name])
+        is_quantity = name in self.roles.quantities
+        is_wanted = is_quantity or self.keys.features is not None
+        ignore, keep = setting("ignore", [name]), setting("quantities", [name])
+        if not is_wanted and (_is_index(column, numbers) or doubts.counts_rows(numbers)):
+            self.left_out[name] = "it only counts or names the rows"
             return None
-        self._refuse_missing(self.absent)
-        numbers[self.absent] = np.nan
-        if (huge := np.abs(numbers) > FLOAT32_MAX).any():
-            raise InputError(
-                f"{self.where}, row {self.rows[huge.argmax()]}: the value is infinite, or too "
-                f"large for float32 ({huge.sum():,} in this column). Correct those rows, or "
-                f"{self.remedy}."
-            )
-        return numbers + 0.0  # -0.0 would hash unlike 0.0
+        if missing.all() and not (is_wanted or self.keys.scaling):
+            self.ask(f"Column {name!r} has no values.", ignore, keep)
+            return None
+        if not is_quantity and (name in self.categorical or _is_text(column, numbers, missing)):
+            values = self._categories(column, missing)
+            names = values.categories.tolist()
+            if not (why := doubts.why_no_categories(names, len(values))):
+                return values
+            self.ask(f"Column {name!r} {why}.", ignore, self._listing(column, missing))
+            return None
+        numbers = self._without_strays(column, numbers, missing)
+        why = None if is_quantity else doubts.why_a_code(column, numbers)
+        if name.startswith(UNNAMED.format("")) and not is_wanted:
+            why = "has no name"
+        if why:
+            self.ask(f"Column {name!r} {why}.", ignore, self._listing(column, missing), keep)
+            return None
+        return self._without_codes(name, numbers)
 
-    def text(self, declared: Sequence[int | str] | None = None) -> Text:
-        """The values as categories."""
-        self._refuse_missing(self.absent)
-        if self.absent.any():
-            codes = np.full(len(self.rows), -1)
-            if self.absent.all():
-                return Text([], codes)
-            known = self.take(~self.absent).text(declared)
-            codes[~self.absent] = known.codes
-            return Text(known.names, codes)
-        distinct, codes = self._distinct
-        # An accent can be a character of its own, as macOS often writes it.
-        names = [unicodedata.normalize("NFC", name) for name in distinct.to_pylist()]
-        if all(name.lower() in ("true", "false") for name in names):
-            names = [name.lower() for name in names]
-        elif declared and isinstance(declared[0], int) and not np.isnan(self._parsed).any():
-            names = [name_of(number) for number in self._parsed.tolist()]
-        return _sorted(names, codes)
+    def _categories(self, column: pd.Series, missing: Flags) -> pd.Categorical:
+        values = as_categories(column, missing)
+        spellings = pd.Series(values).groupby(as_text(column).array).first().dropna()
+        twins = spellings[spellings.duplicated(keep=False)]
+        if merged := [f"{text!r} as {usual!r}" for text, usual in twins.items() if text != usual]:
+            key = "data.classes" if column.name in self.roles.labels else "data.categories"
+            text = f"Column {column.name!r} reads {listed(merged)}. {key} can list them apart."
+            self.remarks.append(Remark("merged-spellings", text))
+        return values
 
-    def spelled(self) -> Text:
-        """The values exactly as spelled, so that 007 and 7 differ, missing or not."""
-        distinct, codes = self._distinct
-        return _sorted(distinct.to_pylist(), codes)
-
-    def identifiers(self) -> Text:
-        self._refuse_missing(self.absent)
-        return self.spelled()
-
-    def prose(self) -> Text:
-        """The values as free text."""
-        self._refuse_missing(self.absent)
-        distinct, codes = self._distinct
-        return _sorted([text.replace("\r\n", "\n") for text in distinct.to_pylist()], codes)
-
-    @property
-    def has_leading_zeros(self) -> bool:
-        return not self._is_stored_exactly and bool(
-            _matches(self._distinct[0], r"^0+[1-9]\d*$").any()
+    def _without_strays(self, column: pd.Series, numbers: Numbers, missing: Flags) -> Numbers:
+        """Ask about the cells in a column of numbers that are no finite number."""
+        is_stray = ~(np.abs(numbers) <= FLOAT32_MAX) & ~missing
+        if not is_stray.any():
+            return numbers
+        name, strays = str(column.name), as_text(column[is_stray])
+        (file, row), words = strays.index[0], strays.unique().tolist()
+        doubt = (
+            f"{file}, row {row}: column {name!r} has {strays.iloc[0][:40]!r} among numbers "
+            f"({len(strays):,} in all). Write it like -1234.5, without units, or say what it is."
         )
-
-    @property
-    def groupings(self) -> set[Form]:
-        """How its numbers would read if a point parted thousands: 2.587, 413, or not at all."""
-        distinct, codes = self._distinct
-        known = codes[~self.absent]
-        for sample in (known[:100], known):  # most columns are settled by their first values
-            numbers = distinct.take(np.unique(sample))
-            thousands = _matches(numbers, r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
-            hundreds = _matches(numbers, r"^[+-]?[1-9]\d{0,2}$")
-            if not (thousands | hundreds | _matches(numbers, "^0$")).all():
-                return {"ungrouped"}
-        found: dict[Form, bool] = {
-            "thousands": thousands.any().item(),
-            "hundreds": hundreds.any().item(),
-        }
-        return {form for form, present in found.items() if present}
-
-    @property
-    def _is_stored_exactly(self) -> bool:
-        return pa.types.is_integer(self.values.type) or pa.types.is_float64(self.values.type)
-
-    @cached_property
-    def _distinct(self) -> tuple[pa.Array, NDArray[Any]]:
-        """The distinct values as text, with "" for null, and each record's place among them."""
-        try:
-            encoded = self.values.dictionary_encode().combine_chunks()
-            distinct = pc.utf8_trim_whitespace(encoded.dictionary.cast(pa.string())).fill_null("")
-        except pa.ArrowException as error:
-            raise InputError(
-                f"{self.where} holds {self.values.type}, but a column needs one number or one "
-                f"text a row. Convert it, or {self.remedy}."
-            ) from error
-        # Stored dictionaries may list values that no record has.
-        used, codes = np.unique(encoded.indices.cast(pa.int64()).fill_null(-1), return_inverse=True)
-        return distinct.take(pa.array(used, mask=used < 0)).fill_null(""), codes
-
-    @cached_property
-    def _parsed(self) -> NDArray[np.float64]:
-        """Each distinct value as a number, or NaN."""
-        distinct = self._distinct[0]
-        mark = "." if pa.types.is_floating(self.values.type) else self.decimal
-        valid = pc.match_substring_regex(distinct, NUMBER.format(mark=f"[{mark}]"))
-        numbers = pc.if_else(valid, pc.replace_substring(distinct, ",", "."), "nan")
-        return numbers.cast(pa.float64()).to_numpy()
-
-    def _refuse_strays(self, strays: NDArray[np.bool_], if_text: str) -> None:
-        """Stop at a column of numbers with some spelled otherwise: it must not become one-hot."""
-        distinct, codes = self._distinct
-        displayed = _matches(distinct, DISPLAYED_NUMBER)[codes]
-        if 2 * (strays & ~displayed).sum() > (~self.absent).sum():
-            return
-        first = int(strays.argmax())
-        value = distinct[int(codes[first])].as_py()
-        other = "." if self.decimal == "," else ","
-        advice = "Correct it, list it in data.missing_values if it marks a missing value"
-        if displayed[first] and other in value and self.decimal not in value:
-            mark = "comma" if other == "," else "point"
-            advice = (
-                f'If that is a decimal {mark}, set data.decimal = "{other}". Otherwise write it '
-                "without thousands separators"
-            )
-        elif displayed[first]:
-            advice = "Write it like -1234.5, without units or thousands separators"
-        raise InputError(
-            f"{self.where}, row {self.rows[first]}: {value[:40]!r} is not a plain finite number, "
-            f"in a column of numbers. {advice}, or {if_text} if the values are names."
+        are_marks = len(words) <= doubts.MOST_CODES and not matches(strays, DISPLAYED_NUMBER).any()
+        self.ask(
+            doubt,
+            self._marking(name, words) if are_marks else {},
+            {} if name in self.roles.labels else setting("ignore", [name]),
+            self._listing(column, missing),
         )
+        return np.where(is_stray, np.nan, numbers)
 
-    def _refuse_missing(self, absent: NDArray[np.bool_]) -> None:
-        if absent.any() and not self.fillable:
-            raise InputError(
-                f"{self.where}, row {self.rows[absent.argmax()]}: the value is missing "
-                f'({absent.sum():,} in this column). Set data.missing = "drop" to leave such '
-                'records out, or "mean" to fill in their features (data.missing_values names '
-                f"further marks, such as -999), or {self.remedy}."
-            )
+    def _without_codes(self, name: str, numbers: Numbers) -> Numbers:
+        """Ask about values such as -999."""
+        if name in self.roles.quantities or not (codes := doubts.missing_codes(numbers)):
+            return numbers
+        is_code = np.isin(numbers, codes)
+        doubt = (
+            f"Column {name!r} has {listed(map(str, codes))} in {is_code.sum():,} rows, apart from "
+            "its other values. Does that mark a missing value, or is it a measurement?"
+        )
+        self.ask(doubt, self._marking(name, [*codes]), setting("quantities", [name]))
+        return np.where(is_code, np.nan, numbers)
+
+    def _marking(self, name: str, marks: Marks) -> Answer:
+        """Return the answer that adds marks of a missing value to one column, and to no other."""
+        everywhere = self.keys.missing_values if isinstance(self.keys.missing_values, list) else []
+        columns = (*self.roles.labels, *self.roles.features) if everywhere else ()
+        by_column = dict.fromkeys(columns, everywhere)
+        answer = setting("missing_values", by_column | {name: by_column.get(name, []) + marks})
+        if marks and self.keys.missing == "refuse":
+            return answer | setting("missing", "mean")
+        return answer
+
+    def _listing(self, column: pd.Series, missing: Flags) -> Answer:
+        """Return the answer that makes a column's values categories, if they are few."""
+        if column[~missing].nunique() > MOST_OFFERED:
+            return {}
+        names = as_categories(column, missing).categories.tolist()
+        if column.name in self.roles.labels:
+            return setting("classes", names)
+        return setting("categories", {column.name: names})
 
 
-def decimal_mark(columns: Sequence[pa.ChunkedArray]) -> str:
-    """A comma if no number has a point, and some comma cannot be a thousands separator."""
-
-    def count(pattern: str) -> int:
-        found = (pc.sum(pc.match_substring_regex(column, pattern)).as_py() for column in columns)
-        return sum(filter(None, found))
-
-    commas = count(r"^[+-]?\d*,\d+([eE][+-]?\d+)?$")
-    if (
-        commas
-        and commas > count(r"^[+-]?[1-9]\d{0,2},\d{3}$")
-        and not count(r"^[+-]?(\d+\.\d*|\.\d+)([eE][+-]?\d+)?$")
-    ):
-        return ","
-    return "."
+def _is_text(column: pd.Series, numbers: Numbers, missing: Flags) -> bool:
+    """Tell whether most of a column's values are words."""
+    is_word = np.isnan(numbers) & ~missing
+    if 2 * is_word.sum() <= (~missing).sum():
+        return False
+    words = as_text(column[is_word])
+    is_numeric = matches(words, DISPLAYED_NUMBER)
+    if np.isfinite(numbers).any():
+        is_numeric = is_numeric | matches(words, PLACEHOLDER)
+    return bool(2 * (~is_numeric).sum() > (~missing).sum())
 
 
-def _matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
-    return pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False)
-
-
-def _sorted(names: list[str], codes: NDArray[Any]) -> Text:
-    """Sort the names, and merge those that have become equal."""
-    positions = {name: position for position, name in enumerate(sorted(set(names)))}
-    return Text(list(positions), np.array([positions[name] for name in names])[codes])
+def _is_index(column: pd.Series, numbers: Numbers) -> bool:
+    """Tell whether it is the index that pandas saves, or R's row names."""
+    if column.name != UNNAMED.format(0) or (np.nan_to_num(numbers, posinf=0, neginf=0) % 1).any():
+        return False
+    return bool(np.isfinite(numbers).all() or column.is_unique)

@@ -1,93 +1,148 @@
-"""Cutting delimited text into rows of cells."""
+"""Delimited text, read by pandas. A scan beforehand finds what pandas would pass over."""
 
 import csv
+import gzip
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import TextIO
+from pathlib import Path
+from typing import Any, TextIO
 
-from fedcmi_flwr.data.tables.grid import SAMPLE_ROWS, Row, from_rows, in_use
-from fedcmi_flwr.data.tables.table import TableFile, check_cells
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from fedcmi_flwr.data.questions import Question, setting
+from fedcmi_flwr.data.tables.cells import TEXT
+from fedcmi_flwr.data.tables.layout import OPENING_ROWS, is_kept, table_in
+from fedcmi_flwr.data.tables.table import Table, table_of
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.limits import check_memory
 from fedcmi_flwr.study.data_keys import DataKeys
 
 SEPARATORS = ",;\t|"
-BLOCK = 2**20
+# Options of data.read: those that the scan shares with pandas, and those that we apply for it.
+DIALECT = ("quoting", "quotechar", "escapechar", "doublequote", "skipinitialspace")
+APPLIED = ("sep", "delimiter", "encoding", "decimal", "thousands")
+AS_TEXT = {"dtype": TEXT, "keep_default_na": False, "index_col": False}
+CELL_BYTES = 16
+CHUNK_CELLS = 2**22  # so many are Python strings at a time
+CHECK_EVERY = 2**22  # rows
 ROWS_WORTH = 0.75  # below 1, since a separator beside an empty cell can pass for prose
+LITERAL_QUOTES = setting("read", {"quoting": csv.QUOTE_NONE})
 
 
-def read_delimited(text: TextIO, file: str, data: DataKeys) -> TableFile:
-    first = text.readline(BLOCK)
-    if "\0" in first:
-        raise UnicodeError
-    hint = re.match(r'"?sep=([^"\r\n])"?\1*\s*$', first, re.IGNORECASE)  # Excel's
+def open_text(path: Path, keys: DataKeys) -> TextIO:
+    encoding = keys.read.get("encoding", keys.encoding)
+    try:
+        if path.suffix.lower() == ".gz":
+            return gzip.open(path, "rt", encoding=encoding, newline="")
+        return path.open(encoding=encoding, newline="")
+    except LookupError as error:
+        raise InputError(f"data.encoding = {encoding!r} is not a text encoding.") from error
 
-    def rows(separator: str, merged: list[int], *, strict: bool) -> Iterator[Row]:
-        every = islice(_rows(text, file, separator, merged, strict=strict), bool(hint), None)
-        return in_use(every, data)
+
+def read_delimited(path: Path, name: str, keys: DataKeys) -> Table:
+    """Read every cell as text, so that 007 stays 007, and NA is missing only where it should be."""
+    options = {"skipinitialspace": True} | keys.read
+    dialect = {option: options[option] for option in DIALECT if option in options}
+    with open_text(path, keys) as text:
+        first = text.readline(2**20)
+        if "\0" in first:
+            raise UnicodeError
+        hint = re.match(r'"?sep=([^"\r\n])"?\1*\s*$', first, re.IGNORECASE)  # Excel's
+        separator = options.get("sep") or options.get("delimiter") or keys.separator
+        separator = separator or (hint[1] if hint else _even_separator(text, dialect, keys))
+        separator = separator.replace("\\t", "\t")
+        options = {key: value for key, value in options.items() if key not in APPLIED}
+        if len(separator) > 1 or options.keys() - {*DIALECT, "na_values"}:
+            table = _read_as_told(text, name, keys, options | {"sep": separator})
+            return replace(table, separator=separator)
+        widths = _widths(text, name, dialect | {"delimiter": separator})
+        if not widths.any():
+            raise InputError(f"{name} is empty.")
+        width = int(widths.max())
+        check_memory(len(widths) * width * CELL_BYTES, name)
+        text.seek(0)
+        layout = {"header": None, "names": range(width), "skip_blank_lines": False}
+        chunk = max(1, CHUNK_CELLS // width)
+        grid = pd.concat(
+            pd.read_csv(text, sep=separator, chunksize=chunk, **AS_TEXT, **layout, **options)
+        )
+    if hint:
+        grid.iloc[0] = ""
+    table = table_in(grid, name, keys, widths)
+    questions = () if "quoting" in options else _swallowed_rows(table, separator)
+    return replace(table, separator=separator, questions=(*table.questions, *questions))
+
+
+def _even_separator(text: TextIO, dialect: dict[str, Any], keys: DataKeys) -> str:
+    """Return the separator that cuts the most opening rows to one width."""
 
     def agreement(separator: str) -> tuple[int, int]:
-        """How many opening rows it cuts to one width, and that width."""
-        sample = islice(rows(separator, [], strict=False), SAMPLE_ROWS)
+        text.seek(0)
+        start = (keys.header_row or 1) - 1
+        rows = islice(csv.reader(text, delimiter=separator, **dialect), start, start + OPENING_ROWS)
         try:
-            widths = Counter(len(row) for _, row in sample if len(row) > 1)
-        except InputError:  # the wrong one can make a wide row one overlong cell
+            widths = Counter(len(row) for row in rows if len(row) > 1)
+        except csv.Error:  # the wrong one can make a wide row one overlong cell
             return 0, 0
         return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
     # Without a header, decimal commas can cut rows as evenly as the separator does.
-    candidates = SEPARATORS[::-1] if data.columns else SEPARATORS
-    separator = _declared(data) or (hint[1] if hint else max(candidates, key=agreement))
-    # A cell ends at a separator or a line end, and counting those is far quicker than parsing.
+    return max(SEPARATORS[::-1] if keys.columns else SEPARATORS, key=agreement)
+
+
+def _widths(text: TextIO, name: str, dialect: dict[str, Any]) -> NDArray[np.int64]:
+    """Count each row's cells, and refuse quotes that do not enclose a whole cell."""
     text.seek(0)
-    blocks = iter(lambda: text.read(BLOCK), "")
-    check_cells(sum(block.count(separator) + block.count("\n") for block in blocks), file)
-    merged: list[int] = []
-    table = from_rows(rows(separator, merged, strict=True), file, data)
-    warnings = [
-        f"{file}, row {number} has a cell that seems to hold further rows ({len(merged):,} such in "
-        'all), which then are no records. If a stray " opens it, put that value in quotes and '
-        "double the quotes inside."
-        for number in merged[:1]
-    ]
-    return replace(table, separator=separator, warnings=(*table.warnings, *warnings))
-
-
-def _holds_rows(cell: str, width: int, separator: str) -> bool:
-    """Whether it has about a row's worth of separators for each of its line breaks."""
-    breaks = len(re.findall(r"[\r\n]+", cell))
-    # In prose, a space, a dash or a closing quote follows a comma.
-    prose = "" if separator == "\t" else r"(?![\s']|--)"
-    separators = len(re.findall(re.escape(separator) + prose, cell))
-    return 0 < ROWS_WORTH * breaks * (width - 1) <= separators
-
-
-def _rows(
-    text: TextIO, file: str, separator: str, merged: list[int], *, strict: bool
-) -> Iterator[Row]:
-    """Rows that may have swallowed others are noted in `merged`."""
-    text.seek(0)
-    number = line = 0
+    widths: list[int] = []
     try:
-        reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=strict)
-        for number, row in enumerate(reader, start=1):
-            several_lines, line = reader.line_num > line + 1, reader.line_num
-            if several_lines and any(_holds_rows(cell, len(row), separator) for cell in row):
-                merged.append(number)
-            yield number, row
+        for row in csv.reader(text, strict=True, **dialect):
+            widths.append(len(row))
+            if len(widths) % CHECK_EVERY == 0:  # a .gz does not say how much it holds
+                check_memory(sum(widths) * CELL_BYTES, f"The start of {name}")
     except csv.Error as error:
         raise InputError(
-            f"{file}, row {number + 1}: {error}. Check that row's quotes, and data.separator "
-            f"(now {separator!r})."
+            f"{name}, row {len(widths) + 1}: {error}. If quotes are ordinary characters in this "
+            "file, set data.read = { quoting = 3 }. Otherwise check that row's quotes, and "
+            f"data.separator (now {dialect['delimiter']!r})."
         ) from error
+    return np.array(widths, np.int64)
 
 
-def _declared(data: DataKeys) -> str | None:
-    if data.separator is None:
-        return None
-    separator = data.separator.replace("\\t", "\t")
-    if len(separator) != 1 or separator in '"\r\n':
-        raise InputError(f'data.separator is one character, such as ";", not {separator!r}.')
-    return separator
+def _read_as_told(text: TextIO, name: str, keys: DataKeys, options: dict[str, Any]) -> Table:
+    """Leave the header and the rows to pandas, since data.read says where they are."""
+    text.seek(0)
+    if keys.header_row:
+        options = {"skiprows": keys.header_row - 1} | options
+    if keys.columns:
+        options = {"names": keys.columns, "header": 0 if keys.header_row else None} | options
+    frame = pd.read_csv(text, **(AS_TEXT | {"engine": "python"} | options))
+    table = table_of(frame, name)
+    table = replace(table, frame=table.frame[is_kept(table.frame.index.to_numpy(), keys)])
+    short = table.frame.isna().any(axis="columns")  # this engine pads a row with nulls
+    if short.any() and not {"na_values", "keep_default_na"} & options.keys():
+        raise InputError(
+            f"{name} is ragged: record {short.idxmax()} has too few cells. Repair it, or list it "
+            "in data.skip_rows."
+        )
+    return table
+
+
+def _swallowed_rows(table: Table, separator: str) -> tuple[Question, ...]:
+    """Ask about a cell with about a row's worth of separators for each of its line breaks."""
+    # In prose, a space, a dash or a closing quote follows a comma.
+    between_cells = re.escape(separator) + ("" if separator == "\t" else r"(?![\s']|--)")
+    for _, cells in table.frame.items():
+        for row, cell in cells[cells.str.contains(r"[\r\n]")].items():
+            worth = ROWS_WORTH * len(re.findall(r"[\r\n]+", cell)) * (table.frame.shape[1] - 1)
+            if 0 < worth <= len(re.findall(between_cells, cell)):
+                doubt = (
+                    f'{table.name}, row {row}: a " opens a cell that seems to hold further rows. '
+                    "Are quotes ordinary characters here (3), or do they enclose cells (0)?"
+                )
+                enclosing = setting("read", {"quoting": csv.QUOTE_MINIMAL})
+                return (Question(doubt, (LITERAL_QUOTES, enclosing)),)
+    return ()

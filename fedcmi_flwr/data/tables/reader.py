@@ -1,401 +1,298 @@
-"""A table as a `Dataset`: which column plays which part, and how features are encoded."""
+"""Tables as a `Dataset`. A folder's files are joined first, and then read as one table."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.batch import batch_of
-from fedcmi_flwr.data.dataset import Dataset, MissingCounts
+from fedcmi_flwr.data.dataset import Column, Dataset, StoredLabel
+from fedcmi_flwr.data.folders import folder_clients
 from fedcmi_flwr.data.labels import (
-    FEW_CLASSES,
-    declared_positions,
+    ArrayLabels,
+    class_values,
     encode_labels,
+    label_questions,
     no_labels,
     task_of,
 )
-from fedcmi_flwr.data.names import seem_missing, twin_classes, twin_clients
-from fedcmi_flwr.data.tables.columns import MISSING, Column, Form, Text, decimal_mark
-from fedcmi_flwr.data.tables.files import frame_columns, read_columns
-from fedcmi_flwr.data.tables.findings import Reading, findings
+from fedcmi_flwr.data.names import client_names
+from fedcmi_flwr.data.questions import Question, ask, setting
+from fedcmi_flwr.data.tables import doubts
+from fedcmi_flwr.data.tables.cells import TEXT, Flags, Values, as_numbers, as_text
+from fedcmi_flwr.data.tables.columns import ColumnReader
+from fedcmi_flwr.data.tables.decimals import with_decimal_points
+from fedcmi_flwr.data.tables.files import frame_table, read_file
 from fedcmi_flwr.data.tables.missing import kept_records
-from fedcmi_flwr.data.tables.odd_rows import check_totals, refuse_units
-from fedcmi_flwr.data.tables.table import TableFile, check_cells
+from fedcmi_flwr.data.tables.roles import roles_in, unused_label_questions
+from fedcmi_flwr.data.tables.schema import encode
+from fedcmi_flwr.data.tables.summary import summarize
+from fedcmi_flwr.data.tables.table import UNNAMED, Table, folded, listed
 from fedcmi_flwr.data.tables.text import with_text
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.study.data_keys import DataKeys
 
-MOST_CATEGORIES = 100
-LONGEST_NAME = 200  # numpy gives every record's client the room of the longest name
-
-Numbers = NDArray[np.float64]
+EDGE_ROWS = 25  # at each end of a file, to judge its first and last row by
+FLAGS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 
 
-@dataclass(frozen=True)
-class Roles:
-    """Columns as the file spells them."""
-
-    labels: list[str]  # several for multi-label, and none for a task without labels
-    client: str | None
-    text: str | None
-    features: list[str]  # none beside a text
-    categories: dict[str, list[str] | list[int]]
-
-    @property
-    def undeclared(self) -> list[str]:
-        """The columns that may hold quantities."""
-        return [*self.labels, *(name for name in self.features if name not in self.categories)]
+def read_table(path: Path, keys: DataKeys) -> Dataset:
+    """Return the records of a table's file, not yet standardized."""
+    return _read([read_file(path, path.name, keys)], keys)
 
 
-def read_table(path: Path, data: DataKeys) -> Dataset:
-    """The records of a table's file, not yet standardized."""
-    dataset, readings = read_part(path, data)
-    return replace(dataset, warnings=(*dataset.warnings, *findings(readings)))
+def read_frame(frame: pd.DataFrame, keys: DataKeys, name: str) -> Dataset:
+    """Return the records of a DataFrame, which messages call `name`."""
+    return _read([frame_table(frame, name, keys)], keys)
 
 
-def read_part(path: Path, data: DataKeys) -> tuple[Dataset, dict[str, Reading]]:
-    """The records without the warnings about their columns, and what those are found from."""
-    return _read(read_columns(path, data), data)
+def read_tables(folder: Path, files: Mapping[Path, str], keys: DataKeys) -> Dataset:
+    """Return the records of a folder's tables, given each file's client."""
+    tables = []
+    for path in files:
+        name = path.relative_to(folder).as_posix()
+        try:
+            tables.append(read_file(path, name, keys))
+        except InputError as error:
+            raise InputError(f"{error} data.skip_files leaves a file out.") from error
+    return _read(tables, keys, list(files.values()))
 
 
-def read_frame(frame: Any, data: DataKeys, name: str) -> Dataset:
-    """The records of a DataFrame, not yet standardized."""
-    dataset, readings = _read(frame_columns(frame, data, name), data)
-    return replace(dataset, warnings=(*dataset.warnings, *findings(readings)))
+def _read(tables: list[Table], keys: DataKeys, file_clients: Sequence[str] = ()) -> Dataset:
+    questions = [question for table in tables for question in table.questions]
+    try:
+        header = _header_of(tables)
+        questions += unused_label_questions(header, keys)
+        reader = ColumnReader(roles_in(header, keys), keys, questions)
+        tables = [_records_of(table, reader) for table in tables]
+        return _dataset(tables, reader, file_clients)
+    except InputError as error:
+        if questions:  # one of them may be its cause
+            ask([*questions, Question(str(error))], keys)
+        raise
 
 
-def _read(table: TableFile, data: DataKeys) -> tuple[Dataset, dict[str, Reading]]:
-    roles = _roles(table, data)
-    columns = _columns(table, roles, data)
-    totals = _odd_rows(table, [columns[name] for name in roles.undeclared], data)
-    missing: MissingCounts = ()
-    losses: tuple[str, ...] = ()
-    if data.missing != "refuse":
-        fillable = [name for name, column in columns.items() if column.fillable]
-        kept = kept_records(columns, fillable, roles.client, table.file)
-        missing, losses = kept.counts, kept.warnings
-        if not kept.rows.all():
-            columns = {name: column.take(kept.rows) for name, column in columns.items()}
-    records = len(next(iter(columns.values())).rows)
-    labels = {name: columns[name] for name in roles.labels}
-    y, classes, unscaled_label = _labels(labels, records, data)
-    client = None if roles.client is None else _client(columns[roles.client])
-    quantities = {_find(table, name, "data.quantities") for name in data.quantities}
-    features: dict[str, Numbers | Text] = {}
-    readings = {
-        name: Reading(
-            table.file,
-            np.where(column.absent, np.nan, column.parsed),
-            _forms(table, name, column, data),
-            settled=name in quantities,
+def _header_of(tables: Sequence[Table]) -> Table:
+    """Return a table with every column that any of them has."""
+    names: dict[str, str] = {}
+    for table in tables:
+        for name in table.frame.columns:
+            names.setdefault(folded(name), name)
+    return replace(tables[0], frame=pd.DataFrame(columns=list(names.values())))
+
+
+def _records_of(table: Table, reader: ColumnReader) -> Table:
+    """Return one file's columns in use, with plain numbers and without rows of units or totals."""
+    roles, keys = reader.roles, reader.keys
+    if table.frame.empty:
+        raise InputError(f"{table.name} has no records.")
+    present = [name for name in roles.used if folded(name) in table.spelling]
+    # Only some files may have a saved index, or a client column that no key names.
+    optional = (UNNAMED.format(0), None if keys.client else roles.client)
+    if lacking := [n for n in roles.used if folded(n) not in table.spelling and n not in optional]:
+        are_features = set(lacking) <= set(roles.features)
+        reader.ask(
+            f"{table.name} lacks {listed(map(repr, lacking))}, which other files have.",
+            setting("ignore", lacking) if are_features else {},
+            setting("skip_files", [table.name]),
         )
-        for name, column in labels.items()
-        if not data.classes and data.task != "classes"
-    }
-    for name in roles.features:
-        column = columns.pop(name)  # and with it go the copies that reading it makes
-        features[name] = feature = _feature(column, roles.categories.get(name), data)
-        settled = name in quantities or name in roles.categories
-        readings[name] = Reading(
-            table.file, feature, _forms(table, name, column, data), settled, y, client
-        )
-    names, x = _encode(features, len(y), table.file)
-    numeric = {name: values for name, values in features.items() if not isinstance(values, Text)}
-    aliases = {roles.labels[0]: "y"} if len(roles.labels) == 1 else {}
-    dataset = Dataset(
-        x=x,
-        y=y,
-        classes=classes,
-        client=None if client is None else np.array(client.names)[client.codes],
-        features=names,
-        label=", ".join(roles.labels) or "y",
-        warnings=(
-            *table.warnings,
-            *(
-                f"Column {place} of {table.file} has no name and is left out."
-                for place in table.unnamed
-                if not roles.text
-            ),
-            *totals,
-            *losses,
-            *_unnamed_clients(client),
-            *_question_marks(features, classes, roles, data),
-            *twin_classes(classes or ()),
-            *twin_clients(client.names if client else (), authors=bool(roles.text)),
-            *_unasked_label(table, data),
-        ),
-        unscaled=numeric | unscaled_label,
-        task=task_of(classes, data),
-        missing=missing,
+        if not are_features:
+            return replace(table, frame=pd.DataFrame(columns=roles.used))
+    frame = table.frame[[table.spelling[folded(name)] for name in present]]
+    frame = frame.set_axis(present, axis="columns")
+    numeric = [n for n in present if n not in (roles.client, roles.text, *roles.categories)]
+    table = with_decimal_points(
+        replace(table, frame=frame, questions=()), numeric, keys.decimal_mark
     )
-    if roles.text is None:
-        return replace(dataset, batch=batch_of(data, aliases)), readings
-    dataset = with_text(dataset, columns[roles.text].prose(), data, table.file)
-    batch = batch_of(data, {roles.text: "x", **aliases}, dataset.more)
-    return replace(dataset, batch=batch), readings
+    reader.questions.extend(table.questions)
+    return replace(table, frame=_without_odd_rows(table, numeric, reader))
 
 
-def read_texts(path: Path, data: DataKeys) -> list[str]:
-    """The distinct values of the column data.text."""
-    table = read_columns(path, data)
-    roles = _roles(table, data)
-    column = _columns(table, roles, data)[roles.text or ""]
-    return (column if data.missing == "refuse" else column.take(~column.absent)).prose().names
+def _without_odd_rows(table: Table, numeric: list[str], reader: ColumnReader) -> pd.DataFrame:
+    frame = table.frame
+    if not numeric:
+        return frame
+    marks = {mark for name in numeric for mark in reader.roles.marks(name, reader.keys)}
+    edges = pd.concat([frame.head(EDGE_ROWS), frame.iloc[EDGE_ROWS:].tail(EDGE_ROWS)])[numeric]
+    cells = pd.Series(edges.to_numpy(object).ravel()).map(str, na_action="ignore")
+    numbers, missing = (array.reshape(edges.shape) for array in as_numbers(cells, list(marks)))
+    if doubts.starts_with_units(numbers, missing):
+        row = int(frame.index[0])
+        doubt = f"{table.name}, row {row} has words above numbers, as a row of units has."
+        reader.ask(doubt, setting("skip_rows", [row]))
+        frame = frame.iloc[1:]
+    peaks = (numbers[-1] > 0) & ~(numbers[:-1] >= numbers[-1]).any(axis=0)
+    sums = [as_numbers(frame[name], list(marks))[0] for name in edges.columns[peaks]]
+    if reader.keys.skip_rows is None and doubts.ends_with_totals(frame, sums):
+        doubt = f"{table.name}, row {frame.index[-1]} looks like a row of totals. Is it a record?"
+        reader.ask(doubt, setting("skip_rows", [-1]), setting("skip_rows", []))
+        frame = frame.iloc[:-1]
+    return frame
 
 
-def _forms(table: TableFile, name: str, column: Column, data: DataKeys) -> frozenset[Form]:
-    forms: set[Form] = set()
-    if column.has_leading_zeros:
-        forms.add("leading zeros")
-    if name in table.categorical:
-        forms.add("categorical")
-    # Where a point parts thousands, a comma marks decimals, and so cannot part the cells.
-    if table.separator not in (None, ",") and data.decimal is None:
-        forms |= column.groupings
-    return frozenset(forms)
+def _joined(tables: Sequence[Table], names: Sequence[str]) -> Iterator[tuple[str, pd.Series]]:
+    """Yield each of these columns that all files have, indexed by file and row."""
+    tables = [table for table in tables if len(table.frame)]
+    if not tables:
+        raise InputError("no file has all the columns that the keys name.")
+    rows = np.concatenate([table.frame.index for table in tables])
+    files = np.repeat(np.arange(len(tables)), [len(table.frame) for table in tables])
+    levels = [[table.name for table in tables], np.arange(rows.max() + 1)]
+    index = pd.MultiIndex(levels, [files, rows], verify_integrity=False)
+    for name in names:
+        if not all(name in table.frame for table in tables):
+            continue
+        parts = [table.frame[name] for table in tables]
+        if any(part.dtype != parts[0].dtype for part in parts):
+            dtype = "category" if all(part.dtype == "category" for part in parts) else TEXT
+            parts = [pd.concat(map(as_text, parts)).astype(dtype)]
+        yield name, pd.concat(parts, ignore_index=True).set_axis(index)
 
 
-def _odd_rows(table: TableFile, columns: list[Column], data: DataKeys) -> list[str]:
-    refuse_units(table, columns)
-    return check_totals(table, columns) if data.skip_rows is None else []
-
-
-def _columns(table: TableFile, roles: Roles, data: DataKeys) -> dict[str, Column]:
-    """The columns in use, each with what marks a missing value in it."""
-    given = data.missing_values
-    everywhere, by_name = ([], given) if isinstance(given, dict) else (given, {})
-    own = {_find(table, name, "data.missing_values"): marks for name, marks in by_name.items()}
-    decimal: str = data.decimal or "."
-    if data.decimal is None and table.separator == ";":
-        decimal = decimal_mark([table.columns[name] for name in roles.undeclared])
-
-    def column(name: str, remedy: str, marks: Sequence[int | float | str]) -> Column:
-        where = f"{table.file}, column {name!r}"
-        marks = [*marks, *own.get(name, ())]
-        fillable = data.missing == "mean" and name in roles.features
-        return Column(where, table.columns[name], table.rows, decimal, remedy, marks, fillable)
-
-    def unless(declared: Sequence[int | str] | None) -> list[int | float | str]:
-        real = {str(value).casefold() for value in declared or ()}
-        return [*(mark for mark in MISSING if mark not in real), *everywhere]
-
-    columns = {
-        name: column(name, "choose another label with data.label", unless(data.classes))
-        for name in roles.labels
+def _dataset(tables: list[Table], reader: ColumnReader, file_clients: Sequence[str]) -> Dataset:
+    roles, keys = reader.roles, reader.keys
+    values = {
+        name: cells
+        for name, column in _joined(tables, roles.used)
+        if (cells := reader.read(column)) is not None
     }
-    # In a name or a text, NA is a word like any other.
-    if name := roles.client:
-        columns[name] = column(name, "choose another column with data.client", [""])
-    if name := roles.text:
-        empty = [] if data.task == "next-token" else [""]
-        columns[name] = column(name, "choose another column with data.text", empty)
-    return columns | {
-        name: column(name, "leave it out with data.ignore", unless(roles.categories.get(name)))
-        for name in roles.features
-    }
+    features = [name for name in roles.features if name in values]
+    if not (features or roles.text):
+        raise InputError(
+            f"{tables[0].name} has no feature left: the label, the client and a row number never "
+            "are one. Check data.features and data.ignore."
+        )
+    client = _clients(values, tables, file_clients, reader)
+    kept, missing = kept_records(values, client, reader)
+    if not kept.all():
+        values = {
+            name: _take(cells, kept, name in roles.categories) for name, cells in values.items()
+        }
+        client = None if client is None else client[kept]
+    columns = tuple(
+        Column(name, _categories(values[name]), tuple(roles.marks(name, keys))) for name in features
+    )
+    records = int(kept.sum())
+    labels = _labels(values, records, reader)
+    _check_features({name: values[name] for name in features}, labels.y, client, reader)
+    scaled = [*features, *roles.labels] if labels.task == "regression" else features
+    dataset = Dataset(
+        encode(columns, values, records),
+        **labels._asdict(),
+        client=client,
+        columns=columns,
+        features=tuple(feature for column in columns for feature in column.features),
+        label=", ".join(roles.labels) or "y",
+        unscaled={n: cells for n in scaled if isinstance(cells := values[n], np.ndarray)},
+        missing=missing,
+        warnings=tuple(reader.remarks),
+        questions=tuple(reader.questions),
+        summary=summarize(values, client, labels.classes, reader),
+    )
+    aliases = {roles.labels[0]: "y"} if len(roles.labels) == 1 else {}
+    if roles.text:
+        dataset = with_text(dataset, values[roles.text], keys, tables[0].name)
+        aliases[roles.text] = "x"
+    return replace(dataset, batch=batch_of(keys, aliases, dataset.more))
 
 
-def _labels(
-    labels: dict[str, Column], records: int, data: DataKeys
-) -> tuple[NDArray[Any], tuple[str, ...] | None, dict[str, Numbers]]:
-    """A `Dataset`'s `y` and `classes`, and the label's part of its `unscaled`."""
-    names, columns = list(labels), list(labels.values())
-    if not columns:
-        return no_labels(records), None, {}
-    if data.task == "multi-label":
-        flags = [encode_labels(_flags(own), data, f"The label ({own.where})")[0] for own in columns]
-        return np.hstack(flags), None, {}
-    label = _label(columns[0], data)
-    y, classes = encode_labels(_spelled(label), data, f"The label ({columns[0].where})")
-    return y, classes, {} if classes or isinstance(label, Text) else {names[0]: label}
+def _clients(
+    values: Mapping[str, Values],
+    tables: Sequence[Table],
+    file_clients: Sequence[str],
+    reader: ColumnReader,
+) -> NDArray[np.str_] | None:
+    """Return each record's client, or "" where it is missing."""
+    by_column = None
+    if isinstance(column := values.get(reader.roles.client or ""), pd.Categorical):
+        by_column = np.array([*column.categories, ""])[column.codes]
+    client = by_column
+    if file_clients:
+        by_file = np.repeat(file_clients, [len(table.frame) for table in tables])
+        client, questions = folder_clients(by_file, by_column, reader.keys)
+        reader.questions.extend(questions)
+    if client is None:
+        return None
+    usual = client_names(client, authors=bool(reader.roles.text))
+    if (is_merged := usual != client).any():
+        pairs = dict(zip(client[is_merged].tolist(), usual[is_merged].tolist(), strict=True))
+        merged = listed(f"{name!r} as {other!r}" for name, other in pairs.items())
+        reader.remarks.append(Remark("merged-spellings", f"The clients' names read {merged}."))
+    return usual
 
 
-def _flags(column: Column) -> NDArray[Any]:
-    if (numbers := column.numbers(if_text="write 0 and 1")) is not None:
-        return numbers
-    text = column.text()
-    spelled = _spelled(text)
-    return spelled == "true" if {*text.names} <= {"true", "false"} else spelled
+def _take(cells: Values, kept: Flags, is_declared: bool) -> Values:
+    if isinstance(cells, pd.Categorical) and not is_declared:
+        return cells[kept].remove_unused_categories()
+    return cells[kept]
 
 
-def _unasked_label(table: TableFile, data: DataKeys) -> list[str]:
-    if data.task != "unlabelled" or data.label or data.text or data.features is not None:
-        return []
-    unsettled = {"y", "label"} - {name.strip().casefold() for name in data.ignore}
-    return [
-        f"Column {name!r} is taken for a label, and left out. List it in data.features if it is "
-        "an input, or else in data.ignore."
-        for name in table.columns
-        if name.casefold() in unsettled
-    ]
+def _categories(cells: Values) -> tuple[str, ...] | None:
+    return tuple(cells.categories) if isinstance(cells, pd.Categorical) else None
 
 
-def _find(table: TableFile, name: str, key: str) -> str:
-    if (found := table.spelling.get(name.strip().casefold())) is None:
-        raise InputError(f"{table.file} has no column {name!r}, which {key} names. {_has(table)}")
-    return found
-
-
-def _roles(table: TableFile, data: DataKeys) -> Roles:
-    spelling, find = table.spelling, partial(_find, table)
-    text = find(data.text, "data.text") if data.text else None
-    given = [data.label] if data.label and isinstance(data.label, str) else data.label or []
-    if text and not data.has_labels:
-        labels = []
-    elif given:
-        labels = list(dict.fromkeys(find(name, "data.label") for name in given))
+def _labels(values: Mapping[str, Values], records: int, reader: ColumnReader) -> ArrayLabels:
+    names, keys = reader.roles.labels, reader.keys
+    if not names:
+        return ArrayLabels(no_labels(records), None, task_of(None, keys))
+    if keys.task == "multi-label":
+        return ArrayLabels(np.hstack([_flags(n, values[n], keys) for n in names]), None, keys.task)
+    cells, where = values[names[0]], f"The label {names[0]!r}"
+    if isinstance(cells, pd.Categorical):
+        encode_labels(cells.categories.to_numpy(object), keys, where)  # it refuses a constant
+        labels = ArrayLabels(cells.codes.astype(np.int64), _categories(cells), "classes")
     else:
-        labels = _default_label(table, spelling, data)
-    client = find(data.client, "data.client") if data.client else spelling.get("client")
-    if client in labels:
-        raise InputError(f"data.label and data.client are both the column {client!r}.")
-    if text is not None:
-        if text in (*labels, client):
-            raise InputError(f"data.text is the column {text!r}, as is data.label or data.client.")
-        return Roles(labels, client, text, [], {})
-    excluded = {*labels, client, *(find(name, "data.ignore") for name in data.ignore)}
-    wanted = table.columns if data.features is None else data.features
-    chosen = dict.fromkeys(find(name, "data.features") for name in wanted)
-    features = [name for name in chosen if name not in excluded]
-    if not features:
-        raise InputError(
-            f"{table.file} has no feature left: the label and the client never are one. Check "
-            f"data.features and data.ignore. {_has(table)}"
-        )
-    categories = {find(name, "data.categories"): values for name, values in data.categories.items()}
-    if listed := [name for name in labels if name in categories]:
-        raise InputError(
-            f"{listed[0]!r} is the label: list it in data.classes, not data.categories."
-        )
-    return Roles(labels if data.has_labels else [], client, None, features, categories)
-
-
-def _default_label(table: TableFile, spelling: dict[str, str], data: DataKeys) -> list[str]:
-    labels = [spelling[name] for name in ("y", "label") if name in spelling]
-    if not data.has_labels:
-        return labels if data.features is None else []  # to be kept out of the features
-    if not labels:
-        raise InputError(
-            f"{table.file} has no column 'y' or 'label': name the label with data.label, or set "
-            f'data.task = "{"next-token" if data.text else "unlabelled"}". {_has(table)}'
-        )
-    if len(labels) > 1:
-        raise InputError(f"{table.file} has columns 'y' and 'label': choose one with data.label.")
+        if keys.task is None and names[0] in reader.categorical:
+            keys = keys.model_copy(update={"task": "classes"})
+        y, classes = encode_labels(cells, keys, where)
+        stored = StoredLabel(values=class_values(cells, keys) if classes else ())
+        labels = ArrayLabels(y, classes, task_of(classes, keys), stored)
+    questions = label_questions(labels.y, labels.classes, names[0], keys)
+    reader.questions.extend(questions)
+    if questions and isinstance(cells, np.ndarray):  # go on as the first answer says
+        return ArrayLabels(cells[:, None].astype(np.float32), None, "regression")
     return labels
 
 
-def _has(table: TableFile) -> str:
-    names = [repr(name[:60]) for name in table.columns]
-    listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
-    if table.header_row is None:
-        return f"Its columns are {listed}."
-    key = "data.separator or data.header_row" if len(names) == 1 else "data.header_row"
-    key = key if table.separator else "data.sheet or data.header_row"
-    return (
-        f"Row {table.header_row} gives the names {listed}. If those are wrong, set {key}, "
-        "or data.columns for a file without names."
-    )
+def _flags(name: str, cells: Values, keys: DataKeys) -> NDArray[Any]:
+    if isinstance(cells, pd.Categorical):
+        flags = [FLAGS.get(category.lower()) for category in cells.categories]
+        if None in flags:
+            raise InputError(
+                f"The label {name!r} holds {cells.categories[flags.index(None)][:40]!r}, but for "
+                'data.task = "multi-label", data.label lists a column of 0 and 1 for each label. '
+                "pandas' Series.str.get_dummies makes such columns."
+            )
+        cells = np.array(flags)[cells.codes]
+    return encode_labels(cells, keys, f"The label {name!r}")[0]
 
 
-def _label(column: Column, data: DataKeys) -> Numbers | Text:
-    if data.classes and isinstance(data.classes[0], str):
-        return column.text(data.classes)
-    numbers = column.numbers(if_text="list them as text in data.classes")
-    return _words(column, data) if numbers is None else numbers
-
-
-def _words(column: Column, data: DataKeys) -> Text:
-    """Undeclared categories. Among words, ? is one more until data.missing says what to do."""
-    if data.missing == "refuse" and column.marks.count("?") == 1:
-        column = replace(column, marks=[mark for mark in column.marks if mark != "?"])
-    return column.text()
-
-
-def _question_marks(
-    features: dict[str, Numbers | Text],
-    classes: tuple[str, ...] | None,
-    roles: Roles,
-    data: DataKeys,
-) -> list[str]:
-    found = [
-        (name, "data.categories")
-        for name, feature in features.items()
-        if isinstance(feature, Text) and "?" in feature.names and name not in roles.categories
-    ]
-    if "?" in (classes or ()) and not data.classes:
-        found.append((roles.labels[0], "data.classes"))
-    return [
-        f"In column {name!r}, '?' counts as a value of its own. If it marks a missing one, set "
-        f"data.missing. If not, list the values in {key}."
-        for name, key in found
-    ]
-
-
-def _spelled(values: Numbers | Text) -> NDArray[np.float64 | np.object_]:
-    if isinstance(values, Text):
-        return np.array(values.names, dtype=object)[values.codes]
-    return values
-
-
-def _client(column: Column) -> Text:
-    client = column.identifiers()
-    if max(map(len, client.names)) > LONGEST_NAME:
-        raise InputError(
-            f"{column.where} has a client name of more than {LONGEST_NAME} characters. Shorten "
-            "it, or choose another column with data.client."
-        )
-    return client
-
-
-def _unnamed_clients(client: Text | None) -> list[str]:
-    return [
-        f"{name!r} counts as one client. If it marks a missing value, list it for the client's "
-        "column in data.missing_values."
-        for name in seem_missing(client.names if client else ())
-    ]
-
-
-def _feature(
-    column: Column, declared: list[str] | list[int] | None, data: DataKeys
-) -> Numbers | Text:
-    if declared is not None:
-        text = column.text(declared)
-        positions = declared_positions(text.names, declared, column.where, "data.categories")
-        return Text([str(value) for value in declared], np.append(positions, -1)[text.codes])
-    if (numbers := column.numbers(if_text="list them in data.categories")) is not None:
-        return numbers
-    text = _words(column, data)
-    if len(text.names) > min(MOST_CATEGORIES, max(FEW_CLASSES, len(text.codes) // 2)):
-        raise InputError(
-            f"{column.where} has {len(text.names):,} distinct texts, such as "
-            f"{text.names[0][:40]!r}: too many to one-hot encode. Leave it out with data.ignore, "
-            "turn it into a number, or list its values in data.categories. If it is the text to "
-            "learn from, name it in data.text."
-        )
-    return text
-
-
-def _encode(
-    features: dict[str, Numbers | Text], records: int, file: str
-) -> tuple[tuple[str, ...], NDArray[np.float32]]:
-    """The names of x's columns, and x: one column for a number, one for each value of a text."""
-    groups = [
-        [f"{name}={value}" for value in feature.names] if isinstance(feature, Text) else [name]
-        for name, feature in features.items()
-    ]
-    names = tuple(name for group in groups for name in group)
-    check_cells(records * len(names), f"{file}, one-hot encoded (data.ignore leaves columns out),")
-    x = np.zeros((records, len(names)), np.float32)
-    start = 0
-    for group, feature in zip(groups, features.values(), strict=True):
-        if isinstance(feature, Text):
-            known = np.flatnonzero(feature.codes >= 0)
-            x[known, start + feature.codes[known]] = 1
-        else:
-            x[:, start] = feature
-        start += len(group)
-    return names, x
+def _check_features(
+    features: Mapping[str, Values],
+    y: NDArray[Any],
+    client: NDArray[np.str_] | None,
+    reader: ColumnReader,
+) -> None:
+    """Ask about a feature that gives the label away, and note one that only names the client."""
+    owners = None if client is None else pd.factorize(client)[0]
+    for name, cells in features.items():
+        known, is_number = ~pd.isna(cells), isinstance(cells, np.ndarray)
+        values = (cells if isinstance(cells, np.ndarray) else cells.codes)[known]
+        if doubts.gives_label(values, y[known], ordered=is_number):
+            doubt = f"Column {name!r} by itself determines the label, which hides every gap."
+            if reader.keys.features is None:
+                reader.ask(
+                    f"{doubt} Is it known before the label is?",
+                    setting("ignore", [name]),
+                    setting("features", list(features)),
+                )
+            else:
+                reader.remarks.append(Remark("column-gives-label", doubt))
+        elif owners is not None and doubts.names_clients(values, owners[known]):
+            text = f"Column {name!r} only tells the clients apart, and says nothing of new ones."
+            reader.remarks.append(Remark("column-names-client", text))

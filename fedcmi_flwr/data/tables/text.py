@@ -1,24 +1,26 @@
 """A column of texts as records of `data.length` token ids."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.dataset import PADDING, Dataset
-from fedcmi_flwr.data.tables.columns import Text
-from fedcmi_flwr.data.tables.table import check_cells
 from fedcmi_flwr.data.tokens import Tokens, tokenize
 from fedcmi_flwr.errors import InputError
+from fedcmi_flwr.helpers.limits import check_memory
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.study.data_keys import CHARACTERS, DataKeys
 
-MOST_UNKNOWN = 0.05  # the share of tokens outside the vocabulary that passes without a warning
+MOST_UNKNOWN = 0.05  # the share of tokens outside the vocabulary that passes without a remark
 
 
-def with_text(rows: Dataset, texts: Text, data: DataKeys, file: str) -> Dataset:
+def with_text(rows: Dataset, texts: pd.Categorical, data: DataKeys, file: str) -> Dataset:
     """Give a table's rows, which have labels and clients but no inputs yet, their texts."""
     predicts = data.task == "next-token"
-    tokens = tokenize(texts.names, data, limit=None if predicts else data.length)
+    tokens = tokenize(texts.categories.tolist(), data, limit=None if predicts else data.length)
     pieces = [tokens.ids[code] for code in texts.codes]
     if predicts:
         rows, pieces = _cut(rows, pieces, data.length, file)
@@ -37,12 +39,12 @@ def with_text(rows: Dataset, texts: Text, data: DataKeys, file: str) -> Dataset:
 def _cut(
     rows: Dataset, texts: list[NDArray[np.int64]], length: int, file: str
 ) -> tuple[Dataset, list[NDArray[np.int64]]]:
-    """Rows and inputs such that each token but a text's first is a target exactly once."""
+    """Return rows and inputs such that each token but a text's first is a target exactly once."""
     starts = [range(0, len(ids) - 1, length) for ids in texts]
     windows = [
         ids[start : start + length + 1]
-        for ids, own in zip(texts, starts, strict=True)
-        for start in own
+        for ids, offsets in zip(texts, starts, strict=True)
+        for start in offsets
     ]
     if not windows:
         raise InputError(f"{file} has no text of two tokens, so none to predict. Check data.text.")
@@ -52,7 +54,7 @@ def _cut(
 
 
 def _padded(pieces: list[NDArray[np.int64]], length: int, file: str) -> NDArray[np.int64]:
-    check_cells(len(pieces) * length, f"{file}, at data.length = {length},")
+    check_memory(16 * len(pieces) * length, f"{file}, at data.length = {length},")  # and the mask
     padded = np.full((len(pieces), length), PADDING, np.int64)
     for row, piece in zip(padded, pieces, strict=True):
         row[: len(piece)] = piece
@@ -61,17 +63,17 @@ def _padded(pieces: list[NDArray[np.int64]], length: int, file: str) -> NDArray[
 
 def _lost_text(
     tokens: Tokens, codes: NDArray[np.int64], kept: NDArray[np.int64], data: DataKeys
-) -> list[str]:
-    """Warnings about text that the model will not see."""
-    warnings = []
+) -> Iterator[Remark]:
+    """Note text that the model will not see."""
     if np.take(tokens.cut, codes).mean() > 0.5:
-        warnings.append(
+        yield Remark(
+            "texts-cut",
             f"Most texts are longer than data.length = {data.length} tokens, and lose their ends. "
-            "Raise data.length to keep more of them."
+            "Raise data.length to keep more of them.",
         )
     if tokens.unknown is not None and (kept == tokens.unknown).sum() > MOST_UNKNOWN * len(kept):
         key = "data.alphabet" if data.tokenizer == CHARACTERS else "data.tokenizer"
-        warnings.append(
-            f"Over {MOST_UNKNOWN:.0%} of the tokens are not in {key}, and all count as one token."
+        yield Remark(
+            "unknown-tokens",
+            f"Over {MOST_UNKNOWN:.0%} of the tokens are not in {key}, and all count as one token.",
         )
-    return warnings

@@ -1,0 +1,108 @@
+"""A column's cells as text, numbers or categories, by the same rules for every file format."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fedcmi_flwr.data.labels import declared_positions, name_of
+from fedcmi_flwr.data.names import usual_spellings
+from fedcmi_flwr.errors import InputError
+
+TEXT = pd.StringDtype("pyarrow")  # a tenth of the memory of Python's strings
+NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+
+Numbers = NDArray[np.float64]  # NaN where one is missing
+Flags = NDArray[np.bool_]
+Values = Numbers | pd.Categorical
+
+
+def holds_numbers(column: pd.Series) -> bool:
+    """Tell whether a column is stored as numbers, and so has no spelling."""
+    return column.dtype.kind in "iuf"
+
+
+def matches(text: pd.Series, pattern: str) -> Flags:
+    return text.str.fullmatch(f"(?:{pattern})").to_numpy(bool)
+
+
+def cell_text(value: object) -> str:
+    """Return a cell as a clean CSV file would hold it."""
+    if isinstance(value, datetime):
+        return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return name_of(value)
+
+
+def as_text(column: pd.Series) -> pd.Series:
+    """Return the cells as text without spaces around it, and with "" for a null."""
+    if not isinstance(column.dtype, pd.StringDtype):
+        try:
+            codes, distinct = pd.factorize(_widened(column) if column.dtype.kind == "f" else column)
+        except (TypeError, NotImplementedError) as error:
+            raise InputError(
+                f"column {column.name!r} holds lists or other objects, but a cell is one number or "
+                "one text. Give each item a column, or leave it out with data.ignore."
+            ) from error
+        names = pd.array([*map(cell_text, distinct), ""], TEXT)
+        column = pd.Series(names.take(codes), column.index, name=column.name)
+    return column.astype(TEXT).fillna("").str.strip()
+
+
+def as_numbers(column: pd.Series, marks: Sequence[float | str]) -> tuple[Numbers, Flags]:
+    """Return each cell's number, or NaN, and which cells are missing.
+
+    Args:
+        marks: What stands for a missing value: a number in any spelling, a text in any case.
+    """
+    words = [str(mark).strip().lower() for mark in marks]
+    if holds_numbers(column):
+        numbers = _widened(column)
+        missing = np.isnan(numbers)
+    else:
+        text = as_text(column)
+        numbers = _parsed(pa.array(text.where(matches(text, NUMBER))))
+        missing = text.str.lower().isin(words).to_numpy(bool)
+    if codes := [float(word) for word in words if re.fullmatch(NUMBER, word)]:
+        missing = missing | np.isin(numbers, codes)
+    return np.where(missing, np.nan, numbers + 0.0), missing  # -0.0 would hash unlike 0.0
+
+
+def as_categories(
+    column: pd.Series,
+    missing: Flags,
+    declared: Sequence[int | str] | None = None,
+    key: str = "data.categories",
+) -> pd.Categorical:
+    """Return the cells as the `declared` categories, or else as those that the column holds."""
+    codes, distinct = pd.factorize(as_text(column).mask(missing))
+    names = distinct.tolist()
+    if declared is not None:
+        categories = list(map(str, declared))
+        positions = declared_positions(names, declared, f"column {column.name!r}", key).tolist()
+    else:
+        usual = usual_spellings(dict(zip(names, np.bincount(codes[codes >= 0]), strict=True)))
+        if {name.lower() for name in names} <= {"true", "false"}:
+            usual = {name: name.lower() for name in sorted(names, key=str.lower)}
+        categories = list(dict.fromkeys(usual.values()))
+        if all(re.fullmatch(NUMBER, name) for name in categories):
+            categories.sort(key=float)
+        position = {name: index for index, name in enumerate(categories)}
+        positions = [position[usual[name]] for name in names]
+    return pd.Categorical.from_codes(np.array([*positions, -1])[codes], categories)
+
+
+def _widened(column: pd.Series) -> Numbers:
+    """Convert to float64. A float32 goes by its digits, so that 0.1 is the number of its CSV."""
+    if column.dtype.kind == "f" and column.dtype.itemsize < 8:
+        return _parsed(pa.array(column.to_numpy(np.float32, na_value=np.nan)).cast(pa.string()))
+    return column.to_numpy(np.float64, na_value=np.nan)
+
+
+def _parsed(text: pa.Array) -> Numbers:
+    return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
