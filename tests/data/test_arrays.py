@@ -115,10 +115,10 @@ def test_unlabelled_data_needs_no_label():
         assert (dataset.task, dataset.outputs, dataset.warnings) == ("unlabelled", 1, ())
 
 
-def test_an_unlabelled_table_says_that_it_leaves_out_y():
+def test_an_unlabelled_table_asks_about_y():
     points = "x,y\n1,2\n3,5\n"
-    (warning,) = table(points, task="unlabelled").warnings
-    assert "data.features" in warning
+    with pytest.raises(InputError, match=r"data\.features"):
+        table(points, task="unlabelled")
     both = table(points, task="unlabelled", features=["x", "y"])
     assert (both.features, both.warnings) == (("x", "y"), ())
     assert table(points, task="unlabelled", ignore=["y"]).warnings == ()
@@ -126,9 +126,10 @@ def test_an_unlabelled_table_says_that_it_leaves_out_y():
 
 @pytest.mark.parametrize("task", ["multi-label", "unlabelled"])
 def test_scaling_leaves_other_targets_alone(task):
-    rows = (f"{row},{row % 2}" for row in range(200))
-    raw = table("\n".join(["a,y", *rows]), task=task)
-    keys = {"data": {"source": "t.csv", "task": task}, "population": {"partition": "iid"}}
+    rows = (f"{row / 4},{row % 2}" for row in range(200))
+    data = {"task": task, "label": "y"}
+    raw = table("\n".join(["a,y", *rows]), **data)
+    keys = {"data": {"source": "t.csv", **data}, "population": {"partition": "iid"}}
     scaled = Catalog().population(Study.model_validate(keys)).dataset
     assert scaled.x.std() == pytest.approx(1)
     np.testing.assert_array_equal(scaled.y, raw.y, strict=True)
