@@ -7,6 +7,7 @@ import numpy as np
 import own_models
 import pandas as pd
 import pytest
+from scipy.special import softmax
 from studies import SMALL, losses, train, write_images
 
 import fedcmi_flwr
@@ -39,7 +40,8 @@ def test_a_runs_model_predicts_that_runs_scores_from_raw_rows(frame, task, stand
     ledger = train(TABLE | keys | {"train.lr": 1e-4})
     run, model = ledger.run(0, 0), fedcmi_flwr.load_model(ledger.model_file(0, 0))
     rows = frame.iloc[run.table.record]
-    np.testing.assert_allclose(model.predict(rows), run.scores[-1], rtol=1e-4, atol=1e-5)
+    expected = softmax(run.scores[-1], axis=1) if task == "classes" else run.scores[-1]
+    np.testing.assert_allclose(model.predict(rows), expected, rtol=1e-4, atol=1e-5)
     if task == "regression":
         np.testing.assert_allclose(run.labels[:, 0], rows.y, rtol=1e-6)
     assert not ledger.model_file(0, 1).exists()

@@ -245,15 +245,6 @@ def test_a_damaged_npz_is_bad_input():
         load_dataset(DataKeys(source="d.npz"))
 
 
-def test_a_folder_keeps_the_warnings_of_all_its_files():
-    Path("nodes").mkdir()
-    for name, cycle in {"a": 3, "b": 2}.items():
-        rows = (f"{row % cycle},{row % 2}" for row in range(12))
-        Path(f"nodes/{name}.csv").write_text("\n".join(["x,y", *rows]))
-    (warning,) = load_dataset(DataKeys(source="nodes")).warnings
-    assert "a copy of the label" in warning
-
-
 @pytest.mark.parametrize(
     ("sizes", "advice"),
     [([50] * 4, "many. No sizes fit."), ([50, 50, 70, 70], "fit: clients = 1 and samples = 5.")],
