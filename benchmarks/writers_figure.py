@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from fedcmi_flwr import analyze
-from fedcmi_flwr.report.style import canvas, draw, paper, zero_line
+from fedcmi_flwr.report.plots.style import canvas, draw, paper, zero_line
 
 points = analyze(sys.argv[1]).points
 with paper():

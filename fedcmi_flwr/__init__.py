@@ -9,7 +9,8 @@ from fedcmi_flwr.errors import InputError, RunError
 if TYPE_CHECKING:
     from fedcmi_flwr.api import fit, run
     from fedcmi_flwr.models.model_file import load_model
-    from fedcmi_flwr.results import Analysis, analyze, export
+    from fedcmi_flwr.report.notebook import analyze
+    from fedcmi_flwr.results import Analysis, export
     from fedcmi_flwr.sampling.draws import draws
     from fedcmi_flwr.theory import exact
 
@@ -41,6 +42,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = {
+        "analyze": "report.notebook",
         "run": "api",
         "fit": "api",
         "draws": "sampling.draws",

@@ -22,7 +22,7 @@ from fedcmi_flwr.study.keys import KEYS, Study
 
 if TYPE_CHECKING:
     from fedcmi_flwr.engines.engine import Outcome
-    from fedcmi_flwr.report import Images
+    from fedcmi_flwr.report.plots.clients import Images
     from fedcmi_flwr.results import Analysis
 
 # By argument: `model=` stands for model.name, and `adapt=` for evaluate.adapt.
@@ -178,8 +178,9 @@ def finish(
 
     There is no analysis of a ledger that lies on another host.
     """
+    from fedcmi_flwr.report.notebook import analyze
     from fedcmi_flwr.report.terminal import show
-    from fedcmi_flwr.results.verbs import analyze, divergence
+    from fedcmi_flwr.results.verbs import divergence
 
     analysis = None if outcome.host else analyze(outcome.path)
     if analysis is None:
@@ -187,15 +188,14 @@ def finish(
     elif table:
         show(analysis, console)
     else:
-        from fedcmi_flwr.report.words import notes
+        from fedcmi_flwr.report.formatting import notes_of
 
-        for note in notes(analysis):
-            if note.warning:
-                _say(console, f"Warning: {note.text}")
+        for note in notes_of(analysis, warnings=True):
+            _say(console, f"Warning: {note.text}")
     if analysis and report:
         from fedcmi_flwr.report.files import write_report
 
-        _say(console, f"Report: {write_report(analysis)}")
+        _say(console, f"Report: {write_report(analysis, Path(outcome.path))}")
     if problem := divergence(analysis) if analysis else outcome.divergence:
         raise RunError(problem)
     return analysis

@@ -115,12 +115,19 @@ def pool_point(sizes, loss, settings=None, *, runs=16, **facts):
     return replace(entry, runs=runs), planted
 
 
+def steady(settings=None, rates=(0.0, 0.1, 0.4), **options):
+    """Each role's loss is its rate, give or take a little that cancels over two runs."""
+
+    def make(run):
+        noise = np.random.default_rng(run.index // 2).normal(0, 0.002, 4) * (-1) ** run.index
+        return {"error": (np.array([*rates, rates[-1]]) + noise)[[run.table.role] * 2]}
+
+    planted = with_keys(point(**{"trivial": {"error": 0.9}} | options), settings or {}, swept=True)
+    return with_losses(planted, {"error": [-1.0, 1.0]}, make)
+
+
 def only(path, planted, **options):
     return analyze(write(path, planted), **options).points[0]
-
-
-def said(result, words, *, warning=False):
-    return any(words in note.text and note.warning == warning for note in result.notes)
 
 
 def diverged(run):

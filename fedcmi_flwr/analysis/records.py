@@ -170,6 +170,14 @@ class SiteRisks:
             gaps[name] = gap.overall(self.weight, of_difference(self.ends))
         return gaps
 
+    @property
+    def gap_difference(self) -> Estimate:
+        """The participation gap less the out-of-sample gap."""
+        train, val, unseen = self.roles
+        participation, out_of_sample = (unseen - val, val - train)[:: self.sign]
+        ends = of_difference(of_difference(self.ends))
+        return (participation - out_of_sample).overall(self.weight, ends)
+
 
 def _student(freedom: Floats) -> Floats:
     return stdtrit(freedom, (1 + CONFIDENCE) / 2)

@@ -11,9 +11,9 @@ from fedcmi_flwr.helpers.files import atomic
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.ledger.outputs import check_outside_ledgers
 from fedcmi_flwr.models.model_file import read_description
-from fedcmi_flwr.results.objects import describe
 from fedcmi_flwr.results.selection import select
 from fedcmi_flwr.study.job import Job
+from fedcmi_flwr.study.names import Names
 from fedcmi_flwr.wire.events import Listener
 
 
@@ -56,7 +56,9 @@ def _on_everything(job: Job, point: int | None, out: str) -> Job:
     points = job.study_file.points
     at = 0 if point is None and len(points) == 1 else point
     if at is None or not 0 <= at < len(points):
-        choices = "".join(f"\n  {at}: {describe(own.settings)}" for at, own in enumerate(points))
+        choices = "".join(
+            f"\n  {at}: {Names().describe(own.settings)}" for at, own in enumerate(points)
+        )
         raise InputError(f"choose one of the study's points with --point:{choices}")
     study = points[at].study
     if study.privacy.level != "none":

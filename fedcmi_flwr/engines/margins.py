@@ -7,6 +7,7 @@ from typing import Any
 from fedcmi_flwr.analysis.stopping import first_count
 from fedcmi_flwr.ledger import DesignFacts, Ledger, LedgerWriter, PointEntry
 from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.study.names import Names
 from fedcmi_flwr.wire.events import Event, Listener
 
 
@@ -60,14 +61,13 @@ def look(ledger: LedgerWriter, waiting: set[int], listener: Listener) -> bool:
 
 def _news(before: Sequence[PointEntry], after: Mapping[int, PointEntry]) -> str:
     """Of points that go on. The results say why the others stopped."""
-    from fedcmi_flwr.results.objects import describe
 
     going = [point for point, entry in after.items() if not entry.stopped]
     if not going:
         return ""
     point = max(going, key=lambda own: after[own].reach or 0)
     entry = after[point]
-    where = f" at {describe(entry.settings)}" if entry.settings else ""
+    where = f" at {Names().describe(entry.settings)}" if entry.settings else ""
     found = "have no interval" if entry.reach is None else f"are known to {entry.reach:.3g}"
     margin = entry.study["design"]["margin"]
     step = "Going on to" if entry.reach is None or entry.reach > margin else "Checking that with"

@@ -1,50 +1,54 @@
-"""Results for people: `terminal` prints them, and `write` makes the page, tables and figures."""
+"""Results for people: `terminal` prints them, and `write` makes the page, tables and figures.
+
+Imports are inside the functions, since pandas and matplotlib are slow to load.
+"""
 
 import os
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from numpy.typing import NDArray
-
+from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from fedcmi_flwr.report.plots.clients import Images
     from fedcmi_flwr.results import Analysis
-
-# (point, record ids) -> those records as [m, channels, height, width], uint8 or float
-Images = Callable[[int, Sequence[int]], NDArray[Any]]
 
 
 def write(
-    ledger: str | os.PathLike[str], *, images: Images | None = None, loss: str | None = None
+    ledger: str | os.PathLike[str], *, images: "Images | None" = None, loss: str | None = None
 ) -> Path:
     """Write report.html, the tables and figures/ inside a ledger, and return the page's path.
 
-    With `images` the report also shows raw records, which a ledger otherwise never holds. `loss`
-    chooses among the stored losses. For an .npz of losses, FILE.npz, it all goes in FILE-report/.
+    Args:
+        ledger: A ledger, or a file of losses FILE.npz, whose report goes in FILE-report/.
+        images: Fetches raw records to show, which a ledger otherwise never holds.
+        loss: One of the ledger's losses or metrics. The default is its first loss.
     """
-    from fedcmi_flwr.report.arrays import ArraysFolder
-    from fedcmi_flwr.report.files import write_report  # matplotlib is slow to import
+    from fedcmi_flwr.report.files import write_report
     from fedcmi_flwr.results import analyze
 
-    if Path(ledger).is_file():
-        analysis = analyze(ledger, loss=loss)
-        return write_report(analysis, ledger=ArraysFolder(Path(ledger), analysis))
-    return write_report(analyze(Ledger(ledger).path, loss=loss), images)
+    source, analysis = Path(ledger), analyze(ledger, loss=loss)
+    if analysis.ledger:
+        return write_report(analysis, analysis.ledger, images)
+    folder = source.with_name(f"{source.stem}-report")
+    if Ledger.find(folder):
+        raise InputError(f"the report goes in {folder}, which is a ledger. Rename {source}.")
+    return write_report(analysis, folder)
 
 
 def figures(
     source: "str | os.PathLike[str] | Analysis", *, width: float | None = None
 ) -> "dict[str, Figure]":
-    """The report's figures as matplotlib objects, by the names of their files. It writes nothing.
+    """Return the report's figures as matplotlib objects, by the names of their files.
 
-    `source` is a ledger, or an analysis of one, which chooses the loss and the round. `width` is in
-    inches, 6.75 by default. At a column's width, such as 3.25, panels are stacked.
+    Args:
+        source: A ledger, or an analysis of one, which chooses the loss and the round.
+        width: In inches, 6.75 by default. At a column's width, such as 3.25, panels are stacked.
     """
-    from fedcmi_flwr.report.pictures import figures_of
+    from fedcmi_flwr.report.files import make_figures
     from fedcmi_flwr.results import Analysis, analyze
 
-    return figures_of(source if isinstance(source, Analysis) else analyze(source), width)
+    return make_figures(source if isinstance(source, Analysis) else analyze(source), width)

@@ -3,76 +3,75 @@
 import base64
 import io
 import itertools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from fedcmi_flwr.ledger import Ledger
+from matplotlib.figure import Figure
+
+from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger.outputs import ReportFolder
-from fedcmi_flwr.report import Images, latex, style
-from fedcmi_flwr.report.frames import frames, write_csv
-from fedcmi_flwr.report.page import render
-from fedcmi_flwr.report.pictures import MOST_POOLS, SECTIONS, pictures, with_estimators
+from fedcmi_flwr.report import latex, page
+from fedcmi_flwr.report.csv_files import frames, write_csv
+from fedcmi_flwr.report.plots import style
+from fedcmi_flwr.report.plots.choice import plots
+from fedcmi_flwr.report.plots.clients import Images
 from fedcmi_flwr.results import Analysis
-from fedcmi_flwr.results.sites import Sites, named_sites, sites
+from fedcmi_flwr.results.sites import named_sites, sites
+from fedcmi_flwr.results.verbs import with_paper_estimator
 
+MOST_POOLS = 2  # points whose sites are shown
 PIXELS = 130  # to an inch, on the page
+WIDTHS = 2.5, 20  # inches
 UNDATED: dict[str, Any] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
-Create = Callable[[str], AbstractContextManager[BinaryIO]]
 
 
-def write_report(
-    analysis: Analysis, images: Images | None = None, *, ledger: Ledger | None = None
-) -> Path:
-    """Write the report of a ledger's pooled analysis into that ledger: all of it, or nothing."""
-    if ledger is None:  # arrays have a stand-in
-        assert analysis.ledger
-        ledger = Ledger(analysis.ledger)
-    analyses = with_estimators(analysis, ledger)
-    with ReportFolder.open(ledger.path) as folder:
-        create = folder.create
-        for name, parts in frames(analyses):
-            with create(name) as stream:
+def write_report(analysis: Analysis, path: Path, images: Images | None = None) -> Path:
+    """Write a pooled analysis's report into a folder, all of it or nothing. Return the page."""
+    analyses, every_pool = with_paper_estimator(analysis), sites(analysis)
+    pools = list(itertools.islice(every_pool, MOST_POOLS))
+    tables = dict(frames(analyses))
+    if pools:
+        tables["sites.csv"] = map(named_sites, itertools.chain(pools, every_pool))
+    with ReportFolder.open(path) as folder:
+        for name, parts in tables.items():
+            with folder.create(name) as stream:
                 write_csv(parts, stream)
-        pools = _write_sites(analysis, create)
-        figures: dict[str, list[dict[str, Any]]] = {
-            section: [] for section in (*SECTIONS, *(f"sites-{own.point.point}" for own in pools))
-        }
+        figures: dict[str, list[dict[str, Any]]] = {}
         with style.paper():
-            for section, picture in pictures(ledger, analyses, pools, images):
-                figures[section].append(_save(picture, create))
+            for section, plot in plots(analyses, pools, images):
+                figures.setdefault(section, []).append(_save(plot, folder))
         texts = {
             "tables.tex": latex.render(analyses, pools),
-            "report.html": render(ledger.manifest, analyses, pools, figures),
+            "report.html": page.render(path.name, analyses, pools, figures),
         }
         for name, text in texts.items():
-            with create(name) as stream:
+            with folder.create(name) as stream:
                 stream.write(text.encode())
-    return ledger.path / "report.html"
+    return path / "report.html"
 
 
-def _write_sites(analysis: Analysis, create: Create) -> list[Sites]:
-    """Write every point's sites, and return those that the page has room for."""
-    every = sites(analysis)
-    if shown := list(itertools.islice(every, MOST_POOLS)):
-        with create("sites.csv") as stream:
-            write_csv(map(named_sites, itertools.chain(shown, every)), stream)
-    return shown
+def make_figures(analysis: Analysis, width: float | None) -> dict[str, Figure]:
+    """Return the report's figures by name, and write nothing."""
+    width = style.WIDTH if width is None else width
+    if not WIDTHS[0] <= width <= WIDTHS[1]:
+        raise InputError(f"width is in inches, from {WIDTHS[0]} to {WIDTHS[1]}, not {width}")
+    pools = list(itertools.islice(sites(analysis), MOST_POOLS))
+    with style.paper(width):
+        return {plot.name: plot.figure for _, plot in plots(with_paper_estimator(analysis), pools)}
 
 
-def _save(picture: style.Picture, create: Create) -> dict[str, Any]:
+def _save(plot: style.Plot, folder: ReportFolder) -> dict[str, Any]:
     """Save a figure in every format, and return what the page shows of it."""
     saved = {}
     for kind in ("png", "pdf", "svg"):
         # In memory first, since matplotlib's writers bury a full disk under errors of their own.
-        picture.figure.savefig(drawn := io.BytesIO(), format=kind, metadata=UNDATED.get(kind))
-        picture.figure.set_layout_engine(None)  # laid out once is enough, and it is half the time
+        plot.figure.savefig(drawn := io.BytesIO(), format=kind, metadata=UNDATED.get(kind))
+        plot.figure.set_layout_engine(None)  # laid out once is enough, and it is half the time
         saved[kind] = drawn.getvalue()
-        with create(f"figures/{picture.name}.{kind}") as stream:
+        with folder.create(f"figures/{plot.name}.{kind}") as stream:
             stream.write(saved[kind])
     return {
-        "caption": picture.caption,
-        "width": round(picture.figure.get_figwidth() * PIXELS),
+        "caption": plot.caption,
+        "width": round(plot.figure.get_figwidth() * PIXELS),
         "png": base64.b64encode(saved["png"]).decode(),
     }

@@ -1,34 +1,73 @@
-"""A result as a notebook shows it: the answer and the tables, with no figure to wait for."""
+"""Results that show themselves in a notebook: the answer and the tables, without figures."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.report import sites, tables, words
+from numpy.typing import ArrayLike
+
+from fedcmi_flwr import results
 from fedcmi_flwr.report.answer import answer
-from fedcmi_flwr.report.markup import fill
-from fedcmi_flwr.results import Analysis
+from fedcmi_flwr.report.formatting import notes_of
+from fedcmi_flwr.report.page import fill
+from fedcmi_flwr.report.tables import Tables, audit_tables, subject
+from fedcmi_flwr.results import Analysis, PointResult
+from fedcmi_flwr.results.summary import summarize
+from fedcmi_flwr.results.verbs import File
 
-MOST_SITES = 10
+
+class NotebookAnalysis(Analysis):
+    def _repr_html_(self) -> str:
+        return _to_html(self)
 
 
-def to_html(analysis: Analysis) -> str:
-    try:
-        leading = sites.leading(analysis)
-    except InputError:  # sites are read from the ledger, which a result may outlive
-        analysis, leading = replace(analysis, ledger=None), None
-    rows, notes = tables.Tables(analysis, tables.ROOM_ON_A_PAGE), words.notes(analysis)
-    audits = [point.audit for point in analysis.points if point.audit]
-    first = [*sites.tables(leading, rows.digits, most=MOST_SITES)] if leading else []
-    if len(analysis.points) == 1 and audits:
-        first += tables.audit(audits[0], top=5)
+class NotebookPoint(PointResult):
+    def _repr_html_(self) -> str:
+        estimator = "paper" if self.bias else "pooled"
+        return _to_html(summarize(Analysis(estimator, [replace(self, point=0)])))
+
+
+def analyze(
+    source: File | Mapping[str, ArrayLike],
+    *,
+    estimator: str = "pooled",
+    loss: str | None = None,
+    round: int | None = None,
+    failure: float = 0.05,
+) -> Analysis:
+    """Compute risks, gaps, information and bounds, with 95% intervals.
+
+    Args:
+        source: A ledger, an .npz file, or a mapping of its arrays: loss[R, K, 2, n, 2], V[R, K],
+            U[R, K, 2, n] and, if runs share draws, draw[R].
+        estimator: "pooled", or "paper" for reproduction.
+        loss: One of a ledger's losses or metrics. The default is its first loss.
+        round: One of a ledger's evaluated rounds. The default is the last.
+        failure: The probability that a certificate may be wrong.
+
+    >>> loss = [[[[[0, 0]], [[1, 1]]]]]  # the model fails on the client that V leaves out
+    >>> analyze({"loss": loss, "V": [[0]], "U": [[[[0], [0]]]]}).points[0].gap["total"].value
+    1.0
+    """
+    analysis = results.analyze(source, estimator=estimator, loss=loss, round=round, failure=failure)
+    points = [NotebookPoint(**vars(point)) for point in analysis.points]
+    return NotebookAnalysis(**vars(analysis) | {"points": points})
+
+
+def _to_html(analysis: Analysis) -> str:
+    tables = Tables(analysis)
+    first, more = list(tables.main()), list(tables.other_gaps())
+    leading = list(tables.sites(analysis.leading_sites, most=10)) if analysis.leading_sites else []
+    if len(analysis.points) == 1 and (audit := analysis.points[0].audit):
+        leading += audit_tables(audit, top=5)
+    if leading:
+        first, more = leading[:1], [*leading[1:], *first, *more]
     return fill(
         "notebook",
-        subject=tables.subject(analysis),
-        answer=answer(analysis, leading),
-        warnings=[note.text for note in notes if note.warning],
-        notes=[note.text for note in notes if not note.warning],
-        tables=[*first, *rows.gaps()],
-        open_tables=1 if first else rows.first_count,
-        comparisons=list(words.comparisons(words.beyond_blocks(analysis))),
-        bound_tables=[*rows.bounds(every=True), *rows.guarantees()],
+        subject=subject(analysis),
+        answer=answer(analysis),
+        warnings=notes_of(analysis, warnings=True),
+        notes=notes_of(analysis, warnings=False),
+        main_tables=first,
+        more_tables=[*more, *tables.comparisons()],
+        bound_tables=[*tables.bounds(every=True), *tables.guarantees()],
     )

@@ -1,6 +1,7 @@
 """Results in the terminal. Everything is printed as `Text`, so no user's name is read as markup."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rich import box
 from rich import table as layout
@@ -8,50 +9,48 @@ from rich.console import Console
 from rich.text import Text
 
 from fedcmi_flwr.helpers.text import printable
-from fedcmi_flwr.report import sites, tables, words
 from fedcmi_flwr.report.answer import Answer, answer
-from fedcmi_flwr.results import Analysis
-from fedcmi_flwr.results.objects import Note
+from fedcmi_flwr.report.formatting import notes_of
+from fedcmi_flwr.report.tables import ROOM_IN_A_TERMINAL, Tables, TextTable, audit_tables, subject
+from fedcmi_flwr.results.objects import Analysis, Note
 
 PROSE_WIDTH = 100
 
 
 def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> None:
     """Print the answer with its warnings, and then the tables and the other notes."""
-    rows, notes = tables.Tables(analysis), words.notes(analysis)
-    leading = sites.leading(analysis)
-    console.print(_text(f"Results for {tables.subject(analysis)}", "dim"))
-    _show_answer(answer(analysis, leading), console)
-    _show_notes([note for note in notes if note.warning], console)
-    for table in sites.tables(leading, rows.digits, most=10, brief=True) if leading else ():
-        _show_table(table, console)
+    tables = Tables(analysis, ROOM_IN_A_TERMINAL)
+    console.print(_text(f"Results for {subject(analysis)}", "dim"))
+    _show_answer(answer(analysis), console)
+    _show_notes(notes_of(analysis, warnings=True), console)
+    if not any(point.runs for point in analysis.points):
+        return
+    shown: list[TextTable] = []
+    if analysis.leading_sites:
+        shown += tables.sites(analysis.leading_sites, most=10, brief=True)
     for point in analysis.points:
-        if point.audit:
-            if len(analysis.points) > 1:
-                console.print(_text(""), _text(point.label, "bold underline"), sep="\n")
-            for table in tables.audit(point.audit, top=5):
-                _show_table(table, console)
-    for table in rows.gaps():
+        where = f", at {point.label}" if len(analysis.points) > 1 else ""
+        for table in audit_tables(point.audit, top=5) if point.audit else ():
+            shown.append(replace(table, title=table.title + where))
+    shown += [*tables.main(), *tables.other_gaps(), *tables.comparisons(brief=True)]
+    shown += [*tables.bounds(every=all_bounds), *tables.guarantees()]
+    for table in shown:
         _show_table(table, console)
-    if not leading and (lines := list(words.comparisons(words.beyond_blocks(analysis)))):
-        console.print(_text(""), _text("Paired comparisons", "bold"), *map(_text, lines), sep="\n")
-    for table in (*rows.bounds(every=all_bounds), *rows.guarantees()):
-        _show_table(table, console)
-    _show_notes([note for note in notes if not note.warning], console)
+    _show_notes(notes_of(analysis, warnings=False), console)
 
 
-def _show_answer(found: Answer, console: Console) -> None:
+def _show_answer(opening: Answer, console: Console) -> None:
     paragraphs = [
-        _text(found.headline, "bold"),
-        *(Text.assemble(_text(ask, "bold"), " ", _text(reply)) for ask, reply in found.parts),
-        _text(found.legend, "dim"),
+        _text(opening.headline, "bold"),
+        *(Text.assemble(_text(ask, "bold"), " ", _text(reply)) for ask, reply in opening.parts),
+        _text(opening.legend, "dim"),
     ]
     for paragraph in filter(None, paragraphs):
         console.print()
         console.print(paragraph, width=min(console.width, PROSE_WIDTH))
 
 
-def _show_table(table: tables.TextTable, console: Console) -> None:
+def _show_table(table: TextTable, console: Console) -> None:
     grid = layout.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for position, header in enumerate(table.columns):
         # Folding never hides a digit, as an ellipsis would in a narrow terminal.

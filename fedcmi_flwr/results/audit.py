@@ -39,6 +39,7 @@ def with_audit(result: PointResult, selection: Selection) -> PointResult:
         attack={"clients": findings.clients.attack, "records": findings.records.attack},
         clients=clients[["client", *FINDINGS]].reset_index(drop=True),
         records=records[["record", "client", *FINDINGS]].reset_index(drop=True),
-        _loss_name=selection.loss_name,
+        loss_name=selection.loss_name,
+        flagged={"clients": int(clients.flagged.sum()), "records": int(records.flagged.sum())},
     )
     return replace(result, audit=exposure, notes=[*result.notes, NO_PROOF])

@@ -6,8 +6,8 @@ from fedcmi_flwr.analysis import beyond
 from fedcmi_flwr.analysis.gaps import GAP_SIGNS, RISKS, Risks, contrast
 from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.intervals import of_difference
-from fedcmi_flwr.analysis.pooled import LEVELS
-from fedcmi_flwr.results.objects import BeyondPool, Estimates
+from fedcmi_flwr.results.findings import Estimates
+from fedcmi_flwr.results.objects import BeyondPool
 from fedcmi_flwr.results.selection import Selection
 
 
@@ -19,16 +19,13 @@ def beyond_pool(selection: Selection, by_client: Floats, of_pool: Risks) -> Beyo
         name: beyond.mean(values, ends, worse=worse * sign, noise=within[name].se or 0)
         for name, values in zip(RISKS, by_client.T, strict=True)
     }
-    gap = _gaps(by_client, of_pool, worse)
     return BeyondPool(
         clients=int(np.isfinite(by_client.T[1 if selection.facts.alone else 2]).sum()),
-        risk={"unseen": risk["unseen"]},
-        gap={name: gap[name] for name in LEVELS},
+        risk=risk,
+        gap=_gaps(by_client, of_pool, worse),
         new_client=beyond.new_client(by_client[:, 2]),
         observed=beyond.observed(by_client[:, 2]),
-        _risk=risk,
-        _gap=gap,
-        _gap_difference=beyond.mean(
+        gap_difference=beyond.mean(
             contrast(by_client, sign * np.array([1, -2, 1])), of_difference(of_difference(ends))
         ),
     )

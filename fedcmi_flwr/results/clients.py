@@ -7,7 +7,7 @@ from fedcmi_flwr.analysis import pools
 from fedcmi_flwr.analysis.gaps import RISKS
 from fedcmi_flwr.analysis.intervals import Estimate, mean_replicates, percentile, sum_by_draw
 from fedcmi_flwr.analysis.metrics import of_tally
-from fedcmi_flwr.results.objects import Estimates
+from fedcmi_flwr.results.findings import Estimates
 from fedcmi_flwr.results.risks import ClientMeans, loss_ends
 from fedcmi_flwr.results.selection import Selection
 

@@ -1,18 +1,21 @@
-"""Paired differences between points that trained on the same draws."""
+"""Differences between points, paired where they trained on the same draws."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fedcmi_flwr.analysis.gaps import Risks
+from fedcmi_flwr.analysis.intervals import Estimate, of_difference, student
 from fedcmi_flwr.ledger import Ledger, PointEntry, Role
 from fedcmi_flwr.results import beyond
-from fedcmi_flwr.results.objects import Comparison, Estimates, PointResult, spell
+from fedcmi_flwr.results.findings import Estimates, Reported
+from fedcmi_flwr.results.objects import Analysis, Comparison, PointResult
 from fedcmi_flwr.results.records import site_risks
 from fedcmi_flwr.results.risks import ClientMeans, risks_of
 from fedcmi_flwr.results.selection import Selection, record_names, select
+from fedcmi_flwr.study.names import spell
 
 
 def compare(ledger: Ledger, points: Sequence[PointResult]) -> Iterator[Comparison]:
@@ -23,9 +26,15 @@ def compare(ledger: Ledger, points: Sequence[PointResult]) -> Iterator[Compariso
         if not earlier:
             continue
         baseline = min(earlier, key=lambda other: len(changes(other, point)))
-        if runs := set(point._run_risks.index) & set(baseline._run_risks.index):
+        if runs := shared_runs(point, baseline):
             new, old = (selection_of(each, ledger, runs) for each in (point, baseline))
             change = paired_risks(new, old)
+            scopes = {
+                "beyond_pool": _beyond_pool(new, old, change),
+                "these_sites": _these_sites(new, old),
+            }
+            scope = point.reported.scope
+            reported = scopes.get(scope) or {"risk": change.risk, "gap": change.gap}
             yield Comparison(
                 point=index,
                 baseline=baseline.point,
@@ -33,8 +42,8 @@ def compare(ledger: Ledger, points: Sequence[PointResult]) -> Iterator[Compariso
                 runs=len(runs),
                 risk=change.risk,
                 gap=change.gap,
-                beyond_pool=_beyond_pool(new, old, change),
-                these_sites=_these_sites(new, old),
+                reported=Reported(scope, reported["risk"], reported["gap"]),
+                **scopes,
             )
 
 
@@ -73,19 +82,23 @@ def _these_sites(new: Selection, old: Selection) -> dict[str, Estimates] | None:
     return {"risk": change.risk, "gap": change.gap}
 
 
+def shared_runs(point: PointResult, other: PointResult) -> set[int]:
+    return point.details.units.keys() & other.details.units.keys()
+
+
 def selection_of(point: PointResult, ledger: Ledger, runs: set[int] | None = None) -> Selection:
-    """A point's runs, or some of them. It keeps no losses, so they are read again."""
+    """Return a point's runs, or some of them. It keeps no losses, so they are read again."""
     every = select(ledger, point.point, point.loss, point.round)
-    wanted = runs or set(point._run_risks.index)
+    wanted = runs or set(point.details.units)
     return replace(every, runs=[run for run in every.runs if run.index in wanted])
 
 
 def pairing(entry: PointEntry, point: PointResult) -> tuple[Any, ...]:
-    """Everything that decides a run's records and its bits, and the loss that is analysed."""
+    """Return all that decides a run's records and its bits, and the loss that is analysed."""
     study = entry.study
     how_long = "runs", "blocks", "margin", "max_runs"
     design = {k: v for k, v in study["design"].items() if k not in how_long}
-    loss = point.loss, bool(study["model"].get("losses"))  # an own `error` is not ours
+    loss = point.loss, bool(study["model"].get("losses"))  # a user's `error` is not ours
     return study["seed"], entry.facts.data_hash, study["population"], design, loss
 
 
@@ -94,3 +107,57 @@ def changes(baseline: PointResult, point: PointResult) -> dict[str, list[Any]]:
     # A table that one sweep gives in part, and another leaves at its defaults, is one setting.
     differ = {key: (old, new) for key, (old, new) in pairs.items() if old != new}
     return {key: [old, new] for key, (old, new) in differ.items() if spell(old) != spell(new)}
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One point less another."""
+
+    estimates: Estimates  # each risk and gap, by its name
+    freedom: int
+
+    def interval(self, name: str, claims: int = 1) -> Estimate:
+        """Return one estimate, lengthened by Bonferroni's rule if it was picked from `claims`."""
+        if self.freedom < 1:
+            return self.estimates[name].without_interval()
+        factor = student(self.freedom, claims) / student(self.freedom)
+        return self.estimates[name].resized(lambda sides: sides * factor)
+
+
+def difference(analysis: Analysis, new: PointResult, old: PointResult) -> Difference:
+    """Return the difference of any two points' reported estimates, paired where it can be."""
+    ours, theirs = new.details, old.details
+    freedom = min(ours.freedom, theirs.freedom)
+    for comparison in analysis.comparisons:
+        if {comparison.point, comparison.baseline} == {new.point, old.point}:
+            estimates = comparison.reported.risk | comparison.reported.gap
+            if comparison.point != new.point:
+                zero = Estimate(0, 0, 0, 0)
+                estimates = {name: _unpaired(zero, change) for name, change in estimates.items()}
+            return Difference(estimates, freedom)
+    scopes = {new.reported.scope, old.reported.scope}
+    if scopes == {"beyond_pool"} and ours.pool == theirs.pool:
+        assert ours.by_client is not None
+        scale = replace(ours.risks, ends=of_difference(ours.risks.ends))
+        wider = beyond.change(ours.by_client - theirs.by_client, scale)
+        return Difference(wider["risk"] | wider["gap"], freedom)
+    if scopes == {"these_sites"} and ours.pool == theirs.pool:
+        assert ours.site_risks
+        assert theirs.site_risks
+        if np.array_equal(ours.site_risks.weight, theirs.site_risks.weight):  # the same records
+            here = ours.site_risks - theirs.site_risks
+            return Difference(here.risk | here.gap, freedom)
+    if scopes <= {"new_clients", "pool"} and ours.units == theirs.units:
+        # Draws of one number may depend on each other, but their differences are independent.
+        change = ours.risks - theirs.risks
+        return Difference(change.risk | change.gap, freedom)
+    names = new.risk | new.gap
+    estimates = {name: _unpaired(new.reported[name], old.reported[name]) for name in names}
+    return Difference(estimates, freedom)
+
+
+def _unpaired(new: Estimate, old: Estimate) -> Estimate:
+    """Subtract, adding the intervals' sides. That holds however the two depend on each other."""
+    pairs = (new.value, old.value), (new.low, old.high), (new.high, old.low)
+    value, low, high = (None if a is None or b is None else a - b for a, b in pairs)
+    return Estimate(value, None, low, high)

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-import pandas as pd
-
 from fedcmi_flwr.analysis import gaps
+from fedcmi_flwr.analysis.beyond import MIN_CLIENTS
 from fedcmi_flwr.analysis.bounds import fast, fast_constants
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.paper import has_repeats, paper
@@ -14,14 +13,16 @@ from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import PointEntry, Role
 from fedcmi_flwr.results import caveats, claims, clients
 from fedcmi_flwr.results.beyond import beyond_pool
+from fedcmi_flwr.results.findings import Estimates, Reported
 from fedcmi_flwr.results.learning import learning_note
-from fedcmi_flwr.results.objects import Estimates, Note, PointResult
+from fedcmi_flwr.results.objects import BeyondPool, Details, Note, PointResult
 from fedcmi_flwr.results.records import site_risks
-from fedcmi_flwr.results.risks import ClientMeans, risks_of, run_risks
+from fedcmi_flwr.results.risks import ClientMeans, risks_of
 from fedcmi_flwr.results.selection import SHARED, Selection
 from fedcmi_flwr.results.stopping import stopping_of
 from fedcmi_flwr.results.trivial import trivial
 from fedcmi_flwr.results.worst import worst_tenth
+from fedcmi_flwr.study.names import Names
 
 RESTATED = Note(
     "bounds-restate-gap",
@@ -54,47 +55,54 @@ NO_REPEATS = Note(
 
 
 def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.05) -> PointResult:
-    """The results, as of a study with that one point."""
-    runs, study, even = selection.runs, selection.study, selection.facts.design.supersample
-    means, pool = ClientMeans.of(selection), selection.facts.pool
-    risks = risks_of(selection, means)
-    equal = risks if even else risks_of(selection, means, weighted=False)
-    by_client = means.of_pool(len(pool)) if pool else None
-    wider = None if by_client is None else beyond_pool(selection, by_client, equal)
-    sites = site_risks(selection)
-    guessing, guessing_by_client = trivial(selection)
+    """Return a point's results, as of a study with only that point."""
+    runs, study, facts = selection.runs, selection.study, selection.facts
+    means, is_even = ClientMeans.of(selection), facts.design.supersample
+    risks, sites = risks_of(selection, means), site_risks(selection)
+    equal = risks if is_even else risks_of(selection, means, weighted=False)
+    by_client = means.of_pool(len(facts.pool)) if facts.pool else None
+    beyond = None if by_client is None else beyond_pool(selection, by_client, equal)
+    reported, freedom = _reported(selection, risks, sites, beyond)
+    trivial_risk, trivial_by_client = trivial(selection)
     cmi, cmi_notes = _cmi(selection, estimator)
     information = {level: cmi.terms[level].get("mi_single", Estimate()) for level in LEVELS}
     certificate, tail, certificate_notes = claims.certificates(selection, failure)
     privacy, privacy_notes = claims.privacy(selection)
     rounds = runs[0].rounds.tolist() if runs and selection.is_ledger else []
     by_round = {
-        at: risks if at == selection.round else risks_of(replace(selection, round=at))
-        for at in rounds
+        round_: risks if round_ == selection.round else risks_of(replace(selection, round=round_))
+        for round_ in rounds
     }
-    taking_part = int((means.records[:1, :, Role.TRAIN] > 0).sum()) or None
-    twin = replace(selection, loss=SHARED + selection.loss)
-    has_twin = selection.scored != "shared" and not selection.metric  # it has no scores
-    pooled_twin = dig(study, "train.centralized")
-    by_run = pd.DataFrame(run_risks(selection), [run.index for run in runs], gaps.RISKS)
+    shared = None
+    if selection.scored != "shared" and not selection.metric:  # the shared model has no scores
+        shared = _risk_and_gap(risks_of(replace(selection, loss=SHARED + selection.loss)))
+    sizes = {"K": int((means.records[:1, :, Role.TRAIN] > 0).sum()) or None, "n": None}
+    if is_even:
+        sizes = {"K": study["population"]["clients"], "n": study["population"]["samples"]}
+    training = "pooled" if dig(study, "train.centralized") else "federated"
     notes = list(caveats.run_notes(selection))
     if runs:
         if learning := learning_note(selection, risks):
             notes.append(learning)
         notes += caveats.design_notes(selection, means, risks)
-        notes += caveats.pool_notes(selection, wider)
+        notes += caveats.pool_notes(selection, beyond)
         notes += caveats.metric_notes(selection, means)
         notes += [*cmi_notes, *privacy_notes, *certificate_notes]
     return PointResult(
         point=0,
         settings={},
+        label=Names().describe(sizes),
         design=study["design"]["kind"] if selection.is_ledger else None,
-        clients=study["population"]["clients"] if even else taking_part,
-        samples=study["population"]["samples"] if even else None,
+        training="alone" if facts.alone else training,
+        pool_size=len(facts.pool) if facts.pool else None,
+        clients=sizes["K"],
+        samples=sizes["n"],
         runs=len(runs),
         draws=len(set(selection.unit)),
         diverged=len(selection.diverged),
         loss=selection.loss,
+        loss_name=selection.loss_name,
+        best=selection.best,
         round=selection.round if selection.is_ledger else None,
         scored=selection.scored,
         risk=risks.risk,
@@ -105,43 +113,62 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         terms=cmi.terms,
         constants=_constants(selection, risks.risk, information, cmi.gap_bound["fast"]),
         bias=cmi.bias,
-        unweighted=None if even else _risk_and_gap(equal),
-        shared=_risk_and_gap(risks_of(twin)) if has_twin else None,
+        unweighted=None if is_even else _risk_and_gap(equal),
+        shared=shared,
         percentiles=clients.percentiles(means, selection),
-        by_round={at: own.gap for at, own in by_round.items()},
-        risk_by_round={at: own.risk for at, own in by_round.items()},
+        by_round={round_: each.gap for round_, each in by_round.items()},
+        risk_by_round={round_: each.risk for round_, each in by_round.items()},
         certificate=certificate,
         privacy=privacy,
         notes=notes,
-        _loss_name=selection.loss_name,
-        _risks=risks,
-        _run_risks=by_run.assign(draw=selection.unit),
-        _clients=clients.client_table(means, selection),
-        _pool=pool,
-        beyond_pool=wider,
-        trivial=guessing,
+        reported=reported,
+        beyond_pool=beyond,
+        these_sites=_risk_and_gap(sites) if sites else None,
+        trivial=trivial_risk,
         worst_tenth=worst_tenth(selection, means),
         tail_certificate=tail,
-        these_sites=_risk_and_gap(sites) if sites else None,
-        _site_risks=sites,
-        _trivial=guessing_by_client,
-        _by_client=by_client,
-        _way="alone" if selection.facts.alone else "pooled" if pooled_twin else "federated",
-        _best=selection.best,
-        _in_blocks=bool(selection.facts.design.block),
-        _is_default=selection.is_default,
+        details=Details(
+            risks=risks,
+            site_risks=sites,
+            freedom=freedom,
+            units=dict(zip((run.index for run in runs), selection.unit.tolist(), strict=True)),
+            clients=clients.client_table(means, selection),
+            pool=facts.pool,
+            by_client=by_client,
+            trivial_by_client=trivial_by_client,
+        ),
     )
 
 
-def with_stopping(result: PointResult, entry: PointEntry) -> PointResult:
-    """The results with why `design.margin` stopped, if the point has one."""
+def with_stopping(result: PointResult, entry: PointEntry, selection: Selection) -> PointResult:
+    """Add why `design.margin` stopped, if the point has one."""
     if not (stopping := stopping_of(entry)):
         return result
+    if not selection.runs:  # how wide the intervals were is as doubtful as the gaps
+        return replace(result, stopping=replace(stopping, reach=None))
     text = stopping.text
-    if not result._is_default:
+    if not selection.is_default:
         text += " The margin is for the default loss, at the last round."
     note = Note("margin-met" if stopping.is_met else "margin-missed", text, not stopping.is_met)
     return replace(result, stopping=stopping, notes=[*result.notes, note])
+
+
+def _reported(
+    selection: Selection, risks: gaps.Risks, sites: SiteRisks | None, beyond: BeyondPool | None
+) -> tuple[Reported, int]:
+    """Return the estimates to read first, and their degrees of freedom.
+
+    Blocks differ only in their folds, so intervals over them are not the ones to read.
+    """
+    source: gaps.Risks | SiteRisks | BeyondPool
+    if sites and beyond and beyond.clients >= MIN_CLIENTS:
+        scope, source, units = "beyond_pool", beyond, beyond.clients
+    elif sites:
+        scope, source, units = "these_sites", sites, int(sites.weight.sum())
+    else:
+        scope = "pool" if selection.facts.pool else "new_clients"
+        source, units = risks, len(set(selection.unit))
+    return Reported(scope, source.risk, source.gap, source.gap_difference), units - 1
 
 
 def _risk_and_gap(risks: gaps.Risks | SiteRisks) -> dict[str, Estimates]:
@@ -178,7 +205,7 @@ def _cmi(selection: Selection, estimator: str) -> tuple[Cmi, list[Note]]:
 def _constants(
     selection: Selection, risk: Estimates, information: Estimates, bound: Estimate
 ) -> dict[str, dict[str, float] | None]:
-    """The constants at which Theorem 5.1 gives the `fast` bound, for the loss scaled to [0, 1]."""
+    """Return Theorem 5.1's constants for the `fast` bound, with the loss scaled to [0, 1]."""
     if bound.value is None or selection.loss_range is None:
         return dict.fromkeys(LEVELS)
     low, high = selection.loss_range

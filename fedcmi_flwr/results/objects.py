@@ -1,9 +1,9 @@
 """What an analysis returns, and its JSON and tidy forms."""
 
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,11 @@ from fedcmi_flwr.analysis.gaps import RISKS, Risks
 from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.records import SiteRisks
-from fedcmi_flwr.helpers.nesting import plain
+from fedcmi_flwr.helpers.nesting import plain, prefixed
+from fedcmi_flwr.results.findings import Estimates, Findings, Reported
 from fedcmi_flwr.results.stopping import Stopping
-from fedcmi_flwr.study.names import SHORT_NAMES as SHORT_NAMES
 from fedcmi_flwr.study.names import Names
-from fedcmi_flwr.study.names import spell as spell
 from fedcmi_flwr.theory.privacy import Limits
-
-Estimates = dict[str, Estimate]
-
-
-def describe(settings: Mapping[str, Any]) -> str:
-    """
-    >>> describe({"population.clients": 5, "train.centralized": True})
-    'K = 5, train.centralized = true'
-    """
-    return Names().describe(settings)
 
 
 @dataclass(frozen=True)
@@ -80,26 +69,38 @@ class AuditResult:
     """An audit's findings. Both frames have the most exposed first."""
 
     loss: str
+    loss_name: str
     false_discovery: float
+    flagged: dict[str, int]  # how many "clients" and "records"
     attack: dict[str, Attack]  # on "clients" and on "records"
     clients: pd.DataFrame = field(repr=False, compare=False)
     records: pd.DataFrame = field(repr=False, compare=False)
-    _loss_name: str = field(repr=False)
 
 
 @dataclass(frozen=True)
 class BeyondPool:
-    """For the wider population of which a pool is a random sample. Each client counts once."""
+    """For the beyond population of which a pool is a random sample. Each client counts once."""
 
     clients: int  # those that were measured unseen
     risk: Estimates
     gap: Estimates
+    gap_difference: Estimate
     new_client: Range
     observed: Observed | None  # the range of the clients' values when unseen
-    # Every risk and gap, for a design whose own intervals say little.
-    _risk: Estimates = field(repr=False)
-    _gap: Estimates = field(repr=False)
-    _gap_difference: Estimate = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Details:
+    """What comparisons and tables are computed from. The JSON leaves it out, for its size."""
+
+    risks: Risks
+    site_risks: SiteRisks | None
+    freedom: int  # of the reported intervals
+    units: dict[int, int]  # by run, the independent unit that it belongs to
+    clients: pd.DataFrame  # each client's mean in each role, with numbers in place of names
+    pool: list[str] | None
+    by_client: Floats | None  # [client of the pool, 3]
+    trivial_by_client: Floats | None
 
 
 @dataclass(frozen=True)
@@ -108,13 +109,18 @@ class PointResult:
 
     point: int
     settings: dict[str, Any]
+    label: str
     design: str | None
+    training: str  # "federated", "pooled" on all the records together, or each client "alone"
+    pool_size: int | None
     clients: int | None
     samples: int | None
     runs: int  # those that count
     draws: int  # the independent units behind each interval
     diverged: int
     loss: str
+    loss_name: str  # in words
+    best: str  # the loss's best value: the "lowest", the "highest" or "zero"
     round: int | None
     scored: str  # the model whose loss it is: "shared", "personal" or "adapted"
     risk: Estimates
@@ -133,33 +139,22 @@ class PointResult:
     certificate: Certificate | None
     privacy: Limits | None
     notes: list[Note]
-    _loss_name: str = field(repr=False)  # in words
-    _risks: Risks = field(repr=False, compare=False)
-    _run_risks: pd.DataFrame = field(repr=False, compare=False)
-    _clients: pd.DataFrame = field(repr=False, compare=False)
-    _pool: list[str] | None = field(repr=False)  # the manifest's own list, which points share
-    audit: AuditResult | None = None
-    beyond_pool: BeyondPool | None = None
-    trivial: float | None = None  # the risk of a predictor that ignores its input
-    worst_tenth: WorstTenth | None = None
-    tail_certificate: TailCertificate | None = None
-    stopping: Stopping | None = None
+    reported: Reported
+    beyond_pool: BeyondPool | None
     # In `crossval`: risk and gap, with intervals for new records at the pool's own sites.
-    these_sites: dict[str, Estimates] | None = None
-    _site_risks: SiteRisks | None = field(default=None, repr=False, compare=False)
-    _trivial: Floats | None = field(default=None, repr=False, compare=False)  # by client
-    _by_client: Floats | None = field(default=None, repr=False, compare=False)  # [client, 3]
-    _way: str = field(default="federated", repr=False)  # or "pooled", or "alone"
-    _best: str = field(default="lowest", repr=False)  # as `Metric.best`
-    _in_blocks: bool = field(default=False, repr=False)
-    _is_default: bool = field(default=True, repr=False)  # the loss and round that a margin judges
-    _names: Names = field(default_factory=Names, repr=False, compare=False)  # the whole study's
-    _name: str = field(default="", repr=False, compare=False)  # if the study gave it one
+    these_sites: dict[str, Estimates] | None
+    trivial: float | None  # the risk of a predictor that ignores its input
+    worst_tenth: WorstTenth | None
+    tail_certificate: TailCertificate | None
+    details: Details = field(repr=False, compare=False)
+    name: str = ""  # if the study's `[names]` give it one
+    audit: AuditResult | None = None
+    stopping: Stopping | None = None
 
     @property
-    def label(self) -> str:
-        sizes = {"K": self.clients, "n": self.samples}
-        return self._name or self._names.describe(self.settings or sizes)
+    def sign(self) -> int:
+        """1 if a higher loss is worse, and -1 if it is better."""
+        return -1 if self.best == "highest" else 1
 
     @property
     def codes(self) -> set[str]:
@@ -167,27 +162,42 @@ class PointResult:
         return {note.code for note in self.notes}
 
     def to_dict(self) -> dict[str, Any]:
-        return plain(self)
+        return plain({name: value for name, value in vars(self).items() if name != "details"})
 
-    def _repr_html_(self) -> str:
-        return Analysis("paper" if self.bias else "pooled", [self])._repr_html_()
+    def heading(self) -> dict[str, Any]:
+        """Return the cells that say which point a table's row belongs to."""
+        cells = {
+            key: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+            for key, value in self.settings.items()
+        }
+        return {"point": self.point, **cells}
 
-    def _rows(self) -> Iterator[tuple[str, str, Estimate]]:
+    def client_table(self) -> pd.DataFrame:
+        """Return a row for each client in each role that it had, with its mean loss there."""
+        table, pool = self.details.clients, self.details.pool
+        seats = zip(table.draw.tolist(), table.client.tolist(), strict=True)
+        names = [pool[client] if pool else f"draw {draw} seat {client}" for draw, client in seats]
+        named = table.drop(columns="draw").assign(client=names, role=np.array(RISKS)[table.role])
+        whole = dict.fromkeys(("runs", "records"), int)
+        return pd.DataFrame(self.heading(), index=table.index).join(named.astype(whole))
+
+    def estimates(self) -> Iterator[tuple[str, str, Estimate]]:
+        """Yield every estimate, after its quantity and name."""
         quantities = {
             "risk": self.risk,
             "gap": self.gap,
             "information": self.information,
             "gap_bound": self.gap_bound,
-            **{f"unweighted_{name}": each for name, each in (self.unweighted or {}).items()},
-            **{f"shared_{name}": each for name, each in (self.shared or {}).items()},
-            **{f"these_sites_{name}": each for name, each in (self.these_sites or {}).items()},
-            **{f"{role}_percentile": each for role, each in self.percentiles.items()},
+            **prefixed("unweighted_", self.unweighted or {}),
+            **prefixed("shared_", self.shared or {}),
+            **prefixed("these_sites_", self.these_sites or {}),
+            **{f"{role}_percentile": ranks for role, ranks in self.percentiles.items()},
         }
         for bound, gauges in self.bias.items():
             quantities[f"{bound}_bias"] = {name: Estimate(value) for name, value in gauges.items()}
-        if wider := self.beyond_pool:
-            ends = Estimate(low=wider.new_client.low, high=wider.new_client.high)
-            quantities |= {"beyond_pool_risk": wider.risk, "beyond_pool_gap": wider.gap}
+        if beyond := self.beyond_pool:
+            ends = Estimate(low=beyond.new_client.low, high=beyond.new_client.high)
+            quantities |= {"beyond_pool_risk": beyond.risk, "beyond_pool_gap": beyond.gap}
             quantities["beyond_pool"] = {"new_client": ends}
         if self.trivial is not None:
             quantities["trivial"] = {"risk": Estimate(self.trivial)}
@@ -215,40 +225,64 @@ class Comparison:
     runs: int
     risk: Estimates
     gap: Estimates
+    reported: Reported  # the same, for the scope that the points report
     beyond_pool: dict[str, Estimates] | None = None  # the same, paired client by client
     these_sites: dict[str, Estimates] | None = None  # in `crossval`, paired record by record
 
 
 @dataclass(frozen=True)
+class Sites:
+    """One point's sites, with the baselines that train alone or pooled."""
+
+    point: PointResult
+    baselines: dict[str, PointResult]  # by their `training`
+    ranked_by: str  # a column of the table
+    table: pd.DataFrame  # the worst site first, and those without a rank last
+    mean_change: Estimates  # federated less each baseline, beyond the pool
+    change_here: Estimates  # the same as a mean over records, for these sites
+
+    def estimates(self, column: str, most: int) -> list[Estimate]:
+        """Return the first few sites' values in a column, with their intervals."""
+        rows = (
+            self.table[[column, f"{column}_low", f"{column}_high"]].head(most).to_numpy().tolist()
+        )
+        known = ([None if math.isnan(number) else number for number in row] for row in rows)
+        return [Estimate(value, None, low, high) for value, low, high in known]
+
+
+@dataclass(frozen=True)
 class Analysis:
+    """The results of a ledger, or of arrays."""
+
     estimator: str
     points: list[PointResult]
     comparisons: list[Comparison] = field(default_factory=list)
     ledger: Path | None = None
+    names: Names = field(default_factory=Names, repr=False)
+    findings: Findings | None = None  # None if no setting has results
+    # In a study of one federation's sites.
+    leading_sites: Sites | None = field(default=None, repr=False, compare=False)
 
     @property
     def loss(self) -> str:
         return self.points[0].loss
 
     def to_dict(self) -> dict[str, Any]:
-        """What `fedcmi analyze --json` prints."""
+        """Return what `fedcmi analyze --json` prints."""
         return {
             "estimator": self.estimator,
             "loss": self.loss,
+            "findings": plain(self.findings),
             "points": [point.to_dict() for point in self.points],
             "comparisons": plain(self.comparisons),
         }
 
-    def _repr_html_(self) -> str:
-        """What a notebook shows. The report stands on this layer, so it is loaded by name."""
-        return str(import_module("fedcmi_flwr.report.notebook").to_html(self))
-
     def to_frame(self) -> pd.DataFrame:
-        """One row for each estimate of each point."""
+        """Return a row for each estimate of each point."""
         sizes = "clients", "samples", "runs", "round", "loss"
         rows = [
             {
-                **heading(point),
+                **point.heading(),
                 **{name: getattr(point, name) for name in sizes},
                 "estimator": self.estimator,
                 "quantity": quantity,
@@ -257,31 +291,12 @@ class Analysis:
                 "scored": point.scored,
             }
             for point in self.points
-            for quantity, name, estimate in point._rows()
+            for quantity, name, estimate in point.estimates()
         ]
         whole = dict.fromkeys(("clients", "samples", "round"), "Int64")  # which may be missing
         return pd.DataFrame(rows).astype({**whole, **dict.fromkeys(asdict(Estimate()), float)})
 
     def clients(self) -> pd.DataFrame:
-        """One row for each client in each role that it had, with its mean loss there."""
-        tables = list(map(named_clients, self.points))
+        """Return a row for each client in each role that it had, with its mean loss there."""
+        tables = [point.client_table() for point in self.points]
         return pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)
-
-
-def named_clients(point: PointResult) -> pd.DataFrame:
-    """A point's rows of `Analysis.clients`."""
-    table, pool = point._clients, point._pool
-    seats = zip(table.draw.tolist(), table.client.tolist(), strict=True)
-    names = [pool[client] if pool else f"draw {draw} seat {client}" for draw, client in seats]
-    named = table.drop(columns="draw").assign(client=names, role=np.array(RISKS)[table.role])
-    whole = dict.fromkeys(("runs", "records"), int)
-    return pd.DataFrame(heading(point), index=table.index).join(named.astype(whole))
-
-
-def heading(point: PointResult) -> dict[str, Any]:
-    """The columns that say which point a row belongs to."""
-    cells = {
-        key: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
-        for key, value in point.settings.items()
-    }
-    return {"point": point.point, **cells}

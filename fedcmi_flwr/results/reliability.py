@@ -21,7 +21,7 @@ def reliability(ledger: Ledger, point: PointResult, role: Role, sites: Sequence[
     """
     facts, columns = ledger.manifest.points[point.point].facts, []
     block = facts.design.block
-    for index in point._run_risks.index[: block or MOST_RUNS]:
+    for index in list(point.details.units)[: block or MOST_RUNS]:
         run = ledger.run(point.point, index)
         assert run.scores is not None
         assert run.labels is not None

@@ -14,7 +14,7 @@ MOST_RUNS = 16
 
 
 def trivial(selection: Selection) -> tuple[float | None, Floats | None]:
-    """Its held-out risk, and with a pool and stored labels also that of each client.
+    """Return its held-out risk, and with a pool and stored labels also that of each client.
 
     It gives every record the classes' shares or the labels' mean, or for absolute error their
     median, over all the clients.

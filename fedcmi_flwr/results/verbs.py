@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fedcmi_flwr.analysis.layout import NAMES
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.npz import read_npz
-from fedcmi_flwr.ledger import Ledger, Manifest
+from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.ledger.manifest import FORMAT
 from fedcmi_flwr.ledger.outputs import write_arrays
 from fedcmi_flwr.results.arrays import from_arrays, pool_arrays
@@ -18,8 +18,9 @@ from fedcmi_flwr.results.audit import with_audit
 from fedcmi_flwr.results.comparisons import compare
 from fedcmi_flwr.results.learning import evidence_of_score
 from fedcmi_flwr.results.measure import measure, with_stopping
-from fedcmi_flwr.results.objects import Analysis, Note, PointResult
+from fedcmi_flwr.results.objects import Analysis, Note
 from fedcmi_flwr.results.selection import Selection, select
+from fedcmi_flwr.results.summary import summarize
 from fedcmi_flwr.study.directions import undeclared_scores
 from fedcmi_flwr.study.names import Names
 
@@ -40,18 +41,7 @@ def analyze(
     round: int | None = None,
     failure: float = 0.05,
 ) -> Analysis:
-    """Risks, gaps, information and bounds, with 95% intervals.
-
-    `source` is a ledger, an .npz file, or a mapping of its arrays: loss[R, K, 2, n, 2], V[R, K],
-    U[R, K, 2, n] and, if runs share draws, draw[R]. `estimator` is "pooled" or "paper". `loss`
-    and `round` choose among what a ledger stores: by default its first loss, at the last round.
-    `failure` is the chance that a certificate may be wrong.
-
-    >>> loss = np.zeros((1, 1, 2, 1, 2))
-    >>> loss[0, 0, 1] = 1  # the model fails on the client that V leaves out
-    >>> analyze({"loss": loss, "V": [[0]], "U": [[[[0], [0]]]]}).points[0].gap["total"].value
-    1.0
-    """
+    """Analyze a ledger, an .npz file or its arrays. `fedcmi_flwr.analyze` has the arguments."""
     if estimator not in ("pooled", "paper"):
         raise InputError(f'the estimator is "pooled" or "paper", not {estimator!r}')
     if not 0 < failure < 1:
@@ -66,28 +56,51 @@ def analyze(
         raise InputError(f"{source} does not exist. Give a ledger's folder or an .npz file.")
     if loss is not None or round is not None:
         raise InputError(f"{origin}: there is one loss at one round, so neither can be chosen")
-    return Analysis(estimator, [measure(from_arrays(arrays, origin), estimator, failure)])
+    point = measure(from_arrays(arrays, origin), estimator, failure)
+    return summarize(Analysis(estimator, [point]))
 
 
 def _analyze_ledger(
     ledger: Ledger, estimator: str, loss: str | None, round_: int | None, failure: float
 ) -> Analysis:
     entries, points = ledger.manifest.points, []
-    for at, entry in enumerate(entries):
-        selection = _with_direction_checked(select(ledger, at, loss, round_), ledger)
-        result = with_stopping(measure(selection, estimator, failure), entry)
-        if entry.facts.design.audit and selection.runs and not entry.facts.alone:
-            # The training loss is graded, so it exposes far more than 0-1 loss does.
-            graded = select(ledger, at, loss or entry.facts.training_loss, round_)
-            if not graded.is_mean:
-                graded = select(ledger, at, entry.facts.training_loss, round_)
-            result = with_audit(result, graded)
-        points.append(replace(result, point=at, settings=entry.settings, loss=loss or result.loss))
+    settings = [entry.settings for entry in entries]
+    names = Names.of(ledger.manifest.names, settings)
+    given_names = names.of_points(settings, ledger.manifest.panels)
     functions = {entry.study["model"].get("losses") for entry in entries}
-    if len(functions) > 1:
-        points = [replace(point, notes=[*point.notes, OTHER_LOSSES]) for point in points]
-    points = _named(points, ledger.manifest)
-    return Analysis(estimator, points, list(compare(ledger, points)), ledger.path)
+    for index, (entry, name) in enumerate(zip(entries, given_names, strict=True)):
+        selection = _with_direction_checked(select(ledger, index, loss, round_), ledger)
+        result = with_stopping(measure(selection, estimator, failure), entry, selection)
+        if entry.facts.design.audit and selection.runs and not entry.facts.alone:
+            # The training loss is continuous, so it exposes far more than 0-1 loss does.
+            audited = loss if loss and selection.is_mean else entry.facts.training_loss
+            result = with_audit(result, select(ledger, index, audited, round_))
+        points.append(
+            replace(
+                result,
+                point=index,
+                settings=entry.settings,
+                name=name,
+                label=name or (names.describe(entry.settings) if entry.settings else result.label),
+                loss=loss or result.loss,
+                notes=[*result.notes, OTHER_LOSSES] if len(functions) > 1 else result.notes,
+            )
+        )
+    comparisons = list(compare(ledger, points))
+    return summarize(Analysis(estimator, points, comparisons, ledger.path, names))
+
+
+def with_paper_estimator(analysis: Analysis) -> list[Analysis]:
+    """Return a pooled analysis, and beside it the paper's where the design repeats its draws."""
+    if not analysis.ledger or analysis.estimator == "paper":
+        return [analysis]
+    if not any(entry.facts.design.repeats for entry in Ledger(analysis.ledger).manifest.points):
+        return [analysis]
+    # Points that sweep the data may differ in their default loss, and then none was chosen.
+    losses, rounds = {p.loss for p in analysis.points}, {p.round for p in analysis.points}
+    loss = losses.pop() if len(losses) == 1 else None
+    round_ = rounds.pop() if len(rounds) == 1 else None
+    return [analysis, analyze(analysis.ledger, estimator="paper", loss=loss, round=round_)]
 
 
 def _with_direction_checked(selection: Selection, ledger: Ledger) -> Selection:
@@ -101,17 +114,8 @@ def _with_direction_checked(selection: Selection, ledger: Ledger) -> Selection:
     return replace(selection, runs=[], invalid=reason)
 
 
-def _named(points: list[PointResult], manifest: Manifest) -> list[PointResult]:
-    settings = [point.settings for point in points]
-    names = Names.of(manifest.names, settings)
-    return [
-        replace(point, _names=names, _name=name)
-        for point, name in zip(points, names.of_points(settings, manifest.panels), strict=True)
-    ]
-
-
 def divergence(analysis: Analysis) -> str:
-    """Why the study counts as failed, or nothing if all its training held together."""
+    """Return why the study counts as failed, or nothing if all its training held together."""
     failed = [point for point in analysis.points if point.diverged]
     if not failed:
         return ""
@@ -140,7 +144,7 @@ def export(
     if point is None or not 0 <= point < len(entries):
         settings = [entry.settings for entry in entries]
         labels = map(Names.of(opened.manifest.names, settings).describe, settings)
-        choices = "".join(f"\n  {at}: {label}" for at, label in enumerate(labels))
+        choices = "".join(f"\n  {index}: {label}" for index, label in enumerate(labels))
         raise InputError(f"choose one of the points of {opened.path} with --point:{choices}")
     selection = select(opened, point, loss, round)
     if not selection.facts.design.supersample:

@@ -4,8 +4,7 @@ import browser
 import pytest
 from ledgers import point, write
 
-from fedcmi_flwr import report
-from fedcmi_flwr.results import analyze
+from fedcmi_flwr import analyze, report
 
 pytestmark = pytest.mark.skipif(not browser.PROGRAM, reason="it needs Chromium on the PATH")
 HOSTILE = "<img src=missing.png><script>throw 1</script>" + "long" * 20

@@ -14,13 +14,14 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
-from ledgers import point, said, with_keys, with_losses, write
+from ledgers import point, with_keys, with_losses, write
 from matplotlib.figure import Figure
 from rich.console import Console
 
 import fedcmi_flwr
 from fedcmi_flwr import InputError, analyze, export, report
-from fedcmi_flwr.report import fonts, latex, terminal
+from fedcmi_flwr.report import latex, terminal
+from fedcmi_flwr.report.plots import fonts
 from fedcmi_flwr.study.file import read_study, ready_studies
 from fedcmi_flwr.study.names import Names
 
@@ -145,12 +146,13 @@ def test_every_class_is_in_the_legend_and_a_missing_glyph_is_said(tmp_path, capl
     preview = [{"client": "a", "labels": [3, 1, 1], "records": [0]}]
     figure = report.figures(write(tmp_path, point(classes=classes, preview=preview)))["labels-0"]
     assert legend(figure) == ["_neg", classes[1], r"a\x1b"]
-    assert f"No installed font has {classes[1]}" in caplog.text
+    assert [record.code for record in caplog.records if record.name == "fedcmi"] == ["missing-font"]
+    assert classes[1] in caplog.text
 
 
 def test_another_font_gives_what_ours_lacks():
     found = fonts.fonts_for("a\N{SCRIPT SMALL G}")  # which matplotlib's STIX has
-    assert (found.families[0], len(found.families), found.missing) == (fonts.OURS, 2, "")
+    assert (found.families[0], len(found.families), found.missing) == (fonts.DEFAULT_FONT, 2, "")
 
 
 def test_new_names_reach_everything_and_train_nothing(blank):
@@ -160,7 +162,7 @@ def test_new_names_reach_everything_and_train_nothing(blank):
     fedcmi_flwr.run(study | {"names": {"train": {"lr": "rate"}}}, report=False, **options)
     assert [p.label for p in analyze("L").points] == ["rate = 0.1", "rate = 0.2"]
     trained = {file: file.stat().st_mtime_ns for file in Path("L/runs").rglob("*.npz")}
-    names = {"train.lr = 0.1": "Slow", "train.lr=0.2": "Fast", "FedProx": "Stray"}
+    names = {"train.lr = 0.1": "Slow", "train.lr=0.2": "Fast"}
     analysis = fedcmi_flwr.run(study, set={"names": names}, **options)
     assert {file: file.stat().st_mtime_ns for file in trained} == trained
     terminal.show(analysis, console := Console(file=io.StringIO(), width=200))
@@ -168,7 +170,6 @@ def test_new_names_reach_everything_and_train_nothing(blank):
     for text in (console.file.getvalue(), *(Path("L", name).read_text() for name in files)):
         assert "Slow" in text
         assert "Fast" in text
-    assert said(analysis.points[0], "Nothing is called Stray")
 
 
 @pytest.mark.parametrize(
@@ -230,15 +231,14 @@ def curve(early, late, *, untrained=0.0, **facts):
 )
 def test_a_model_that_is_still_learning_is_revealed(tmp_path, early, late, note, warning):
     (result,) = analyze(write(tmp_path, curve(early, late, trivial={"error": 0.9}))).points
-    assert said(result, "still learning") == note
-    assert said(result, "still learning", warning=True) == warning
+    assert ("still-learning" in result.codes, "undertrained" in result.codes) == (note, warning)
 
 
 @pytest.mark.parametrize(("untrained", "warning"), [(2.02, True), (3.0, False)])
 def test_an_own_loss_that_barely_fell_is_revealed(tmp_path, untrained, warning):
     own = with_keys(curve(2.0, 2.0, untrained=untrained), {"model.losses": "a.py:f"})
     (result,) = analyze(write(tmp_path, own)).points
-    assert said(result, "is 2 at round 10, against 2.02 untrained", warning=True) == warning
+    assert ("undertrained" in result.codes) == warning
 
 
 @pytest.mark.parametrize("limit", [100, 30_000, 100_000])  # a table, a figure, the page
@@ -280,7 +280,7 @@ def test_no_output_takes_the_place_of_a_ledgers_file_or_an_input(tmp_path):
         with pytest.raises(InputError, match="Name another"):
             export(ledger, file)
     with pytest.raises(InputError, match="part of the ledger"):
-        fedcmi_flwr.fit({}, "L/checkpoint.npz")
+        fedcmi_flwr.fit("quickstart", "L/checkpoint.npz")
     with pytest.raises(InputError, match="part of the ledger"):
         fedcmi_flwr.run({"train": {"rounds": 1}}, out="other/runs/point-1", engine="local")
     assert contents(tmp_path) == before

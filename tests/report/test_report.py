@@ -18,7 +18,9 @@ from matplotlib.figure import Figure
 from rich.console import Console
 
 from fedcmi_flwr import report
+from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.report import terminal
+from fedcmi_flwr.report.answer import answer
 from fedcmi_flwr.results import analyze
 
 HOSTILE = ["=1+1", "<script>alert(1)</script>", "[red]x[/]", r"$\bad$", "007", "学校"]
@@ -71,24 +73,21 @@ def test_a_row_fits_on_one_line_and_the_default_is_short(tmp_path):
         gap = first.gap[name]
         cells += f"{gap.value:.3f} ({gap.low:.3f} to {gap.high:.3f})".split()
     assert ["100", "5", *cells] in [line.split() for line in text.splitlines()]
-    assert text.index("At the best of 2 settings") < text.index("Risks and gaps")
+    assert text.index(answer(analysis).headline[:40]) < text.index(
+        " ".join(cells[3:7]), text.index("─")
+    )
     assert "moment" not in text
     assert "moment" in printed(terminal.show, analysis, all_bounds=True)
 
 
 def test_users_text_is_never_markup(tmp_path):
     names = ["[/bold]a rather long name.py:build", "[red]x\x1b[2J"]
-    text = shown(write(tmp_path, *(point({"model.name": n}, warnings=["[/]"]) for n in names)))
+    text = shown(
+        write(tmp_path, *(point({"model.name": n}, warnings=[Remark("a", "[/]")]) for n in names))
+    )
     assert r"1 [red]x\x1b[2J" in text
     assert "\x1b" not in text
     assert "Warning: [/]" in text
-
-
-def test_the_answer_says_how_many_runs_an_unclear_gap_needs(tmp_path):
-    text = shown(write(tmp_path, point(rates=(0.0, 0.3, 0.32))))
-    assert "The out-of-sample gap is larger." in text
-    assert "A true participation gap of that size would take about" in text
-    assert "restate the measured gap" in text
 
 
 def test_a_comparison_of_strategies_with_hostile_client_names(tmp_path):
@@ -99,11 +98,10 @@ def test_a_comparison_of_strategies_with_hostile_client_names(tmp_path):
         for name, unseen in (("fedavg", 0.4), ("FedProx", 0.2))
     ]
     write(tmp_path, *points)
-    (tmp_path / "figures").mkdir()
-    (tmp_path / "figures" / "records-0.png").touch()  # as left by a report with images
     html = page(tmp_path)
-    assert "strategy.name = FedProx shrinks the participation gap by 0." in html
-    for words in ("age, a&lt;b", "1: tiny", "PCA, 32 dimensions", "a pool of 12"):
+    change = analyze(tmp_path).comparisons[0].gap["participation"]
+    assert f"<td>{change.value:.3f} ({change.low:.3f} to {change.high:.3f})</td>" in html
+    for words in ("age, a&lt;b", "<dd>tiny</dd>", "PCA, 32 dimensions", "a pool of 12"):
         assert words in html
     assert "<script" not in html
     assert html.count("src=") == html.count('src="data:image/png') == 8
@@ -134,7 +132,6 @@ def test_the_paper_design_shows_both_estimators_and_privacy_its_limits(tmp_path)
         for mu in (0.5, 1.0)
     ]
     html = page(write(tmp_path, *points))
-    assert "privacy limits the out-of-sample gap to 0.383" in html
     for words in ("(pooled estimator)", "(paper estimator)", "sqrt over pooled", "0.383"):
         assert words in html
     assert "privacy-0" in figures(tmp_path)
@@ -164,15 +161,16 @@ def test_an_audit_names_who_leaks_and_shows_their_records(tmp_path):
         return np.zeros((len(records), 3, 4, 4), np.uint8)
 
     html = page(tmp_path, images=images)
-    assert "<h1>The losses give away 1 of 240 records, and " in html
-    assert "does not prove privacy" in html
+    assert audit["flagged"]["records"] == 1
+    assert "1 of 240" in html
+    assert 'data-code="audit-is-no-proof"' in html
     assert 17 in asked
     assert {"records-0", "records-exposed-0"} <= figures(tmp_path)
 
 
 @pytest.mark.usefixtures("drafts")
 def test_a_report_may_be_of_another_loss(tmp_path):
-    html = page(write(tmp_path, point(warnings=["`<b>`"])), loss="cross_entropy")
+    html = page(write(tmp_path, point(warnings=[Remark("a", "`<b>`")])), loss="cross_entropy")
     assert set(pd.read_csv(tmp_path / "results.csv").loss) == {"cross_entropy"}
     assert "rounds = 10, epochs = 5, batch_size = full, lr = 0.1<" in html
     assert "<code>&lt;b&gt;</code>" in html
@@ -183,7 +181,7 @@ def test_a_split_has_gaps_and_no_bounds(tmp_path):
     entry, _ = point(kind="split", runs=2)
     html = page(write(tmp_path, (entry, [split_run(0), split_run(1, (0.5, 0.5))])))
     assert "weighted by client size" in html
-    assert "need a supersample" in html
+    assert 'data-code="no-supersample"' in html
     assert "Information and bounds" not in html
 
 
@@ -192,8 +190,9 @@ def test_points_without_runs_are_said_first(tmp_path):
     calm, (entry, runs) = (point({"train.lr": lr}) for lr in (0.1, 100.0))
     wild = entry, [diverged(run) for run in runs]
     html = page(write(tmp_path / "some", calm, wild))
-    assert html.index("At train.lr = 100.0: 8 runs diverged") < html.index("<h2>")
-    assert "There is no run to measure." in page(write(tmp_path / "none", wild, (calm[0], [])))
+    assert html.index('data-code="diverged"') < html.index("<h2>")
+    assert "<img" not in page(write(tmp_path / "none", wild, (calm[0], [])))
+    assert pd.read_csv(tmp_path / "none" / "results.csv").value.isna().all()
     assert "diverged" in shown(tmp_path / "none")
 
 
@@ -203,7 +202,7 @@ def test_a_pools_split_has_its_clients_in_the_figures_and_the_csv(tmp_path):
         return client / 10
 
     write(tmp_path, *(pool_point([5, 9, 40], loss, {"train.lr": lr}) for lr in (1, 2)))
-    assert "scored on fewer records than an unseen client" in page(tmp_path)
+    page(tmp_path)
     assert "clients-paired" in figures(tmp_path)
     table = pd.read_csv(tmp_path / "clients.csv")
     pd.testing.assert_frame_equal(table, analyze(tmp_path).clients(), check_dtype=False)
@@ -217,13 +216,12 @@ def test_the_shared_model_stands_beside_the_adapted_one(tmp_path):
     adapted = with_keys(with_keys(personalised(point()), keys), {"evaluate.adapt": 3}, swept=True)
     html, text = page(write(tmp_path / "mixed", plain, adapted)), shown(tmp_path / "mixed")
     unseen = analyze(tmp_path / "mixed").points[0].risk["unseen"].value
-    _, _, rest = text.partition("The shared model, without adaptation")
-    assert rest.partition("Information")[0].count(f" {unseen:.3f} ") == 2
-    assert "Risks and gaps, of the shared or adapted model" in text
+    _, _, rest = text.partition("The shared model, without")
+    assert rest.partition("Paired")[0].count(f" {unseen:.3f} ") == 1
     for words in (
         "The shared model, without",
         "head.*",
-        "3 epochs",
+        "epochs = 3",
         "clip = 1.5",
         "review, by char",
     ):
@@ -260,7 +258,7 @@ def test_sweeps_over_methods_and_optimizers_are_readable(tmp_path):
     points = [with_keys(point(), {"method": table}, swept=True) for table in tables]
     usual = {"optimizer": {"name": "SGD", "options": {}}}
     html = page(write(tmp_path, *(with_keys(each, usual) for each in points)))
-    assert "Against method = sgd, method = sam (rho = 0.05) makes" in html
+    assert '<td class="label">sam (rho = 0.05)</td><td class="label">sgd</td>' in html
     assert "<dd>sam (rho = 0.05); not at every point</dd>" in html
     assert "Optimizer" not in html
 

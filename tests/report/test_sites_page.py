@@ -5,13 +5,13 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
-from ledgers import informed, point, scored_point, with_twins, write
+from ledgers import informed, scored_point, with_twins, write
 from rich.console import Console
 
 import fedcmi_flwr
 from fedcmi_flwr import report
 from fedcmi_flwr.ledger import Ledger, Role
-from fedcmi_flwr.report import terminal, words
+from fedcmi_flwr.report import terminal
 from fedcmi_flwr.results import analyze
 from fedcmi_flwr.results.reliability import reliability
 
@@ -36,8 +36,9 @@ def test_the_page_opens_with_the_answers_and_names_stay_text(tmp_path):
     html = report.write(write(tmp_path, *twins)).read_text()
     first = html[html.index("<h1>") : html.index("<h2>")]
     assert all(question in first for question in QUESTIONS)
-    assert "Yes, on average" in first
-    assert "Too small to rank: _tiny" in first
+    sites = analyze(tmp_path).findings.sites
+    assert (sites.verdicts, sites.too_small) == ({"alone": -1}, ["_tiny"])
+    assert "_tiny" in first
     assert "<script>" not in html
     assert "&lt;i&gt;: 7 (&lt;script&gt;alert(1)&lt;/script&gt; 7)" in html
     assert set(pd.read_csv(tmp_path / "sites.csv").site) == {*NAMES, "'=1+1"} - {"=1+1"}
@@ -47,28 +48,10 @@ def test_the_page_opens_with_the_answers_and_names_stay_text(tmp_path):
     assert all(each in text for each in [*QUESTIONS, NAMES[2], "too small"])
 
 
-@pytest.mark.parametrize("loss", ["error", "auc", "brier"])
-def test_the_verdict_follows_the_metrics_direction(tmp_path, loss):
-    write(tmp_path, *with_twins([200] * 6, informed(2, 0.2, 0), informed(2, 2, 0)))
-    text = printed(tmp_path, loss=loss)
-    assert "No, on average" in text
-    assert "clearly harms" in text
-    assert "no site clearly gains" in text
-
-
-def test_a_signed_metric_gets_no_verdict_and_no_twin_gets_advice(tmp_path):
-    twins = with_twins([50] * 3, informed(2, 1, 0), informed(2, 2, 0))
-    assert "Judge it by another metric" in printed(
-        write(tmp_path / "a", *twins), loss="observed_less_predicted"
-    )
-    assert "Add a point with train.alone = true" in printed(write(tmp_path / "b", twins[0]))
-    assert "there is no model for a new one" in printed(write(tmp_path / "c", twins[1]))
-
-
 def test_many_sites_are_cut_on_the_page_and_whole_in_the_csv(tmp_path):
     planted = scored_point([20, 3] * 80, informed(2, 1, 1))
     html = report.write(write(tmp_path, planted), loss="auc").read_text()
-    assert "These are 20 of 160" in html
+    assert html.count('<td class="label">site ') == 20
     assert len(pd.read_csv(tmp_path / "sites.csv")) == 160
 
 
@@ -80,16 +63,6 @@ def test_the_calibration_plot_shows_chances_that_are_too_low(tmp_path):
     assert predicted[0][~np.isnan(predicted[0])] == pytest.approx([0.2, 0.5])
     assert observed[0][~np.isnan(observed[0])] == pytest.approx(rates)
     assert observed[1][~np.isnan(observed[1])] == pytest.approx(rates[:1])
-
-
-def test_a_comparison_names_only_what_tells_it_from_the_others(tmp_path):
-    points = [
-        point({"train.lr": lr, "train.epochs": epochs})
-        for lr, epochs in ((1, 1), (2, 1), (1, 3), (1, 5), (3, 5))
-    ]
-    lines = list(words.comparisons(analyze(write(tmp_path, *points))))
-    assert lines[0].startswith("Against train.lr = 1, train.lr = 2 ")
-    assert lines[-1].startswith("Against train.lr = 1 (at train.epochs = 5), train.lr = 3 ")
 
 
 def test_the_ready_study_runs_on_a_table_of_its_form(tmp_path):

@@ -68,7 +68,7 @@ def test_a_clients_mean_is_its_sum_over_its_count_and_the_rest_follows(tmp_path)
     assert analysis.clients().mean_loss.tolist() == pytest.approx(means.to_numpy().ravel())
     assert result.gap["total"].se is None
     wider = json.loads(json.dumps(result.to_dict(), allow_nan=False))["beyond_pool"]
-    assert [*wider] == ["clients", "risk", "gap", "new_client", "observed"]
+    assert [*wider] == ["clients", "risk", "gap", "gap_difference", "new_client", "observed"]
     assert wider["clients"] == 5
     for found, z in (
         (wider["risk"]["unseen"], means[2]),

@@ -16,13 +16,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.helpers.text import printable
-from fedcmi_flwr.report.fonts import OURS, fonts_for
+from fedcmi_flwr.report.plots.fonts import DEFAULT_FONT, fonts_for
 
 WIDTH = 6.75  # inches: the text of a paper in two columns
 NARROWEST = 1.6  # a panel's least width, below which panels are stacked
 
 RC: dict[Any, Any] = {
-    "font.family": [OURS],
+    "font.family": [DEFAULT_FONT],
     "font.size": 8,
     "xtick.labelsize": 7,
     "ytick.labelsize": 7,
@@ -63,9 +63,17 @@ LOOKS = {
     "chi2": ("chi2 bound", "#009e73", "s"),
     "moment": ("moment bound", "#cc79a7", "D"),
 }
+TITLES = {
+    "train": "Training records",
+    "val": "Held-out records",
+    "unseen": "Unseen clients",
+    "participation": "Participation gap",
+    "out_of_sample": "Out-of-sample gap",
+}
+GUIDE: dict[str, Any] = {"color": "#777777", "linewidth": 0.7, "zorder": 1}  # a line of reference
 LINES = {"train": DOTTED, "fast": DASH_DOT, "moment": DASH_DOT}
 LINES |= dict.fromkeys(("val", "out_of_sample", "sqrt", "chi2"), DASHED)
-# For a study's own series, such as its methods.
+# For a study's series, such as its methods.
 SERIES: list[dict[str, Any]] = [
     {"color": "#222222", "marker": "o", "linestyle": "-"},
     {"color": "#e69f00", "marker": "s", "linestyle": DASHED},
@@ -86,7 +94,7 @@ class PaperFigure(Figure):
     def savefig(self, *arguments: Any, **options: Any) -> None:
         fonts: dict[Any, Any] = {"pdf.fonttype": self.font_type, "ps.fonttype": self.font_type}
         with matplotlib.rc_context(fonts), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # `with_fonts` has said so
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # `apply_fonts` has said so
             super().savefig(*arguments, **options)
 
     def _repr_png_(self) -> bytes:
@@ -96,7 +104,7 @@ class PaperFigure(Figure):
 
 
 @dataclass(frozen=True)
-class Picture:
+class Plot:
     name: str  # of its files
     caption: str
     figure: PaperFigure
@@ -122,7 +130,7 @@ def canvas(
     stack: bool = True,
     sharey: bool | str = False,
 ) -> tuple[PaperFigure, NDArray[Any]]:
-    """A grid of panels that fills the width, with each at most `widest` inches.
+    """Make a grid of panels that fills the width, with each at most `widest` inches.
 
     Where they do not fit side by side they are stacked, and still come as [rows, columns].
     """
@@ -144,14 +152,13 @@ def is_stacked(grid: NDArray[Any]) -> bool:
 
 
 def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
-    """A legend above the panels, in as many columns as fit."""
+    """Add a legend above the panels, in as many columns as fit."""
     room = figure.get_figwidth() - 0.1
     labels = [shorten(label, int((room - 0.45) / 0.062)) for label in labels]
-    widths = [
-        0.45 + 0.058 * (len(own) + sum(letter > "\u2e7f" for letter in own)) for own in labels
-    ]
+    wide_letters = [sum(letter > "\u2e7f" for letter in label) for label in labels]
+    widths = 0.45 + 0.058 * (np.array(list(map(len, labels))) + wide_letters)
     for rows in range(1, len(labels) + 1):
-        columns = np.array_split(np.array(widths), -(-len(labels) // rows))
+        columns = np.array_split(widths, -(-len(labels) // rows))
         if sum(map(max, columns)) <= room:
             break
     # matplotlib leaves out a label that starts with an underscore, so the texts are set after.
@@ -163,7 +170,7 @@ def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> Non
     figure.set_figheight(figure.get_figheight() + 0.13 * rows)
 
 
-def with_fonts(figure: PaperFigure) -> str:
+def apply_fonts(figure: PaperFigure) -> str:
     """Give every text a font that has its characters. Returns those that no installed font has."""
     texts = figure.findobj(Text)
     fonts = fonts_for("".join(text.get_text() for text in texts))
@@ -174,15 +181,15 @@ def with_fonts(figure: PaperFigure) -> str:
     return fonts.missing
 
 
-def arrays(estimates: Sequence[Estimate]) -> NDArray[np.float64]:
-    """The values, lows and highs, with NaN where undefined."""
+def as_arrays(estimates: Sequence[Estimate]) -> NDArray[np.float64]:
+    """Return the values, lows and highs, with NaN where undefined."""
     return np.array([(e.value, e.low, e.high) for e in estimates], dtype=float).reshape(-1, 3).T
 
 
 def draw(
     axes: Axes, x: ArrayLike, estimates: Sequence[Estimate], name: str, **options: Any
 ) -> None:
-    """A quantity with its intervals as error bars."""
+    """Draw a quantity with its intervals as error bars."""
     label, color, marker = LOOKS[name]
     options = {"label": label, "color": color, "marker": marker, **options}
     options.setdefault("linestyle", LINES.get(name, "-"))
@@ -190,21 +197,37 @@ def draw(
 
 
 def with_bars(axes: Axes, x: ArrayLike, estimates: Sequence[Estimate], **look: Any) -> Any:
-    value, low, high = arrays(estimates)
-    reach = np.maximum([value - low, high - value], 0)
-    return axes.errorbar(x, value, reach, capsize=1.5, elinewidth=0.7, capthick=0.7, **look)
+    value, low, high = as_arrays(estimates)
+    sides = np.maximum([value - low, high - value], 0)
+    return axes.errorbar(x, value, sides, capsize=1.5, elinewidth=0.7, capthick=0.7, **look)
 
 
 def zero_line(axes: Axes) -> None:
-    axes.axhline(0, color="#777777", linewidth=0.7, zorder=1)
+    axes.axhline(0, **GUIDE)
+
+
+def as_rows(axes: Axes, labels: Sequence[str]) -> None:
+    """Give a panel one labelled row for each label, the first on top."""
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+    axes.yaxis.grid(False)
+    axes.xaxis.grid(True)
+
+
+def label_axes(row: NDArray[Any], x_label: str, y_label: str) -> None:
+    """Label a row of panels on their outer edges, which differ if the panels are stacked."""
+    for axes in row[-1:] if is_stacked(row) else row:
+        axes.set_xlabel(x_label)
+    for axes in row if is_stacked(row) else row[:1]:
+        axes.set_ylabel(y_label)
 
 
 def shorten(text: str, most: int = 28) -> str:
-    """Keep both ends, since names in one list often differ at only one of them."""
+    """Cut the middle out of a long name, since names often differ at only one end."""
     text = printable(text, lines=False)
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
 
 
 def first_of(shown: Sized, every: Sized, what: str) -> str:
-    """For a caption, where a figure has no room for everything."""
+    """Return a sentence for the caption, if a figure has no room for everything."""
     return f" It shows {len(shown)} of {len(every)} {what}." if len(shown) < len(every) else ""

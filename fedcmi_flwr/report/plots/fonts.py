@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib import font_manager
 
-OURS = "DejaVu Sans"  # it comes with matplotlib, so figures look alike everywhere
+DEFAULT_FONT = "DejaVu Sans"  # it comes with matplotlib, so figures look alike everywhere
 
 
 @dataclass(frozen=True)
@@ -17,21 +17,24 @@ class Fonts:
 
 
 def fonts_for(text: str) -> Fonts:
-    """Our font, then as few installed ones as cover the rest of the text."""
+    """Return the default font, then as few installed ones as cover the rest of the text."""
     missing = {letter for letter in text if letter != "\n"}
-    missing -= _covered(font_manager.findfont(font_manager.FontProperties(family=[OURS])), missing)
-    families, truetype = [OURS], True
+    missing -= _covered(
+        font_manager.findfont(font_manager.FontProperties(family=[DEFAULT_FONT])), missing
+    )
+    families, truetype = [DEFAULT_FONT], True
     while missing:
-        found = {family: _covered(file, missing) for family, file in _installed().items()}
-        best = max(
-            (family for family in found if found[family]),
-            key=lambda own: (len(found[own]), _is_truetype(own), "Sans" in own, "Mono" not in own),
-            default=None,
-        )
-        if best is None:
+        covers = {family: _covered(file, missing) for family, file in _installed().items()}
+        merits = [
+            (len(letters), _is_truetype(family), "Sans" in family, "Mono" not in family, family)
+            for family, letters in covers.items()
+            if letters
+        ]
+        if not merits:
             break
+        best = max(merits)[-1]
         families.append(best)
-        missing -= found[best]
+        missing -= covers[best]
         truetype &= _is_truetype(best)
     return Fonts(families, "".join(sorted(missing)), truetype)
 
@@ -56,7 +59,7 @@ def _is_truetype(family: str) -> bool:
 
 @functools.cache
 def _installed() -> dict[str, str]:
-    """Each family's upright file. matplotlib's own list misses what was installed after it."""
+    """Return each family's upright file. matplotlib's list misses what was installed later."""
     manager = font_manager.fontManager
     for file in sorted(set(font_manager.findSystemFonts()) - {f.fname for f in manager.ttflist}):
         try:
@@ -66,7 +69,7 @@ def _installed() -> dict[str, str]:
     # Last Resort has every character, as a box. cm and STIX fonts are for formulae.
     usable = (font for font in manager.ttflist if font.style == "normal")
     files: dict[str, str] = {}
-    for font in sorted(usable, key=lambda own: (own.name, own.weight != 400, own.fname)):
+    for font in sorted(usable, key=lambda font: (font.name, font.weight != 400, font.fname)):
         if not font.name.startswith(("Last Resort", "LastResort", ".", "cm", "STIXNonUni")):
             files.setdefault(font.name, font.fname)
     return files

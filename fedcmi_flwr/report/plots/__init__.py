@@ -1,0 +1,1 @@
+"""The report's figures. `choice` decides which of them a study gets."""
