@@ -199,6 +199,8 @@ class PointResult:
             ends = Estimate(low=beyond.new_client.low, high=beyond.new_client.high)
             quantities |= {"beyond_pool_risk": beyond.risk, "beyond_pool_gap": beyond.gap}
             quantities["beyond_pool"] = {"new_client": ends}
+            if seen := beyond.observed:
+                quantities["beyond_pool"]["observed"] = Estimate(low=seen.low, high=seen.high)
         if self.trivial is not None:
             quantities["trivial"] = {"risk": Estimate(self.trivial)}
         if self.certificate:

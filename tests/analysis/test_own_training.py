@@ -63,7 +63,7 @@ def test_the_manuals_example_gives_a_report(capsys):
     for command in re.findall(r"^fedcmi (\w+ \S+)", text, re.MULTILINE):
         assert main(command.split()) == 0
     assert "losses-report" in capsys.readouterr().out
-    assert "a pool of 40" in Path("losses-report/report.html").read_text()
+    assert 'data-code="fixed-pool"' in Path("losses-report/report.html").read_text()
     assert "site-39" in Path("losses-report/clients.csv").read_text()
     assert analyze("losses.npz").points[0].gap["total"].low > 0
     for flags, message in ((["--data"], "holds no records"), (["--loss", "error"], "one loss")):
