@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.generators import reseed, seeded
-from fedcmi_flwr.models.layout import Layout, write
+from fedcmi_flwr.models.layout import Kind, Layout, write
 from fedcmi_flwr.models.snapshot import Snapshot, are_identical
 
 
@@ -33,12 +33,16 @@ class NodeModel:
     ) -> None:
         self.module, self.device = module.to(device), device
         self.layout = Layout.of(module, personal, moving)
-        self.built = {kind: self.layout.read(module, kind) for kind in ("shared", "personal")}
+        sent: tuple[Kind, ...] = ("shared", "personal")
+        self.built = {kind: self.layout.read(module, kind) for kind in sent}
         self._shared, self._personal, self._frozen = (
             self.layout.tensors(module, kind) for kind in ("shared", "personal", "frozen")
         )
         # Only a copy shows every change: torch does not count writes through `.data`.
         self._frozen_copies = [tensor.detach().clone() for tensor in self._frozen]
+        # `built` is float32, and so cannot put these back.
+        doubles = [t for t in (*self._shared, *self._personal) if t.dtype == torch.float64]
+        self._doubles = [(tensor, tensor.detach().clone()) for tensor in doubles]
         self._layers = list(module.modules())
         written = (*self._shared, *self._personal, *self._frozen)
         self.snapshot = Snapshot(module, but_not_values_of=written)
@@ -53,7 +57,7 @@ class NodeModel:
         finally:
             self.snapshot.restore()
             self._write(self.built["shared"], self.built["personal"])
-            self._restore_frozen()
+            self._restore_from_copies()
 
     @contextmanager
     def task(self, shared: Tensor, personal: Tensor | None, seed: int) -> Iterator[nn.Module]:
@@ -113,7 +117,8 @@ class NodeModel:
         return changed
 
     @torch.no_grad()
-    def _restore_frozen(self) -> None:
-        for tensor, copy in zip(self._frozen, self._frozen_copies, strict=True):
+    def _restore_from_copies(self) -> None:
+        frozen = zip(self._frozen, self._frozen_copies, strict=True)
+        for tensor, copy in (*frozen, *self._doubles):
             if not are_identical(tensor, copy):
                 tensor.copy_(copy)

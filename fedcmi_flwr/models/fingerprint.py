@@ -44,8 +44,10 @@ def fingerprint(model: nn.Module, schema: Schema) -> Fingerprint:
         _SENT: tensor_digest(tensors[name] for name in tensors if name in sent),
         "tensors that stay": tensor_digest(tensors[name] for name in tensors if name not in sent),
     }
-    with one_thread():
-        hashes[f"outputs on {_arithmetic()}"] = tensor_digest([_fixed_outputs(model, schema)])
+    # A factory may give layers again that a node of this process has moved to a GPU.
+    if all(tensor.is_cpu for tensor in tensors.values()):
+        with one_thread():
+            hashes[f"outputs on {_arithmetic()}"] = tensor_digest([_fixed_outputs(model, schema)])
     return hashes
 
 

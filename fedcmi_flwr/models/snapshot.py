@@ -4,7 +4,6 @@ It is restored in place, because a copy's hooks and lambdas would still point at
 """
 
 import argparse
-import functools
 import pickle
 import random
 import types
@@ -24,7 +23,7 @@ from fedcmi_flwr.helpers.libraries import library_of_module
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
 _GENERATORS = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
 # Of libraries' objects only these are entered. A logger or a file's writer is not the model's.
-_HOLDERS = nn.Module | types.SimpleNamespace | argparse.Namespace | UserDict | UserList
+_HOLDERS = (nn.Module, Tensor, types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
 _CODE = type | types.FunctionType | types.ModuleType
 _UNSET = object()
 
@@ -114,7 +113,7 @@ class Snapshot:
 
     def generator_states(self) -> bytes:
         """Return the present state of the global generators and of those that the model holds."""
-        states = [random.getstate(), np.random.get_state()]  # noqa: NPY002
+        states: list[Any] = [random.getstate(), np.random.get_state()]  # noqa: NPY002
         for generator in torch.default_generator, *self._generators:
             is_torch = isinstance(generator, torch.Generator)
             states.append(generator.get_state().numpy() if is_torch else generator)
@@ -174,14 +173,14 @@ def _is_writable(tensor: Tensor) -> bool:
     return all(step or size < 2 for size, step in axes)
 
 
-@functools.lru_cache(maxsize=256)
 def _has_attributes_to_keep(kind: type) -> bool:
-    if issubclass(kind, _HOLDERS | Tensor):
+    if kind in (str, int, float, bool, types.NoneType, dict, OrderedDict, tuple):  # for speed
+        return False
+    if issubclass(kind, _HOLDERS):
         return True
     return not issubclass(kind, _CODE) and not library_of_module(kind.__module__)
 
 
-@functools.lru_cache(maxsize=256)
 def _slots_of(kind: type) -> list[Any]:
     members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]

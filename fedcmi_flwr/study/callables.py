@@ -50,7 +50,7 @@ def pack(functions: Mapping[str, Callable[..., Any]], *, by_value: bool) -> byte
         return file.getvalue()
 
 
-class _CopyingPickler(cloudpickle.Pickler):
+class _CopyingPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Its classes load as copies. cloudpickle's own load into the original, and overwrite it."""
 
     def reducer_override(self, thing: Any) -> Any:
@@ -77,7 +77,7 @@ def callable_digest(thing: Any, modules: set[str] | None = None) -> str:
     return text_digest(f"{digest.hexdigest()} {sorted(pickler.libraries)}")
 
 
-class _HashingPickler(cloudpickle.Pickler):
+class _HashingPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Writes a pickle that is never loaded, and holds no address, path or line number."""
 
     def __init__(self, file: Any) -> None:

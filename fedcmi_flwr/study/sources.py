@@ -76,13 +76,13 @@ def _read(files: list[Path], folders: list[Path], texts: dict[Path, str]) -> Non
 
 def _read_module(parts: list[str], texts: dict[Path, str]) -> None:
     """Add the module that Python would import by this name, unless it is a library's."""
+    if parts[0] in ("__main__", "fedcmi_flwr"):
+        return
     try:
-        spec = (
-            None if parts[0] in ("__main__", "fedcmi_flwr") else importlib.util.find_spec(parts[0])
-        )
+        spec = importlib.util.find_spec(parts[0])
     except (ImportError, ValueError):  # a module that was made in memory
         return
-    for location in (spec.submodule_search_locations or [spec.origin]) if spec else ():
+    for location in (spec.submodule_search_locations or [spec.origin or ""]) if spec else ():
         if not location or library_of_file(location):
             continue
         path = Path(location)

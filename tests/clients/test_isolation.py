@@ -135,7 +135,8 @@ def test_a_factory_that_gives_one_object_equals_one_that_copies_it(part):
 
 
 def test_the_callers_own_model_is_left_as_it_was(monkeypatch):
-    own(ONE_OBJECT, "holds_one.py")
+    double = "NET.register_buffer('third', torch.tensor(1 / 3, dtype=torch.float64))"
+    own(ONE_OBJECT + double, "holds_one.py")
     monkeypatch.syspath_prepend(".")
     model = __import__("holds_one").NET
     before = copy.deepcopy(model.state_dict())
