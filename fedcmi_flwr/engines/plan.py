@@ -132,7 +132,8 @@ def _plan_point(
             f"and the budget is {job.options.memory:.3g} GiB"
         )
     if study.strategy.name != "fedavg":
-        try_strategy(study, pool, layout, trial.reads, job.code)
+        outcome = try_strategy(study, pool, layout, trial.reads, job.code)
+        trial = replace(trial, outcome=trial.outcome | outcome)
 
     held = {model_key(study, schema): 8 * layout.size("frozen")} if layout.names("frozen") else {}
     if population:  # its records as read and as tensors, their rows by client, and the names

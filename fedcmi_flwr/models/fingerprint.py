@@ -47,13 +47,18 @@ def fingerprint(model: nn.Module, schema: Schema) -> Fingerprint:
     # A factory may give layers again that a node of this process has moved to a GPU.
     if all(tensor.is_cpu for tensor in tensors.values()):
         with one_thread():
-            hashes[f"outputs on {_arithmetic()}"] = tensor_digest([_fixed_outputs(model, schema)])
+            hashes |= computed_here("outputs", tensor_digest([_fixed_outputs(model, schema)]))
     return hashes
 
 
 def outcome_of(arrays: Iterable[NDArray[Any]]) -> Fingerprint:
     """Hash what a trial task has just computed on the CPU."""
-    return {f"outcome on {_arithmetic()}": tensor_digest(map(torch.tensor, arrays))}
+    return computed_here("outcome", tensor_digest(map(torch.tensor, arrays)))
+
+
+def computed_here(subject: str, digest: str) -> Fingerprint:
+    """File the hash of a computation under this process's arithmetic."""
+    return {f"{subject} on {_arithmetic()}": digest}
 
 
 def agree(one: Mapping[str, str], other: Mapping[str, str]) -> bool:

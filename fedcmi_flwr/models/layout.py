@@ -89,7 +89,10 @@ class Layout:
     def read(self, model: nn.Module, kind: Kind = "shared") -> Tensor:
         """Return the model's tensors of one kind as a new vector."""
         parts = [tensor.reshape(-1).float() for tensor in self.tensors(model, kind)]
-        return torch.cat(parts) if parts else next(model.parameters()).new_zeros(0).float()
+        if not parts:
+            return next(model.parameters()).new_zeros(0).float()
+        # A factory may give layers again that a node of this process has moved to a GPU.
+        return torch.cat([part.to(parts[0].device) for part in parts])
 
 
 def _tensor(model: Any, name: str) -> Tensor:

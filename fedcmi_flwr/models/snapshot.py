@@ -25,6 +25,7 @@ _GENERATORS = random.Random | np.random.RandomState | np.random.Generator | torc
 # Of libraries' objects only these are entered. A logger or a file's writer is not the model's.
 _HOLDERS = (nn.Module, Tensor, types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
 _CODE = type | types.FunctionType | types.ModuleType
+_IMMUTABLE = {str, int, float, bool, types.NoneType}
 _UNSET = object()
 
 
@@ -36,7 +37,7 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module, *, but_not_values_of: Iterable[Tensor] = ()) -> None:
-        self._containers: list[tuple[Any, Any, list[Any]]] = []  # with its type and its contents
+        self._containers: list[tuple[Any, Any, Any]] = []  # with its type and its contents
         self._slots: list[tuple[Any, Any, Any]] = []  # object, descriptor, value
         self._tensors: list[tuple[Tensor, Tensor, bool, dict[int, Any]]] = []
         self._values: list[tuple[Any, Any]] = []  # tensors and arrays, each with a copy
@@ -46,19 +47,27 @@ class Snapshot:
         waiting: list[Any] = [model, *model.parameters(), *model.buffers()]
         seen: dict[int, Any] = {}
         while waiting:
-            if id(thing := waiting.pop()) not in seen:
-                seen[id(thing)] = thing
-                waiting += self._keep_contents(thing, with_values=id(thing) not in skipped)
-                if _has_attributes_to_keep(type(thing)):
-                    waiting += self._keep_attributes(thing)
+            thing = waiting.pop()
+            if type(thing) in _IMMUTABLE or id(thing) in seen:
+                continue
+            seen[id(thing)] = thing
+            if type(thing) in _CONTAINERS:  # as most things are
+                waiting += self._keep_container(thing, type(thing))
+                continue
+            waiting += self._keep_contents(thing, with_values=id(thing) not in skipped)
+            if _has_attributes_to_keep(type(thing)):
+                waiting += self._keep_attributes(thing)
+
+    def _keep_container(self, container: Any, kind: type) -> Iterable[Any]:
+        contents = _contents(container, kind)
+        self._containers.append((container, kind, contents))
+        return _objects_in(contents)
 
     def _keep_contents(self, thing: Any, *, with_values: bool) -> Iterable[Any]:
         """Remember what is in a container, tensor or array, and return the objects in it."""
         if isinstance(thing, _CONTAINERS):
             kind = next(kind for kind in _CONTAINERS if isinstance(thing, kind))
-            contents = _contents(thing, kind)
-            self._containers.append((thing, kind, contents))
-            return [value for _, value in contents] if isinstance(thing, dict) else contents
+            return self._keep_container(thing, kind)
         if isinstance(thing, tuple):
             return thing
         if isinstance(thing, Tensor) and thing.is_leaf and not nn.parameter.is_lazy(thing):
@@ -131,8 +140,7 @@ class Snapshot:
             current = _contents(container, kind)
             if len(current) != len(contents):
                 return True
-            for new, old in zip(current, contents, strict=True):
-                pairs.append((new[1], old[1]) if isinstance(container, dict) else (new, old))
+            pairs += zip(_objects_in(current), _objects_in(contents), strict=True)
         if any(new is not old and id(old) not in replaceable for new, old in pairs):
             return True
         return not all(are_identical(current, kept) for current, kept in self._values)
@@ -150,14 +158,20 @@ def are_identical(one: Any, other: Any) -> bool:
     return torch.equal(one, other.to(one.device))
 
 
-def _contents(container: Any, kind: Any) -> list[Any]:
-    return list(kind.items(container) if issubclass(kind, dict) else kind.__iter__(container))
+def _contents(container: Any, kind: Any) -> dict[Any, Any] | list[Any]:
+    if kind in (dict, OrderedDict):
+        return dict(kind.items(container)) if kind.__len__(container) else {}
+    return list(kind.__iter__(container))
 
 
-def _refill(container: Any, kind: Any, contents: list[Any]) -> None:
+def _objects_in(contents: dict[Any, Any] | list[Any]) -> Iterable[Any]:
+    return contents.values() if isinstance(contents, dict) else contents
+
+
+def _refill(container: Any, kind: Any, contents: Any) -> None:
     kind.clear(container)
     if kind is OrderedDict:  # whose `update` would call a subclass's methods
-        for key, value in contents:
+        for key, value in contents.items():
             kind.__setitem__(container, key, value)
     elif kind in (dict, set):
         kind.update(container, contents)
@@ -174,8 +188,6 @@ def _is_writable(tensor: Tensor) -> bool:
 
 
 def _has_attributes_to_keep(kind: type) -> bool:
-    if kind in (str, int, float, bool, types.NoneType, dict, OrderedDict, tuple):  # for speed
-        return False
     if issubclass(kind, _HOLDERS):
         return True
     return not issubclass(kind, _CODE) and not library_of_module(kind.__module__)

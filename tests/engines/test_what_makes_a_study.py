@@ -150,6 +150,17 @@ def test_a_strategy_object_counts_by_its_settings_and_is_left_alone():
     assert np.array_equal(trained(0.9), losses(run(strategy=lambda: FedAvgM(server_momentum=0.9))))
 
 
+@pytest.mark.parametrize("make", ["FedProx(proximal_mu={})", "FedAvgM(server_momentum={})"])
+def test_a_strategy_that_reads_its_setting_from_outside_counts_by_what_it_does(make, monkeypatch):
+    source = "import os\nfrom flwr.serverapp.strategy import *\ndef make(): return "
+    keys = {"strategy.name": own(source + make.format("float(os.environ['MU'])")) + ":make"}
+    monkeypatch.setenv("MU", "0.1")
+    first = run(keys)
+    assert run(keys) == first
+    monkeypatch.setenv("MU", "0.2")
+    assert run(keys) != first
+
+
 def test_a_named_ledger_refuses_a_closure_over_other_values():
     def trained(mu):
         return losses(run(strategy=lambda: FedProx(proximal_mu=mu), out="ledger"))
