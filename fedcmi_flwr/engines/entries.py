@@ -31,8 +31,6 @@ def entry(
     trivial = summaries.trivial_risks(population) if population and not study.model.losses else {}
     warnings = [*pool.warnings, *trial.remarks]
     mean, sd = plan.description["label_scaling"]
-    code_keys = (name for name, key in KEYS.items() if key.kind == "code")
-    runs_users_code = any(study.value(name) in job.code for name in code_keys)
     facts = Facts(
         data_hash=pool.data_hash,
         losses=_declared(study, plan, trained),
@@ -54,7 +52,7 @@ def entry(
         missing=[list(counts) for counts in pool.missing],
         trainer=trial.choice.trainer,
         fingerprint=trial.fingerprint,
-        trial=trial.outcome if runs_users_code else {},
+        trial=trial.outcome if study.runs_users_code else {},
         warnings=warnings,
     )
     identity = identity_of(study, job.code, pool.data_hash, (mean, sd))

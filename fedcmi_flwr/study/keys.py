@@ -325,10 +325,9 @@ class Study(Section):
         return self.train.epochs if self.model.personal else 0
 
     @property
-    def has_own_steps(self) -> bool:
-        """Whether users' functions take part in a task, beyond the model."""
-        names = self.model.losses, self.optimizer.name, self.method.name, self.adapt
-        return any(map(is_reference, names))
+    def runs_users_code(self) -> bool:
+        code_keys = (name for name, key in KEYS.items() if key.kind == "code")
+        return any(is_reference(self.value(name)) for name in code_keys)
 
     @property
     def autocasts(self) -> bool:
