@@ -355,24 +355,32 @@ _quick = settings(max_examples=15, suppress_health_check=[HealthCheck.function_s
 
 
 def uneven(kind, sizes):
-    keys = write_clients(f"{uuid4().hex}.npz", sizes) | {"design.kind": kind, "design.repeats": 2}
-    return keys | {"population.clients": 3, "population.samples": 4, "data.classes": [0, 1, 2]}
+    keys = write_clients(f"{uuid4().hex}.npz", sizes) | {"design.kind": kind}
+    if kind != "split":  # which takes all the clients and records
+        keys |= {"population.clients": 3, "population.samples": 4}
+    return keys | {"data.classes": [0, 1, 2]}
+
+
+def with_runs(keys, runs):
+    if keys["design.kind"] == "paper":
+        return keys | {"design.draws": runs // 2, "design.repeats": 2}
+    return keys | {"design.runs": runs}
 
 
 @_quick
 @_studies
 def test_run_0_depends_on_no_run_count_budget_or_earlier_call(kind, sizes, recipe):
     keys = uneven(kind, sizes) | recipe
-    first = first_run(keys | {"design.runs": 2, "design.draws": 1})
+    first = first_run(with_runs(keys, 2))
     torch.manual_seed(sum(sizes))
-    later = first_run(keys | {"design.runs": 4, "design.draws": 2}, memory=2e-4, nodes=2)
+    later = first_run(with_runs(keys, 4), memory=2e-4, nodes=2)
     np.testing.assert_allclose(later, first, atol=1e-4)
 
 
 @_quick
 @_studies
 def test_a_constant_model_has_no_gap(kind, sizes, recipe):
-    keys = uneven(kind, sizes) | recipe | {"design.runs": 24, "design.draws": 12}
+    keys = with_runs(uneven(kind, sizes) | recipe, 24)
     keys |= {"train.rounds": 1, "train.epochs": 1}
     keys |= (
         {"model.name": own(CONSTANT) + ":Constant"} if "model.name" in recipe else {"train.lr": 0.0}
