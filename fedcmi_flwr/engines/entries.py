@@ -30,7 +30,6 @@ def entry(
         check_directions(study, trial.losses)
     trivial = summaries.trivial_risks(population) if population and not study.model.losses else {}
     warnings = [*pool.warnings, *trial.remarks]
-    mean, sd = plan.description["label_scaling"]
     facts = Facts(
         data_hash=pool.data_hash,
         losses=_declared(study, plan, trained),
@@ -55,7 +54,7 @@ def entry(
         trial=trial.outcome if study.runs_users_code else {},
         warnings=warnings,
     )
-    identity = identity_of(study, job.code, pool.data_hash, (mean, sd))
+    identity = identity_of(study, job.code, pool.data_hash)
     runs = first_runs(study, facts.design) if study.design.margin else plan.runs
     settings = job.study_file.points[index].settings
     return PointEntry(settings, study.model_dump(), identity, runs, facts, digest_of(identity))

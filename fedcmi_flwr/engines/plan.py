@@ -56,9 +56,14 @@ def plan_simulation(job: Job, catalog: Catalog, listener: Listener) -> Plan:
     """It builds every draw, so too little data shows now. Nothing is started or written."""
     listener(Event("status", "Building the draws"))
     planned, known = [], dict[Any, Any]()
+    shown = set[tuple[str, ...]]()
     for index, study in enumerate(job.studies):
         catalog.keep([study])
         population = catalog.population(study)
+        summary = population.dataset.summary
+        if summary and summary not in shown:
+            shown.add(summary)
+            listener(Event("note", "\n".join(summary)))
         pool = population.pool_info
         # Points mostly have the same clients, whose names are then held once.
         lists = {name: getattr(pool, name) for name in ("names", "sizes", "left_out")}

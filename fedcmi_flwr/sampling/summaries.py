@@ -6,8 +6,7 @@ import numpy as np
 
 from fedcmi_flwr.helpers.digests import file_digest
 from fedcmi_flwr.sampling.designs import sampler
-from fedcmi_flwr.sampling.populations import OwnFile, Population
-from fedcmi_flwr.study.identity import AS_IT_IS, data_identity
+from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.study.keys import is_embedding_file
 
 PREVIEW_CLIENTS, PREVIEW_RECORDS = 16, 8
@@ -18,11 +17,7 @@ def digest(population: Population) -> str:
     """Changes with any file that decides a draw's records."""
     keys = population.study.population
     is_file = keys.partition == "semantic" and is_embedding_file(keys.embedding)
-    dataset = population.dataset
-    # A real node sends its hash alone. It fits no scale, so the study's keys stand for that.
-    scaling = {} if isinstance(population, OwnFile) else dataset.scaling
-    parts = data_identity(dataset.hash, scaling.get(dataset.label, AS_IT_IS)[:2]).values()
-    return " ".join(parts) + (file_digest(keys.embedding) if is_file else "")
+    return population.dataset.hash + (file_digest(keys.embedding) if is_file else "")
 
 
 def preview(population: Population) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """What makes a study this study: every key that can change a loss, with hashes for paths."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from fedcmi_flwr.helpers.digests import file_digest, text_digest
@@ -9,15 +9,9 @@ from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.study.keys import KEYS, Study
 
 Identity = dict[str, Any]
-AS_IT_IS = (0.0, 1.0)  # the mean and sd of a label that is not standardized
 
 
-def identity_of(
-    study: Study,
-    code: Mapping[str, Code],
-    data_hash: str,
-    label_scaling: Sequence[float] = AS_IT_IS,
-) -> Identity:
+def identity_of(study: Study, code: Mapping[str, Code], data_hash: str) -> Identity:
     """Return what must match for a ledger to resume. Keys that do not apply are left out."""
     identity: Identity = {"keys that reach your functions": study.given} if study.given else {}
     for name, key in KEYS.items():
@@ -28,14 +22,7 @@ def identity_of(
             identity[name] = f"{value.rpartition(':')[2]} in code {code[value].digest}"
         elif key.kind == "path" and value and not key.is_name(value):
             identity[name] = file_digest(value)
-    return identity | data_identity(data_hash, label_scaling)
-
-
-def data_identity(data_hash: str, label_scaling: Sequence[float]) -> dict[str, str]:
-    """The hash is of the standardized label, so it alone would miss a change of units."""
-    mean, sd = label_scaling
-    scale = {"label's scale": f"{sd:.6g} around {sd * round(mean / sd, 4) + 0:.6g}"}
-    return {"data hash": data_hash} | ({} if (mean, sd) == AS_IT_IS else scale)
+    return identity | {"data hash": data_hash}
 
 
 def difference(stored: Identity, wanted: Identity) -> str | None:
