@@ -66,19 +66,21 @@ def stack(records: list[NDArray[Any]], name: str) -> NDArray[Any]:
 
 def holds_images(folder: Path, data: DataKeys) -> bool:
     """Tell whether a folder has more pictures than tables and array files."""
-    formats = [format_of(file) for file in _files(folder, data.ignore)]
+    formats = [format_of(file) for file in _files(folder, data.skip_files)]
     pictures = sum(suffix in PICTURES for suffix in formats)
     return pictures > sum(suffix in (".npz", *TABLE_SUFFIXES) for suffix in formats)
 
 
 def read_images(folder: Path, data: DataKeys) -> Dataset:
     """Read client/class/picture.png or class/picture.png. Without labels, client/picture.png."""
-    if data.label or data.client:
+    idle = [key for key in data.unused_by(Path("arrays.npz")) if key != "data.image_size"]
+    idle += [f"data.{name}" for name in ("label", "client") if getattr(data, name)]
+    if idle:
         raise InputError(
-            f"The subfolders of {folder} name the classes and clients, so remove data.label and "
-            "data.client."
+            f"{idle[0]} has no effect on the pictures in {folder}, whose subfolders name the "
+            "classes and clients. Remove it."
         )
-    files = _files(folder, data.ignore)
+    files = _files(folder, data.skip_files)
     pictures = [file for file in files if format_of(file) in PICTURES]
     others = [file for file in files if format_of(file) not in PICTURES]
     documents = [file for file in others if _matches(file.name, DOCUMENTS)]
@@ -109,24 +111,24 @@ def _matches(name: str, patterns: tuple[str, ...] | list[str]) -> bool:
     return any(fnmatchcase(name.casefold(), pattern.casefold()) for pattern in patterns)
 
 
-def _entries(root: Path, inside: Path, ignore: list[str]) -> list[Path]:
-    """List a subfolder by paths from the root, without what the system or data.ignore hides."""
+def _entries(root: Path, inside: Path, skipped: list[str]) -> list[Path]:
+    """List a subfolder by paths from the root, without system files and skipped ones."""
     with blaming(f"data.source: cannot read {root / inside}"):
         names = sorted(entry.name for entry in (root / inside).iterdir())
     return [
         inside / name
         for name in names
-        if not _matches(name, [*SYSTEM_FILES, *ignore])
-        and not _matches((inside / name).as_posix(), ignore)
+        if not _matches(name, [*SYSTEM_FILES, *skipped])
+        and not _matches((inside / name).as_posix(), skipped)
     ]
 
 
-def _files(root: Path, ignore: list[str], inside: Path = Path()) -> list[Path]:
+def _files(root: Path, skipped: list[str], inside: Path = Path()) -> list[Path]:
     """List the files under `root`. A folder that lies too deep, as in a loop, counts as a file."""
     files = []
-    for entry in _entries(root, inside, ignore):
+    for entry in _entries(root, inside, skipped):
         if len(entry.parts) <= DEEPEST and (root / entry).is_dir():
-            files += _files(root, ignore, entry)
+            files += _files(root, skipped, entry)
         else:
             files.append(entry)
     return files
@@ -141,14 +143,14 @@ def _levels(
         first, second, *_ = by_depth.values()
         raise InputError(
             f"data.source: in {folder}, {first} and {second} lie at different depths. {LAYOUT} "
-            "data.ignore leaves files out."
+            "data.skip_files leaves files out."
         )
     filled = {file.parts[0] for file in pictures}
-    for entry in _entries(folder, Path(), data.ignore):
+    for entry in _entries(folder, Path(), data.skip_files):
         if entry.name not in filled and (folder / entry).is_dir():
             raise InputError(
                 f"data.source: {folder / entry} holds no picture. Remove it, or list it in "
-                "data.ignore."
+                "data.skip_files."
             )
     levels = [np.array(names) for names in zip(*(f.parts[:-1] for f in pictures), strict=True)]
     remarks = []
@@ -179,7 +181,7 @@ def _ask_about_files(folder: Path, strays: list[Path]) -> list[Question]:
         f"{folder} has {len(strays):,} files that cannot be read as pictures, such as {strays[0]}. "
         "If they are records, save them as PNG."
     )
-    return [Question(doubt, (setting("ignore", patterns),))]
+    return [Question(doubt, (setting("skip_files", patterns),))]
 
 
 def _ask_about_size(first: Path, last: Path, records: list[NDArray[Any]]) -> Question:

@@ -57,6 +57,8 @@ def _read(data: object, keys: DataKeys, seed: int) -> tuple[str, Dataset]:
     keys = keys.model_copy(update={"source": FROM_PYTHON_TABLE if is_table else FROM_PYTHON_ARRAYS})
     if is_table:
         dataset = read_frame(*_table(named, keys), "data")
+    elif keys.ignore:
+        raise InputError("data.ignore has no effect on arrays, which have no columns. Remove it.")
     else:
         label = array_names(keys)[0]
         if label in named:

@@ -91,7 +91,14 @@ def test_nothing_is_dropped_in_silence(stray):
         path.mkdir()
     with pytest.raises(InputError, match=path.name):
         read()
-    assert len(read(ignore=[stray]).y) == 3
+    assert len(read(skip_files=[stray]).y) == 3
+
+
+@pytest.mark.parametrize("keys", [{"label": "pet"}, {"ignore": ["north"]}, {"missing": "drop"}])
+def test_keys_for_tables_are_refused(keys):
+    write(*SORTED)
+    with pytest.raises(InputError, match=f"data.{next(iter(keys))}"):
+        read(**keys)
 
 
 def test_pictures_are_read_as_a_viewer_shows_them():
