@@ -17,8 +17,8 @@ def is_augmented(study: Study) -> bool:
 
 def augment(x: Tensor, rngs: list[np.random.Generator]) -> Tensor:
     """Crop, flip, and vary the brightness and contrast of [task, record, C, H, W] in [0, 1]."""
-    chances = np.concatenate([rng.random((x.shape[1], 5)) for rng in rngs])
-    top, left, flip, brightness, contrast = torch.from_numpy(chances).to(x.device).unbind(1)
+    uniforms = np.concatenate([rng.random((x.shape[1], 5)) for rng in rngs])
+    top, left, flip, brightness, contrast = torch.from_numpy(uniforms).to(x.device).unbind(1)
     images = x.flatten(0, 1)
     windows = images.unfold(2, CROP, 1).unfold(3, CROP, 1)
     every = torch.arange(len(images), device=x.device)

@@ -72,9 +72,9 @@ def exact_convolutions() -> Iterator[None]:
     cudnn = torch.backends.cudnn
     with ExitStack() as undo:
         # Since torch 2.9, TF32 may be set by operation, and then the older switch cannot be read.
-        for own in getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None):
-            if own is not None:
-                undo.callback(setattr, own, "fp32_precision", own.fp32_precision)
+        for operation in getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None):
+            if operation is not None:
+                undo.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
         for name, value in {"allow_tf32": False, "deterministic": True, "benchmark": False}.items():
             before = True
             with suppress(RuntimeError):

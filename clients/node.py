@@ -47,10 +47,10 @@ class Node:
         for request in requests:
             alike[request.point, request.setup.draw].append(request)
         replies: dict[Request, Reply] = {}
-        for own in alike.values():
-            worker = self.worker(own[0])
+        for group in alike.values():
+            worker = self.worker(group[0])
             replies |= dict(
-                zip(own, (worker.train if training else worker.evaluate)(own), strict=True)
+                zip(group, (worker.train if training else worker.evaluate)(group), strict=True)
             )
         return [replies[request] for request in requests]
 
@@ -61,7 +61,9 @@ class Node:
         self._stack, points = stack, {point for point, _ in stack}
         self._cache.clear()
         self._seats.clear()
-        self._workers = {k: own for k, own in self._workers.items() if k[0] in points and not k[1]}
+        self._workers = {
+            k: kept for k, kept in self._workers.items() if k[0] in points and not k[1]
+        }
         studies = [self.job.studies[point] for point in points]
         self.catalog.keep(studies)
         populations = list(map(self.catalog.population, studies))
@@ -69,9 +71,9 @@ class Node:
             (model_key(s, Schema.of(p.dataset)), 0)
             for s, p in zip(studies, populations, strict=True)
         }
-        self._models = {key: own for key, own in self._models.items() if key[:2] in wanted}
+        self._models = {key: kept for key, kept in self._models.items() if key[:2] in wanted}
         hashes = {population.dataset.hash for population in populations}
-        self._records = {key: own for key, own in self._records.items() if key[0] in hashes}
+        self._records = {key: kept for key, kept in self._records.items() if key[0] in hashes}
 
     def worker(self, request: Request) -> Worker:
         key, study = (

@@ -10,7 +10,7 @@ import numpy as np
 from fedcmi_flwr.clients.methods import METHODS
 from fedcmi_flwr.clients.methods.function import UserFunction
 from fedcmi_flwr.clients.methods.local import Method
-from fedcmi_flwr.clients.methods.optimizers import MakeOptimizer, optimizer_of
+from fedcmi_flwr.clients.methods.optimizers import OptimizerFactory, optimizer_of
 from fedcmi_flwr.clients.methods.private import private_method
 from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.errors import InputError
@@ -23,7 +23,7 @@ from fedcmi_flwr.study.keys import Study, is_reference
 @dataclass(frozen=True)
 class Recipe:
     objective: Objective
-    make_optimizer: MakeOptimizer | None
+    make_optimizer: OptimizerFactory | None
     method: Method
     adapt: Method | None  # what a client does before it is scored
 

@@ -27,6 +27,7 @@ def local_of(
     seat: int,
     rng: np.random.Generator,
 ) -> Local:
+    """Gather what one client's task may see."""
     state = under("state.", request.by_seat.get(seat, {}))
     received = tensors(under("received.", request.shared), records.device)
     return Local(
@@ -42,18 +43,18 @@ def local_of(
         lr=study.train.rate(request.round, request.config.get("lr")),
         config=request.config,
         state=trees.from_arrays(state, records.device) if state else {},
-        received={json.loads(key): own for key, own in received.items()},
+        received={json.loads(key): mean for key, mean in received.items()},
     )
 
 
 def _in_training(model: nn.Module) -> nn.Module:
-    """It mostly is already, and to set that on every layer takes as long as a small step."""
+    """Put the model in training mode. It mostly is, and `train()` costs as much as a small step."""
     waiting: list[Any] = [model]
     while waiting:
         layer = waiting.pop()
         if not layer.training or getattr(layer.train, "__func__", None) is not nn.Module.train:
             return model.train()
-        waiting += [own for own in layer._modules.values() if own is not None]
+        waiting += [child for child in layer._modules.values() if child is not None]
     return model
 
 
@@ -62,7 +63,7 @@ def tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
 
 
 def kept_by(local: Local) -> dict[str, NDArray[Any]]:
-    """Copies of its `state` and `send`, which may hold views of the model's own weights."""
+    """Copy a task's `state` and `send`, which may hold views of the model's own weights."""
     try:
         kept = prefixed("state.", trees.to_arrays(local.state)) if local.state else {}
     except TypeError as error:
@@ -85,5 +86,5 @@ def kept_by(local: Local) -> dict[str, NDArray[Any]]:
 
 
 def seed_of(rng: np.random.Generator) -> int:
-    """For the model's own noise. Spawning leaves `rng` as it was, for the batches."""
+    """Draw a seed for the model's noise. Spawning leaves `rng` as it was, for the batches."""
     return int(rng.spawn(1)[0].integers(2**32))

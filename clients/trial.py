@@ -381,15 +381,18 @@ def _with_other_values(federation: _Federation) -> Iterator[tuple[str, _Federati
     size = len(federation.records) - federation.split
     batch_size = size if train.batch_size == "full" else min(size, train.batch_size)
     optimizer = {"name": "Adam" if study.optimizer.name == "SGD" else "SGD", "options": {}}
+    decay = 1.0 if train.lr_decay < 1 else 0.5
     others: dict[str, dict[str, dict[str, Any]]] = {
-        "train.epochs": {"train": {"epochs": 0}},
+        "train.epochs": {"train": {"epochs": 0 if train.epochs > 1 else 2}},
         "train.batch_size": {"train": {"batch_size": batch_size // 2 or "full"}},
-        "train.lr": {"train": {"lr": 0.0 if train.lr else 0.1}},
-        "train.lr_decay": {"train": {"lr_decay": 0.0, "lr_decay_every": 1}},
+        "train.lr": {"train": {"lr": train.lr / 1024 or 0.1}},
+        "train.lr_decay": {"train": {"lr_decay": decay, "lr_decay_every": 1}},
         "train.clip": {"train": {"clip": 1e-9}},
         "optimizer.name": {"optimizer": optimizer},
         "optimizer.options": {"optimizer": optimizer},
     }
+    if size < 3:  # which are one batch at any size
+        del others["train.batch_size"]
     for key, sections in others.items():
         if study.gives(key) and (train.lr or key == "train.lr"):  # nothing matters at a rate of 0
             other = study.changed(**sections)

@@ -86,20 +86,20 @@ class Worker:
         seats = self.seats_of(request)
         losses = self._scorer(request, seats)
         scaled = {
-            f"loss.{name}": own * self.label_scale**2 if name.endswith("squared") else own
-            for name, own in losses.items()
+            f"loss.{name}": values * self.label_scale**2 if name.endswith("squared") else values
+            for name, values in losses.items()
         }
         record = torch.from_numpy(np.concatenate([seat.records for seat in seats]))
         return _reply({"record": record, **scaled}, {})
 
     def _train(self, requests: list[Request]) -> list[Reply]:
         device = self.records.device
-        gathered = [_Gathered(np.zeros(len(own.seats), np.float32)) for own in requests]
+        gathered = [_Gathered(np.zeros(len(request.seats), np.float32)) for request in requests]
         for parts in self._groups(requests):
-            own = [requests[part.request] for part in parts]
+            members = [requests[part.request] for part in parts]
             group = Group(
-                requests=own,
-                weights=torch.from_numpy(np.stack([r.weights for r in own])).to(device),
+                requests=members,
+                weights=torch.from_numpy(np.stack([r.weights for r in members])).to(device),
                 runs=np.repeat(np.arange(len(parts)), [len(part.tasks) for part in parts]),
                 seats=np.concatenate([np.take(requests[p.request].seats, p.places) for p in parts]),
                 tasks=[task for part in parts for task in part.tasks],
@@ -118,11 +118,11 @@ class Worker:
         return _reply({"update": update, "loss": loss}, gathered.by_seat)
 
     def _groups(self, requests: list[Request]) -> Iterator[list[_Part]]:
-        """Parts of the same shape and settings, as many at a time as the memory allows."""
+        """Yield parts of the same shape and settings, as many at a time as the memory allows."""
         alike, study, kind = defaultdict(list), self.study, self._kind
         for index, request in enumerate(requests):
             rows = self._rows(request)
-            sizes, each = [len(own) for own in rows], request.reduce == "each"
+            sizes, each = [len(task) for task in rows], request.reduce == "each"
             by_size = {size: kind.width(study, size) for size in set(sizes)}
             widths = np.array([by_size[size] for size in sizes])
             settings = request.round, request.reduce, json.dumps(request.config, default=repr)
@@ -143,19 +143,22 @@ class Worker:
             yield group
 
     def _rows(self, request: Request) -> list[Rows]:
-        """The records that each task trains on. Nothing else of a client reaches a method."""
+        """Return the records that each task trains on. No others reach a method."""
         tasks = [seat.trained for seat in self.seats_of(request)]
         return [np.concatenate(tasks)] if self.study.train.centralized else tasks
 
 
 def _gather(group: Group, trained: Trained, parts: list[_Part], gathered: list[_Gathered]) -> None:
+    """Add a group's results to its requests': each update, or their sum weighted by size."""
     for (run, seat), kept in trained.by_seat.items():
         gathered[parts[run].request].by_seat |= {seat: kept} if kept else {}
     update, losses = trained.update.flatten(0, -2), trained.loss.flatten().cpu().numpy()
     counts = [len(part.tasks) for part in parts]
     is_summed = len(update) < len(group.tasks)
     rows = [1] * len(parts) if is_summed else counts
-    sizes = [len(own) for own in ([part.tasks[0] for part in parts] if is_summed else group.tasks)]
+    sizes = [
+        len(task) for task in ([part.tasks[0] for part in parts] if is_summed else group.tasks)
+    ]
     weights = torch.from_numpy(np.array(sizes, np.float64)).to(update.device)
     by_part = update.split(rows), weights.split(rows), np.split(losses, np.cumsum(counts)[:-1])
     for part, changes, weight, loss in zip(parts, *by_part, strict=True):
@@ -173,10 +176,10 @@ def _gather(group: Group, trained: Trained, parts: list[_Part], gathered: list[_
 
 
 def _reply(values: dict[str, Tensor], by_seat: dict[int, Arrays]) -> Reply:
-    """Divergence is said outright, so that the server can take any NaN for a faulty node."""
+    """Make a reply. It flags divergence, so that the server can take any NaN for a fault."""
     arrays = {name: tensor.cpu().numpy() for name, tensor in values.items()}
     # A client's own state may well hold infinity, as the best loss so far does.
-    read = [a for own in by_seat.values() for k, a in own.items() if not k.startswith("state.")]
+    read = [a for kept in by_seat.values() for k, a in kept.items() if not k.startswith("state.")]
     if all(np.isfinite(array).all() for array in (*arrays.values(), *read)):
         return Reply(arrays, by_seat)
     return Reply({name: np.zeros_like(array) for name, array in arrays.items()}, finite=False)

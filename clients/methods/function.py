@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -107,10 +106,9 @@ class UserFunction:
         for name, meaning in self._meanings.items():
             if name in self._defaults:
                 if meaning == "lr":
-                    arguments[name] = _default_rate(self._defaults[name], local)
+                    arguments[name] = local.rate(self._defaults[name])
             elif meaning == "optimizer":
-                make = local.make_optimizer or torch.optim.SGD
-                arguments[name] = make(list(local.parameters.values()), local.lr)
+                arguments[name] = local.new_optimizer()
             else:
                 arguments[name] = offered[meaning]
         # Its options are copied, or a list among them could pass something to the next task.
@@ -120,14 +118,6 @@ class UserFunction:
 
 def _is_given(setting: str, study: Study) -> bool:
     return any(map(study.gives, SETTINGS[setting]))
-
-
-def _default_rate(default: Any, local: Local) -> Any:
-    """Return a function's default rate after any decay, unless a strategy has sent another."""
-    train = local.study.train
-    if local.config.get("lr", train.lr) != train.lr:
-        return local.lr
-    return default * (local.lr / train.lr) if isinstance(default, int | float) else default
 
 
 class _Config(dict[str, Any]):

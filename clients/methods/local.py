@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedcmi_flwr.clients.augment import augment, is_augmented
-from fedcmi_flwr.clients.methods.optimizers import MakeOptimizer, needs_closure
+from fedcmi_flwr.clients.methods.optimizers import OptimizerFactory, needs_closure
 from fedcmi_flwr.models.objective import Objective
 from fedcmi_flwr.models.records import Batch, Records
 from fedcmi_flwr.study.keys import Study, TrainKeys
@@ -20,11 +20,13 @@ from fedcmi_flwr.study.keys import Study, TrainKeys
 
 @dataclass
 class Local:
+    """One client's round, as a method sees it."""
+
     study: Study
     seed: int  # with which the global generators began this task
     model: nn.Module  # in training mode, with the received weights
     objective: Objective
-    make_optimizer: MakeOptimizer | None  # None for plain SGD
+    make_optimizer: OptimizerFactory | None  # None for plain SGD
     records: Records  # those that U selects
     rng: np.random.Generator
     round: int
@@ -38,17 +40,38 @@ class Local:
 
     @cached_property
     def parameters(self) -> dict[str, Tensor]:
-        return {name: own for name, own in self.model.named_parameters() if own.requires_grad}
+        named = self.model.named_parameters()
+        return {name: parameter for name, parameter in named if parameter.requires_grad}
+
+    def rate(self, default: Any) -> Any:
+        """Return this round's rate for a function of the user's whose `lr` has this default.
+
+        The default decays as train.lr would, and gives way to a rate that a strategy sends.
+        """
+        train = self.study.train
+        if self.config.get("lr", train.lr) != train.lr:
+            return self.lr
+        return default * (self.lr / train.lr) if isinstance(default, int | float) else default
+
+    def new_optimizer(self) -> Any:
+        """Make the study's optimizer for the model's trainable parameters."""
+        parameters, make = list(self.parameters.values()), self.make_optimizer
+        if make is None:
+            return torch.optim.SGD(parameters, self.lr)
+        return make(parameters, self.lr if make.default_lr is None else self.rate(make.default_lr))
 
     def batches(self) -> Iterator[Batch]:
-        """Those of all its epochs."""
+        """Give the batches of all its epochs."""
         return self.passes(self.epochs)
 
     def passes(self, count: int) -> Iterator[Batch]:
+        """Give the batches of `count` epochs, each shuffled anew."""
         train, size = self.study.train, len(self.records)
         if is_full_batch(train, size) and not is_augmented(self.study):
             # Copies, since a model may write into its inputs.
-            return ({name: own.clone() for name, own in self._whole.items()} for _ in range(count))
+            return (
+                {name: values.clone() for name, values in self._whole.items()} for _ in range(count)
+            )
         return map(self.take, [rows for _ in range(count) for rows in epoch(train, size, self.rng)])
 
     def take(self, rows: NDArray[np.int64]) -> Batch:
@@ -66,39 +89,41 @@ class Local:
         return loss.detach()
 
     def step(self, backward: Callable[[Batch], Tensor], batch: Batch) -> None:
-        """One step on the gradients that `backward` leaves, with FedProx's term and clipping."""
+        """Step on the gradients that `backward` leaves, with FedProx's term and clipping."""
         mu, parameters = self.config.get("proximal-mu", 0), self.parameters.values()
         starts = list(zip(parameters, self._start, strict=True)) if mu else []
 
-        def plain() -> Tensor:
+        def loss_alone() -> Tensor:
             for parameter in parameters:
                 parameter.grad = None
             loss = backward(batch)
             self.first_loss = loss if self.first_loss is None else self.first_loss
             return loss
 
-        def whole() -> Tensor:
-            loss = plain()
+        def with_term_and_clipping() -> Tensor:
+            loss = loss_alone()
             if starts:
-                pull = mu / 2 * sum((own - start).square().sum() for own, start in starts)
-                pull.backward()
-                loss = loss + pull.detach()
+                proximal_term = (
+                    mu / 2 * sum((weight - start).square().sum() for weight, start in starts)
+                )
+                proximal_term.backward()
+                loss = loss + proximal_term.detach()
             if self.study.train.clip:
                 nn.utils.clip_grad_norm_(parameters, self.study.train.clip)
             return loss
 
         if self._optimizer is None:  # the first of torch's optimizers costs seconds of imports
-            plain()
+            loss_alone()
             with torch.no_grad():
                 for parameter, start in starts:
                     parameter.lerp_(start, self.lr * mu)
-                if moved := [own for own in parameters if own.grad is not None]:
-                    slopes: list[Any] = [own.grad for own in moved]
-                    torch._foreach_sub_(moved, slopes, alpha=self.lr)
+                if moved := [weight for weight in parameters if weight.grad is not None]:
+                    gradients: list[Any] = [weight.grad for weight in moved]
+                    torch._foreach_sub_(moved, gradients, alpha=self.lr)
         elif self._needs_closure:
-            self._optimizer.step(whole)
+            self._optimizer.step(with_term_and_clipping)
         else:
-            whole()
+            with_term_and_clipping()
             self._optimizer.step()
 
     @cached_property
@@ -117,7 +142,7 @@ class Local:
     def _optimizer(self) -> Any:
         if self.make_optimizer is None or not self.parameters:
             return None
-        return self.make_optimizer(list(self.parameters.values()), self.lr)
+        return self.new_optimizer()
 
 
 Method = Callable[[Local], None]
@@ -141,7 +166,7 @@ def is_full_batch(train: TrainKeys, size: int) -> bool:
 
 
 def cuts(train: TrainKeys, size: int) -> range:
-    """Where an epoch's batches start, after the first."""
+    """Return where an epoch's batches start, after the first."""
     if is_full_batch(train, size):
         return range(0)
     # Stopping short of `size - 1` joins a last batch of one record, which BatchNorm rejects, to
@@ -151,7 +176,7 @@ def cuts(train: TrainKeys, size: int) -> range:
 
 
 def epoch(train: TrainKeys, size: int, rng: np.random.Generator) -> list[NDArray[np.int64]]:
-    """One epoch's batches, as positions among a task's records."""
+    """Draw one epoch's batches, as positions among a task's records."""
     if is_full_batch(train, size):
         return [np.arange(size)]
     return np.split(rng.permutation(size), cuts(train, size))

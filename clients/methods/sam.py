@@ -19,15 +19,19 @@ def sam(local: Local, radius: float = 0.05) -> None:
         before = Snapshot(local.model, but_not_values_of=local.model.parameters())
         with torch.random.fork_rng(gpus):
             loss = local.backward({name: values.clone() for name, values in batch.items()})
-        slopes = {own: own.grad for own in local.parameters.values() if own.grad is not None}
+        gradients = {
+            parameter: parameter.grad
+            for parameter in local.parameters.values()
+            if parameter.grad is not None
+        }
         before.restore()
-        norm = torch.stack([slope.norm() for slope in slopes.values()]).norm()
-        weights = {own: own.data for own in slopes}
-        for own, slope in slopes.items():
-            own.data = own.data + slope * (radius / (norm + 1e-12))
+        norm = torch.stack([gradient.norm() for gradient in gradients.values()]).norm()
+        weights = {parameter: parameter.data for parameter in gradients}
+        for parameter, gradient in gradients.items():
+            parameter.data = parameter.data + gradient * (radius / (norm + 1e-12))
         local.backward(batch)
-        for own, data in weights.items():
-            own.data = data
+        for parameter, data in weights.items():
+            parameter.data = data
         return loss
 
     for batch in local.batches():

@@ -12,8 +12,10 @@ def scaffold(local: Local) -> None:
     """`state` is the client's control variate, and `received` the server's: the mean of all."""
     # Correcting a personal tensor would pull it towards the other clients' own.
     personal = matching(local.model, local.study.model.personal)
-    shared = {name: own for name, own in local.parameters.items() if name not in personal}
-    sums = {name: torch.zeros_like(own) for name, own in shared.items()}
+    shared = {
+        name: parameter for name, parameter in local.parameters.items() if name not in personal
+    }
+    sums = {name: torch.zeros_like(parameter) for name, parameter in shared.items()}
     shifts = {
         name: local.received.get(name, zero) - local.state.get(name, zero)
         for name, zero in sums.items()
@@ -24,10 +26,12 @@ def scaffold(local: Local) -> None:
         nonlocal steps
         steps += 1
         loss = local.backward(batch)
-        for name, own in shared.items():
-            if own.grad is not None:
-                sums[name] += own.grad
-            own.grad = shifts[name].clone() if own.grad is None else shifts[name] + own.grad
+        for name, parameter in shared.items():
+            if parameter.grad is not None:
+                sums[name] += parameter.grad
+            parameter.grad = (
+                shifts[name].clone() if parameter.grad is None else shifts[name] + parameter.grad
+            )
         return loss
 
     for batch in local.batches():

@@ -69,7 +69,7 @@ class BatchedTrainer(Trainer):
         trunk, layers = self._copies(group, inputs)
         config = group.requests[0].config
         rate = self.study.train.rate(group.requests[0].round, config.get("lr"))
-        pull = rate * config.get("proximal-mu", 0)
+        proximal = rate * config.get("proximal-mu", 0)
         is_random = is_augmented(self.study) or not is_full_batch(self.study.train, size)
         rngs = group.generators(self.study.seed) if is_random else []
         loss = None
@@ -89,14 +89,14 @@ class BatchedTrainer(Trainer):
                     1
                 )
 
-            step = _slope(outputs, labels).mul_(-rate / outputs.shape[1])
+            step = _output_gradient(outputs, labels).mul_(-rate / outputs.shape[1])
             for layer, active in zip(layers[:0:-1], hidden[::-1], strict=True):
                 below = layer.backward(step)
-                layer.descend(step, pull)
+                layer.descend(step, proximal)
                 step = torch.ops.aten.threshold_backward(below, active, 0, grad_input=below)
             if trunk:
-                trunk.descend(layers[0].backward(step), pull)
-            layers[0].descend(step, pull)
+                trunk.descend(layers[0].backward(step), proximal)
+            layers[0].descend(step, proximal)
 
         assert loss is not None
         parts: list[Trunk | Layer] = [trunk, *layers] if trunk else [*layers]
@@ -113,7 +113,7 @@ class BatchedTrainer(Trainer):
         return _Inputs(x, y, (x @ x.mT).add_(1) if few else None)
 
     def _copies(self, group: Group, given: _Inputs) -> tuple[Trunk | None, list[Layer]]:
-        """The model's parts, each in the form that is cheapest for this many records."""
+        """Copy the model's parts, each in the form that is cheapest for this many records."""
         runs, clients, size = group.rows.shape
         flat = group.weights.split(self.sizes, dim=1)
         named = {
@@ -122,8 +122,10 @@ class BatchedTrainer(Trainer):
         }
         trunk = None
         if self.model.trunk is not None:
-            own = {name: named[f"trunk.{name}"] for name, _ in self.model.trunk.named_parameters()}
-            trunk = Trunk(self.model.trunk, own, clients, vectorize=self.vectorize)
+            weights = {
+                name: named[f"trunk.{name}"] for name, _ in self.model.trunk.named_parameters()
+            }
+            trunk = Trunk(self.model.trunk, weights, clients, vectorize=self.vectorize)
         visits = size * self.study.train.epochs
         layers: list[Layer] = []
         for place in range(len(self.model.dense)):
@@ -148,9 +150,11 @@ class BatchedTrainer(Trainer):
         return [torch.from_numpy(np.stack(step)).to(self.records.device) for step in steps]
 
 
-def _slope(outputs: Tensor, y: Tensor) -> Tensor:
-    """The gradient of each record's training loss with respect to its outputs."""
+def _output_gradient(outputs: Tensor, y: Tensor) -> Tensor:
+    """Return the gradient of each record's training loss with respect to its outputs."""
     if y.is_floating_point():
         return outputs.sub_(y).mul_(2)
-    chances = classes_first(outputs).softmax(1)
-    return chances.scatter_add_(1, y[:, None], chances.new_full(y[:, None].shape, -1)).mT
+    probabilities = classes_first(outputs).softmax(1)
+    return probabilities.scatter_add_(
+        1, y[:, None], probabilities.new_full(y[:, None].shape, -1)
+    ).mT

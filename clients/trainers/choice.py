@@ -10,8 +10,8 @@ from fedcmi_flwr.clients.recipe import recipe_of
 from fedcmi_flwr.clients.sizing import MemoryEstimate
 from fedcmi_flwr.clients.trainers import TRAINERS
 from fedcmi_flwr.clients.trainers.batched import BatchedTrainer
-from fedcmi_flwr.clients.trainers.proof import disproof
 from fedcmi_flwr.clients.trainers.vectorized import VectorizedTrainer
+from fedcmi_flwr.clients.trainers.vmap_check import check_vmap
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.code import Code
@@ -27,11 +27,13 @@ class Choice:
         return next(name for name, why in self.reasons.items() if why is None)
 
     def kept_to(self, name: str) -> "Choice":
-        """With the trainer that a ledger began with, unless that declines."""
+        """Choose the trainer that a ledger began with, unless that declines."""
         if self.reasons.get(name, "") is not None:
             return self
         other = f"the ledger began with {name}"
-        return Choice({own: why or other for own, why in self.reasons.items()} | {name: None})
+        return Choice(
+            {trainer: why or other for trainer, why in self.reasons.items()} | {name: None}
+        )
 
     @property
     def declined(self) -> list[str]:
@@ -42,7 +44,7 @@ class Choice:
 def choose(
     study: Study, code: Mapping[str, Code], model: NodeModel, records: Records, sizes: Rows
 ) -> Choice:
-    """`sizes` are those of a run's tasks."""
+    """Ask each trainer whether it can and should train this study, whose tasks have `sizes`."""
     recipe = recipe_of(study, code, model, records)
     memory = MemoryEstimate.of(model, recipe.objective, records, 0)
     is_tested = not BatchedTrainer.declines(study, model, records)  # since all of it is ours
@@ -54,6 +56,6 @@ def choose(
             why = kind.declines(study, model, records)
         why = why or kind.slows(study, model, memory, int(np.median(sizes)))
         if not why and not is_tested and issubclass(kind, VectorizedTrainer):
-            why = disproof(kind, study, model, recipe, records)
+            why = check_vmap(kind, study, model, recipe, records)
         reasons[name] = why
     return Choice(reasons)

@@ -20,11 +20,11 @@ class Copies:
     tensors: dict[str, Tensor]  # the shared ones, by name: [task, ...]
     trained: tuple[str, ...]
     # Wide dense weights are held transposed, as their gradients come, which spares a copy a step.
-    turned: frozenset[str]
+    transposed: frozenset[str]
 
     @classmethod
     def of(cls, model: NodeModel, objective: Objective, weights: Tensor, runs: Tensor) -> Self:
-        """For each task, the row of `weights` [run, weight] that `runs` names."""
+        """Give each task the row of `weights` [run, weight] that `runs` names."""
         layout, tensors = model.layout, {}
         names = layout.names("shared")
         layers = model.module.named_modules(prefix="model")
@@ -48,13 +48,13 @@ class Copies:
         return [self.tensors[name] for name in self.trained]
 
     def of_tasks(self, tasks: Tensor | slice) -> Self:
-        """Views for a slice, and new copies for an index."""
-        return replace(self, tensors={name: own[tasks] for name, own in self.tensors.items()})
+        """Select tasks: as views for a slice, and as new copies for an index."""
+        return replace(self, tensors={name: tensor[tasks] for name, tensor in self.tensors.items()})
 
     def gradients(
         self, batch: Batch, shares: Tensor, keys: Tensor | None, step: int
     ) -> tuple[Tensor, list[Tensor | None]]:
-        """Each task's loss and its gradients, None if unused. Buffers move as they would alone.
+        """Return each task's loss and gradients, None if unused. Buffers move as they would alone.
 
         Args:
             batch: [task, record, ...]
@@ -64,27 +64,32 @@ class Copies:
         leaves = {name: self.tensors[name].detach().requires_grad_() for name in self.trained}
 
         def losses(
-            own: dict[str, Tensor], batch: Batch, key: Tensor | None
+            tensors: dict[str, Tensor], batch: Batch, key: Tensor | None
         ) -> tuple[Tensor, dict[str, Tensor]]:
-            given = {name: t.mT if name in self.turned else t for name, t in own.items()}
+            given = {name: t.mT if name in self.transposed else t for name, t in tensors.items()}
             left = dict(given)  # where `functional_call` puts a buffer that a layer replaces
             with Rewrites(key, step):
-                found = functional_call(self.whole, left, (batch,))
-            return found, {name: t for name, t in left.items() if t is not given[name]}
+                record_losses = functional_call(self.whole, left, (batch,))
+            return record_losses, {name: t for name, t in left.items() if t is not given[name]}
 
         each = vmap(losses, in_dims=(0, 0, None if keys is None else 0), randomness="error")
         with torch.enable_grad():
-            found, replaced = each(self.tensors | leaves, batch, keys)
-        slopes = torch.autograd.grad(found, list(leaves.values()), shares, allow_unused=True)
+            record_losses, replaced = each(self.tensors | leaves, batch, keys)
+        gradients = torch.autograd.grad(
+            record_losses, list(leaves.values()), shares, allow_unused=True
+        )
         for name, values in replaced.items():
             self.tensors[name].copy_(values)
-        return (found * shares).sum(1), list(slopes)
+        return (record_losses * shares).sum(1), list(gradients)
 
     def read(self) -> Tensor:
-        """[task, weight], in the layout's order."""
-        parts = [own.mT if name in self.turned else own for name, own in self.tensors.items()]
-        sizes = [own[0].numel() for own in parts]
+        """Return the weights as [task, weight], in the layout's order."""
+        parts = [
+            tensor.mT if name in self.transposed else tensor
+            for name, tensor in self.tensors.items()
+        ]
+        sizes = [tensor[0].numel() for tensor in parts]
         whole = parts[0].new_empty(len(parts[0]), sum(sizes), dtype=torch.float32)
-        for place, own in zip(whole.split(sizes, dim=1), parts, strict=True):
-            place.view(own.shape).copy_(own)
+        for place, tensor in zip(whole.split(sizes, dim=1), parts, strict=True):
+            place.view(tensor.shape).copy_(tensor)
         return whole

@@ -28,45 +28,49 @@ class Descent:
     def __init__(self, study: Study, parameters: list[Tensor], lr: float, mu: float) -> None:
         """`parameters` are [task, ...], and are trained in place."""
         self._lr, self._mu, self._clip = lr, mu, study.train.clip
-        self._own = [own.detach() for own in parameters]
-        self._starts = [own.clone() for own in parameters] if mu else []
+        self._parameters = [parameter.detach() for parameter in parameters]
+        self._starts = [parameter.clone() for parameter in parameters] if mu else []
         make, keys = optimizer_of(study, {}), study.optimizer
         can_fuse = keys.name.lower() in FUSED and parameters[0].device.type in ("cpu", "cuda")
         if make and can_fuse:
-            options = {name: own for name, own in keys.options.items() if name not in _HOW}
+            options = {name: value for name, value in keys.options.items() if name not in _HOW}
             make = optimizer_of(study.changed(optimizer={"options": options | {"fused": True}}), {})
-        self._optimizer = make(self._own, lr) if make else None
+        self._optimizer = make(self._parameters, lr) if make else None
 
-    def keep(self, tasks: int) -> None:
-        """The others have no steps left, and momentum must not carry them on."""
-        if tasks == len(self._own[0]):
+    def drop_finished(self, tasks: int) -> None:
+        """Keep only the first `tasks`, so that momentum does not move those with no steps left."""
+        if tasks == len(self._parameters[0]):
             return
         self._starts = [start[:tasks] for start in self._starts]
-        for own in self._own:
-            own.grad, own.data = None, own.data[:tasks]
+        for parameter in self._parameters:
+            parameter.grad, parameter.data = None, parameter.data[:tasks]
         for state in self._optimizer.state.values() if self._optimizer else ():
             state |= {k: v[:tasks] for k, v in state.items() if torch.is_tensor(v) and v.ndim}
 
     def step(self, gradients: Sequence[Tensor | None]) -> None:
-        slopes = list(gradients)
-        for at, start in enumerate(self._starts):
-            pull, slope = (self._own[at] - start).mul_(self._mu), slopes[at]
-            slopes[at] = pull if slope is None else pull.add_(slope)
+        totals = list(gradients)
+        for index, start in enumerate(self._starts):
+            proximal, gradient = (self._parameters[index] - start).mul_(self._mu), totals[index]
+            totals[index] = proximal if gradient is None else proximal.add_(gradient)
         if self._optimizer is None:
-            for own, slope in zip(self._own, slopes, strict=True):
-                if slope is not None:
-                    own.sub_(slope, alpha=self._lr)
+            for parameter, gradient in zip(self._parameters, totals, strict=True):
+                if gradient is not None:
+                    parameter.sub_(gradient, alpha=self._lr)
             return
-        shrink = (self._clip / (norms(slopes) + 1e-6)).clamp(max=1) if self._clip else None
-        for own, slope in zip(self._own, slopes, strict=True):
-            if slope is not None and shrink is not None:
-                slope = slope * shrink.view(-1, *[1] * (slope.ndim - 1))
+        shrink = (self._clip / (norms(totals) + 1e-6)).clamp(max=1) if self._clip else None
+        for parameter, gradient in zip(self._parameters, totals, strict=True):
+            if gradient is not None and shrink is not None:
+                gradient = gradient * shrink.view(-1, *[1] * (gradient.ndim - 1))
             # Fused kernels read memory in order, whatever a tensor's strides.
-            own.grad = None if slope is None else slope.contiguous()
+            parameter.grad = None if gradient is None else gradient.contiguous()
         self._optimizer.step()
 
 
 def norms(gradients: Sequence[Tensor | None]) -> Tensor:
-    """Each task's, over all its parameters."""
-    each = [own.reshape(len(own), -1).norm(dim=1) for own in gradients if own is not None]
+    """Return the norm of each task's gradient, over all its parameters."""
+    each = [
+        gradient.reshape(len(gradient), -1).norm(dim=1)
+        for gradient in gradients
+        if gradient is not None
+    ]
     return torch.stack(each).norm(dim=0)

@@ -46,7 +46,7 @@ class Group:
         return self.requests[0].reduce == "each"
 
     def generators(self, seed: int) -> list[np.random.Generator]:
-        """One for each task, run by run, that does not depend on how tasks were grouped."""
+        """Make each task's generator, which does not depend on how tasks were grouped."""
         return [
             generator(seed, Purpose.TASK, self.requests[run].run, self.requests[run].round, seat)
             for run, seat in zip(self.runs.tolist(), self.seats.tolist(), strict=True)
@@ -82,12 +82,12 @@ class Trainer(Protocol):
 
     @staticmethod
     def declines(study: Study, model: NodeModel, records: Records) -> str | None:
-        """Why it cannot train this study."""
+        """Return why it cannot train this study, or None."""
         return None
 
     @staticmethod
     def slows(study: Study, model: NodeModel, memory: MemoryEstimate, size: int) -> str | None:
-        """Why it should not, where the usual task has `size` records."""
+        """Return why it would be slow where the usual task has `size` records, or None."""
         return None
 
     @staticmethod
@@ -103,7 +103,7 @@ class Trainer(Protocol):
 
 
 def other_key(study: Study, implemented: Collection[str]) -> str | None:
-    """One that is set and shapes a client's training. So a new key is declined until named."""
+    """Return a training key that is set but not `implemented`. So new keys are declined."""
     for name, key in KEYS.items():
         is_other = name.partition(".")[0] in _SECTIONS and name not in implemented
         if is_other and study.value(name) != key.default:

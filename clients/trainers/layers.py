@@ -31,9 +31,9 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         return left @ right if bias is None else torch.baddbmm(bias[:, None], left, right)
     parts = [
         torch.ops.mkldnn._linear_pointwise(
-            own, right[at].T, None if bias is None else bias[at], "none", [], ""
+            matrix, right[index].T, None if bias is None else bias[index], "none", [], ""
         )
-        for at, own in enumerate(left)
+        for index, matrix in enumerate(left)
     ]
     return parts[0][None] if len(parts) == 1 else torch.stack(parts)
 
@@ -52,8 +52,8 @@ class Layer(ABC):
     def forward(self, a: Tensor, batch: Picked) -> Tensor: ...
 
     @abstractmethod
-    def descend(self, step: Tensor, pull: float) -> None:
-        """Step for the last `forward`, after a share `pull` of the way back to the start."""
+    def descend(self, step: Tensor, proximal: float) -> None:
+        """Step for the last `forward`, after a share `proximal` of the way back to the start."""
 
     @abstractmethod
     def update(self, each: bool) -> list[Tensor]:
@@ -81,35 +81,37 @@ class Copied(Layer):
 
     def __init__(self, weight: Tensor, bias: Tensor, clients: int) -> None:
         super().__init__(weight, bias)
-        self._own = [t.repeat_interleave(clients, dim=0) for t in (weight, bias)]
+        self._copies = [t.repeat_interleave(clients, dim=0) for t in (weight, bias)]
 
     def forward(self, a: Tensor, batch: Picked) -> Tensor:
         self._a = a
-        weight = self._own[0].mT
+        weight = self._copies[0].mT
         # Small products are much slower with a transposed right side than the copy is.
-        return product(a, weight if _suits_onednn(a, weight) else weight.contiguous(), self._own[1])
+        return product(
+            a, weight if _suits_onednn(a, weight) else weight.contiguous(), self._copies[1]
+        )
 
     def backward(self, step: Tensor) -> Tensor:
-        return product(step, self._own[0])
+        return product(step, self._copies[0])
 
-    def descend(self, step: Tensor, pull: float) -> None:
-        if pull:
-            for own, start in self._beside_start():
-                own.lerp_(start, pull)
+    def descend(self, step: Tensor, proximal: float) -> None:
+        if proximal:
+            for copy, start in self._beside_start():
+                copy.lerp_(start, proximal)
         if _suits_onednn(step.mT, self._a):
-            for own, left, right in zip(self._own[0], step.mT, self._a, strict=True):
-                own.add_(product(left[None], right[None])[0])
+            for copy, left, right in zip(self._copies[0], step.mT, self._a, strict=True):
+                copy.add_(product(left[None], right[None])[0])
         else:
-            self._own[0].baddbmm_(step.mT, self._a)
-        self._own[1].add_(step.sum(1))
+            self._copies[0].baddbmm_(step.mT, self._a)
+        self._copies[1].add_(step.sum(1))
 
     def update(self, each: bool) -> list[Tensor]:
-        changes = [own.sub_(start) for own, start in self._beside_start()]
+        changes = [copy.sub_(start) for copy, start in self._beside_start()]
         return [change.flatten(0, 1) if each else change.sum(1) for change in changes]
 
     def _beside_start(self) -> list[tuple[Tensor, Tensor]]:
-        pairs = zip(self._own, (self.weight, self.bias), strict=True)
-        return [(own.unflatten(0, (len(start), -1)), start[:, None]) for own, start in pairs]
+        pairs = zip(self._copies, (self.weight, self.bias), strict=True)
+        return [(copy.unflatten(0, (len(start), -1)), start[:, None]) for copy, start in pairs]
 
 
 class First(Layer):
@@ -128,10 +130,10 @@ class First(Layer):
             return start.clone()
         return torch.baddbmm(start, pick(self._kernel, batch), self._steps)
 
-    def descend(self, step: Tensor, pull: float) -> None:
+    def descend(self, step: Tensor, proximal: float) -> None:
         self._moved = True
-        if pull:
-            self._steps.mul_(1 - pull)
+        if proximal:
+            self._steps.mul_(1 - proximal)
         if self._batch is None:
             self._steps.add_(step)
         else:
@@ -160,9 +162,9 @@ class Factored(Layer):
         shared = product(self._by_run(step), self.weight).view(*step.shape[:2], -1)
         return shared.baddbmm_(step @ steps.mT, inputs)
 
-    def descend(self, step: Tensor, pull: float) -> None:
-        if pull:
-            self._history()[1].mul_(1 - pull)
+    def descend(self, step: Tensor, proximal: float) -> None:
+        if proximal:
+            self._history()[1].mul_(1 - proximal)
         new = slice(self._seen, self._seen + step.shape[1])
         self._inputs[:, new], self._steps[:, new] = self._a, step
         self._seen = new.stop

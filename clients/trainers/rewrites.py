@@ -36,12 +36,12 @@ _OPEN_HEADS = types.FunctionType(
 
 
 class WithoutDropout(TorchFunctionMode):
-    """Torch's own functions, with a chance of 0 in all the dropout that `Rewrites` can draw."""
+    """Torch's own functions, with all the dropout that `Rewrites` can draw switched off."""
 
     def __init__(self) -> None:
         super().__init__()
         self.called: set[Callable[..., Any]] = set()
-        self._own: dict[Callable[..., Any], Callable[..., Any]] = {
+        self._replacements: dict[Callable[..., Any], Callable[..., Any]] = {
             functional.dropout: partial(self._dropout, None),
             functional.dropout1d: partial(self._dropout, 1),
             functional.dropout2d: partial(self._dropout, 2),
@@ -51,13 +51,13 @@ class WithoutDropout(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.called.add(func)
-        return self._own.get(func, func)(*args, **kwargs or {})
+        return self._replacements.get(func, func)(*args, **kwargs or {})
 
-    def drop(self, x: Tensor, chance: float, axes: int | None = None) -> Tensor:
+    def drop(self, x: Tensor, probability: float, axes: int | None = None) -> Tensor:
         return x
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, chance: float, **more: Any
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, probability: float, **more: Any
     ) -> Tensor:
         return _ATTEND(q, k, v, mask, **more)
 
@@ -94,17 +94,17 @@ class Rewrites(WithoutDropout):
         """Without a `key`, nothing is dropped."""
         super().__init__()
         self._key, self._call = key, step << 12
-        self._own |= {functional.embedding: _embedding, functional.linear: _linear}
+        self._replacements |= {functional.embedding: _embedding, functional.linear: _linear}
 
-    def drop(self, x: Tensor, chance: float, axes: int | None = None) -> Tensor:
+    def drop(self, x: Tensor, probability: float, axes: int | None = None) -> Tensor:
         self._call += 1
-        return x if self._key is None else dropped(x, chance, self._key, self._call, axes)
+        return x if self._key is None else dropped(x, probability, self._key, self._call, axes)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, chance: float, **more: Any
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, probability: float, **more: Any
     ) -> Tensor:
         if more.get("enable_gqa"):
-            k, v = (own.repeat_interleave(q.shape[-3] // own.shape[-3], -3) for own in (k, v))
+            k, v = (heads.repeat_interleave(q.shape[-3] // heads.shape[-3], -3) for heads in (k, v))
         scale = more.get("scale")
         scores = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.mT
         if more["is_causal"]:
@@ -115,7 +115,7 @@ class Rewrites(WithoutDropout):
             mask = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
             sees = (mask != -math.inf).any(-1, keepdim=True)  # or else it gives zeros, not NaN
             weights = (scores + mask.where(sees, 0)).softmax(-1) * sees
-        return (self.drop(weights, chance) if chance else weights) @ v
+        return (self.drop(weights, probability) if probability else weights) @ v
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -33,13 +33,13 @@ class SequentialTrainer(Trainer):
         trained = Trained(update, group.weights.new_zeros(count))
         rngs = group.generators(self.study.seed)
         # Seeding all at once takes a fraction of what it does between tasks, from cold caches.
-        for at, (rng, seed) in enumerate([(rng, seed_of(rng)) for rng in rngs]):
-            run, seat = int(group.runs[at]), int(group.seats[at])
-            records = self.records.subset(group.tasks[at])
-            weights, trained.loss[at], trained.by_seat[run, seat] = self._train(
+        for task, (rng, seed) in enumerate([(rng, seed_of(rng)) for rng in rngs]):
+            run, seat = int(group.runs[task]), int(group.seats[task])
+            records = self.records.subset(group.tasks[task])
+            weights, trained.loss[task], trained.by_seat[run, seat] = self._train(
                 group.requests[run], seat, group.weights[run], records, rng, seed
             )
-            update[at if each else run] += weights.sub_(group.weights[run])
+            update[task if each else run] += weights.sub_(group.weights[run])
         return trained
 
     def _train(
@@ -51,10 +51,12 @@ class SequentialTrainer(Trainer):
         rng: np.random.Generator,
         seed: int,
     ) -> tuple[Tensor, Tensor | float, Arrays]:
-        """A client's round: its new weights, its first loss, and what the server keeps for it."""
-        own, layout = request.by_seat.get(seat, {}), self.model.layout
+        """Train a client. Return its weights, its first loss, and what the server keeps for it."""
+        stored, layout = request.by_seat.get(seat, {}), self.model.layout
         personal = (
-            torch.tensor(own["personal"], device=records.device) if "personal" in own else None
+            torch.tensor(stored["personal"], device=records.device)
+            if "personal" in stored
+            else None
         )
         loss: Tensor | float = 0.0
         # The server needs this loss in round 1, and for a strategy. We cannot see a user's.

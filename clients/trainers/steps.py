@@ -20,7 +20,7 @@ class Step:
 
 
 def padded_width(train: TrainKeys, size: int) -> int:
-    """The next of 8, 16, 32, 64, 96, 128, 192 and so on, up to the largest batch.
+    """Return the next of 8, 16, 32, 64, 96, 128, 192 and so on, up to the largest batch.
 
     It depends on the task alone, so that its group has no say in the positions of its dropout.
     """
@@ -35,12 +35,13 @@ def steps(
     rngs: Sequence[np.random.Generator],
     width: int | None,
 ) -> Iterator[Step]:
-    """
+    """Yield the steps of all epochs, for tasks with the largest first.
+
     Args:
         rngs: May be empty if every task has full batches.
         width: To pad each batch to. Without it, the tasks must be equally large.
     """
-    sizes = np.array([len(own) for own in tasks])
+    sizes = np.array([len(rows) for rows in tasks])
     if is_full_batch(train, sizes[0]):
         yield from [
             _step(np.concatenate(tasks), sizes.cumsum() - sizes, sizes, width)
@@ -48,8 +49,8 @@ def steps(
         return
     visits = np.concatenate(
         [
-            own if is_full_batch(train, len(own)) else own[rng.permutation(len(own))]
-            for own, rng in zip(tasks, rngs, strict=True)
+            rows if is_full_batch(train, len(rows)) else rows[rng.permutation(len(rows))]
+            for rows, rng in zip(tasks, rngs, strict=True)
             for _ in range(train.epochs)
         ]
     )

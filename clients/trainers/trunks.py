@@ -11,7 +11,7 @@ class Trunk:
     ) -> None:
         self._module, self._vectorize = module, vectorize
         self._start = {name: weight[:, None] for name, weight in weights.items()}  # [R, 1, ...]
-        self._own = {
+        self._copies = {
             name: weight.repeat_interleave(clients, dim=0).requires_grad_()
             for name, weight in weights.items()
         }
@@ -24,24 +24,24 @@ class Trunk:
 
         with torch.enable_grad():
             if self._vectorize:
-                self._features = vmap(features)(self._own, x)
+                self._features = vmap(features)(self._copies, x)
             else:
-                tasks = zip(x, *(own.unbind() for own in self._own.values()), strict=True)
+                tasks = zip(x, *(copy.unbind() for copy in self._copies.values()), strict=True)
                 self._features = torch.stack(
-                    [features(dict(zip(self._own, own, strict=True)), x) for x, *own in tasks]
+                    [features(dict(zip(self._copies, copy, strict=True)), x) for x, *copy in tasks]
                 )
         return self._features.detach()
 
-    def descend(self, step: Tensor, pull: float) -> None:
-        changes = torch.autograd.grad(self._features, list(self._own.values()), step)
-        for (name, own), change in zip(self._own.items(), changes, strict=True):
-            if pull:
-                self._by_run(name).lerp_(self._start[name], pull)
-            own.add_(change)
+    def descend(self, step: Tensor, proximal: float) -> None:
+        changes = torch.autograd.grad(self._features, list(self._copies.values()), step)
+        for (name, copy), change in zip(self._copies.items(), changes, strict=True):
+            if proximal:
+                self._by_run(name).lerp_(self._start[name], proximal)
+            copy.add_(change)
 
     def update(self, each: bool) -> list[Tensor]:
         changes = [self._by_run(name) - start for name, start in self._start.items()]
         return [change.flatten(0, 1) if each else change.sum(1) for change in changes]
 
     def _by_run(self, name: str) -> Tensor:
-        return self._own[name].detach().unflatten(0, (len(self._start[name]), -1))
+        return self._copies[name].detach().unflatten(0, (len(self._start[name]), -1))

@@ -39,7 +39,7 @@ MOST_BUILT_IN_PRODUCTS = 50_000  # against the built-in models' trainer, with a 
 class VectorizedTrainer(Trainer):
     name = "vectorized"
     is_ragged = True
-    drops = True  # but for its proof
+    drops = True  # whether dropout is on: it is off while `check_vmap` compares
 
     def __init__(
         self, study: Study, model: NodeModel, recipe: Recipe, records: Records, cache: Cache
@@ -55,8 +55,8 @@ class VectorizedTrainer(Trainer):
             return "it is for those of torch's optimizers that treat each weight by itself"
         if study.autocasts or is_augmented(study):
             return "it implements neither bfloat16 nor augmentation"
-        trained = [own for own in model.module.parameters() if own.requires_grad]
-        if any(own.dtype != torch.float32 for own in trained):
+        trained = [part for part in model.module.parameters() if part.requires_grad]
+        if any(part.dtype != torch.float32 for part in trained):
             return "it is for weights in float32"
         for layer in model.module.modules():
             if isinstance(layer, nn.RNNBase | torch.jit.ScriptModule):
@@ -86,11 +86,11 @@ class VectorizedTrainer(Trainer):
     def __call__(self, group: Group) -> Trained:
         study, device, first = self.study, self.records.device, group.requests[0]
         # With the largest first, the tasks that have steps left are always the first.
-        order = np.argsort([-len(own) for own in group.tasks], kind="stable")
-        tasks = [group.tasks[at] for at in order]
+        order = np.argsort([-len(task) for task in group.tasks], kind="stable")
+        tasks = [group.tasks[index] for index in order]
         is_random = study.privacy.level == "record" or not is_full_batch(study.train, len(tasks[0]))
         rngs = group.generators(study.seed) if is_random else []
-        rngs = [rngs[at] for at in order] if rngs else []
+        rngs = [rngs[index] for index in order] if rngs else []
         by_task = np.stack([group.runs[order], self._positions(group)[order], np.argsort(order)])
         runs, positions, places = torch.from_numpy(by_task).to(device)
 
@@ -100,9 +100,9 @@ class VectorizedTrainer(Trainer):
             rate = study.train.rate(first.round, first.config.get("lr"))
             descent = Descent(study, copies.parameters, rate, first.config.get("proximal-mu", 0))
             losses: list[Tensor] = []
-            for loss, slopes in self._gradients(copies, tasks, rngs, scrambled(positions) | 1):
-                descent.keep(len(loss))
-                descent.step(slopes)
+            for loss, gradients in self._gradients(copies, tasks, rngs, scrambled(positions) | 1):
+                descent.drop_finished(len(loss))
+                descent.step(gradients)
                 losses = losses or [loss]
         update = copies.read().sub_(group.weights.index_select(0, runs))
         if len(tasks[0]) == len(tasks[-1]):
@@ -112,9 +112,9 @@ class VectorizedTrainer(Trainer):
     def _gradients(
         self, copies: Copies, tasks: list[Rows], rngs: list[np.random.Generator], keys: Tensor
     ) -> Iterator[tuple[Tensor, Sequence[Tensor | None]]]:
-        study, records, own_keys = self.study, self.records, keys if self.drops else None
+        study, records, dropout_keys = self.study, self.records, keys if self.drops else None
         if study.privacy.level == "record":
-            yield from private_gradients(study, copies, records, tasks, rngs, own_keys)
+            yield from private_gradients(study, copies, records, tasks, rngs, dropout_keys)
             return
         width = self.width(study, len(tasks[0])) if self.pads else None
         last = None
@@ -123,15 +123,19 @@ class VectorizedTrainer(Trainer):
                 last, flat = step, records.take(step.rows.ravel())
                 shares = torch.from_numpy(step.shares).to(records.device)
             # Copies, since a model may write into its inputs.
-            batch = {name: own.unflatten(0, shares.shape).clone() for name, own in flat.items()}
+            batch = {
+                name: values.unflatten(0, shares.shape).clone() for name, values in flat.items()
+            }
             live = slice(len(shares))
             yield copies.of_tasks(live).gradients(
-                batch, shares, None if own_keys is None else own_keys[live], number
+                batch, shares, None if dropout_keys is None else dropout_keys[live], number
             )
 
     def _positions(self, group: Group) -> Rows:
-        """Each task's seed, run, round and seat as one number, from which its dropout follows."""
-        rounds = [_of_round(self.study.seed, own.run, own.round) for own in group.requests]
+        """Pack each task's seed, run, round and seat into the number that decides its dropout."""
+        rounds = [
+            _of_round(self.study.seed, request.run, request.round) for request in group.requests
+        ]
         return np.array(rounds)[group.runs] << 31 | group.seats
 
 
@@ -144,7 +148,9 @@ class PaddedTrainer(VectorizedTrainer):
     @staticmethod
     def declines(study: Study, model: NodeModel, records: Records) -> str | None:
         layers = model.module.train().modules()
-        if any(isinstance(own, nn.modules.batchnorm._BatchNorm) and own.training for own in layers):
+        if any(
+            isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training for part in layers
+        ):
             return "padding would enter BatchNorm's statistics"
         if study.privacy.level == "record":
             return "its batches are not private"

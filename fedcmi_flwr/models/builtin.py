@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.keys import ModelKeys
+from fedcmi_flwr.study.keys import BUILT_IN_MODELS, ModelKeys
 
-NAMES = ("linear", "mlp", "mnist-cnn", "cifar-cnn", "char-lstm")
 CROP = 24
 EMBEDDING = 8
 
@@ -72,10 +71,11 @@ class CharLSTM(nn.Module):
 
 
 def build(model: ModelKeys, schema: Schema) -> nn.Module:
+    """Build a built-in model for the data, or refuse one that does not fit it."""
     shape, outputs = schema.input_shape, schema.outputs
-    if model.name not in NAMES:
+    if model.name not in BUILT_IN_MODELS:
         raise InputError(
-            f"model.name: {model.name} is not {', '.join(NAMES)}, file.py:function or "
+            f"model.name: {model.name} is not {', '.join(BUILT_IN_MODELS)}, file.py:function or "
             "module:function"
         )
     if model.options:

@@ -22,8 +22,9 @@ _memory = functools.cache(usable_memory)  # a study may build a model for each r
 
 @contextmanager
 def building(subject: str, budget: float = math.inf) -> Iterator[None]:
-    """A layer registers a weight while that is still empty, and so takes no memory yet.
+    """Count a model's tensors as it is built, and refuse it once they would not fit.
 
+    A layer registers a weight while that is still empty, and so takes no memory yet.
     The `budget` is for models whose weights are all trained: others freeze theirs only later.
     """
     sizes: dict[int, tuple[weakref.ref[Tensor], int]] = {}
@@ -60,8 +61,8 @@ def building(subject: str, budget: float = math.inf) -> Iterator[None]:
 
 
 def check_trainable(model: nn.Module, subject: str, budget: float) -> None:
-    """Before the trial copies them."""
-    weights = sum(own.numel() for own in model.parameters() if own.requires_grad)
+    """Refuse trainable weights that a run could not hold, before anything copies them."""
+    weights = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     _check_budget(4 * weights, subject, budget)
 
 

@@ -308,7 +308,7 @@ def _validate(keys: Keys) -> Study:
             problems.setdefault(key, []).append(problem)
         lines = (key + ", or ".join(found) for key, found in problems.items())
         raise InputError("\n".join(lines)) from None
-    if not (is_reference(study.method.name) or is_reference(study.adapt)):
+    if not any(map(is_reference, (study.method.name, study.optimizer.name, study.adapt))):
         return study
     training = (key for key in _given(keys) if key.startswith(("train.", "optimizer.")))
     return study.model_copy(update={"given": sorted(key for key in training if KEYS[key].identity)})

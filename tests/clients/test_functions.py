@@ -26,6 +26,9 @@ CODE = """
     def defaults(model, loader, epochs=1, lr=0.02, optimizer=None):
         fit(model, loader, epochs, optimizer or torch.optim.Adam(model.parameters(), lr))
 
+    def adam(parameters, lr=0.02):
+        return torch.optim.Adam(parameters, lr)
+
     def wrapped(*args, **kwargs):
         return plain(*args, **kwargs)
 
@@ -143,6 +146,14 @@ def test_a_default_stands_unless_the_study_gives_its_key(file, given, meant):
     built_in = {"optimizer.name": "Adam", "train.lr": 0.02, "train.epochs": 1} | meant
     written = run(given | {"method.name": f"{file}:defaults"})
     np.testing.assert_allclose(written, run(built_in), atol=1e-3)
+
+
+@pytest.mark.parametrize("given", [{}, {"train.lr": 0.05}])
+def test_an_optimizers_default_rate_stands_too(file, given):
+    expected = weights({"optimizer.name": "Adam", "train.lr": 0.02} | given)
+    np.testing.assert_allclose(
+        weights({"optimizer.name": f"{file}:adam"} | given), expected, atol=1e-4
+    )
 
 
 def test_a_ready_study_gives_a_function_no_rate(file):

@@ -1,4 +1,4 @@
-"""Whether `vmap` trains a user's model as the sequential trainer does."""
+"""Checks that `vmap` trains a user's model as the sequential trainer does."""
 
 import warnings
 from collections.abc import Iterator
@@ -26,10 +26,10 @@ from fedcmi_flwr.wire.requests import Request, Setup
 RECORDS = 7  # of a task
 
 
-def disproof(
+def check_vmap(
     kind: type[VectorizedTrainer], study: Study, model: NodeModel, recipe: Recipe, records: Records
 ) -> str | None:
-    """The first reason to doubt it, if there is one."""
+    """Return why vmap cannot train this model correctly, or None."""
     # Two runs, away from the start, where a layer of zeros would hide all that is before it.
     weights, size = model.built["shared"].repeat(2, 1), model.layout.size("shared")
     trained = model.layout.optimized_size
@@ -37,13 +37,17 @@ def disproof(
     weights[:, :trained] += 0.03 * noise[:, :trained]
     try:
         with model.borrowed():
-            habit = next(_habits(kind, study, model, recipe.objective, records, weights[0]), None)
-            return habit or _difference(kind, study, model, recipe, records, weights)
+            obstacle = next(
+                _obstacles(kind, study, model, recipe.objective, records, weights[0]), None
+            )
+            return obstacle or _compare_with_sequential(
+                kind, study, model, recipe, records, weights
+            )
     except Exception as error:  # whatever it is, the sequential trainer did not raise it
         return f"vmap fails on this model: {explain(error).splitlines()[0]:.160}"
 
 
-def _habits(
+def _obstacles(
     kind: type[VectorizedTrainer],
     study: Study,
     model: NodeModel,
@@ -51,7 +55,7 @@ def _habits(
     records: Records,
     weights: Tensor,
 ) -> Iterator[str]:
-    """What a few steps need not show, and yet a whole study would."""
+    """Yield what would spoil a whole study, though a few steps need not show it."""
     rows = np.arange(min(len(records), 2 * RECORDS))
     for training in True, False:
         with model.task(weights, None, 0) as module:
@@ -75,8 +79,10 @@ def _habits(
 
 
 def _has_hooks(module: torch.nn.Module) -> bool:
-    return any(own._backward_hooks or own._backward_pre_hooks for own in module.modules()) or any(
-        own._backward_hooks or own._post_accumulate_grad_hooks for own in module.parameters()
+    return any(
+        part._backward_hooks or part._backward_pre_hooks for part in module.modules()
+    ) or any(
+        part._backward_hooks or part._post_accumulate_grad_hooks for part in module.parameters()
     )
 
 
@@ -86,20 +92,20 @@ def _mixes(
 ) -> bool:
     def losses(rows: np.ndarray) -> Tensor:
         with WithoutDropout() if module.training else nullcontext():
-            found = objective(module, records.take(rows)).values()
-        return torch.cat([own.float().reshape(len(rows), -1) for own in found], dim=1)
+            by_name = objective(module, records.take(rows)).values()
+        return torch.cat([values.float().reshape(len(rows), -1) for values in by_name], dim=1)
 
     among = losses(rows)
-    for at in rows[:: max(1, len(rows) // 4)]:
+    for row in rows[:: max(1, len(rows) // 4)]:
         # In a batch of the same shape, even the rounding is the same.
-        same = losses(np.full_like(rows, at))[at], among[at]
-        fewer = losses(np.array([at, at]))[0], among[at]
+        same = losses(np.full_like(rows, row))[row], among[row]
+        fewer = losses(np.array([row, row]))[0], among[row]
         if not (torch.allclose(*same, 1e-6, 0) and torch.allclose(*fewer, 1e-4, 1e-5)):
             return True
     return False
 
 
-def _difference(
+def _compare_with_sequential(
     kind: type[VectorizedTrainer],
     study: Study,
     model: NodeModel,
@@ -107,7 +113,7 @@ def _difference(
     records: Records,
     weights: Tensor,
 ) -> str | None:
-    """Two steps of plain SGD, which show the gradients. Adam would magnify their rounding."""
+    """Compare two steps of plain SGD, which show the gradients. Adam would magnify rounding."""
     plain = study.changed(
         train={"epochs": 2, "batch_size": "full", "lr": 0.01, "clip": None},
         optimizer=OptimizerKeys().model_dump(),
@@ -124,12 +130,14 @@ def _difference(
         warnings.filterwarnings("error", UNBATCHED)
         fast(group)  # with its dropout, which must run too
     fast.drops = False
-    found = fast(group).update
+    stacked = fast(group).update
     with WithoutDropout():
         true = SequentialTrainer(plain, model, recipe, records, Cache(0))(group).update
 
     names, lengths = model.layout.names("shared"), model.layout.sizes("shared")
-    parts = (own.split(lengths, dim=1) for own in (found - true, true, weights[group.runs]))
+    parts = (
+        updates.split(lengths, dim=1) for updates in (stacked - true, true, weights[group.runs])
+    )
     for name, error, change, start in zip(names, *parts, strict=True):
         # Rounding leaves a little in each weight, and in a gradient that should be 0.
         if not error.norm() <= 1e-4 * change.norm() + 3e-7 * start.norm() + 1e-8:
