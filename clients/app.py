@@ -48,8 +48,8 @@ def make_app(find: Callable[[Message, Context], "Node"]) -> ClientApp:
 
 def pools(job: Job, catalog: Catalog) -> RecordDict:
     """What a real node tells of itself, for each point."""
-    own = [asdict(catalog.population(study).pool_info) for study in job.studies]
-    return RecordDict({"pools": ConfigRecord({"json": json.dumps(own)})})
+    described = [asdict(catalog.population(study).pool_info) for study in job.studies]
+    return RecordDict({"pools": ConfigRecord({"json": json.dumps(described)})})
 
 
 def own_data(context: Context) -> tuple[Job, Catalog]:

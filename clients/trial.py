@@ -21,7 +21,7 @@ from fedcmi_flwr.clients.worker import Worker
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError, blaming
 from fedcmi_flwr.helpers.nesting import prefixed, under
-from fedcmi_flwr.models.check import BroadcastCheck, check_fit, mixing_layer
+from fedcmi_flwr.models.check import BroadcastCheck, BroadcastError, check_fit, mixing_layer
 from fedcmi_flwr.models.fingerprint import Fingerprint, agree, fingerprint, outcome_of
 from fedcmi_flwr.models.layout import Layout, matching
 from fedcmi_flwr.models.loader import build_model
@@ -180,8 +180,10 @@ def try_recipe(
         return try_recipe(study, code, records, first, sizes, request_for, budget, moving)
     except InputError as error:
         _, dtype, values = records.schema.stored_label
-        is_users_error = error.__cause__ is not None and passes_labels(study)
-        if is_users_error and records.schema.task == "classes" and (dtype or values):
+        has_crashed = passes_labels(study) and not isinstance(
+            error.__cause__, BroadcastError | None
+        )
+        if has_crashed and records.schema.task == "classes" and (dtype or values):
             raise InputError(
                 f"{error}\nYour functions get the labels as they are stored. To get positions "
                 "from 0 instead, list the classes in data.classes."

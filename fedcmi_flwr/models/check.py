@@ -78,6 +78,10 @@ def _are_probabilities(outputs: Tensor) -> bool:
     return bool(sums_to_one and (outputs >= 0).all() and (outputs != outputs[:1]).any())
 
 
+class BroadcastError(ValueError):
+    """It is no InputError, so that whoever catches it adds the line of the user's code."""
+
+
 class BroadcastCheck(TorchFunctionMode):
     """Refuses code that sets labels of shape [n] against outputs of [n, 1], or the reverse.
 
@@ -106,8 +110,7 @@ class BroadcastCheck(TorchFunctionMode):
         is_flat, is_column = self._are_labels(flat), self._are_labels(column)
         if is_flat != is_column:
             labels, outputs = (flat, column) if is_flat else (column, flat)
-            # No InputError: whoever catches this adds the line of the user's code.
-            raise ValueError(
+            raise BroadcastError(
                 f"labels of shape {list(labels.shape)} meet outputs of shape "
                 f"{list(outputs.shape)}, so each output would be compared with every label. "
                 "Give them one shape, as with y.view_as(outputs)"

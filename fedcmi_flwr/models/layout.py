@@ -115,7 +115,8 @@ def matching(model: nn.Module, patterns: Collection[str]) -> set[str]:
     classes = [p.removeprefix(_BY_CLASS) for p in patterns if p.startswith(_BY_CLASS)]
     for layer in model.modules() if classes else ():
         # Bases count, so that BatchNorm (torch's _BatchNorm) stands for all of its kinds.
-        names = [base.__name__.lstrip("_") for base in type(layer).__mro__]
+        kind = getattr(nn, getattr(layer, "original_name", ""), type(layer))  # before TorchScript
+        names = [base.__name__.lstrip("_") for base in kind.__mro__]
         if any(fnmatchcase(name, pattern) for name in names for pattern in classes):
             selected |= {id(tensor) for _, tensor in _named_tensors(layer)}
     first_names = {id(tensor): name for name, tensor in reversed(tensors)}

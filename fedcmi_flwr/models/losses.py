@@ -22,8 +22,8 @@ def error(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
-    chances = classes_first(_each_class(logits)).log_softmax(-2)
-    return -chances.gather(-2, y.unsqueeze(-2)).squeeze(-2)
+    log_probabilities = classes_first(_each_class(logits)).log_softmax(-2)
+    return -log_probabilities.gather(-2, y.unsqueeze(-2)).squeeze(-2)
 
 
 def squared(predictions: Tensor, y: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def squared(predictions: Tensor, y: Tensor) -> Tensor:
 
 
 def label_error(logits: Tensor, y: Tensor) -> Tensor:
-    """The share of a record's labels that are wrong."""
+    """Return the share of a record's labels that are wrong."""
     return ((logits > 0) != (y > 0)).float().mean(-1)
 
 
@@ -49,17 +49,17 @@ def token_entropy(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def classes_first(logits: Tensor) -> Tensor:
-    """[..., class, record]. A CPU takes a softmax several times as fast down rows as along them."""
+    """Transpose to [..., class, record], in which a CPU takes a softmax several times as fast."""
     return logits.mT.contiguous()
 
 
 def _each_class(logits: Tensor) -> Tensor:
-    """One logit is the second class's, against 0 for the first."""
+    """Give each class a logit. A single one is the second class's, against 0 for the first."""
     return functional.pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits
 
 
 def _per_record(values: Tensor, y: Tensor) -> Tensor:
-    """The mean over a record's targets, so that it counts once however long it is."""
+    """Average over a record's targets, so that it counts once however long it is."""
     return values.where(y >= 0, 0).flatten(1).sum(1) / (y >= 0).flatten(1).sum(1)
 
 

@@ -36,6 +36,9 @@ def plain(model, loader, epochs, lr):
             functional.cross_entropy(model(x), y).backward()
             optimizer.step()
 
+def number(model, batch):
+    return {"size": model(batch[0]).square().sum(1), "label": batch[1]}
+
 def label(model, batch):
     x, y = batch
     return {"squared": (model(x) - y).square().sum(1), "label": y.sum(1)}
@@ -71,6 +74,14 @@ def test_a_function_gets_labels_as_they_were_stored(stored, keys, expected):
     expected = (stored if expected is None else expected)[rows]
     np.testing.assert_array_equal(seen["y"], expected, strict=True)
     np.testing.assert_array_equal(seen["one"], expected[0], strict=True)
+
+
+@pytest.mark.parametrize("stored", [CLASS + 1, np.where(CLASS, 1, -1)])
+def test_a_tables_classes_keep_their_numbers(stored):
+    pd.DataFrame({"a": X[:, 0], "b": X[:, 4], "kind": stored}).to_csv("t.csv", index=False)
+    keys = ARRAYS | {"data.source": "t.csv", "data.label": "kind", "data.task": "classes"}
+    records, losses = last_losses(train(keys | {"model.losses": f"{own(CODE)}:number"}))
+    np.testing.assert_array_equal(losses["label"], stored[records])
 
 
 def test_a_tables_label_reaches_a_function_in_its_own_units():

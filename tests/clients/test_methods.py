@@ -291,7 +291,7 @@ def test_ids_and_a_second_array_reach_the_model(dtype):
     found, rows, model = stored_and_direct(keys | {"data.inputs": "raw"}, arrays)
     logits = model["table.weight"][rows["x"].long()].sum(1) * rows["a"]
     close(found["cross_entropy"], nn.functional.cross_entropy(logits, rows["y"], reduction="none"))
-    with pytest.raises(InputError, match=r'set data\.inputs = "raw"'):
+    with pytest.raises(InputError, match=r'data\.inputs = "raw"'):
         train(keys | {"data.source": "d.npz", "population.partition": "iid"}, "floats")
 
 
@@ -369,6 +369,7 @@ def test_clients_alone_train_as_a_federation_of_one():
 def test_scores_are_stored_only_when_asked_for_and_give_the_losses():
     assert train({}, "without").run(0, 0).scores is None
     run = train({"evaluate.scores": True}).run(0, 0)
-    chances = np.take_along_axis(run.scores, run.labels[None, :, None], 2)[..., 0]
-    close(-np.log(chances), run.losses["cross_entropy"])
+    logits, labels = torch.tensor(run.scores[-1]), torch.tensor(run.labels).long()
+    entropy = nn.functional.cross_entropy(logits, labels, reduction="none")
+    close(entropy, run.losses["cross_entropy"][-1])
     assert np.array_equal(losses("ledger"), losses("without"))

@@ -58,7 +58,9 @@ def test_without_noise_or_clipping_an_ordinary_model_trains_as_without_privacy(n
 @pytest.mark.parametrize(("name", "side"), [("mnist-cnn", 12), ("cifar-cnn", 24)])
 def test_so_do_the_built_in_convolutions(name, side):
     keys = {"model.name": name, "data.source": write_images("d.npz", (side, side, 3))}
-    keys |= {"population.clients": 1, "design.runs": 1, "train.lr": 0.02, "train.augment": False}
+    keys |= {"population.clients": 1, "design.runs": 1, "train.lr": 0.02}
+    if name == "cifar-cnn":
+        keys["train.augment"] = False
     np.testing.assert_allclose(weights(keys | OPEN), weights(keys), atol=1e-5)
 
 
@@ -143,5 +145,5 @@ def test_what_a_layer_writes_into_its_weights_does_not_pass_the_noise(is_trained
 
 def test_an_optimizer_may_replace_the_data_of_its_weights():
     keys = OPEN | {"model": {"name": f"{own(WRITES)}:Writes", "options": {"writes": False}}}
-    replacing = weights(keys | {"optimizer.name": f"{own(WRITES)}:Replaces"})
+    replacing = weights(keys | {"optimizer.name": f"{own(WRITES)}:Replaces", "train.lr": 0.3})
     np.testing.assert_allclose(replacing, weights(keys), atol=1e-6)
