@@ -110,9 +110,9 @@ class _Federation:
 
     def play(self, worker: Worker, client: int, round_: int, after: _Round | None = None) -> _Round:
         """Train and score one client, from the start or from all that an earlier round left."""
-        shared, kept = {"weights": self.model.built["shared"].numpy()}, {}
+        shared = {"weights": self.model.built["shared"].numpy()}
+        kept = after.kept if after else {}
         if after:
-            kept = after.kept
             shared = {**after.scoring.shared, **prefixed("received.", under("send.", kept))}
         request = Request(
             0, 0, round_, [client], Setup(""), shared, by_seat={client: kept}, config=self.config
@@ -382,7 +382,8 @@ def _with_other_values(federation: _Federation) -> Iterator[tuple[str, _Federati
     study, train = federation.study, federation.study.train
     size = len(federation.records) - federation.split
     batch_size = size if train.batch_size == "full" else min(size, train.batch_size)
-    optimizer = {"name": "Adam" if study.optimizer.name == "SGD" else "SGD", "options": {}}
+    name = "Adam" if study.optimizer.name == "SGD" else "SGD"
+    optimizer: dict[str, Any] = {"name": name, "options": {}}
     decay = 1.0 if train.lr_decay < 1 else 0.5
     others: dict[str, dict[str, dict[str, Any]]] = {
         "train.epochs": {"train": {"epochs": 0 if train.epochs > 1 else 2}},

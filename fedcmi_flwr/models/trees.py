@@ -56,8 +56,9 @@ def to_arrays(root: Any, simplify: Callable[[Any], Any] = _refuse) -> dict[str, 
             return [kind, list(map(encode, thing))]
         if type(thing) in _MAPPINGS.values():
             return [kind, [list(map(encode, pair)) for pair in thing.items()]]
-        if type(thing) is defaultdict and thing.default_factory in _FACTORIES.values():
-            return [kind, encode((thing.default_factory.__name__, dict(thing)))]
+        factory: Any = thing.default_factory if type(thing) is defaultdict else None
+        if factory in _FACTORIES.values():
+            return [kind, encode((factory.__name__, dict(thing)))]
         if type(thing) is deque:
             return [kind, encode((list(thing), thing.maxlen))]
         return ["other", encode(simplify(thing))]

@@ -22,13 +22,13 @@ pytestmark = pytest.mark.skipif(not can_fork() or usable_cores() < 2, reason="no
 
 TRAIN = """
     import os, signal, time
-    def train(net, loader, lr, state, round, in_fork=""):
+    def train(net, loader, epochs, lr, state, round, in_fork=""):
         if os.environ["LAUNCHER"] != str(os.getpid()):
             print("in a fork")
             exec(in_fork if round == 2 else "")
         state["rounds"] = state.get("rounds", 0) + 1
         optimizer = torch.optim.SGD(net.parameters(), lr=lr / state["rounds"])
-        for x, y in loader:
+        for x, y in list(loader) * epochs:
             optimizer.zero_grad()
             nn.functional.cross_entropy(net(x + torch.randn_like(x)), y).backward()
             optimizer.step()
