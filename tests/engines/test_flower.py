@@ -180,7 +180,7 @@ def stateful_recipe():
                 parameter.data -= lr / state["rounds"] * parameter.grad
             send["bias"] = net.bias
         """
-    return {"model.name": f"{own(source)}:build", "method.name": f"{own(source)}:train"}
+    return {"model": {"name": f"{own(source)}:build"}, "method.name": f"{own(source)}:train"}
 
 
 @pytest.mark.parametrize("nodes", [2, pytest.param(4, marks=pytest.mark.slow)])
