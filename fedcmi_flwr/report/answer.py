@@ -93,7 +93,7 @@ class Writer:
             yield "How will it do at a new site?", self.risk()
         else:
             question = "How does the best setting do?" if is_sweep else "How well does it do?"
-            yield question, [*self.setting(), *self.risk()]
+            yield question, self.setting()
         yield "Where does the difference come from?", self.gaps()
         if sites:
             yield "Is federating worth it?", self.federating(sites)
@@ -129,7 +129,12 @@ class Writer:
         point = self.analysis.points[self.findings.most_exposed]
         assert point.audit
         if len(self.analysis.points) > 1:
-            yield f"Records leak most at {point.label}. {describe_leaks(point.audit)}"
+            keys = {key: value for key, value in point.settings.items() if key != "seed"}
+            if keys:
+                yield f"Records leak most{self._where(keys).removeprefix(',')}."
+            if "seed" in point.settings:
+                yield "These figures are the first seed's."
+            yield describe_leaks(point.audit)
         auc = {level: Digits().interval(attack.auc) for level, attack in point.audit.attack.items()}
         yield (
             "A record or client is given away if its loss is clearly better in the runs that train "
@@ -157,8 +162,9 @@ class Writer:
     def setting(self) -> Sentences:
         if self.best.label:
             yield f"The setting is {self.best.label}."
+        yield from self.risk()
         if len(self.best.points) > 1:
-            yield "Its risks and gaps are means over the seeds. All else is the first seed's."
+            yield "Risks and gaps are means over the seeds, and other figures are the first seed's."
 
     def risk(self) -> Sentences:
         point, risk = self.point, self.interval(self.reported[self.best.role])
@@ -266,8 +272,10 @@ class Writer:
             if None not in (trend.changes[name].first, trend.changes[name].last):
                 yield f"The {words} {self._moves(trend.changes[name])}."
         verbs = {"falls": "falls", "rises": "rises", "unclear": "shows no clear change"}
-        if cases := [f"{verbs[way]} in {count}" for way, count in trend.elsewhere.items() if count]:
-            yield f"Of the other settings, the {self.loss} {listed(cases)}."
+        counts = [(verbs[way], count) for way, count in trend.elsewhere.items() if count]
+        total = sum(trend.elsewhere.values())
+        if cases := [f"{verb} in {count} of {total} cases" for verb, count in counts]:
+            yield f"At other settings, the {self.loss} {listed(cases)}."
 
     def _moves(self, change: Change) -> str:
         first, last = self.number(change.first), self.number(change.last)
@@ -298,7 +306,7 @@ class Writer:
                 for row in rows
             ]
             if names:
-                yield f"It clearly {verb} {listed(names)}."
+                yield f"Site by site, federating clearly {verb} {listed(names)}."
         if (sites.helped or sites.harmed) and sites.judged > MANY_SITES:
             yield "Among so many sites, a few of those are sampling noise."
 

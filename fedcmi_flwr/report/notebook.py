@@ -49,8 +49,8 @@ def analyze(
     1.0
     """
     analysis = results.analyze(source, estimator=estimator, loss=loss, round=round, failure=failure)
-    points = [NotebookPoint(**vars(point)) for point in analysis.points]
-    return NotebookAnalysis(**vars(analysis) | {"points": points})
+    points: list[PointResult] = [NotebookPoint(**vars(point)) for point in analysis.points]
+    return replace(NotebookAnalysis(**vars(analysis)), points=points)
 
 
 def _to_html(analysis: Analysis) -> str:

@@ -10,15 +10,17 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
+from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.helpers.text import printable
 from fedcmi_flwr.ledger import Ledger, Manifest, PointEntry
 from fedcmi_flwr.report.answer import LEARNING, answer
 from fedcmi_flwr.report.formatting import describe_leaks, notes_of
 from fedcmi_flwr.report.tables import Tables, audit_tables, subject
 from fedcmi_flwr.results.objects import Analysis, Sites
-from fedcmi_flwr.study.keys import TrainKeys
-from fedcmi_flwr.study.names import Names, spell
+from fedcmi_flwr.study.keys import KEYS
+from fedcmi_flwr.study.names import spell
 
+CHIEF_KEYS = ("seed", "data.source", "model.name", "strategy.name", "train.rounds")
 MOST_LACKING = 5  # clients named beside a column's missing values
 
 
@@ -55,7 +57,6 @@ def render(
         comparison_tables=list(tables.comparisons()),
         guarantee_tables=list(tables.guarantees()),
         bound_tables=[table for each in analyses for table in Tables(each).bounds(every=True)],
-        client_tables=list(tables.clients()),
         audits=[
             (point.label, describe_leaks(point.audit), list(audit_tables(point.audit, top=10)))
             for point in analysis.points
@@ -99,37 +100,27 @@ def _setup(manifest: Manifest) -> dict[str, list[str]]:
     rows = {name: list(values) for name, values in counts.items()}
     for name, values in counts.items():
         if values.total() < len(manifest.points):
-            rows[name].append("not at every point")
+            rows[name].append("otherwise the default")
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     return rows | {"Versions": [versions]}
 
 
-def _setup_of(entry: PointEntry) -> dict[str, Any]:
-    """Return a point's rows. One that does not apply is empty or False."""
-    study, facts = entry.study, entry.facts
-    data, model = study["data"], study["model"]
-    return {
-        "Data": Path(data["source"]).name,
-        "Text": data.get("text") and f"{data['text']}, by {data.get('tokenizer') or 'characters'}",
-        "Partition": study["population"]["partition"],
+def _setup_of(entry: PointEntry) -> dict[str, str]:
+    """Return what a point read, its chief keys, and the others that are not at their defaults."""
+    facts = entry.facts
+    rows = {
         "Clients": f"a pool of {len(facts.pool)}" if facts.pool else "made anew for each draw",
         "Clients left out": ", ".join(facts.left_out),
-        "Embedding": facts.embedding and Path(facts.embedding).name,
         "Features": ", ".join(facts.features),
         "Missing values": _missing(facts.missing),
-        "Scaling": facts.scaling != "none" and facts.scaling,
-        "Design": study["design"]["kind"],
-        "Model": Path(model["name"]).name,
-        "Losses": model.get("losses") and Path(model["losses"]).name,
-        "Personal tensors": ", ".join(model.get("personal") or ()),
-        "Strategy": _named(study["strategy"]),
-        "Method": _named(study.get("method"), usual="sgd"),
-        "Optimizer": _named(study.get("optimizer"), usual="SGD"),
-        "Training": _training(study),
-        "Adaptation": facts.scored == "adapted" and _adaptation(study),
-        "Privacy": study["privacy"]["level"] != "none" and Names().describe(study["privacy"]),
-        "Seed": str(study["seed"]),
+        "Scaling": facts.scaling,
     }
+    for name, key in KEYS.items():
+        value = dig(entry.study, name)
+        if value is not None and (name in CHIEF_KEYS or value != key.default):
+            is_path = key.kind != "value" and isinstance(value, str)
+            rows[name] = Path(value).name if is_path else spell(value)  # a page is passed on
+    return rows
 
 
 def _missing(counts: list[list[Any]]) -> str:
@@ -150,25 +141,3 @@ def _missing(counts: list[list[Any]]) -> str:
         where = f" ({', '.join(named)})" if named else ""
         parts.append(f"{column}: {clients.total():,}{where}")
     return ". ".join(parts)
-
-
-def _named(section: dict[str, Any] | None, usual: str = "") -> str:
-    """Format a name with its options, or nothing at its default or in an old ledger."""
-    text = spell(section | {"name": Path(section["name"]).name}) if section else usual
-    return "" if text == usual else text
-
-
-def _adaptation(study: dict[str, Any]) -> str:
-    adapt = study["evaluate"].get("adapt") or study["train"]["epochs"]
-    how = Path(adapt).name if isinstance(adapt, str) else f"epochs = {adapt}"
-    return f"{how}, by each client before it is scored"
-
-
-def _training(study: dict[str, Any]) -> str:
-    """Format the keys that are not at their defaults, and the chief ones of our methods."""
-    usual = TrainKeys().model_dump()
-    chief = ["rounds"]
-    if ":" not in study.get("method", {}).get("name", ""):
-        chief += ["epochs", "batch_size", "lr"]
-    keys = study["train"].items()
-    return Names().describe({k: value for k, value in keys if k in chief or value != usual.get(k)})

@@ -95,10 +95,6 @@ class Tables:
             "val is on new records of the clients that took part, and unseen on other clients; "
             f"{signs}; 95% intervals"
         )
-        if trivial := either(
-            self.digits.number(p.trivial) for p in points if p.trivial is not None
-        ):
-            caption += f". Over all records, a predictor that ignores its input has {trivial}"
         yield self._table(
             title, lambda p: self._risks_and_gaps(p.reported.risk, p.reported.gap), caption
         )
@@ -228,25 +224,6 @@ class Tables:
             "out-of-sample": self.digits.plus_minus(point.reported["out_of_sample"]),
             "and its limit": self.digits.number(limits.out_of_sample if limits else None),
         }
-
-    def clients(self) -> Iterator[TextTable]:
-        """Yield the percentiles of the clients' losses, and the worst tenth."""
-        for role, whose in (("val", "participating"), ("unseen", "unseen")):
-            rows = [self._percentiles(point.percentiles[role]) for point in self.points]
-            title = f"Percentiles of {whose} clients' held-out loss"
-            yield TextTable(title, self.labels | _columns(rows), len(self.labels))
-        if any(point.worst_tenth for point in self.points):
-            caption = "By chance is the same, had the records been dealt to the clients at random"
-            yield self._table("Where the worst tenth of clients begins", self._worst, caption)
-
-    def _percentiles(self, ranks: Estimates) -> Row:
-        return {f"{rank}%": self.digits.number(loss.value) for rank, loss in ranks.items()}
-
-    def _worst(self, point: PointResult) -> Row:
-        if not (worst := point.worst_tenth):
-            return {}
-        by_chance = self.digits.number(worst.by_chance)
-        return {"measured": self.digits.interval(worst.loss), "by chance": by_chance}
 
     def sites(
         self, sites: Sites, *, most: int = MOST_SITES, brief: bool = False

@@ -59,8 +59,8 @@ def design_notes(selection: Selection, means: ClientMeans, risks: Risks) -> Iter
     if design.block:
         yield Note(
             "blocks",
-            "Blocks differ only in the deal of the folds. For other records or clients, read each "
-            "site's own interval, and those beyond the pool.",
+            "Blocks differ only in the deal of the folds, and so do any intervals in the JSON's "
+            "`risk` and `gap`. The intervals shown here are those of `reported`.",
         )
     elif risks.risk["train"].low is None:
         text = f"There are no intervals from only {_count(draws, design.unit)}. Add runs."

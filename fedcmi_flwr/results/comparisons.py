@@ -138,6 +138,7 @@ def difference(analysis: Analysis, new: PointResult, old: PointResult) -> Differ
     scopes = {new.reported.scope, old.reported.scope}
     if scopes == {"beyond_pool"} and ours.pool == theirs.pool:
         assert ours.by_client is not None
+        assert theirs.by_client is not None
         scale = replace(ours.risks, ends=of_difference(ours.risks.ends))
         wider = beyond.change(ours.by_client - theirs.by_client, scale)
         return Difference(wider["risk"] | wider["gap"], freedom)

@@ -115,5 +115,5 @@ class Findings:
     trends: list[Trend]
     baselines: list[Baseline]
     sites: SiteFindings | None
-    most_exposed: int | None  # the point whose audit gives most away
+    most_exposed: int | None  # the first point of the setting whose audits give most away
     privacy: list[dict[str, float]]  # the "epsilon" and gaps of the weakest and strongest promise

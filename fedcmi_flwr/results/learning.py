@@ -1,4 +1,4 @@
-"""Whether the model has learned anything. One that has not has no gaps, which means nothing."""
+"""Whether the model has learned more than a trivial predictor, which has no gaps either."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from fedcmi_flwr.analysis.gaps import RISKS, Risks
+from fedcmi_flwr.analysis.information import Floats
+from fedcmi_flwr.analysis.metrics import METRICS, STORED, logits_of
 from fedcmi_flwr.helpers.nesting import dig
-from fedcmi_flwr.ledger import Role
+from fedcmi_flwr.ledger import Role, Run
 from fedcmi_flwr.results.objects import Note
-from fedcmi_flwr.results.risks import risks_of
+from fedcmi_flwr.results.risks import ClientMeans, risks_of
 from fedcmi_flwr.results.selection import Selection
 from fedcmi_flwr.study.keys import is_reference
 
@@ -18,6 +20,7 @@ from fedcmi_flwr.study.keys import is_reference
 ERRORS, SHARE = 3, 0.05
 STEEP = 0.1  # a late fall of this share of the risk, or of its lead over the trivial predictor
 OPPOSED, LEAST_TO_OPPOSE = -0.3, 50  # a correlation, and the records that it needs
+MOST_RUNS = 16
 
 
 def learning_note(selection: Selection, risks: Risks) -> Note | None:
@@ -167,3 +170,42 @@ def _still_learning(selection: Selection, risks: Risks) -> Note | None:
         "still-learning",
         f"{text} The gaps and any ranking of methods hold for this round only.",
     )
+
+
+def trivial_risks(selection: Selection) -> tuple[float | None, Floats | None]:
+    """Return the trivial predictor's held-out risk and, with a pool and labels, each client's.
+
+    It gives every record the classes' shares or the labels' mean, or for absolute error their
+    median, over all the clients.
+    """
+    facts, name = selection.facts, selection.loss.removeprefix(selection.prefix)
+    is_ours = selection.metric or (name in STORED and not selection.own_losses)
+    if not (facts.scores and selection.runs and is_ours):
+        return facts.trivial.get(name), None
+    runs = selection.runs[: facts.design.block or None]  # one block has every record in every role
+    labels = np.concatenate(
+        [run.labels for run in runs[: facts.design.block or MOST_RUNS] if run.labels is not None]
+    )
+    if labels.ndim == 1:
+        guess = np.bincount(labels, minlength=len(facts.classes or ())) / len(labels)
+    else:
+        guess = (
+            np.median(labels, axis=0) if name == "absolute" else labels.mean(axis=0, dtype=float)
+        )
+    if selection.task != "regression":  # a class that no record has gets a tiny probability
+        guess = logits_of(guess.clip(1e-12, 1 - 1e-12), labels)
+    of_records = METRICS[name].of_records if selection.metric else STORED[name]
+
+    def guessed(run: Run) -> Run:
+        assert run.labels is not None
+        scores = np.broadcast_to(guess, (len(run.labels), len(guess)))
+        losses = {selection.loss: of_records(scores, run.labels)[None]} if of_records else {}
+        return replace(run, rounds=np.array([selection.round]), losses=losses, scores=scores[None])
+
+    constant = replace(selection, runs=list(map(guessed, runs)))
+    means = ClientMeans.of(constant)
+    risk = risks_of(constant, means).risk["val"].value
+    if not facts.pool:
+        return risk, None
+    val, unseen = means.of_pool(len(facts.pool)).T[Role.VAL :]
+    return risk, np.where(np.isnan(unseen), val, unseen)

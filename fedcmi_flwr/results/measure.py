@@ -14,13 +14,12 @@ from fedcmi_flwr.ledger import PointEntry, Role
 from fedcmi_flwr.results import caveats, claims, clients
 from fedcmi_flwr.results.beyond import beyond_pool
 from fedcmi_flwr.results.findings import Estimates, Reported
-from fedcmi_flwr.results.learning import learning_note
+from fedcmi_flwr.results.learning import learning_note, trivial_risks
 from fedcmi_flwr.results.objects import BeyondPool, Details, Note, PointResult
 from fedcmi_flwr.results.records import site_risks
 from fedcmi_flwr.results.risks import ClientMeans, risks_of
 from fedcmi_flwr.results.selection import SHARED, Selection
 from fedcmi_flwr.results.stopping import stopping_of
-from fedcmi_flwr.results.trivial import trivial
 from fedcmi_flwr.results.worst import worst_tenth
 from fedcmi_flwr.study.names import Names
 
@@ -63,7 +62,7 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
     by_client = means.of_pool(len(facts.pool)) if facts.pool else None
     beyond = None if by_client is None else beyond_pool(selection, by_client, equal)
     reported, freedom = _reported(selection, risks, sites, beyond)
-    trivial_risk, trivial_by_client = trivial(selection)
+    trivial_risk, trivial_by_client = trivial_risks(selection)
     cmi, cmi_notes = _cmi(selection, estimator)
     information = {level: cmi.terms[level].get("mi_single", Estimate()) for level in LEVELS}
     certificate, tail, certificate_notes = claims.certificates(selection, failure)

@@ -1,6 +1,6 @@
 """A pool's clients one by one: left out, federated, pooled and alone, paired by record."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -8,6 +8,7 @@ import pandas as pd
 from fedcmi_flwr.analysis import beyond
 from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.intervals import of_difference
+from fedcmi_flwr.analysis.metrics import probabilities, ratio
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger, Role
 from fedcmi_flwr.results.comparisons import changes, pairing, selection_of, shared_runs
@@ -25,6 +26,7 @@ MEASURES = (
     "federated_less_pooled",
 )
 COLUMNS = [name + end for name in MEASURES for end in ("", "_low", "_high")]
+BINS, MOST_RUNS = 5, 100
 
 
 def site_table(analysis: Analysis) -> pd.DataFrame:
@@ -129,3 +131,39 @@ def _sites(ledger: Ledger, point: PointResult, baselines: dict[str, PointResult]
     # Sites without a rank go by size, since an order by value would be a ranking all the same.
     table = table.sort_values(["rank", "records"], ascending=[True, False], ignore_index=True)
     return Sites(point, baselines, ranked_by, table, mean_change, change_here)
+
+
+def reliability(ledger: Ledger, point: PointResult, role: Role, sites: Sequence[int]) -> Floats:
+    """Return a calibration plot's mean predictions and observed rates, as [2, 1 + site, bin].
+
+    The first row is of all the clients. With two classes the prediction is the probability of the
+    second. With more it is that of the likeliest, which is observed where it is right. Each bin has
+    a fifth of its row's predictions.
+    """
+    facts, columns = ledger.manifest.points[point.point].facts, []
+    block = facts.design.block
+    for index in list(point.details.units)[: block or MOST_RUNS]:
+        run = ledger.run(point.point, index)
+        assert run.scores is not None
+        assert run.labels is not None
+        rows = run.table.role == role
+        if role == Role.UNSEEN and not (facts.design.supersample or facts.scored == "adapted"):
+            rows |= run.table.role == Role.SPARE
+        logits, labels = run.scores[run.rounds.tolist().index(point.round), rows], run.labels[rows]
+        scores = probabilities(logits, labels)
+        if scores.shape[1] == 2:
+            predicted, observed = scores[:, 1], labels == 1
+        else:
+            predicted, observed = scores.max(axis=1), scores.argmax(axis=1) == labels
+        columns.append((run.table.client[rows], predicted, observed))
+    client, predicted, observed = map(np.concatenate, zip(*columns, strict=True))
+    means = np.full((2, 1 + len(sites), BINS), np.nan)
+    for position, site in enumerate([None, *sites]):
+        rows = np.full(len(client), True) if site is None else client == site
+        if len(predictions := predicted[rows]):
+            # Equal predictions share a bin, or the records' order would draw a slope.
+            bins = np.searchsorted(np.quantile(predictions, np.arange(1, BINS) / BINS), predictions)
+            counts = np.bincount(bins, minlength=BINS)
+            for row, values in enumerate((predictions, observed[rows])):
+                means[row, position] = ratio(np.bincount(bins, values, BINS), counts)
+    return means

@@ -105,11 +105,7 @@ def summarize(analysis: Analysis) -> Analysis:
     if not settings:
         return analysis
     sweep, sites = Sweep(analysis, settings), leading_sites(analysis)
-    exposure = {
-        point.point: point.audit.attack["records"].auc.value or 0
-        for point in analysis.points
-        if point.audit
-    }
+    audited = [setting for setting in settings if setting.first.audit]
     ranking, ranked_at = sweep.ranking()
     findings = Findings(
         headline=sweep.headline(),
@@ -118,7 +114,7 @@ def summarize(analysis: Analysis) -> Analysis:
         trends=list(map(sweep.trend, sweep.lines)),
         baselines=list(sweep.baselines()),
         sites=_site_findings(sites, sweep.best) if sites else None,
-        most_exposed=max(exposure, key=exposure.__getitem__, default=None),
+        most_exposed=max(audited, key=_exposure).first.point if audited else None,
         privacy=list(_promises(analysis.points)),
     )
     return replace(analysis, findings=findings, leading_sites=sites)
@@ -257,6 +253,12 @@ class Sweep:
 
 def _badness(setting: Setting) -> float:
     return setting.badness
+
+
+def _exposure(setting: Setting) -> float:
+    """Return the attack's AUC on the records, averaged over the seeds."""
+    audits = [point.audit for point in setting.points if point.audit]
+    return float(np.mean([audit.attack["records"].auc.value or 0 for audit in audits]))
 
 
 def _varied_keys(settings: Sequence[Setting]) -> list[str]:

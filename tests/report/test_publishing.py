@@ -21,7 +21,6 @@ from rich.console import Console
 import fedcmi_flwr
 from fedcmi_flwr import InputError, analyze, export, report
 from fedcmi_flwr.report import latex, terminal
-from fedcmi_flwr.report.plots import fonts
 from fedcmi_flwr.study.file import read_study, ready_studies
 from fedcmi_flwr.study.names import Names
 
@@ -150,9 +149,12 @@ def test_every_class_is_in_the_legend_and_a_missing_glyph_is_said(tmp_path, capl
     assert classes[1] in caplog.text
 
 
-def test_another_font_gives_what_ours_lacks():
-    found = fonts.fonts_for("a\N{SCRIPT SMALL G}")  # which matplotlib's STIX has
-    assert (found.families[0], len(found.families), found.missing) == (fonts.DEFAULT_FONT, 2, "")
+def test_another_font_gives_what_ours_lacks(tmp_path, caplog):
+    name = "a\N{SCRIPT SMALL G}"  # which matplotlib's STIX has
+    preview = [{"client": "a", "labels": [3, 1], "records": [0]}]
+    figures = report.figures(write(tmp_path, point(classes=[name, "b"], preview=preview)))
+    assert len(figures["labels-0"].legends[0].get_texts()[0].get_fontfamily()) == 2
+    assert not [record for record in caplog.records if record.name == "fedcmi"]
 
 
 def test_new_names_reach_everything_and_train_nothing(blank):

@@ -92,7 +92,7 @@ def test_users_text_is_never_markup(tmp_path):
 
 def test_a_comparison_of_strategies_with_hostile_client_names(tmp_path):
     facts = {"sampling": "pool", "pool": POOL, "preview": PREVIEW, "classes": ["$a", "b$"]}
-    facts |= {"features": ["age", "a<b"], "left_out": ["tiny"], "embedding": "PCA, 32 dimensions"}
+    facts |= {"features": ["age", "a<b"], "left_out": ["tiny"]}
     points = [
         point({"strategy.name": name}, kind="mirror", rates=(0.05, 0.15, unseen), **facts)
         for name, unseen in (("fedavg", 0.4), ("FedProx", 0.2))
@@ -101,7 +101,7 @@ def test_a_comparison_of_strategies_with_hostile_client_names(tmp_path):
     html = page(tmp_path)
     change = analyze(tmp_path).comparisons[0].gap["participation"]
     assert f"<td>{change.value:.3f} ({change.low:.3f} to {change.high:.3f})</td>" in html
-    for words in ("age, a&lt;b", "<dd>tiny</dd>", "PCA, 32 dimensions", "a pool of 12"):
+    for words in ("age, a&lt;b", "<dd>tiny</dd>", "a pool of 12"):
         assert words in html
     assert "<script" not in html
     assert html.count("src=") == html.count('src="data:image/png') == 8
@@ -172,7 +172,7 @@ def test_an_audit_names_who_leaks_and_shows_their_records(tmp_path):
 def test_a_report_may_be_of_another_loss(tmp_path):
     html = page(write(tmp_path, point(warnings=[Remark("a", "`<b>`")])), loss="cross_entropy")
     assert set(pd.read_csv(tmp_path / "results.csv").loss) == {"cross_entropy"}
-    assert "rounds = 10, epochs = 5, batch_size = full, lr = 0.1<" in html
+    assert "<dt>train.rounds</dt> <dd>10</dd>" in " ".join(html.split())
     assert "<code>&lt;b&gt;</code>" in html
 
 
@@ -221,9 +221,9 @@ def test_the_shared_model_stands_beside_the_adapted_one(tmp_path):
     for words in (
         "The shared model, without",
         "head.*",
-        "epochs = 3",
-        "clip = 1.5",
-        "review, by char",
+        "<dd>0; 3</dd>",
+        "<dd>1.5;",
+        "<dd>review;",
     ):
         assert words in html
     alone = shown(write(tmp_path / "alone", adapted))
@@ -259,8 +259,8 @@ def test_sweeps_over_methods_and_optimizers_are_readable(tmp_path):
     usual = {"optimizer": {"name": "SGD", "options": {}}}
     html = page(write(tmp_path, *(with_keys(each, usual) for each in points)))
     assert '<td class="label">sam (rho = 0.05)</td><td class="label">sgd</td>' in html
-    assert "<dd>sam (rho = 0.05); not at every point</dd>" in html
-    assert "Optimizer" not in html
+    assert "<dd>sam; otherwise the default</dd>" in html
+    assert "optimizer.name" not in html
 
 
 def test_two_keys_of_one_name_are_two_columns(tmp_path):

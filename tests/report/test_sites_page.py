@@ -13,7 +13,7 @@ from fedcmi_flwr import report
 from fedcmi_flwr.ledger import Ledger, Role
 from fedcmi_flwr.report import terminal
 from fedcmi_flwr.results import analyze
-from fedcmi_flwr.results.reliability import reliability
+from fedcmi_flwr.results.sites import reliability
 
 QUESTIONS = ["How will it do at a new site?", "Is federating worth it?", "Which sites are worst?"]
 NAMES = ["<script>alert(1)</script>", "=1+1", "$\\frac$ [bold]", "_tiny"]

@@ -137,6 +137,15 @@ def test_seeds_are_averaged_and_never_ranked(tmp_path):
     assert (risk.value, risk.se) == pytest.approx((0.45, one.se / 2))
 
 
+def test_the_leakiest_seed_is_not_picked(tmp_path):
+    rates = (0.3, 0.3, 0.3), (0.0, 0.9, 0.9)
+    points = [point(kind="audit", runs=16, rates=rate) for rate in rates]
+    points = [
+        (replace(entry, settings={"seed": s}), runs) for s, (entry, runs) in enumerate(points)
+    ]
+    assert findings(tmp_path, *points).most_exposed == 0
+
+
 def test_a_method_is_ranked_by_all_its_seeds_and_is_out_if_one_diverged(tmp_path):
     risks = {"lucky": (0.2, 0.8), "sound": (0.3, 0.4), "wild": (0.15, 0.15)}
     points = [

@@ -101,12 +101,11 @@ def test_a_large_client_that_was_seldom_unseen_widens_the_interval(tmp_path):
 
 
 @pytest.mark.parametrize("copies", [1, 3])
-def test_a_gap_between_different_clients_says_so_and_has_no_interval(tmp_path, copies):
+def test_a_gap_between_different_clients_is_null(tmp_path, copies):
     entry, (run,) = pool_point(FOUR, by_size(FOUR), runs=1)
     runs = [replace(run, index=at, draw=at) for at in range(copies)]
     result = only(tmp_path, (entry, runs))
-    assert result.gap["participation"].value != 0
-    assert result.gap["participation"].low is None
+    assert result.gap["participation"].value is result.gap["total"].value is None
     assert "no-client-in-both-roles" in result.codes
 
 

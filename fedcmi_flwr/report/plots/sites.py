@@ -12,7 +12,7 @@ from fedcmi_flwr.report.plots import style
 from fedcmi_flwr.report.plots.style import LOOKS, SERIES, PaperFigure, Plot, shorten
 from fedcmi_flwr.report.tables import MOST_SITES, site_columns
 from fedcmi_flwr.results.objects import Sites
-from fedcmi_flwr.results.reliability import reliability
+from fedcmi_flwr.results.sites import reliability
 
 MOST_CURVES, LEAST_FOR_CURVE = 6, 100
 SITE_LOOKS = {
@@ -108,7 +108,7 @@ def _calibration(sites: Sites, ledger: Ledger, classes: list[str], pool: Sequenc
     style.legend(figure, lines, ["all sites", *map(_one_line, names)])
     caption = (
         "Calibration, in fifths of the predictions. Above the diagonal the model predicts too "
-        f"little. Beside all sites together, it shows the worst with {LEAST_FOR_CURVE} records."
+        f"little. Beside all sites together, it shows the worst of {LEAST_FOR_CURVE}+ records."
     )
     return Plot(f"sites-calibration-{point.point}", caption, figure)
 

@@ -1,14 +1,16 @@
 """How the figures look, and the one way in which they draw estimates."""
 
+import functools
 import io
 import warnings
 from collections.abc import Iterator, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import matplotlib.style
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -16,8 +18,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.helpers.text import printable
-from fedcmi_flwr.report.plots.fonts import DEFAULT_FONT, fonts_for
 
+DEFAULT_FONT = "DejaVu Sans"  # it comes with matplotlib, so figures look alike everywhere
 WIDTH = 6.75  # inches: the text of a paper in two columns
 NARROWEST = 1.6  # a panel's least width, below which panels are stacked
 
@@ -171,14 +173,44 @@ def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> Non
 
 
 def apply_fonts(figure: PaperFigure) -> str:
-    """Give every text a font that has its characters. Returns those that no installed font has."""
-    texts = figure.findobj(Text)
-    fonts = fonts_for("".join(text.get_text() for text in texts))
+    """Give every text the fonts that have its characters, and return those that none has."""
+    texts, families = figure.findobj(Text), [DEFAULT_FONT]
+    letters = {letter for text in texts for letter in text.get_text()} - {"\n"}
+    missing = letters - _covered(DEFAULT_FONT, letters)
+    while missing:
+        covers = {family: _covered(family, missing) for family in _installed_families()}
+        best = max(covers, key=lambda family: (len(covers[family]), "Sans" in family))
+        if not covers[best]:
+            break
+        families.append(best)
+        missing -= covers[best]
+        figure.font_type = 3  # another font may have no TrueType outlines to embed
     for text in texts:
-        text.set_fontfamily(fonts.families)
+        text.set_fontfamily(families)
         text.set_parse_math("$" not in text.get_text())  # so that its user may put a formula there
-    figure.font_type = 42 if fonts.truetype else 3
-    return fonts.missing
+    return "".join(sorted(missing))
+
+
+def _covered(family: str, letters: set[str]) -> set[str]:
+    try:
+        file = font_manager.findfont(font_manager.FontProperties(family=[family]))
+        font = font_manager.get_font(file)
+    except (OSError, RuntimeError):  # removed since matplotlib listed it, or only bitmaps
+        return set()
+    return {letter for letter in letters if font.get_char_index(ord(letter))}
+
+
+@functools.cache
+def _installed_families() -> list[str]:
+    """Return the upright fonts for text, with those installed since matplotlib made its list."""
+    manager = font_manager.fontManager
+    for file in set(font_manager.findSystemFonts()) - {font.fname for font in manager.ttflist}:
+        with suppress(OSError, RuntimeError, ValueError):
+            manager.addfont(file)
+    # Last Resort has every character, as a box. cm and STIX fonts are for formulae.
+    unfit = "Last Resort", "LastResort", ".", "cm", "STIXNonUni"
+    fonts = (font for font in manager.ttflist if (font.style, font.weight) == ("normal", 400))
+    return sorted({font.name for font in fonts if not font.name.startswith(unfit)})
 
 
 def as_arrays(estimates: Sequence[Estimate]) -> NDArray[np.float64]:
