@@ -168,6 +168,8 @@ class Writer:
 
     def risk(self) -> Sentences:
         point, risk = self.point, self.interval(self.reported[self.best.role])
+        if self.reported[self.best.role].value is None:
+            return
         weights = ""
         if point.pool_size and point.unweighted and self.reported.scope != "beyond_pool":
             weights = ", weighted by their size"
@@ -341,6 +343,8 @@ class Writer:
             yield 'An audit\'s gaps are of its one draw. design.kind = "fresh" averages over many.'
         elif point.best == "zero":
             yield "Nothing from this metric, whose gaps cancel. Judge the model by another."
+        elif verdicts["out_of_sample"] is None and self.reported.is_of_blocks:
+            yield "Nothing yet: the sites have too few records."
         elif verdicts["out_of_sample"] is None:
             key = "design.draws" if point.design == "paper" else "design.runs"
             remedy = f"Raise {key}" if point.design else "Add runs on new draws"

@@ -161,8 +161,8 @@ class Sweep:
         best, point, count = self.best, self.best.first, len(self.settings)
         reported, risk = best.reported, best.reported[best.role]
         if count > 1 and risk.low is not None:
-            freedom = point.details.freedom
-            risk = best_of(risk, settings=count, freedom=freedom, sign=point.sign)
+            for sign in (1, -1) if point.best == "zero" else (point.sign,):  # each worse side
+                risk = best_of(risk, settings=count, freedom=point.details.freedom, sign=sign)
             risk = risk.cut(point.details.risks.ends)
         verdicts = {
             name: _verdict(reported.gap[name]) if best.allows_verdicts else None for name in LEVELS
