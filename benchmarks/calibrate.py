@@ -22,7 +22,7 @@ from benchmarks import populations
 from benchmarks.populations import Endless, Pool, Shape, Sites
 from fedcmi_flwr.analysis.attack import attack
 from fedcmi_flwr.analysis.gaps import Risks, select
-from fedcmi_flwr.analysis.intervals import Estimate, best_of, of_difference
+from fedcmi_flwr.analysis.intervals import Estimate, best_of
 from fedcmi_flwr.analysis.pooled import pooled
 from fedcmi_flwr.analysis.records import ByClient
 from fedcmi_flwr.analysis.stopping import FIRST_LOOK, first_count, next_count
@@ -113,7 +113,7 @@ def bounds(study: Selection) -> Estimates:
 def spread(study: Selection) -> Estimates:
     means = ClientMeans.of(study)
     worst = worst_tenth(study, means)
-    return _flat(percentiles(means, study)) | ({"worst tenth": worst.loss} if worst else {})
+    return _flat(percentiles(means, study)) | {"worst tenth": worst.loss if worst else Estimate()}
 
 
 def _flat(groups: Mapping[str, Estimates]) -> Estimates:
@@ -128,14 +128,17 @@ def bound_coverage(every: Selection, *, has_no_gap: bool, trials: int) -> pd.Dat
     return coverage(results, truth)
 
 
-def best_coverage(every: Selection, settings: int, trials: int) -> pd.DataFrame:
+def best_coverage(every: Selection, trials: int) -> pd.DataFrame:
     """The settings are equally good, with independent noise, which flatters the best most."""
     risks = [risks_of(resample(every, RUNS, seed)).risk["unseen"] for seed in range(5 * trials)]
-    results = []
-    for sweep in default_rng(0).integers(len(risks), size=(trials, settings)):
-        best = min((risks[setting] for setting in sweep), key=lambda risk: risk.value)
-        results.append({"unseen": best_of(best, settings=settings, freedom=RUNS - 1)})
-    return coverage(results, gaps(every))
+
+    def best(sweep: Sequence[int]) -> Estimate:
+        least = min((risks[setting] for setting in sweep), key=lambda risk: risk.value)
+        return best_of(least, settings=len(sweep), freedom=RUNS - 1)
+
+    sweeps = default_rng(0).integers(len(risks), size=(trials, 20))
+    results = [{"of 8": best(sweep[:8]), "of 20": best(sweep)} for sweep in sweeps]
+    return coverage(results, dict.fromkeys(results[0], gaps(every)["unseen"]))
 
 
 def stopping_coverage(every: Selection, trials: int, most: int = 96) -> pd.DataFrame:
@@ -162,8 +165,7 @@ def of_draws(name: str, population: Endless | Pool) -> Iterator[Case]:
     yield "2 draws", resampled(gaps, fresh, runs=2)
     yield "4 draws", resampled(gaps, mirror, runs=8)
     yield "stopping", stopping_coverage(fresh, COSTLY_TRIALS)
-    for settings in (8, 20):
-        yield f"best of {settings}", best_coverage(fresh, settings, TRIALS)
+    yield "best of a sweep", best_coverage(fresh, TRIALS)
     yield "bounds", bound_coverage(fresh, has_no_gap=population.has_no_gap, trials=COSTLY_TRIALS)
     yield "percentiles", resampled(spread, fresh, trials=COSTLY_TRIALS)
     if isinstance(population, Endless):
@@ -199,7 +201,7 @@ def beyond_pools(sites: Sites | Pool, sizes: Shape, trials: int) -> Iterator[Cas
         wider = beyond.beyond_pool(new, by_client, risks)
         results.append(wider.risk | wider.gap)
         difference = by_client - ClientMeans.of(old).of_pool(len(sizes))
-        change = beyond.change(difference, replace(risks, ends=of_difference(risks.ends)))
+        change = beyond.change(difference, paired_risks(new, old))
         changes.append(change["risk"] | change["gap"])
     yield f"beyond {len(sizes)} sites", coverage(results)
     yield f"beyond {len(sizes)} sites, paired", coverage(changes)
@@ -280,17 +282,19 @@ def summary(cells: pd.DataFrame) -> pd.DataFrame:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder with the real pools' files")
-    parser.add_argument("--only", default="", help="the experiments whose name holds this")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the experiments' names")
     parser.add_argument("--csv", type=Path, help="a file for the coverage of every quantity")
     options, tables = parser.parse_args(), []
     for name, experiment in experiments(options.data):
-        for interval, table in experiment() if options.only in name else ():
+        if not any(part in name for part in options.only):
+            continue
+        for interval, table in experiment():
             if len(table):
                 least = f"{table.coverage.min():.1%} ({table.coverage.idxmin()})"
                 print(f"{name:32}{interval:26}at least {least}", flush=True)
                 tables.append(table.reset_index().assign(experiment=name, interval=interval))
     if not tables:
-        parser.error(f"no experiment's name holds {options.only!r}")
+        parser.error(f"no experiment's name holds {' or '.join(options.only)}")
     cells = pd.concat(tables)
     if options.csv:
         cells.to_csv(options.csv, index=False)

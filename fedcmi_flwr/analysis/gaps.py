@@ -71,6 +71,7 @@ class Unobserved:
     largest: float = 0.0  # how far apart the held-out losses lie. A heavy tail holds more like that
     is_zero_one: bool = False  # then all the records may agree by chance, and show no spread
     rare_set: float = 0.0  # what a set of unseen clients that no run had may add to their risk
+    in_one_run: float = np.inf  # the records that one run scores
 
     def __or__(self, other: Self) -> "Unobserved":
         """Return what either may have missed."""
@@ -79,7 +80,13 @@ class Unobserved:
             max(self.largest, other.largest),
             self.is_zero_one and other.is_zero_one,
             max(self.rare_set, other.rare_set),
+            min(self.in_one_run, other.in_one_run),
         )
+
+    def beyond_pool(self) -> Self:
+        """Return what a pool may lack of a wider population. More runs add no records to it."""
+        # The room that all of a run's records would leave fell short under a heavy tail.
+        return replace(self, records=np.full(3, self.in_one_run / 2), rare_set=0.0)
 
     def lengthen(self, estimate: Estimate, roles: NDArray[np.bool_], worse: Floats) -> Estimate:
         """Lengthen the interval of a sum of the risks in `roles`.

@@ -119,9 +119,12 @@ def best_of(estimate: Estimate, *, settings: int, freedom: float, sign: int = 1)
         sign: -1 where higher is better.
 
     >>> round(best_of(Estimate(0.0, 0.5, -1.0, 1.0), settings=8, freedom=15).high, 2)
-    1.49
+    1.61
     """
-    factor = student(freedom, settings) / student(freedom)
+    # Where runs are skewed, the setting that measured best also showed too little spread. So
+    # Bonferroni's factor is taken at half the degrees of freedom, as chosen by simulation.
+    halved = max(freedom / 2, 1)
+    factor = student(halved, settings) / student(halved)
     return estimate.resized(lambda sides: sides * np.array([1, factor])[::sign])
 
 

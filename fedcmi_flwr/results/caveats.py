@@ -68,6 +68,11 @@ def design_notes(selection: Selection, means: ClientMeans, risks: Risks) -> Iter
     elif draws < FEW_DRAWS:
         text = f"A verdict needs {FEW_DRAWS} independent {design.unit}s, and there are {draws}."
         yield Note("few-draws", text, warning=True)
+    yield Note(
+        "percentile-intervals",
+        "Of the percentiles across clients, only the quartiles of a design that draws a "
+        "supersample have intervals. No other was found to hold.",
+    )
     if design.audit:
         text = "An audit has one draw. Its intervals are over runs, and describe that draw only."
         yield Note("one-draw", text)
@@ -135,9 +140,6 @@ def pool_notes(selection: Selection, beyond: BeyondPool | None) -> Iterator[Note
         if beyond.clients < MIN_FOR_NEW_CLIENT:
             text = f"A 95% interval for one new client needs {MIN_FOR_NEW_CLIENT} measured clients."
             yield Note("no-new-client-interval", text)
-    if selection.whole_pool:
-        text = "The percentiles describe these clients as measured, and have no intervals."
-        yield Note("percentiles-of-pool", text)
     if facts.left_out:
         yield Note(
             "clients-left-out",

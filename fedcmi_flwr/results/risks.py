@@ -103,9 +103,12 @@ def risks_of(
         risks = _of_clients(selection, means, size)
         unobserved = _unobserved(selection, means, size)
     losses = _LossRange.of(selection)
-    # A block holds out every record, so it misses none of their losses.
-    largest = 0.0 if selection.facts.design.block else losses.held_out_span
-    unobserved = replace(unobserved, largest=largest, is_zero_one=losses.is_zero_one)
+    unobserved = replace(
+        unobserved,
+        largest=losses.held_out_span,
+        is_zero_one=losses.is_zero_one,
+        in_one_run=len(selection.runs[0].table.record),
+    )
     return replace(risks, sign=selection.sign, ends=losses.ends, unobserved=unobserved)
 
 

@@ -101,7 +101,7 @@ def test_a_trend_with_a_turn(tmp_path):
     assert trend.turns == [{"kind": "better", "value": 0.1, "risk": pytest.approx(0.2)}]
 
     picked, plain = headline.reported["unseen"], analysis.points[2].risk["unseen"]
-    factor = stats.t.ppf(1 - 0.025 / 3, 7) / stats.t.ppf(0.975, 7)
+    factor = stats.t.ppf(1 - 0.025 / 3, 3.5) / stats.t.ppf(0.975, 3.5)
     assert picked.low == pytest.approx(plain.low)
     assert picked.high - picked.value == pytest.approx(factor * (plain.high - plain.value))
 
