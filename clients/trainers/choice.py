@@ -21,6 +21,7 @@ from fedcmi_flwr.study.keys import Study
 @dataclass(frozen=True)
 class Choice:
     reasons: dict[str, str | None]  # why each trainer is not used, if so, the fastest first
+    pads: bool = False
 
     @property
     def trainer(self) -> str:

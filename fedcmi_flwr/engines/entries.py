@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 
-from fedcmi_flwr.clients.trial import Trial
+from fedcmi_flwr.clients.preflight import Preflight
 from fedcmi_flwr.engines.accounting import account
 from fedcmi_flwr.engines.margins import first_runs
 from fedcmi_flwr.errors import InputError
@@ -22,7 +22,7 @@ LISTED = 12
 
 
 def entry(
-    job: Job, index: int, plan: PointPlan, trial: Trial, population: Population | None
+    job: Job, index: int, plan: PointPlan, trial: Preflight, population: Population | None
 ) -> PointEntry:
     study, pool, schema = plan.study, plan.pool, plan.pool.schema
     trained = trial.losses[0] if study.model.losses else BY_TASK[schema.task].trained

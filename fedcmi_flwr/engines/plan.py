@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedcmi_flwr import __version__
-from fedcmi_flwr.clients.trial import Trial, trial_size, try_recipe
+from fedcmi_flwr.clients.preflight import Preflight, run_preflight, sample_size
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.engines.entries import entry, notes
 from fedcmi_flwr.errors import InputError, RunError
@@ -48,7 +48,7 @@ UNBOUNDED: list[float | None] = [None, None]
 class Plan:
     job: Job
     points: list[PointPlan]
-    trials: list[Trial]
+    trials: list[Preflight]
     manifest: Manifest
 
 
@@ -77,7 +77,9 @@ def plan_for_nodes(job: Job, pools: list[PoolInfo], listener: Listener) -> Plan:
     return _plan(job, [_plan_point(job, at, pool, None) for at, pool in enumerate(pools)], listener)
 
 
-def _plan(job: Job, planned: list[tuple[PointPlan, Trial, PointEntry]], listener: Listener) -> Plan:
+def _plan(
+    job: Job, planned: list[tuple[PointPlan, Preflight, PointEntry]], listener: Listener
+) -> Plan:
     points, trials, entries = (list(own) for own in zip(*planned, strict=True))
     versions = {"fedcmi": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("flwr", "torch", "numpy")}
@@ -93,7 +95,7 @@ def _plan(job: Job, planned: list[tuple[PointPlan, Trial, PointEntry]], listener
 
 def _plan_point(
     job: Job, index: int, pool: PoolInfo, population: Population | None
-) -> tuple[PointPlan, Trial, PointEntry]:
+) -> tuple[PointPlan, Preflight, PointEntry]:
     study, schema = job.study_file.points[index].study, pool.schema
     design = sampler(study)
     seats, budget = design.seats(pool, 0), job.options.memory * 2**30
@@ -111,9 +113,7 @@ def _plan_point(
 
     pooled = seats.trained[seats.takes_part].sum(keepdims=True)
     sizes = pooled if study.train.centralized else seats.trained
-    trial = try_recipe(
-        study, job.code, *_trial_records(study, pool, population), sizes, request_for, budget
-    )
+    trial = run_preflight(study, job, *_trial_records(study, pool, population), sizes, request_for)
     if study.train.alone and (study.method.name == "scaffold" or "send" in (trial.asks or ())):
         raise InputError("method.name: under train.alone, a client has nobody to send to")
     if (
@@ -156,6 +156,7 @@ def _plan_point(
             0,
             trial.moving,
             trial.choice.trainer,
+            trial.choice.pads,
         ),
         frozen=frozen,
         ranges=_ranges(study, trial.losses),
@@ -169,7 +170,7 @@ def _plan_point(
 
 
 def _run_bytes(
-    study: Study, schema: Schema, trial: Trial, seats: Seats, training: int, *, on_nodes: bool
+    study: Study, schema: Schema, trial: Preflight, seats: Seats, training: int, *, on_nodes: bool
 ) -> int:
     """The memory that one run takes in a stack, when so many of its seats train in a round."""
     updates = len(seats) if on_nodes else training if trial.reduce == "each" else 1
@@ -186,7 +187,7 @@ def _trial_records(
     design = sampler(study)
     trained = design.seats(pool, 0).trained
     seats = np.argsort(trained, kind="stable")[[0, -1]].tolist()
-    sizes = [min(int(trained[seat]), trial_size(study)) for seat in seats]
+    sizes = [min(int(trained[seat]), sample_size(study)) for seat in seats]
     if population is None:
         return Records.made_up(pool.schema, sum(sizes)), sizes[0]
     rows = [

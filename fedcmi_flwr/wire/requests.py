@@ -21,6 +21,7 @@ class Setup:
     draw: int = 0  # whose model has the run's frozen weights
     moving: list[str] = field(default_factory=list)  # see `Layout.of`
     trainer: str = "sequential"  # chosen once, in the plan
+    pads: bool = False  # whether the vectorized trainer pads clients of uneven size
 
 
 @dataclass(frozen=True, eq=False)

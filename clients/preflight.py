@@ -1,7 +1,6 @@
 """The preflight check: a little real training, so that what cannot work is refused early."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -30,6 +29,7 @@ from fedcmi_flwr.models.records import Records, passes_labels
 from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.code import Code
+from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study, is_reference
 from fedcmi_flwr.wire.requests import Arrays, Reduce, Reply, Request, Setup, Vector
 
@@ -42,7 +42,7 @@ UNREPEATABLE = (
 
 
 @dataclass(frozen=True)
-class Trial:
+class Preflight:
     """What the preflight check learned of a point."""
 
     layout: Layout
@@ -138,36 +138,35 @@ class _Federation:
             return
 
 
-def trial_size(study: Study) -> int:
+def sample_size(study: Study) -> int:
     """Return the most records that a client of the preflight check has."""
     return max(64, 0 if study.train.batch_size == "full" else 2 * study.train.batch_size)
 
 
-def try_recipe(
+def run_preflight(
     study: Study,
-    code: Mapping[str, Code],
+    job: Job,
     records: Records,
     first: int,
     sizes: Rows,
     request_for: Callable[[Layout, Vector], Request],
-    budget: float = math.inf,
     moving: tuple[str, ...] = (),
-) -> Trial:
+) -> Preflight:
     """Check a point's model and functions on two clients, and choose its trainer.
 
     Args:
         records: Two clients' training records, of which the smaller has the `first`.
         sizes: How many records each of a run's tasks has.
         request_for: What the strategy sends with these weights.
-        budget: The bytes that a run may take.
         moving: Frozen parameters that training has been seen to change.
     """
+    code, budget = job.code, job.options.memory * 2**30
     module, mark = _built_twice(study, records.schema, code, budget)
     model = NodeModel(module, study.model.personal, moving, CPU)
     try:
         losses, remarks = _check_model(study, code, model, records, first)
         request = request_for(model.layout, model.built["shared"].numpy())
-        trial = Trial(model.layout, list(moving), mark, losses, remarks, reduce=request.reduce)
+        trial = Preflight(model.layout, list(moving), mark, losses, remarks, reduce=request.reduce)
         with blaming("a check before training failed"):
             # What the built-in models' trainer takes is all ours, and tested.
             if BatchedTrainer.declines(study, model, records) or study.scored != "shared":
@@ -177,7 +176,7 @@ def try_recipe(
             return replace(trial, choice=choose(study, code, model, records, sizes))
     except FrozenChangedError as error:
         moving = (*moving, *error.names)
-        return try_recipe(study, code, records, first, sizes, request_for, budget, moving)
+        return run_preflight(study, job, records, first, sizes, request_for, moving)
     except InputError as error:
         _, dtype, values = records.schema.stored_label
         has_crashed = passes_labels(study) and not isinstance(
@@ -265,7 +264,7 @@ def _remarks_on_personal(study: Study, model: NodeModel) -> Iterator[Remark]:
         )
 
 
-def _check_rounds(trial: Trial, federation: _Federation) -> Trial:
+def _check_rounds(trial: Preflight, federation: _Federation) -> Preflight:
     """Play client 0, then client 1 in round 2, then client 0 again, which must give the same."""
     study, worker = federation.study, federation.worker()
     first = federation.play(worker, 0, 1)
@@ -295,7 +294,7 @@ def _check_rounds(trial: Trial, federation: _Federation) -> Trial:
 
 
 def _remarks_on_round(
-    trial: Trial, study: Study, worker: Worker, played: _Round
+    trial: Preflight, study: Study, worker: Worker, played: _Round
 ) -> Iterator[Remark]:
     if not played.is_finite:
         return
