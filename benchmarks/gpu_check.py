@@ -76,7 +76,7 @@ def start(own: Case, folder: Path, device: str) -> tuple[Node, list[StackedRun]]
 
 def play(node: Node, runs: list[StackedRun]) -> Round:
     """The faster of two first rounds, after one to warm up. Its reply waits for the device."""
-    seats = [np.flatnonzero(run.seats.takes_part).tolist() for run in runs]
+    seats = [np.flatnonzero(run.assignment.takes_part).tolist() for run in runs]
     requests = [plain_request(run, 1, own) for run, own in zip(runs, seats, strict=True)]
     stamps = []
     for _ in range(3):
@@ -85,7 +85,9 @@ def play(node: Node, runs: list[StackedRun]) -> Round:
     scored = node.reply(requests, training=False)
     if not all(reply.finite for reply in (*replies, *scored)):
         raise FloatingPointError("it overflowed")
-    sizes = np.array([run.seats.trained[own].sum() for run, own in zip(runs, seats, strict=True)])
+    sizes = np.array(
+        [run.assignment.trained[own].sum() for run, own in zip(runs, seats, strict=True)]
+    )
     return Round(
         np.diff(stamps).min(),
         np.concatenate([reply.arrays["update"] for reply in replies]) / sizes[:, None],

@@ -19,7 +19,7 @@ from sklearn.datasets import load_digits
 
 from fedcmi_flwr.ledger import Facts, Role, Run, Table
 from fedcmi_flwr.results.selection import Selection
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.sampling.partitions import partition
 from fedcmi_flwr.study.keys import PopulationKeys, Study
 
@@ -38,12 +38,12 @@ def layout(kind: str, runs: int, clients: int, samples: int, sizes: Shape = ()) 
     population = {"clients": clients, "samples": samples, "partition": "natural"}
     study = Study.model_validate({"population": population, "design": {"kind": kind, **length}})
     design, pool = (
-        sampler(study),
+        design_of(study),
         SimpleNamespace(names=list(map(str, range(len(sizes)))), sizes=sizes),
     )
     starts, laid_out = np.cumsum([0, *sizes]), []
     for index in range(runs):
-        seats = design.seats(pool, index)
+        seats = design.assign(pool, index)
         seat = np.repeat(range(len(seats)), seats.sizes)
         record = place = np.arange(len(seat))
         if sizes:
@@ -53,7 +53,9 @@ def layout(kind: str, runs: int, clients: int, samples: int, sizes: Shape = ()) 
                     for position, client in enumerate(seats.clients)
                 ]
             )
-        chosen = np.concatenate([design.selected(index, *pair) for pair in enumerate(seats.sizes)])
+        chosen = np.concatenate(
+            [design.split(study.seed, index, *pair) for pair in enumerate(seats.sizes)]
+        )
         alike = np.where(chosen, seats.trained[seat], (seats.sizes - seats.trained)[seat])
         role, client = Role.of(seats.takes_part[seat], chosen), seats.clients[seat]
         table = Table(record, client, role, seats.sizes[seat] / alike, place)

@@ -133,9 +133,11 @@ def write_task(folder: Path) -> NDArray[np.float32]:
     plan = plan_simulation(job, catalog, lambda event: None)
     (run,) = start_stack(plan.points, [(0, 0)], job.code)
     population = catalog.population(study)
-    drawn = population.records(0, range(len(run.seats)))
-    seats, rounds = np.flatnonzero(run.seats.takes_part), range(1, study.train.rounds + 1)
-    rows = {seat: drawn[seat][run.design.selected(0, seat, len(drawn[seat]))] for seat in seats}
+    drawn = population.records(0, range(len(run.assignment)))
+    seats, rounds = np.flatnonzero(run.assignment.takes_part), range(1, study.train.rounds + 1)
+    rows = {
+        seat: drawn[seat][run.design.split(study.seed, 0, seat, len(drawn[seat]))] for seat in seats
+    }
     trained, every = (
         Records.of(population.dataset).take(np.concatenate(own))
         for own in ([*rows.values()], drawn)

@@ -17,7 +17,7 @@ from fedcmi_flwr.models.fingerprint import agree_on_node, fingerprint
 from fedcmi_flwr.models.loader import build_model, model_key
 from fedcmi_flwr.models.records import Records, passes_labels
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.sampling.summaries import digest
 from fedcmi_flwr.study.job import Job
@@ -121,11 +121,11 @@ class Node:
         return self._models[key]
 
     def _seats_of(self, population: Population, request: Request) -> list[SeatRows]:
-        run, design = (request.point, request.run), sampler(population.study)
+        run, design = (request.point, request.run), design_of(population.study)
         if new := [seat for seat in request.seats if (*run, seat) not in self._seats]:
             for seat, rows in zip(
                 new, population.records(design.draw(request.run), new), strict=True
             ):
-                trained = rows[design.selected(request.run, seat, len(rows))]
+                trained = rows[design.split(population.study.seed, request.run, seat, len(rows))]
                 self._seats[*run, seat] = SeatRows(rows, trained)
         return [self._seats[*run, seat] for seat in request.seats]

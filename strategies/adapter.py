@@ -20,8 +20,9 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from fedcmi_flwr.errors import RunError, blaming
 from fedcmi_flwr.helpers.generators import seeded
 from fedcmi_flwr.remarks import Remark
-from fedcmi_flwr.sampling.designs import Seats, sampler
+from fedcmi_flwr.sampling.designs import Assignment
 from fedcmi_flwr.strategies.aggregators import Aggregator, Replied, mean_update
+from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.strategies.flower_strategies import (
     layers,
     make_strategy,
@@ -73,7 +74,7 @@ class StrategyAdapter(Aggregator):
     def __init__(
         self,
         study: Study,
-        seats: Seats,
+        seats: Assignment,
         shapes: Mapping[str, tuple[int, ...]],
         reads: frozenset[str] | None,
         code: Mapping[str, Code],
@@ -81,7 +82,7 @@ class StrategyAdapter(Aggregator):
         self._study, self._seats, self._shapes, self._reads = study, seats, shapes, reads
         self._trainable = sum(math.prod(shape) for shape in shapes.values())
         with seeded(integer(study.seed, Purpose.STRATEGY, seats.draw)):
-            strategy = make_strategy(study, code, len(sampler(study).training_seats(seats, 0, 1)))
+            strategy = make_strategy(study, code, len(select_clients(study, seats, 1)))
         config = ConfigRecord({"lr": study.train.lr})
         self._kept: dict[str, Any] = {"strategy": strategy, "config": config, "has_moved": False}
         self._keepable = Keepable(strategy)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fedcmi_flwr.sampling.designs import Seats
+from fedcmi_flwr.sampling.designs import Assignment
 from fedcmi_flwr.strategies.state import RunState
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, generator
@@ -34,13 +34,13 @@ class Aggregator:
 class Average(Aggregator):
     """FedAvg: the clients' weights, averaged by their numbers of training records."""
 
-    seats: Seats
+    seats: Assignment
 
     def combine(self, state: RunState, replied: Replied) -> RunState:
         return replace(state, weights=state.weights + mean_update(self.seats, replied))
 
 
-def mean_update(seats: Seats, replied: Replied, start: int = 0) -> Vector:
+def mean_update(seats: Assignment, replied: Replied, start: int = 0) -> Vector:
     """The weighted mean of the updates, from that place in the vector on."""
     records, sums = 0, []
     for request, reply in replied:
@@ -55,7 +55,7 @@ def mean_update(seats: Seats, replied: Replied, start: int = 0) -> Vector:
 class Alone(Aggregator):
     """Each participant goes on from its own weights, and is scored on them. Nobody else is."""
 
-    seats: Seats
+    seats: Assignment
     weights: dict[str, Vector] = field(default_factory=dict)  # by seat, once it has trained
 
     def requests(self, plain: Request) -> list[Request]:

@@ -37,7 +37,7 @@ def means(run: StackedRun, prefix: str) -> dict[str, NDArray[Any]]:
     """Of the arrays so named, over all participants with FedAvg's weights. An absent one is 0."""
     sums: dict[str, NDArray[Any]] = {}
     dtypes = {}
-    sizes = run.seats.trained * run.seats.takes_part
+    sizes = run.assignment.trained * run.assignment.takes_part
     for seat, own in run.state.by_seat.items():
         share = 1.0 if run.study.train.centralized else sizes[seat] / sizes.sum()
         for name, values in under(prefix, own).items():

@@ -62,7 +62,9 @@ def check_reply(run: StackedRun, request: Request, reply: Reply, *, training: bo
         rows = len(request.seats) if request.reduce == "each" else 1
         shapes = {"update": (rows, request.weights.size), "loss": (len(request.seats),)}
     else:
-        shapes = dict.fromkeys(("record", *ranges), (int(run.seats.sizes[request.seats].sum()),))
+        shapes = dict.fromkeys(
+            ("record", *ranges), (int(run.assignment.sizes[request.seats].sum()),)
+        )
         if run.study.evaluate.scores:
             (count,), schema = shapes["record"], run.plan.pool.schema
             scores = count, schema.outputs

@@ -33,7 +33,7 @@ class LossHook:
             return
         losses = {name: columns[name] for name in run.plan.ranges}
         table, rounds = _table(run, joined("record")), np.array(study.evaluated_rounds)
-        ended = Run(run.index, run.seats.draw, table, rounds, losses)
+        ended = Run(run.index, run.assignment.draw, table, rounds, losses)
         if study.evaluate.scores:
             scores, labels = columns["scores"], joined("loss.labels")
             if run.plan.pool.schema.task == "regression":
@@ -47,7 +47,7 @@ class LossHook:
     def diverged(self, run: StackedRun, reason: str) -> None:
         nothing = np.empty(0, np.int64)
         table = Table(**{name: column[:0] for name, column in vars(_table(run, nothing)).items()})
-        self._finish(run, Run(run.index, run.seats.draw, table, nothing, {}, reason))
+        self._finish(run, Run(run.index, run.assignment.draw, table, nothing, {}, reason))
 
     def _finish(self, run: StackedRun, ended: Run) -> None:
         untrained = max(run.state.untrained, run.plan.guessing)
@@ -56,10 +56,10 @@ class LossHook:
 
 
 def _table(run: StackedRun, records: NDArray[Any]) -> Table:
-    seats = run.seats
+    seats = run.assignment
     chosen = np.concatenate(
         [
-            run.design.selected(run.index, seat, size)
+            run.design.split(run.study.seed, run.index, seat, size)
             for seat, size in enumerate(seats.sizes.tolist())
         ]
     )

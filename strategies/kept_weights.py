@@ -31,7 +31,7 @@ def model_arrays(run: StackedRun, code: Mapping[str, Code]) -> Arrays:
     names = layout.names("personal")
     ends = np.cumsum(layout.sizes("personal"), dtype=int)
     for seat, own in run.state.by_seat.items() if names else ():
-        client = pool.names[run.seats.clients[seat]] if pool.names else seat
+        client = pool.names[run.assignment.clients[seat]] if pool.names else seat
         for name, part in zip(names, np.split(own["personal"], ends), strict=False):
             if f"weights.{name}" in arrays:
                 arrays[f"personal.{client}/{name}"] = part.reshape(layout.shapes[name])

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from fedcmi_flwr.errors import RunError, explain
 from fedcmi_flwr.helpers.limits import lacks_memory
 from fedcmi_flwr.ledger import Checkpoint, Ledger, LedgerWriter
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.strategies.exchange import exchange
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.kept_weights import model_arrays
@@ -157,7 +157,7 @@ class _Progress:
     def __init__(self, points: Sequence[PointPlan], ledger: Ledger, listener: Listener) -> None:
         self._ledger, self._listener = ledger, listener
         self._said = {text for entry in ledger.manifest.points for text in entry.facts.warnings}
-        self._records = [int(sampler(p.study).seats(p.pool, 0).sizes.sum()) for p in points]
+        self._records = [int(design_of(p.study).assign(p.pool, 0).sizes.sum()) for p in points]
         self._work = [
             own * p.study.train.rounds for own, p in zip(self._records, points, strict=True)
         ]

@@ -35,7 +35,8 @@ class SimulatedNodes:
 
     def tile(self, requests: Tasks) -> Tiles:
         costs = [
-            run.seats.sizes[own.seats] * float(run.plan.layout.size("shared", "personal", "frozen"))
+            run.assignment.sizes[own.seats]
+            * float(run.plan.layout.size("shared", "personal", "frozen"))
             for run, own in requests
         ]
         share = sum(cost.sum() for cost in costs) / len(self.nodes)
@@ -71,7 +72,7 @@ class RealNodes:
         tiles: Tiles = defaultdict(list)
         for run, request in requests:
             for seat in request.seats:
-                client = run.plan.pool.names[run.seats.clients[seat]]
+                client = run.plan.pool.names[run.assignment.clients[seat]]
                 setup = replace(request.setup, data=self.digests[client][run.point])
                 own = replace(request, seats=[seat], setup=setup, reduce="each")
                 tiles[self.nodes[client]].append((run, own))

@@ -17,6 +17,7 @@ from fedcmi_flwr.helpers.nesting import prefixed
 from fedcmi_flwr.strategies import by_seat
 from fedcmi_flwr.strategies.aggregators import Replied, plain_config
 from fedcmi_flwr.strategies.exchange import check_reply
+from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.placement import Placement, Tiles
 from fedcmi_flwr.strategies.stack import StackedRun
@@ -46,8 +47,8 @@ class SelectedFedAvg(Strategy):
     ) -> Iterable[Message]:
         requests = []
         for run in self.active:
-            seats = run.design.training_seats(run.seats, run.index, server_round)
-            plain = plain_request(run, server_round, seats.tolist())
+            seats = select_clients(run.study, run.assignment, server_round)
+            plain = plain_request(run, server_round, seats)
             requests += [(run, request) for request in run.aggregator.requests(plain)]
         return self._messages(requests, config, MessageType.TRAIN)
 
@@ -74,7 +75,7 @@ class SelectedFedAvg(Strategy):
         requests = []
         for run in self.active:
             if server_round in run.study.evaluated_rounds:
-                plain = plain_request(run, server_round, [*range(len(run.seats))])
+                plain = plain_request(run, server_round, [*range(len(run.assignment))])
                 mean = prefixed("personal", by_seat.means(run, "personal"))
                 plain = replace(plain, shared={**plain.shared, **mean})
                 requests += [(run, request) for request in run.aggregator.scored(plain)]

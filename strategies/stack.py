@@ -14,7 +14,7 @@ from fedcmi_flwr.ledger import Checkpoint
 from fedcmi_flwr.models.fingerprint import agree, fingerprint
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model
-from fedcmi_flwr.sampling.designs import Sampler, Seats, sampler
+from fedcmi_flwr.sampling.designs import Assignment, Design, design_of
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.strategies.adapter import StrategyAdapter
 from fedcmi_flwr.strategies.aggregators import Aggregator, Alone, Average, ClippedAverage
@@ -50,7 +50,7 @@ class PointPlan:
     @property
     def runs(self) -> int:
         """Under a margin, the most that it may train."""
-        return sampler(self.study).runs(self.pool)
+        return design_of(self.study).runs(self.pool)
 
 
 @dataclass(eq=False)
@@ -58,8 +58,8 @@ class StackedRun:
     point: int
     index: int
     plan: PointPlan
-    design: Sampler
-    seats: Seats
+    design: Design
+    assignment: Assignment
     setup: Setup
     aggregator: Aggregator
     state: RunState
@@ -108,8 +108,8 @@ def start_stack(
 
 
 def _start(point: int, run: int, plan: PointPlan, code: Mapping[str, Code]) -> StackedRun:
-    study, layout, setup, design = plan.study, plan.layout, plan.setup, sampler(plan.study)
-    seats = design.seats(plan.pool, run)
+    study, layout, setup, design = plan.study, plan.layout, plan.setup, design_of(plan.study)
+    seats = design.assign(plan.pool, run)
     model = build_model(study, plan.pool.schema, code, seats.draw)
     if tensor_digest(layout.tensors(model, "frozen")) != plan.frozen:
         # Random frozen weights need not travel either: a node can build this draw's.
@@ -123,7 +123,7 @@ def _start(point: int, run: int, plan: PointPlan, code: Mapping[str, Code]) -> S
 
 def make_aggregator(
     study: Study,
-    seats: Seats,
+    seats: Assignment,
     layout: Layout,
     reads: frozenset[str] | None,
     code: Mapping[str, Code],

@@ -13,10 +13,11 @@ from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.models.fingerprint import Fingerprint, computed_here
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.strategies.adapter import StrategyAdapter
 from fedcmi_flwr.strategies.aggregators import plain_config
+from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.strategies.state import RunState
 from fedcmi_flwr.study.callables import callable_digest
 from fedcmi_flwr.study.code import Code
@@ -56,10 +57,10 @@ def _play_rounds(
     reads: frozenset[str] | None,
     code: Mapping[str, Code],
 ) -> str:
-    design, name, rng = sampler(study), study.strategy.name, np.random.default_rng(0)
+    design, name, rng = design_of(study), study.strategy.name, np.random.default_rng(0)
     runs = range(design.facts_for(pool).block or 1)
-    run = min(runs, key=lambda own: int(design.seats(pool, own).takes_part.sum()))
-    seats = design.seats(pool, run)
+    run = min(runs, key=lambda own: int(design.assign(pool, own).takes_part.sum()))
+    seats = design.assign(pool, run)
     state = RunState(layout.read(build_model(study, pool.schema, code)).cpu().numpy())
     rounds = min(study.train.rounds, MOST_ROUNDS if is_reference(name) else 1)
     digest = ""
@@ -67,7 +68,7 @@ def _play_rounds(
         adapter = StrategyAdapter(study, seats, layout.optimized, reads, code)
         for round_ in range(1, rounds + 1):
             warnings.clear()
-            clients = design.training_seats(seats, run, round_).tolist()
+            clients = select_clients(study, seats, round_)
             shared, config = {"weights": state.weights}, plain_config(study, round_)
             plain = Request(0, run, round_, clients, Setup(""), shared, config=config)
             try:

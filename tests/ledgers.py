@@ -7,7 +7,7 @@ import numpy as np
 
 from fedcmi_flwr.ledger import Facts, LedgerWriter, Manifest, PointEntry, Role, Run, Table
 from fedcmi_flwr.results import analyze
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.study.keys import Study
 
 ROUNDS = np.array([5, 10])
@@ -53,8 +53,8 @@ def point(settings=None, *, rates=(0.05, 0.15, 0.4), kind="fresh", runs=8, **fac
         keys.setdefault(section, {})[name] = value
     study = Study.model_validate(keys)
     usual = {"data_hash": "h", "losses": LOSSES, "training_loss": "cross_entropy"}
-    facts = Facts(**usual | {"sampling": "dependent", "design": sampler(study).facts} | facts)
-    entry = PointEntry(settings or {}, study.model_dump(), {}, sampler(study).runs(None), facts)
+    facts = Facts(**usual | {"sampling": "dependent", "design": design_of(study).facts} | facts)
+    entry = PointEntry(settings or {}, study.model_dump(), {}, design_of(study).runs(None), facts)
     return entry, [planted_run(index, study, rates, facts.pool) for index in range(entry.runs)]
 
 
@@ -167,16 +167,18 @@ def scored_point(sizes, chance, settings=None, *, design=None, names=None, **fac
     keys |= {f"design.{key}": value for key, value in (design or {"kind": "crossval"}).items()}
     study = Study.model_validate({"train": {"rounds": 10}} | _nested(keys))
     pool = SimpleNamespace(names=names or [f"site {at}" for at in range(len(sizes))], sizes=sizes)
-    plan, starts, alone = sampler(study), np.cumsum([0, *sizes]), facts.get("alone", False)
+    plan, starts, alone = design_of(study), np.cumsum([0, *sizes]), facts.get("alone", False)
     truth = np.random.default_rng(0).random(sum(sizes)) < np.repeat(
         [0.9] + [0.5] * (len(sizes) - 1), sizes
     )
     runs = []
     for index in range(plan.runs(pool)):
-        seats = plan.seats(pool, index)
+        seats = plan.assign(pool, index)
         seat = np.repeat(range(len(seats)), seats.sizes)
         own = [plan.records(sizes[c], seats.draw, at) for at, c in enumerate(seats.clients)]
-        chosen = np.concatenate([plan.selected(index, at, len(r)) for at, r in enumerate(own)])
+        chosen = np.concatenate(
+            [plan.split(study.seed, index, at, len(r)) for at, r in enumerate(own)]
+        )
         weight = seats.sizes[seat] / np.where(
             chosen, seats.trained[seat], (seats.sizes - seats.trained)[seat]
         )

@@ -26,6 +26,7 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.machine import usable_cores
 from fedcmi_flwr.ledger import Run
 from fedcmi_flwr.sampling.catalog import Catalog
+from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.loop import Connection, play_round
 from fedcmi_flwr.strategies.placement import SimulatedNodes
@@ -155,8 +156,10 @@ def _sample(plan: Plan, node: Node, point: int) -> tuple[Exchange, Exchange, flo
     # The first round also pays for new memory and kernels, so the second is what counts.
     brief = study.changed(train={"rounds": 2}, evaluate={"count": 1})
     (first,) = start_stack(plan.points, [(point, 0)], plan.job.code)
-    tasks = first.design.training_seats(first.seats, 0, 1)
-    work = int(first.seats.trained[tasks].sum()) * own.layout.size("shared", "personal", "frozen")
+    tasks = select_clients(study, first.assignment, 1)
+    work = int(first.assignment.trained[tasks].sum()) * own.layout.size(
+        "shared", "personal", "frozen"
+    )
     count = max(1, min(SAMPLE_RUNS, own.runs, SAMPLE_WORK // work, 2**28 // own.run_bytes))
     stack = [
         first,
@@ -166,10 +169,9 @@ def _sample(plan: Plan, node: Node, point: int) -> tuple[Exchange, Exchange, flo
     if study.strategy.name == "fedavg" and not study.train.centralized and work > SAMPLE_WORK:
         share = math.ceil(len(tasks) * SAMPLE_WORK / work) / len(tasks)
     for run in stack:
-        run.design = replace(
-            run.design, study=study.changed(train={"fraction": share * study.train.fraction})
+        run.plan = replace(
+            own, study=brief.changed(train={"fraction": share * study.train.fraction})
         )
-        run.plan = replace(own, study=brief)
 
     grid, ended = _TimedGrid(node), list[Run]()
     placement = SimulatedNodes(list(grid.get_node_ids()))
@@ -191,5 +193,5 @@ def _sample(plan: Plan, node: Node, point: int) -> tuple[Exchange, Exchange, flo
         Exchange(train.nodes / count / share, server, train.traffic / count * by_client),
         Exchange(evaluate.nodes / count, 0, evaluate.traffic / count),
         # A compressed file: its headers, then for each record its table row and its losses.
-        3000 + 3 * first.seats.sizes.sum() + 0.8 * len(study.evaluated_rounds) * stored,
+        3000 + 3 * first.assignment.sizes.sum() + 0.8 * len(study.evaluated_rounds) * stored,
     )

@@ -10,7 +10,7 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Facts, PointEntry
 from fedcmi_flwr.models.losses import BY_TASK
 from fedcmi_flwr.sampling import summaries
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.stack import PointPlan
 from fedcmi_flwr.study.directions import check_directions
@@ -35,7 +35,7 @@ def entry(
         losses=_declared(study, plan, trained),
         training_loss=trained,
         sampling=pool.sampling,
-        design=sampler(study).facts_for(pool),
+        design=design_of(study).facts_for(pool),
         pool=_listed(pool.names) or None,
         left_out=_listed(pool.left_out),
         scaling=pool.scaling,

@@ -23,7 +23,7 @@ from fedcmi_flwr.ledger import LedgerWriter
 from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.models.records import passes_labels
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.job import ON_NODES, Job
 from fedcmi_flwr.study.keys import Study
@@ -117,7 +117,7 @@ def _split(studies: list[Study], catalog: Catalog, folder: Path) -> tuple[list[P
             "data.source: real nodes read such labels themselves, so name a folder with a file "
             "for each node"
         )
-    seats = len(sampler(study).seats(population.pool_info, 0))
+    seats = len(design_of(study).assign(population.pool_info, 0))
     for seat, rows in enumerate(population.records(0, range(seats))):
         y = np.take(dataset.classes, dataset.y[rows]) if dataset.classes else dataset.y[rows]
         arrays: dict[str, Any] = {name: own[rows] for name, own in dataset.more.items()}

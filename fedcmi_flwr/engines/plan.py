@@ -25,10 +25,11 @@ from fedcmi_flwr.models.model_file import describe
 from fedcmi_flwr.models.records import Records, passes_labels
 from fedcmi_flwr.sampling import summaries
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import Seats, sampler
+from fedcmi_flwr.sampling.designs import Assignment, design_of
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.aggregators import plain_config
+from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.strategies.stack import PointPlan, make_aggregator
 from fedcmi_flwr.strategies.trial import try_strategy
 from fedcmi_flwr.study.data_keys import CHARACTERS
@@ -97,10 +98,10 @@ def _plan_point(
     job: Job, index: int, pool: PoolInfo, population: Population | None
 ) -> tuple[PointPlan, Preflight, PointEntry]:
     study, schema = job.study_file.points[index].study, pool.schema
-    design = sampler(study)
-    seats, budget = design.seats(pool, 0), job.options.memory * 2**30
+    design = design_of(study)
+    seats, budget = design.assign(pool, 0), job.options.memory * 2**30
     check_point(study, design.runs(pool), int(seats.sizes.sum()), int(seats.sizes.max()))
-    first = Request(index, 0, 1, design.training_seats(seats, 0, 1).tolist(), Setup(""), {})
+    first = Request(index, 0, 1, select_clients(study, seats, 1), Setup(""), {})
 
     def request_for(layout: Layout, weights: Vector) -> Request:
         plain = replace(first, shared={"weights": weights}, config=plain_config(study, 1))
@@ -129,7 +130,9 @@ def _plan_point(
         frozen, other = (tensor_digest(layout.tensors(next(built), "frozen")) for _ in range(2))
         varies = frozen != other
 
-    size = _run_bytes(study, schema, trial, seats, len(first.seats), on_nodes=population is None)
+    size = _run_bytes(
+        study, schema, trial, seats, len(first.assignment), on_nodes=population is None
+    )
     size += 20 * layout.size("frozen") * varies  # a node then builds each draw's model
     if size > budget:
         raise InputError(
@@ -170,7 +173,13 @@ def _plan_point(
 
 
 def _run_bytes(
-    study: Study, schema: Schema, trial: Preflight, seats: Seats, training: int, *, on_nodes: bool
+    study: Study,
+    schema: Schema,
+    trial: Preflight,
+    seats: Assignment,
+    training: int,
+    *,
+    on_nodes: bool,
 ) -> int:
     """The memory that one run takes in a stack, when so many of its seats train in a round."""
     updates = len(seats) if on_nodes else training if trial.reduce == "each" else 1
@@ -184,14 +193,14 @@ def _trial_records(
     study: Study, pool: PoolInfo, population: Population | None
 ) -> tuple[Records, int]:
     """Some training records of run 0's smallest and largest clients, and the first's count."""
-    design = sampler(study)
-    trained = design.seats(pool, 0).trained
+    design = design_of(study)
+    trained = design.assign(pool, 0).trained
     seats = np.argsort(trained, kind="stable")[[0, -1]].tolist()
     sizes = [min(int(trained[seat]), sample_size(study)) for seat in seats]
     if population is None:
         return Records.made_up(pool.schema, sum(sizes)), sizes[0]
     rows = [
-        own[design.selected(0, seat, len(own))][:size]
+        own[design.split(study.seed, 0, seat, len(own))][:size]
         for seat, size, own in zip(seats, sizes, population.records(0, seats), strict=True)
     ]
     records = Records.of(population.dataset, unscaled=passes_labels(study))

@@ -5,7 +5,7 @@ import torch
 from fedcmi_flwr.engines.flower_run import MOST_NODES
 from fedcmi_flwr.engines.forks import can_fork
 from fedcmi_flwr.engines.plan import Plan
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.strategies.stack import PointPlan
 
 # Work is counted in records x weights.
@@ -34,7 +34,7 @@ def local_processes(plan: Plan) -> int:
 
 
 def _work_of_a_round(point: PointPlan) -> int:
-    train, seats = point.study.train, sampler(point.study).seats(point.pool, 0)
+    train, seats = point.study.train, design_of(point.study).assign(point.pool, 0)
     sizes = seats.trained[seats.takes_part]
     records, weights = int(sizes.sum()), point.layout.size("shared", "personal", "frozen")
     steps = len(sizes) if train.batch_size == "full" else records // train.batch_size

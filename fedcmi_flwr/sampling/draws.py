@@ -13,7 +13,7 @@ from fedcmi_flwr.analysis.layout import checked
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.limits import Limit
 from fedcmi_flwr.ledger.outputs import write_arrays
-from fedcmi_flwr.sampling.designs import Fresh, Integers, sampler
+from fedcmi_flwr.sampling.designs import Fresh, Integers, design_of
 from fedcmi_flwr.sampling.partitions import rows_by_client
 from fedcmi_flwr.sampling.populations import what_fits
 from fedcmi_flwr.study.file import read_study
@@ -103,7 +103,7 @@ def draws(
         "population": {"partition": "natural", "clients": K, "samples": n},
         "design": {"kind": design, "runs": runs},
     }
-    chooser = sampler(read_study(keys, {}).points[0].study)
+    chooser = design_of(read_study(keys, {}).points[0].study)
     assert isinstance(chooser, Fresh)
     owned = _owned(ids)
     pool = [name for name, rows in owned.items() if len(rows) >= 2 * n]
@@ -126,7 +126,7 @@ def draws(
             run.score[name] = np.array(
                 [rows[i] for i in chooser.records(len(rows), run.draw, seat)]
             )
-            chosen = chooser.selected(at, seat, 2 * n)
+            chosen = chooser.split(chooser.study.seed, at, seat, 2 * n)
             U[at, pair, side] = chosen[1::2]
             if V[at, pair] == side:
                 run.train[name] = run.score[name][chosen]

@@ -12,7 +12,7 @@ import numpy as np
 from fedcmi_flwr.data.dataset import Dataset, Schema
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.remarks import Remark
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.sampling.partitions import Rows, ShortageError, partition
 from fedcmi_flwr.sampling.pool_info import PoolInfo, Scaling
 from fedcmi_flwr.study.keys import Study
@@ -74,7 +74,7 @@ class Synthetic(Population):
 
     @property
     def _draws(self) -> range:
-        design = sampler(self.study)
+        design = design_of(self.study)
         return range(design.draw(design.runs(None) - 1) + 1)
 
     def _draw(self, draw: int, **sizes: int) -> Rows:
@@ -115,7 +115,7 @@ class Pool(Population):
         return {name: rows for name, rows in self.clients.items() if len(rows) >= least}
 
     def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
-        pool, design = list(self._eligible.values()), sampler(self.study)
+        pool, design = list(self._eligible.values()), design_of(self.study)
         seated = design.clients(len(pool), draw)
         by_seat = {seat: pool[seated[seat]] for seat in seats}
         return [rows[design.records(len(rows), draw, seat)] for seat, rows in by_seat.items()]
@@ -165,7 +165,7 @@ class OwnFile(Population):
     remarks: tuple[Remark, ...] = ()  # for the server. The dataset's may quote values, and stay.
 
     def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
-        return [sampler(self.study).records(len(self.dataset.y), draw, seat) for seat in seats]
+        return [design_of(self.study).records(len(self.dataset.y), draw, seat) for seat in seats]
 
     @cached_property
     def pool_info(self) -> PoolInfo:

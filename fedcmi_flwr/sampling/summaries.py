@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fedcmi_flwr.helpers.digests import file_digest
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.study.keys import is_embedding_file
 
@@ -25,7 +25,7 @@ def preview(population: Population) -> list[dict[str, Any]]:
     pool, y = population.pool_info, population.dataset.y
     if pool.schema.classes is None:
         return []
-    clients = sampler(population.study).seats(pool, 0).clients[:PREVIEW_CLIENTS]
+    clients = design_of(population.study).assign(pool, 0).clients[:PREVIEW_CLIENTS]
     return [
         {
             "client": pool.names[client] if pool.names else str(client),
@@ -38,11 +38,11 @@ def preview(population: Population) -> list[dict[str, Any]]:
 
 def trivial_risks(population: Population) -> dict[str, float]:
     """By loss, the least risk of a model that ignores its input, on the first draws' records."""
-    study, dataset, design = population.study, population.dataset, sampler(population.study)
+    study, dataset, design = population.study, population.dataset, design_of(population.study)
     draws = design.draw(design.runs(population.pool_info) - 1) + 1
     if study.population.is_pool and not study.design.is_supersample:
         draws = 1  # each has every record
-    seats = range(len(design.seats(population.pool_info, 0)))
+    seats = range(len(design.assign(population.pool_info, 0)))
     rows = [
         held
         for draw in range(min(draws, TRIVIAL_DRAWS))

@@ -10,7 +10,7 @@ from studies import Stack, losses, own, train, weights, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr.models.layout import Layout
-from fedcmi_flwr.sampling.designs import SAMPLERS
+from fedcmi_flwr.sampling.designs import DESIGNS
 from fedcmi_flwr.study.keys import DesignKeys
 
 CODE = """
@@ -212,5 +212,5 @@ def test_fit_replaces_no_file_but_a_model(file):
 
 
 def test_a_designs_key_and_its_sampler_agree_on_what_it_is():
-    for kind, sampler in SAMPLERS.items():
+    for kind, sampler in DESIGNS.items():
         assert DesignKeys.model_construct(kind=kind).is_supersample == sampler.facts.supersample

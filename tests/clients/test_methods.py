@@ -13,6 +13,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import fedcmi_flwr
 from fedcmi_flwr import InputError
 from fedcmi_flwr.ledger import Ledger, Role
+from fedcmi_flwr.strategies.fedavg import select_clients
 
 ADAMW = {"optimizer": {"name": "AdamW", "options": {"weight_decay": 0.1}}, "train.clip": 0.5}
 ADAMW |= {"train.lr": 0.01}
@@ -55,7 +56,7 @@ def clients_of(keys):
     )
     vector_to_parameters(torch.tensor(stack.weights[0]), model.parameters())
     clients = {}
-    for seat, client in enumerate(stack.runs[0].seats.clients):
+    for seat, client in enumerate(stack.runs[0].assignment.clients):
         if len(rows := table.record[(table.role == Role.TRAIN) & (table.client == client)]):
             clients[seat] = torch.tensor(stack.dataset.x[rows]), torch.tensor(stack.dataset.y[rows])
     return stack, model, clients
@@ -100,7 +101,7 @@ def test_scaffold_is_its_papers_algorithm(fraction):
     }
     c, c_of = torch.zeros_like(x), dict.fromkeys(clients, torch.zeros_like(x))
     for round_ in range(1, 6):
-        chosen, moved, shift = run.design.training_seats(run.seats, 0, round_).tolist(), 0, 0
+        chosen, moved, shift = select_clients(run.study, run.assignment, round_), 0, 0
         for seat in chosen:
             y = x
             for _ in range(2):

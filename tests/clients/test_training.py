@@ -178,7 +178,7 @@ def test_clients_that_v_leaves_out_report_losses_and_never_train():
         (message,) = stack.messages(phase, 3)
         return unpack_requests(message.content)[0].seats
 
-    assert seats("train") == [*np.flatnonzero(stack.runs[0].seats.takes_part)]
+    assert seats("train") == [*np.flatnonzero(stack.runs[0].assignment.takes_part)]
     assert seats("evaluate") == [*range(8)]
 
 

@@ -15,7 +15,7 @@ from fedcmi_flwr.engines.deployment import Deployment
 from fedcmi_flwr.engines.engine import serve
 from fedcmi_flwr.ledger import Role
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.wire import job_delivery
 from fedcmi_flwr.wire.internals import StandInGrid, stamp
 
@@ -31,12 +31,12 @@ def pool_info(sizes, keys):
 def test_every_record_has_every_role_equally_often_in_a_block(clients, folds):
     sizes = [2 + client**2 % 13 for client in range(clients)]
     (study,) = job(write_clients("d.npz", sizes) | CROSSVAL | {"design.blocks": 2}).studies
-    design, pool = sampler(study), SimpleNamespace(names=range(clients), sizes=sizes)
+    design, pool = design_of(study), SimpleNamespace(names=range(clients), sizes=sizes)
     assert design.runs(pool) == 2 * design.facts_for(pool).block == 2 * 5 * folds
     roles = []
     for run in range(design.runs(pool)):
-        seats = design.seats(pool, run)
-        chosen = [design.selected(run, seat, size) for seat, size in enumerate(sizes)]
+        seats = design.assign(pool, run)
+        chosen = [design.split(study.seed, run, seat, size) for seat, size in enumerate(sizes)]
         assert [own.sum() for own in chosen] == seats.trained.tolist()
         assert seats.trained.min() >= 1
         assert seats.draw == run // (5 * folds)
@@ -110,9 +110,9 @@ def test_a_supersample_that_drops_most_of_a_pool_points_to_it():
 @pytest.mark.parametrize(("clients", "cycle"), [(4, 4), (10, 5), (13, 5), (100, 5)])
 def test_a_split_leaves_every_client_out_in_each_cycle(clients, cycle):
     keys = write_clients("d.npz", [5] * clients) | {"design": {"kind": "split"}}
-    design = sampler(job(keys).studies[0])
+    design = design_of(job(keys).studies[0])
     pool = SimpleNamespace(names=range(clients), sizes=[5] * clients)
-    unseen = np.array([~design.seats(pool, run).takes_part for run in range(3 * cycle)])
+    unseen = np.array([~design.assign(pool, run).takes_part for run in range(3 * cycle)])
     assert set(unseen.sum(axis=1)) == {round(clients / 5)}
     assert unseen.reshape(3, cycle, -1).any(axis=1).all()
     assert (unseen[:cycle] != unseen[cycle : 2 * cycle]).any()

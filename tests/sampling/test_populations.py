@@ -14,8 +14,9 @@ from studies import job, write_clients
 from fedcmi_flwr import InputError
 from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.sampling.partitions import partition
+from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.keys import PopulationKeys
 
@@ -89,7 +90,7 @@ def test_a_sweep_keeps_the_same_clients_eligible():
 
 def test_a_natural_seat_holds_one_clients_records():
     own = population(write_clients("d.npz", [15] * 12))
-    clients = sampler(own.study).seats(own.pool_info, run=2).clients
+    clients = design_of(own.study).assign(own.pool_info, run=2).clients
     assert len(set(clients)) == 8
     for client, rows in zip(clients, own.records(1, range(8)), strict=True):
         assert set(own.dataset.client[rows]) == {own.pool_info.names[client]}
@@ -98,10 +99,13 @@ def test_a_natural_seat_holds_one_clients_records():
 
 def bits(keys):
     own = population({"population.clients": 20, **keys})
-    runs = range(sampler(own.study).runs(own.pool_info))
-    rosters = [sampler(own.study).seats(own.pool_info, run) for run in runs]
+    runs = range(design_of(own.study).runs(own.pool_info))
+    rosters = [design_of(own.study).assign(own.pool_info, run) for run in runs]
     U = np.array(
-        [[sampler(own.study).selected(run, seat, 12) for seat in range(40)] for run in runs]
+        [
+            [design_of(own.study).split(own.study.seed, run, seat, 12) for seat in range(40)]
+            for run in runs
+        ]
     )
     return [seats.draw for seats in rosters], np.array([s.takes_part for s in rosters]), U
 
@@ -133,10 +137,8 @@ def test_paper_has_one_v_a_draw_and_audit_one_draw():
 
 def test_a_fraction_is_chosen_anew_among_those_who_take_part():
     own = population({"population.clients": 10, "train.fraction": 0.3})
-    seats = sampler(own.study).seats(own.pool_info, 0)
-    chosen = np.array(
-        [sampler(own.study).training_seats(seats, 0, round_) for round_ in range(1, 40)]
-    )
+    seats = design_of(own.study).assign(own.pool_info, 0)
+    chosen = np.array([select_clients(own.study, seats, round_) for round_ in range(1, 40)])
     assert chosen.shape == (39, 3)
     assert set(chosen.ravel()) == set(np.flatnonzero(seats.takes_part))
 

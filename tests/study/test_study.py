@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from fedcmi_flwr import InputError
-from fedcmi_flwr.sampling.designs import sampler
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.study.file import parse_override, read_study, ready_studies
 from fedcmi_flwr.study.keys import Study, TrainKeys
 
@@ -27,7 +27,7 @@ def test_the_papers_grid_trains_a_shared_point_once(name, points):
     assert [(p.clients, p.samples) for p in by_n] == [(50, 10), (50, 50), (50, 100), (50, 250)]
     assert [p.clients for p in by_k] == [10, 20, 30, 50]
     train = study_file.points[0].study.train
-    assert sampler(study_file.points[0].study).runs(None) == 45
+    assert design_of(study_file.points[0].study).runs(None) == 45
     assert train.rate(300) == pytest.approx(0.0747, abs=1e-4)
 
 
