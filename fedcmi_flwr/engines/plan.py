@@ -130,9 +130,7 @@ def _plan_point(
         frozen, other = (tensor_digest(layout.tensors(next(built), "frozen")) for _ in range(2))
         varies = frozen != other
 
-    size = _run_bytes(
-        study, schema, trial, seats, len(first.assignment), on_nodes=population is None
-    )
+    size = _run_bytes(study, schema, trial, seats, len(first.seats), on_nodes=population is None)
     size += 20 * layout.size("frozen") * varies  # a node then builds each draw's model
     if size > budget:
         raise InputError(
