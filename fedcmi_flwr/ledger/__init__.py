@@ -1,12 +1,13 @@
 """The stored format. `docs/ledger.md` describes it; no other code knows it."""
 
 from fedcmi_flwr.ledger.manifest import FORMAT, DesignFacts, Facts, Manifest, PointEntry
-from fedcmi_flwr.ledger.runs import Role, Run, Supersample, Table, supersample
+from fedcmi_flwr.ledger.runs import Clients, Role, Run, Scores, Supersample, Table, supersample
 from fedcmi_flwr.ledger.store import Checkpoint, Ledger, LedgerWriter
 
 __all__ = [
     "FORMAT",
     "Checkpoint",
+    "Clients",
     "DesignFacts",
     "Facts",
     "Ledger",
@@ -15,6 +16,7 @@ __all__ = [
     "PointEntry",
     "Role",
     "Run",
+    "Scores",
     "Supersample",
     "Table",
     "supersample",

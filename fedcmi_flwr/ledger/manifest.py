@@ -58,11 +58,12 @@ class Facts:
     alone: bool = False  # each participant trained by itself, and runs hold no other client
     scores: bool = False  # whether runs hold scores and labels
     missing: list[list[Any]] = field(default_factory=list)  # [column, client, values it lacks]
+    not_means: list[str] = field(default_factory=list)  # a user's metrics that are no means, as AUC
     trainer: str = ""
     # Hashes of a user's untrained model, and of what users' code did in a trial task.
     fingerprint: dict[str, str] = field(default_factory=dict)
     trial: dict[str, str] = field(default_factory=dict)
-    warnings: list[Remark | str] = field(default_factory=list)
+    warnings: list[Remark] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -104,13 +104,13 @@ class Ledger:
         folder = self.run_file(point, 0).parent
         return sorted(int(file.stem[4:]) for file in folder.glob("run-?????.npz"))
 
-    def run(self, point: int, run: int, *, loss: str | None = None) -> Run:
-        """One run, with all its losses or only the one named."""
+    def run(self, point: int, run: int) -> Run:
+        """Read one finished run."""
         file = self.run_file(point, run)
         content = _read(file)
         try:
             with np.load(content, allow_pickle=False) as arrays:
-                found = Run.from_arrays(arrays, loss)
+                found = Run.from_arrays(arrays)
         except DAMAGE:
             raise DamagedError(
                 f"{file} is damaged. Repeat the `fedcmi run` command to redo that run."
@@ -129,9 +129,9 @@ class Ledger:
         except DamagedError:
             return ""
 
-    def runs(self, point: int, *, loss: str | None = None) -> list[Run]:
+    def runs(self, point: int) -> list[Run]:
         """A point's finished runs in order, diverged ones included."""
-        return [self.run(point, run, loss=loss) for run in self.finished(point)]
+        return [self.run(point, run) for run in self.finished(point)]
 
     def checkpoint_runs(self) -> list[tuple[int, int]]:
         """The runs of the unfinished stack, if there is one."""

@@ -242,13 +242,8 @@ def _read(ledger: Ledger, point: int, index: int, needed: set[str], falling: set
     """
     entry = ledger.manifest.points[point]
     trained_on = entry.facts.training_loss
-    # Each read unpacks the run's table again, so all the losses are read in one.
-    everything = {*needed, trained_on} == set(entry.facts.losses) or entry.facts.scores
-    run = ledger.run(point, index, loss=None if everything else min(needed))
-
-    def stored(name: str) -> NDArray[Any]:
-        return (run if name in run.losses else ledger.run(point, index, loss=name)).losses[name]
-
+    run = ledger.run(point, index)
+    stored = run.losses.__getitem__
     # Adapting can hide that the shared model diverged.
     judged = [trained_on]
     if SHARED + trained_on in entry.facts.losses:
