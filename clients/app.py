@@ -15,7 +15,7 @@ from flwr.common import log
 
 from fedcmi_flwr.data.folders import client_name
 from fedcmi_flwr.errors import InputError, RunError, blaming
-from fedcmi_flwr.helpers.imports import quickly
+from fedcmi_flwr.helpers.global_state import quickly
 from fedcmi_flwr.helpers.machine import usable_cores
 from fedcmi_flwr.sampling.catalog import Catalog, NodeCatalog
 from fedcmi_flwr.study.job import Job

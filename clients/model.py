@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.generators import reseed, seeded
+from fedcmi_flwr.helpers.global_state import reseed, seeded
 from fedcmi_flwr.models.layout import Kind, Layout, write
 from fedcmi_flwr.models.snapshot import Snapshot, are_identical
 

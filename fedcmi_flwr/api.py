@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from numpy.typing import NDArray
 from rich.console import Console
 
-from fedcmi_flwr.errors import InputError, RunError
-from fedcmi_flwr.helpers.generators import one_at_a_time
-from fedcmi_flwr.helpers.streams import safe_streams
-from fedcmi_flwr.helpers.text import printable
+from fedcmi_flwr.errors import InputError, RunError, printable
+from fedcmi_flwr.helpers.global_state import one_at_a_time, safe_streams
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.report.progress import progress_bar
 from fedcmi_flwr.study.code import pack_code

@@ -14,10 +14,10 @@ from typing import Any, NoReturn
 
 import fedcmi_flwr
 from fedcmi_flwr import __version__
-from fedcmi_flwr.errors import InputError, RunError
-from fedcmi_flwr.helpers.limits import lacks_memory, usable_path
-from fedcmi_flwr.helpers.streams import safe_streams
-from fedcmi_flwr.helpers.text import printable
+from fedcmi_flwr.errors import InputError, RunError, printable
+from fedcmi_flwr.helpers.disk import usable_path
+from fedcmi_flwr.helpers.global_state import safe_streams
+from fedcmi_flwr.helpers.machine import lacks_memory
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,19 +1,33 @@
 """The two ways in which fedcmi fails. Their messages are written for the user."""
 
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedcmi_flwr.helpers.text import printable
-
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
+# Control characters but the line feed; what reorders or breaks a line; bytes that were not UTF-8.
+UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object, *, lines: bool = True) -> str:
+    r"""Escape all that a terminal would obey. To do so twice changes nothing more.
+
+    Args:
+        lines: Whether line feeds stay. A table's cell has none.
+
+    >>> print(printable("\x1b[2Jsite\n1", lines=False))
+    \x1b[2Jsite\n1
+    """
+    safe = UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+    return safe if lines else safe.replace("\n", r"\n")
 
 
 class _ForUsers(Exception):
     def __str__(self) -> str:
-        """It quotes names from users' files, and may well reach a terminal in a traceback."""
+        """Escape the message, which quotes users' files and may reach a terminal in a traceback."""
         return printable(super().__str__())
 
 

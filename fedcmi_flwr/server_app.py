@@ -17,7 +17,7 @@ from fedcmi_flwr.api import finish
 from fedcmi_flwr.engines.choice import engine_of
 from fedcmi_flwr.engines.flower_run import sent_plan
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError, explain
-from fedcmi_flwr.helpers.imports import quickly
+from fedcmi_flwr.helpers.global_state import quickly
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.study.file import read_study

@@ -18,7 +18,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
 from fedcmi_flwr.errors import RunError, blaming
-from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.helpers.global_state import seeded
 from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.sampling.designs import Assignment
 from fedcmi_flwr.strategies.aggregators import Aggregator, Replied, mean_update

@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
 
 from fedcmi_flwr.errors import RunError, explain
-from fedcmi_flwr.helpers.limits import lacks_memory
+from fedcmi_flwr.helpers.machine import lacks_memory
 from fedcmi_flwr.ledger import Checkpoint, Ledger, LedgerWriter
 from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.strategies.exchange import exchange

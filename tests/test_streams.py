@@ -13,8 +13,8 @@ from studies import SMALL, own
 
 import fedcmi_flwr
 from fedcmi_flwr.cli import main
-from fedcmi_flwr.helpers.streams import safe_streams
-from fedcmi_flwr.helpers.text import printable
+from fedcmi_flwr.errors import printable
+from fedcmi_flwr.helpers.global_state import safe_streams
 
 TALKS = """
 import sys

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad_and_value, vmap
 
 from fedcmi_flwr.clients.methods.local import Local, Method
-from fedcmi_flwr.helpers.generators import reseed, seeded
+from fedcmi_flwr.helpers.global_state import reseed, seeded
 from fedcmi_flwr.models.objective import Objective
 from fedcmi_flwr.models.records import Batch
 from fedcmi_flwr.models.snapshot import Snapshot

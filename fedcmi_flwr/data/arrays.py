@@ -13,7 +13,7 @@ from fedcmi_flwr.data.labels import ArrayLabels, array_labels, no_labels
 from fedcmi_flwr.data.names import client_names
 from fedcmi_flwr.data.questions import Question, setting
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.npz import read_npz
+from fedcmi_flwr.helpers.disk import read_npz
 from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.study.data_keys import DataKeys
 

@@ -13,7 +13,7 @@ from fedcmi_flwr.data.images import splits_joined, stack
 from fedcmi_flwr.data.items import is_instance, read_items, to_array
 from fedcmi_flwr.data.questions import Question, ask, setting
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.limits import check_memory
+from fedcmi_flwr.helpers.machine import check_memory
 from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.seeds import Purpose, integer

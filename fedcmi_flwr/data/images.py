@@ -14,7 +14,7 @@ from fedcmi_flwr.data.arrays import from_arrays
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.questions import Question, ask, setting
 from fedcmi_flwr.errors import InputError, blaming
-from fedcmi_flwr.helpers.limits import check_memory
+from fedcmi_flwr.helpers.machine import check_memory
 from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.study.data_keys import TABLE_SUFFIXES, DataKeys, format_of
 

@@ -11,8 +11,8 @@ from PIL import Image
 
 from fedcmi_flwr.data.images import pixels, stack
 from fedcmi_flwr.errors import InputError, blaming
-from fedcmi_flwr.helpers.generators import seeded
-from fedcmi_flwr.helpers.limits import check_memory
+from fedcmi_flwr.helpers.global_state import seeded
+from fedcmi_flwr.helpers.machine import check_memory
 from fedcmi_flwr.remarks import Remark
 
 ARRAY_OVERHEAD = 200  # bytes that Python takes for each small array

@@ -17,8 +17,8 @@ from fedcmi_flwr.data.items import is_instance, read_items, to_array
 from fedcmi_flwr.data.sources import settled
 from fedcmi_flwr.data.tables.reader import read_frame
 from fedcmi_flwr.errors import InputError, blaming
-from fedcmi_flwr.helpers.generators import seeded
-from fedcmi_flwr.helpers.limits import check_memory, in_memory
+from fedcmi_flwr.helpers.global_state import seeded
+from fedcmi_flwr.helpers.machine import check_memory, in_memory
 from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.study.data_keys import FROM_PYTHON_ARRAYS, FROM_PYTHON_TABLE, DataKeys
 from fedcmi_flwr.study.keys import Study

@@ -16,7 +16,7 @@ from fedcmi_flwr.data.labels import label_questions
 from fedcmi_flwr.data.names import client_names
 from fedcmi_flwr.data.questions import Question, ask, setting
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.limits import check_memory
+from fedcmi_flwr.helpers.machine import check_memory
 from fedcmi_flwr.study.data_keys import (
     BUILT_IN_SOURCES,
     CHARACTERS,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedcmi_flwr.engines.flower_run import FlowerRun, Resources
-from fedcmi_flwr.helpers.imports import quickly
+from fedcmi_flwr.helpers.global_state import quickly
 from fedcmi_flwr.study.job import Job, Options
 from fedcmi_flwr.wire.events import Listener
 

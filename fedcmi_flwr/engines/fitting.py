@@ -7,13 +7,13 @@ from pathlib import Path
 from fedcmi_flwr.engines.choice import launch
 from fedcmi_flwr.engines.resuming import KEPT
 from fedcmi_flwr.errors import InputError, RunError
-from fedcmi_flwr.helpers.files import atomic
+from fedcmi_flwr.helpers.disk import atomic
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.ledger.outputs import check_outside_ledgers
 from fedcmi_flwr.models.model_file import read_description
 from fedcmi_flwr.results.selection import select
+from fedcmi_flwr.study.display_names import Names
 from fedcmi_flwr.study.job import Job
-from fedcmi_flwr.study.names import Names
 from fedcmi_flwr.wire.events import Listener
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from fedcmi_flwr.analysis.stopping import first_count
 from fedcmi_flwr.ledger import DesignFacts, Ledger, LedgerWriter, PointEntry
+from fedcmi_flwr.study.display_names import Names
 from fedcmi_flwr.study.keys import Study
-from fedcmi_flwr.study.names import Names
 from fedcmi_flwr.wire.events import Event, Listener
 
 

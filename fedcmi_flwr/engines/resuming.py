@@ -11,7 +11,7 @@ from pathlib import Path
 from fedcmi_flwr.engines import margins
 from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.errors import InputError, NodeLostError, RunError
-from fedcmi_flwr.helpers.limits import lacks_memory
+from fedcmi_flwr.helpers.machine import lacks_memory
 from fedcmi_flwr.ledger import FORMAT, Ledger, LedgerWriter, Manifest, PointEntry
 from fedcmi_flwr.ledger.outputs import check_outside_ledgers
 from fedcmi_flwr.ledger.rebuilding import run_files, why_not_rebuilt

@@ -14,7 +14,7 @@ from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.engines.shares import is_small
 from fedcmi_flwr.engines.superlink import START_SECONDS, wait_for_nodes
 from fedcmi_flwr.errors import NodeLostError, RunError
-from fedcmi_flwr.helpers.imports import quickly
+from fedcmi_flwr.helpers.global_state import quickly
 from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.loop import Connection

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def flatten(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested tables as (dotted key, value) pairs."""
+    """Yield nested tables as (dotted key, value) pairs."""
     for key, value in keys.items():
         if isinstance(value, dict):
             yield from flatten(value, f"{prefix}{key}.")
@@ -16,7 +16,7 @@ def flatten(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
-    """The items whose names start with the prefix, without it."""
+    """Return the items whose names start with the prefix, without it."""
     return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
 
 
@@ -25,14 +25,14 @@ def prefixed(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def dig(keys: Any, dotted: str) -> Any:
-    """The value at a dotted key of nested tables, or None."""
+    """Return the value at a dotted key of nested tables, or None."""
     for part in dotted.split("."):
         keys = keys.get(part) if isinstance(keys, dict) else None
     return keys
 
 
 def plain(value: Any) -> Any:
-    """A result as strict JSON values, without its private fields. What is not finite is None."""
+    """Convert a result to strict JSON values, without private fields. NaN and inf become None."""
     if is_dataclass(value):
         return {name: plain(item) for name, item in vars(value).items() if name[0] != "_"}
     if hasattr(value, "columns"):  # a DataFrame; importing pandas would slow every client's start

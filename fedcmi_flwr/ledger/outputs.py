@@ -13,7 +13,7 @@ import numpy as np
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.digests import file_digest
-from fedcmi_flwr.helpers.files import Opener, atomic, make_private_folder, together
+from fedcmi_flwr.helpers.disk import Opener, atomic, make_private_folder, together
 from fedcmi_flwr.ledger.migration import unlisted_report_files
 from fedcmi_flwr.ledger.store import CHECKPOINT, LOCK, LOG, MANIFEST
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedcmi_flwr.helpers.npz import DAMAGE
+from fedcmi_flwr.helpers.disk import DAMAGE
 from fedcmi_flwr.ledger.manifest import FORMAT, Manifest
 
 

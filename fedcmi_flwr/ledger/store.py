@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.helpers.digests import file_digest
-from fedcmi_flwr.helpers.files import (
+from fedcmi_flwr.helpers.disk import (
+    DAMAGE,
     PARTIAL,
     PRIVATE_FILE,
     PRIVATE_FOLDER,
     make_private_folder,
     together,
 )
-from fedcmi_flwr.helpers.npz import DAMAGE
 from fedcmi_flwr.ledger.manifest import Manifest, PointEntry
 from fedcmi_flwr.ledger.rebuilding import run_files, why_not_rebuilt
 from fedcmi_flwr.ledger.runs import Run

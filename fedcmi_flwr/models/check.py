@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from fedcmi_flwr.errors import InputError, explain
-from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.helpers.global_state import seeded
 from fedcmi_flwr.models.objective import Objective, TaskLosses
 from fedcmi_flwr.models.records import Batch, Records, stored_labels
 from fedcmi_flwr.models.snapshot import Snapshot

@@ -21,7 +21,7 @@ from torch.backends.cpu import get_cpu_capability
 
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.helpers.digests import tensor_digest, text_digest
-from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.helpers.global_state import seeded
 from fedcmi_flwr.models.objective import TaskLosses
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.models.snapshot import Snapshot

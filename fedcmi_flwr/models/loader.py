@@ -9,7 +9,7 @@ from torch import nn
 
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError, blaming
-from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.helpers.global_state import seeded
 from fedcmi_flwr.models import builtin
 from fedcmi_flwr.models.arguments import call_factory, call_model
 from fedcmi_flwr.models.fingerprint import one_thread

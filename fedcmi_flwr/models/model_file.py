@@ -16,9 +16,9 @@ from fedcmi_flwr.data.arrays import channels_first
 from fedcmi_flwr.data.dataset import Column, Dataset, Schema
 from fedcmi_flwr.data.names import MISSING
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.generators import one_at_a_time
+from fedcmi_flwr.helpers.disk import read_npz
+from fedcmi_flwr.helpers.global_state import one_at_a_time
 from fedcmi_flwr.helpers.nesting import prefixed, under
-from fedcmi_flwr.helpers.npz import read_npz
 from fedcmi_flwr.models import builtin, losses
 from fedcmi_flwr.models.fingerprint import gives_recorded_outputs, record_outputs
 from fedcmi_flwr.models.objective import TaskLosses

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.limits import Limit, gib, in_memory
-from fedcmi_flwr.helpers.machine import usable_memory
+from fedcmi_flwr.helpers.limits import Limit
+from fedcmi_flwr.helpers.machine import gib, in_memory, usable_memory
 
 TENSORS = Limit(100_000, "tensors in a model")
 SHARE_OF_MEMORY = 0.75  # for one copy of all its tensors, frozen ones too

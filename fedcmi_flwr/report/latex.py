@@ -5,7 +5,7 @@ import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from fedcmi_flwr.helpers.text import printable
+from fedcmi_flwr.errors import printable
 from fedcmi_flwr.report.formatting import notes_of
 from fedcmi_flwr.report.tables import Tables, TextTable, subject
 from fedcmi_flwr.results.objects import Analysis, Sites

@@ -10,15 +10,15 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
+from fedcmi_flwr.errors import printable
 from fedcmi_flwr.helpers.nesting import dig
-from fedcmi_flwr.helpers.text import printable
 from fedcmi_flwr.ledger import Ledger, Manifest, PointEntry
 from fedcmi_flwr.report.answer import LEARNING, answer
 from fedcmi_flwr.report.formatting import describe_leaks, notes_of
 from fedcmi_flwr.report.tables import Tables, audit_tables, subject
 from fedcmi_flwr.results.objects import Analysis, Sites
+from fedcmi_flwr.study.display_names import spell
 from fedcmi_flwr.study.keys import KEYS
-from fedcmi_flwr.study.names import spell
 
 CHIEF_KEYS = ("seed", "data.source", "model.name", "strategy.name", "train.rounds")
 MOST_LACKING = 5  # clients named beside a column's missing values

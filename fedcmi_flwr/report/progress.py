@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from fedcmi_flwr.helpers.text import printable
+from fedcmi_flwr.errors import printable
 from fedcmi_flwr.wire.events import Event, Listener
 
 

@@ -21,7 +21,7 @@ from fedcmi_flwr.results.findings import Estimates
 from fedcmi_flwr.results.objects import Analysis, AuditResult, Comparison, PointResult, Sites
 from fedcmi_flwr.results.selection import SHARED
 from fedcmi_flwr.results.sites import LEAST_TO_RANK
-from fedcmi_flwr.study.names import SHORT_NAMES
+from fedcmi_flwr.study.display_names import SHORT_NAMES
 
 Row = dict[str, str]  # cells, by header
 GAP_HEADERS = {"participation": "participation", "out_of_sample": "out-of-sample"}

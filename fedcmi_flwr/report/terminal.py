@@ -8,7 +8,7 @@ from rich import table as layout
 from rich.console import Console
 from rich.text import Text
 
-from fedcmi_flwr.helpers.text import printable
+from fedcmi_flwr.errors import printable
 from fedcmi_flwr.report.answer import Answer, answer
 from fedcmi_flwr.report.formatting import notes_of
 from fedcmi_flwr.report.tables import ROOM_IN_A_TERMINAL, Tables, TextTable, audit_tables, subject

@@ -15,7 +15,7 @@ from fedcmi_flwr.results.objects import Analysis, Comparison, PointResult
 from fedcmi_flwr.results.records import site_risks
 from fedcmi_flwr.results.risks import ClientMeans, risks_of
 from fedcmi_flwr.results.selection import Selection, record_names, select
-from fedcmi_flwr.study.names import spell
+from fedcmi_flwr.study.display_names import spell
 
 
 def compare(ledger: Ledger, points: Sequence[PointResult]) -> Iterator[Comparison]:

@@ -21,7 +21,7 @@ from fedcmi_flwr.results.risks import ClientMeans, risks_of
 from fedcmi_flwr.results.selection import SHARED, Selection
 from fedcmi_flwr.results.stopping import stopping_of
 from fedcmi_flwr.results.worst import worst_tenth
-from fedcmi_flwr.study.names import Names
+from fedcmi_flwr.study.display_names import Names
 
 RESTATED = Note(
     "bounds-restate-gap",

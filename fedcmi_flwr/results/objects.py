@@ -19,7 +19,7 @@ from fedcmi_flwr.analysis.records import SiteRisks
 from fedcmi_flwr.helpers.nesting import plain, prefixed
 from fedcmi_flwr.results.findings import Estimates, Findings, Reported
 from fedcmi_flwr.results.stopping import Stopping
-from fedcmi_flwr.study.names import Names
+from fedcmi_flwr.study.display_names import Names
 from fedcmi_flwr.theory.privacy import Limits
 
 

@@ -28,7 +28,7 @@ from fedcmi_flwr.results.findings import (
 from fedcmi_flwr.results.objects import Analysis, PointResult, Sites
 from fedcmi_flwr.results.sites import leading_sites
 from fedcmi_flwr.results.stopping import roughly
-from fedcmi_flwr.study.names import spell
+from fedcmi_flwr.study.display_names import spell
 
 TRAININGS = ("federated", "pooled", "alone")  # of these, only the first that a study has competes
 BASELINE_KEYS = ("train.alone", "train.centralized")

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from fedcmi_flwr.analysis.layout import NAMES
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.npz import read_npz
+from fedcmi_flwr.helpers.disk import read_npz
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.ledger.manifest import FORMAT
 from fedcmi_flwr.ledger.outputs import write_arrays
@@ -22,7 +22,7 @@ from fedcmi_flwr.results.objects import Analysis, Note
 from fedcmi_flwr.results.selection import Selection, select
 from fedcmi_flwr.results.summary import summarize
 from fedcmi_flwr.study.directions import undeclared_scores
-from fedcmi_flwr.study.names import Names
+from fedcmi_flwr.study.display_names import Names
 
 File = str | os.PathLike[str]
 OTHER_LOSSES = Note(

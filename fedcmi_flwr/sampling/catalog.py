@@ -10,9 +10,8 @@ import numpy as np
 from fedcmi_flwr.data.dataset import Dataset
 from fedcmi_flwr.data.scaling import is_standardized, known_values, standardize, undeclared
 from fedcmi_flwr.data.sources import lacks_alphabet, load_dataset, load_node
-from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.limits import in_memory
-from fedcmi_flwr.helpers.text import printable
+from fedcmi_flwr.errors import InputError, printable
+from fedcmi_flwr.helpers.machine import in_memory
 from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.sampling.partitions import Rows, rows_by_client
 from fedcmi_flwr.sampling.pool_info import Scaling

@@ -12,7 +12,7 @@ from typing import Any
 
 from fedcmi_flwr.errors import InputError, blaming
 from fedcmi_flwr.helpers.digests import text_digest
-from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.helpers.global_state import seeded
 from fedcmi_flwr.helpers.libraries import library_of_module
 from fedcmi_flwr.study.callables import callable_digest, pack
 from fedcmi_flwr.study.sources import (

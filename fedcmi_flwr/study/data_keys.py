@@ -1,4 +1,4 @@
-"""The keys of `[data]`. `docs/data.md` explains them."""
+"""The keys of `[data]`."""
 
 import re
 from collections.abc import Callable
@@ -124,43 +124,87 @@ def _in_the_hash(key: Key) -> Key:
 
 class DataKeys(Section):
     source: Annotated[str, Key("path", NAMED_SOURCES.__contains__, identity=False)] = "digits"
+    """A data file, a folder, or a built-in source: "digits" (scikit-learn's, with no download),
+    "mnist", "fashion-mnist", "cifar10", "qmnist" (each writer is a client) or "gaussian" (generated
+    clients, for Theorem 6.1)."""
     root: Annotated[
         str | None, only_with("data.source", *DOWNLOADS, kind="path", identity=False)
     ] = None
+    """Where downloads go. By default, `data/` in `$FEDCMI_CACHE` or `~/.cache/fedcmi`."""
     label: Annotated[str | list[str] | None, LABEL] = None
+    """The label's column or array, or for multi-label data a list of columns. By default it is `y`,
+    or in a table `label`."""
     client: Annotated[str | None, FILES] = None
+    """The column or array that names each record's client. By default it is `client`."""
     task: Annotated[Task | None, TASK] = None
+    """What the label is. By default, a label with fractions or several columns is a regression, and
+    any other holds classes."""
     classes: Annotated[list[int] | list[str] | None, CLASSES] = None
+    """The classes, in order. By default, the label's values, sorted."""
     features: Annotated[list[str] | None, FEATURES] = None
+    """The columns to use, in this order. By default, all but the label and the client."""
     ignore: Annotated[list[str], IGNORE] = []
+    """Columns to leave out."""
     categories: Annotated[dict[str, list[str] | list[int]], FEATURES] = {}
+    """The values of categorical columns, such as `{ zone = [1, 2, 3] }`. Each value becomes one
+    feature."""
     quantities: Annotated[list[str], _in_the_hash(TABLES)] = []
+    """Columns to read as numbers, although they look like categories, ids or codes."""
     missing: Annotated[Literal["refuse", "drop", "mean"], _in_the_hash(TABLES)] = "refuse"
+    """What to do about a missing value: stop and ask, leave out the record, or fill in the column's
+    mean."""
     missing_values: Annotated[dict[str, Marks] | Marks, _in_the_hash(TABLES)] = []
+    """More marks for a missing value, by column, as in `{ chol = [0] }`, or as one list for all
+    features and the label."""
     standardize: Annotated[bool, TABLES] = True
+    """Whether to standardize a table's numeric features and its regression label."""
     scaling: Annotated[dict[str, Pair], TABLES] = {}
+    """Each column's `[mean, sd]`, so that no scaling is fitted. Real nodes need it."""
     separator: Annotated[str | None, _in_the_hash(DELIMITED)] = None
+    """The character between cells. By default it is detected."""
     decimal: Annotated[Literal[".", ","] | None, _in_the_hash(TABLES)] = None
+    """The decimal mark. By default it is a point, unless the numbers show a comma."""
     header_row: Annotated[Count | None, _in_the_hash(GRID)] = None
+    """The row that holds the column names, counted from 1."""
     columns: Annotated[list[str], _in_the_hash(GRID)] = []
+    """Column names for a file without a header. With `data.header_row`, they replace the file's
+    names."""
     skip_rows: Annotated[list[int] | None, _in_the_hash(TABLES)] = None
+    """Rows that are not records, counted from 1. The last row is -1."""
     sheet: Annotated[str | None, _in_the_hash(WORKBOOK)] = None
+    """The workbook's sheet that holds the records."""
     encoding: Annotated[str, _in_the_hash(ENCODED)] = "utf-8-sig"
+    """The encoding of a text file, such as "cp1252". The default is UTF-8."""
     read: Annotated[dict[str, Any], _in_the_hash(TABLE_FILES)] = {}
+    """Options for pandas' reader of this format, such as `{ quoting = 3 }`."""
     skip_files: Annotated[list[str], _in_the_hash(FOLDER)] = []
+    """Names or patterns of files in a folder that hold no records."""
     duplicates: Annotated[Literal["keep", "drop"] | None, _in_the_hash(FILES)] = None
+    """Whether to keep records that repeat another, or to drop all but the first."""
     inputs: Annotated[Literal["pixels", "raw"] | None, _in_the_hash(ARRAYS)] = None
+    """How an array `x` is read: "pixels" divides uint8 by 255 and puts channels first, and "raw"
+    keeps its shape and values."""
     image_size: Annotated[
         Annotated[list[Count], Field(min_length=2, max_length=2)] | None, _in_the_hash(IMAGES)
     ] = None
+    """The `[height, width]` that every picture is stretched to."""
     batch: dict[str, str] = {}
+    """Gives your functions a dict in place of `(x, y)`. Each key is yours, and each value is "x",
+    "y" or the name of an array."""
     text: Annotated[Annotated[str, Field(min_length=1)] | None, TABLES] = None
+    """A column of texts, which is then the only input."""
     tokenizer: Annotated[
         str, replace(_in_the_hash(TEXT), kind="path", is_name=is_tokenizer_name)
     ] = CHARACTERS
+    """How texts become tokens: by "characters", by a Hugging Face tokenizer of this name, or by the
+    `tokenizer.json` in this folder."""
     pad_token: Annotated[str | None, _in_the_hash(TOKENIZER)] = None
+    """The token to pad with, if the tokenizer declares none."""
     alphabet: Annotated[Annotated[str, Field(min_length=1)] | None, ALPHABET] = None
+    """The characters in order, as one string. By default, those of all the texts, sorted. Real
+    nodes need it."""
     length: Annotated[Count, TEXT] = 80
+    """The number of tokens in a record."""
 
     @model_validator(mode="after")
     def _compatible(self) -> Self:

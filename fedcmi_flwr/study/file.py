@@ -15,11 +15,11 @@ from pydantic import Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.limits import usable_path
+from fedcmi_flwr.helpers.disk import usable_path
 from fedcmi_flwr.helpers.nesting import dig, flatten
 from fedcmi_flwr.study import limits
+from fedcmi_flwr.study.display_names import check_names, take_names, unused_names
 from fedcmi_flwr.study.keys import KEYS, Panel, Point, Study, is_reference
-from fedcmi_flwr.study.names import check_names, take_names, unused_names
 from fedcmi_flwr.study.traits import Key, Section
 
 Keys = dict[str, Any]

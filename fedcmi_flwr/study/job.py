@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.limits import Limit, usable_path
+from fedcmi_flwr.helpers.disk import usable_path
+from fedcmi_flwr.helpers.limits import Limit
 from fedcmi_flwr.helpers.machine import usable_memory
 from fedcmi_flwr.study.code import Code, read_code
 from fedcmi_flwr.study.file import StudyFile, ready_studies

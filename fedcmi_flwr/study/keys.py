@@ -1,4 +1,8 @@
-"""A study as frozen, validated values. `docs/study.md` explains every key."""
+"""A study's keys, as frozen and validated values.
+
+A key is one field: its type, its `Key` traits, its default, and a docstring for the manual. A table
+is a `Section` that `Study` has as a field. `KEYS` follows from these, and all else from `KEYS`.
+"""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +25,11 @@ def is_reference(name: object) -> bool:
     return isinstance(name, str) and ":" in name
 
 
+MOST_RUNS = 100_000  # at one point
+FLOAT32_MAX = 3.4e38
+
 SIZED = Key(
+    most=10**9,
     applies=lambda study: study.design.is_supersample or not study.population.is_pool,
     needs="a design that draws clients. This one takes all of a pool's, with all their records",
 )
@@ -46,12 +54,24 @@ _NO_MARGIN = {
 
 class PopulationKeys(Section):
     partition: Literal["iid", "shards", "classes", "dirichlet", "natural", "semantic"]
+    """How clients are made. "natural" takes those that the data names, and "semantic" clusters the
+    records. The others make new clients for each draw: at random ("iid"), from two shards of sorted
+    labels ("shards"), from two labels ("classes"), or with a random mix of labels ("dirichlet").
+    The default is "shards" for a built-in source without clients, and otherwise "natural"."""
     clients: Annotated[Count, SIZED] = 20
+    """K, the number of clients that take part in a run. As many again never do."""
     samples: Annotated[Count, SIZED] = 20
+    """n, the number of records that each client trains on. As many again are held out."""
     min_records: Annotated[Annotated[int, Field(ge=2)] | None, POOLS] = None
+    """Clients with fewer records are left out. By default it is twice the study's largest
+    `population.samples`, or 2 for a design that uses all the records."""
     independent: Annotated[bool, replace(POOLS, identity=False)] = False
-    alpha: Annotated[Positive, only_with("population.partition", "dirichlet")] = 0.5
+    """Declares that the clients are a random sample of those that matter, which allows a
+    certificate."""
+    alpha: Annotated[Positive, only_with("population.partition", "dirichlet", most=1e300)] = 0.5
+    """The mean concentration of a label. A lower one makes clients more unlike."""
     pool: Annotated[int, Field(ge=2), SEMANTIC] = 100
+    """The number of semantic clients to make."""
     embedding: Annotated[
         str,
         replace(
@@ -61,8 +81,12 @@ class PopulationKeys(Section):
             choices=("pca",),
         ),
     ] = "pca"
+    """What records are clustered by: their inputs ("pca"), the features of a pretrained network
+    ("timm:NAME"), or a .npy file with one row for each record."""
     dimensions: Annotated[Count, SEMANTIC] = 32
+    """The number of the embedding's principal components that are kept."""
     clustering: Annotated[Literal["kmeans", "gmm"], SEMANTIC] = "kmeans"
+    """Clusters of equal size ("kmeans"), or Yuan et al.'s Gaussian mixtures ("gmm")."""
 
     @property
     def is_pool(self) -> bool:
@@ -72,29 +96,47 @@ class PopulationKeys(Section):
 
 class DesignKeys(Section):
     kind: Literal["fresh", "mirror", "paper", "audit", "split", "crossval"]
+    """How runs differ. "fresh" draws new clients and records for each run, and "mirror" also trains
+    each draw with the other half of its clients. "paper" reproduces the CMI paper, and "audit"
+    repeats one draw to find who leaks. "split" and "crossval" use every client and record, and give
+    gaps but no bounds. The default is "mirror" for natural clients, and otherwise "fresh"."""
     runs: Annotated[
         Count,
         Key(
             identity=False,
+            sweepable=False,
+            most=MOST_RUNS,
             applies=lambda study: study.design.kind not in ("paper", "crossval"),
             needs="another design.kind: `paper` has design.draws times design.repeats runs, and "
             "`crossval` has design.blocks",
         ),
     ]
-    draws: Annotated[Count, only_with("design.kind", "paper", identity=False)] = 3
+    """The number of trainings at each point. The default is 16, or 128 for an audit."""
+    draws: Annotated[Count, only_with("design.kind", "paper", identity=False, sweepable=False)] = 3
+    """The number of draws, each with one choice of participants."""
     repeats: Annotated[Count, only_with("design.kind", "paper")] = 15
+    """The number of runs on each draw, each with its own choice of training records."""
     unseen: Annotated[Share, only_with("design.kind", "split")] = 0.2
+    """The share of the clients that takes no part in a run."""
     holdout: Annotated[Share, only_with("design.kind", "split")] = 0.2
-    blocks: Annotated[Count, only_with("design.kind", "crossval", identity=False)] = 1
-    margin: Annotated[Positive | None, Key(identity=False)] = None
+    """The share of each client's records that is held out."""
+    blocks: Annotated[
+        Count, only_with("design.kind", "crossval", identity=False, sweepable=False, most=2000)
+    ] = 1
+    """How many times the whole cross-validation is repeated, with new folds."""
+    margin: Annotated[Positive | None, Key(identity=False, sweepable=False)] = None
+    """Adds runs until the intervals of both gaps have at most this half-width."""
     max_runs: Annotated[
         Count,
         Key(
             identity=False,
+            sweepable=False,
+            most=MOST_RUNS,
             applies=lambda study: study.design.margin is not None,
             needs="a design.margin",
         ),
     ] = 512
+    """The most runs that `design.margin` may train at a point."""
 
     @model_validator(mode="before")
     @classmethod
@@ -134,10 +176,15 @@ class DesignKeys(Section):
 
 class ModelKeys(Section):
     name: Annotated[str, Key("code", choices=BUILT_IN_MODELS)] = "mlp"
-    hidden: Annotated[list[Count], only_with("model.name", "mlp", "char-lstm")] = [64]
+    """A built-in model, or your class or function as `file.py:name` or `module:name`."""
+    hidden: Annotated[list[Count], only_with("model.name", "mlp", "char-lstm", most=10**8)] = [64]
+    """The width of each hidden layer."""
     options: dict[str, JsonValue] = {}
+    """Keyword arguments for your class or function."""
     losses: Annotated[str | None, Key("code")] = None
+    """Your function that gives each record's losses, as `file.py:function`."""
     personal: list[str] = []
+    """Patterns of the tensors that each client keeps to itself, such as `["head.*"]`."""
 
     @model_validator(mode="after")
     def _names_a_function(self) -> Self:
@@ -148,41 +195,60 @@ class ModelKeys(Section):
 
 class OptimizerKeys(Section):
     name: Annotated[str, Key("code", choices=("SGD",))] = "SGD"
+    """A class of `torch.optim`, or your function as `file.py:function`."""
     options: dict[str, JsonValue] = {}
+    """Keyword arguments for the optimizer, such as `{ momentum = 0.9 }`."""
 
 
 class MethodKeys(Section):
     name: Annotated[str, Key("code", choices=("sgd", "scaffold", "sam"))] = "sgd"
+    """How a client trains: a built-in method, or your function as `file.py:function`."""
     options: dict[str, JsonValue] = {}
+    """Keyword arguments for the method."""
 
 
 class StrategyKeys(Section):
     name: Annotated[str, Key("code")] = "fedavg"
+    """How the server combines updates: "fedavg", one of Flower's classes such as "FedProx", or your
+    own as `file.py:name`."""
     options: dict[str, JsonValue] = {}
+    """Keyword arguments for the strategy."""
 
     @model_validator(mode="before")
     @classmethod
     def _which_fedavg(cls, keys: Any) -> Any:
-        """In any letter case it is our own "fedavg", unless it has options for Flower's class."""
+        """Take "fedavg" in any letter case for ours, unless it has options for Flower's class."""
         if isinstance(keys, dict) and str(keys.get("name", "fedavg")).lower() == "fedavg":
             return keys | {"name": "FedAvg" if keys.get("options") else "fedavg"}
         return keys
 
 
 class TrainKeys(Section):
-    rounds: Count = 40
-    epochs: Count = 5
+    rounds: Annotated[Count, Key(most=10**6)] = 40
+    """The number of rounds in a run."""
+    epochs: Annotated[Count, Key(most=10**6)] = 5
+    """The number of passes over a client's records in a round."""
     batch_size: Literal["full"] | Count = "full"
-    lr: Annotated[float, Field(ge=0)] = 0.1
+    """The number of records in a batch. A last batch of one record joins the one before."""
+    lr: Annotated[float, Field(ge=0), Key(most=FLOAT32_MAX)] = 0.1
+    """The clients' learning rate."""
     lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The factor that multiplies the learning rate after every `train.lr_decay_every` rounds."""
     lr_decay_every: Annotated[
         Count, Key(applies=lambda study: study.train.lr_decay < 1, needs="a train.lr_decay below 1")
     ] = 1
+    """The number of rounds between decays of the learning rate."""
     clip: Annotated[Positive | None, OUR_STEPS] = None
+    """The largest norm of a step's gradient."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the participating clients that trains in a round."""
     centralized: bool = False
+    """Trains the centralized baseline: the same training records, pooled as one client."""
     alone: bool = False
+    """Trains the local-only baseline: each participant trains by itself, and is scored on its own
+    model. Nothing is measured on unseen clients."""
     augment: Annotated[bool, only_with("model.name", "cifar-cnn")] = True
+    """Whether training images get a random crop, flip, brightness and contrast."""
     precision: Annotated[
         Literal["float32", "bfloat16"],
         Key(
@@ -190,38 +256,55 @@ class TrainKeys(Section):
             needs="a built-in method, a model other than linear and mlp, and no record privacy",
         ),
     ] = "float32"
+    """The number format of the forward pass in training."""
     diverged_above: Annotated[float, Field(gt=1), Key(identity=False)] = 10.0
+    """A run has diverged if its last training loss is this many times that of the untrained model,
+    or that of guessing if it is higher. Raising this trains nothing again."""
 
     def rate(self, round_: int, lr: float | None = None) -> float:
-        """The learning rate in a round, counted from 1, when it starts at `lr` or else our own."""
+        """Return the learning rate in a round, counted from 1. `lr` replaces the initial rate."""
         decays = (round_ - 1) // self.lr_decay_every
         return (self.lr if lr is None else lr) * self.lr_decay**decays
 
     def poisson_batches(self, size: int) -> tuple[float, int]:
-        """Under record-level privacy: a record's chance to be in a batch, and a round's steps."""
+        """Return DP-SGD's sampling probability and steps a round, for a client of this size."""
         per_epoch = 1 if self.batch_size == "full" else math.ceil(size / self.batch_size)
         return 1 / per_epoch, per_epoch * self.epochs
 
 
 class PrivacyKeys(Section):
     level: Literal["none", "record", "client"] = "none"
-    noise: Annotated[Positive, PRIVATE] = 1.0
-    clip: Annotated[Positive, PRIVATE] = 1.0
+    """Trains with differential privacy for each record (DP-SGD) or for each client."""
+    # With less noise, epsilon overflows.
+    noise: Annotated[float, Field(ge=1e-140), replace(PRIVATE, most=FLOAT32_MAX)] = 1.0
+    """The noise multiplier: the standard deviation of the noise, over `privacy.clip`."""
+    clip: Annotated[Positive, replace(PRIVATE, most=FLOAT32_MAX)] = 1.0
+    """The largest norm of one record's gradient, or of one client's update."""
     delta: Annotated[Share, replace(PRIVATE, identity=False)] = 1e-5
+    """The delta at which epsilon is reported."""
 
 
 class EvaluateKeys(Section):
     count: Count = 10
+    """The number of evenly spaced rounds whose losses are stored, the last among them."""
     loss_range: Annotated[Pair | None, Key(identity=False)] = None
+    """The `[lowest, highest]` of the training loss, which most bounds need. Nothing is clipped."""
     ranges: Annotated[dict[str, Pair], Key(identity=False)] = {}
-    adapt: Annotated[Annotated[int, Field(ge=0)] | str | None, Key("code")] = None
-    # None until it is declared. [] says that lower is better for every loss.
+    """The `[lowest, highest]` of any loss, by its name."""
+    adapt: Annotated[Annotated[int, Field(ge=0)] | str | None, Key("code", most=10**6)] = None
+    """The number of epochs for which each client fine-tunes before it is scored, or your function
+    as `file.py:function`. By default it is `train.epochs` with personal tensors, and otherwise
+    0."""
     higher_is_better: Annotated[
         list[str] | None,
         Key(identity=False, applies=lambda study: bool(study.model.losses), needs="model.losses"),
     ] = None
+    """The names of your losses in which higher is better, such as an accuracy. `[]` declares that
+    lower is better in all."""
     scores: bool = False
+    """Stores each record's scores and label, for AUC and calibration."""
     weights: Annotated[Literal["none", "first", "all"], Key(identity=False)] = "none"
+    """Which runs' final models are kept."""
 
     def keeps_weights(self, run: int) -> bool:
         return self.weights == "all" or (self.weights == "first" and run == 0)
@@ -241,6 +324,7 @@ class Study(Section):
     """A study with its sweeps applied: everything that decides one point's losses."""
 
     seed: Annotated[int, Field(ge=0)] = 0
+    """Decides every draw, initial weight and batch."""
     data: DataKeys = DataKeys()
     population: PopulationKeys
     design: DesignKeys
@@ -268,8 +352,8 @@ class Study(Section):
 
     @model_validator(mode="after")
     def _compatible(self) -> Self:
-        own_rule = self.train.centralized or self.privacy.level == "client"
-        if self.strategy.name != "fedavg" and own_rule:
+        has_aggregator = self.train.centralized or self.privacy.level == "client"
+        if self.strategy.name != "fedavg" and has_aggregator:
             raise ValueError(
                 "strategy.name cannot be combined with train.centralized or client-level privacy"
             )
@@ -304,8 +388,9 @@ class Study(Section):
             "evaluate.weights": self.evaluate.weights != "none",
             "model.personal or evaluate.adapt": self.scored != "shared",
         }
-        for key in (key for key, is_given in together.items() if is_given and self.train.alone):
-            raise ValueError(f"{key} has no meaning with train.alone, where clients share nothing")
+        for key, is_given in together.items():
+            if is_given and self.train.alone:
+                raise ValueError(f"{key} has no meaning with train.alone, which shares nothing")
         if self.evaluate.scores and (self.model.losses or not self.data.has_labels):
             raise ValueError("evaluate.scores needs a label and the usual losses, not model.losses")
         return self
@@ -346,24 +431,26 @@ class Study(Section):
         return [rounds * step // count for step in range(1, count + 1)]
 
     def value(self, key: str) -> Any:
-        """A dotted key's value, as the study file would have it."""
+        """Return a dotted key's value, as the study file would have it."""
         return dig(self.model_dump(include={key.partition(".")[0]}), key)
 
     def changed(self, **sections: dict[str, Any]) -> Self:
-        """A copy with some keys of some sections replaced, unchecked."""
-        new = {name: getattr(self, name).model_copy(update=own) for name, own in sections.items()}
+        """Return an unvalidated copy with some keys replaced, as in `changed(train={"lr": 1})`."""
+        new = {name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()}
         return self.model_copy(update=new)
 
 
 def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Key]]:
+    """Yield the dotted name and the traits of each key in a table and in those below it."""
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _keys(field.annotation, f"{name}.")
+            yield from _keys(field.annotation, f"{prefix}{name}.")
         elif prefix + name != "given":
             key = next((trait for trait in field.metadata if isinstance(trait, Key)), Key())
             choices = (*key.choices, *_literals(field.annotation))
             default = None if field.is_required() else field.default
-            yield prefix + name, replace(key, choices=choices, default=default)
+            text = " ".join((field.description or "").split())
+            yield prefix + name, replace(key, choices=choices, default=default, description=text)
 
 
 def _literals(annotation: Any) -> Iterator[str]:

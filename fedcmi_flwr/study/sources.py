@@ -22,7 +22,7 @@ from uuid import uuid4
 from pydantic import Field
 
 from fedcmi_flwr.helpers.digests import text_digest
-from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.helpers.global_state import seeded
 from fedcmi_flwr.helpers.libraries import library_of_file
 from fedcmi_flwr.study.traits import Section
 

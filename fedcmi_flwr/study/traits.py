@@ -1,5 +1,6 @@
 """How a study key declares its own traits, so that no other code keeps a list of keys."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -13,7 +14,11 @@ Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+    """A frozen table that refuses unknown keys, other types, and numbers that are not finite."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,14 @@ class Key:
             travels with the job, and whose digest stands for it in the identity.
         is_name: For a "path", which of its values are names instead.
         identity: Whether it can change a loss, and so must match for a ledger to resume.
+        sweepable: False for a key that only says how many runs to train.
+        most: Its largest value, or for a list the largest sum. It is checked as a study file is
+            read, and is no part of the type, so that a stored study is never held to it.
         applies: Whether a study uses it. Where it does not, giving it is an error.
         needs: What it takes to apply, for that error.
         choices: Names that match in any letter case. Those of a `Literal` need not be listed.
-        default: Filled in from the field.
+        default: Filled in from the field. It is None where it depends on other keys.
+        description: Filled in from the field's docstring.
 
     Example:
         alpha: Annotated[float, Key(applies=is_dirichlet, needs='partition = "dirichlet"')] = 0.5
@@ -37,14 +46,17 @@ class Key:
     kind: Literal["value", "path", "code"] = "value"
     is_name: Callable[[str], bool] = lambda value: False
     identity: bool = True
+    sweepable: bool = True
+    most: float = math.inf
     applies: Callable[[Any], bool] = lambda study: True
     needs: str = ""
     choices: tuple[str, ...] = ()
     default: Any = None
+    description: str = ""
 
 
 def only_with(key: str, *values: Any, **traits: Any) -> Key:
-    """The traits of a key that applies where another key has one of these values."""
+    """Return the traits of a key that applies where another key has one of these values."""
     section, name = key.split(".")
     return Key(
         applies=lambda study: getattr(getattr(study, section), name) in values,

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 import fedcmi_flwr
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.generators import seeded
+from fedcmi_flwr.helpers.global_state import seeded
 
 X = np.arange(8, dtype=np.float32).reshape(4, 2)
 Y = np.array([0, 1, 1, 0])

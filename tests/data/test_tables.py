@@ -15,7 +15,7 @@ from reading import asked, given, load
 
 from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers import limits
+from fedcmi_flwr.helpers import machine
 from fedcmi_flwr.study.data_keys import DataKeys
 
 NAMES = ["client", "age", "dose", "town", "smokes", "y"]
@@ -331,7 +331,7 @@ def test_a_row_may_be_longer_than_one_cell_may():
 
 
 def test_the_only_limit_is_memory(monkeypatch):
-    monkeypatch.setattr(limits, "usable_memory", lambda: 2**27)
+    monkeypatch.setattr(machine, "usable_memory", lambda: 2**27)
     content = gzip.compress(b"a,y\n" + b"1,0\n2,1\n" * 2**21)
     with pytest.raises(InputError, match="memory"):
         load(content, "t.csv.gz")

@@ -21,8 +21,8 @@ from rich.console import Console
 import fedcmi_flwr
 from fedcmi_flwr import InputError, analyze, export, report
 from fedcmi_flwr.report import latex, terminal
+from fedcmi_flwr.study.display_names import Names
 from fedcmi_flwr.study.file import read_study, ready_studies
-from fedcmi_flwr.study.names import Names
 
 SPECIAL = r'=[a]_50% & #{b} $\c^2$ ~<|>"`--μ'
 STRATEGIES = ["fedavg", "/a/strat.py:FedPer", "FedProx"]

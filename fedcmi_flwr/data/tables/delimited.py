@@ -18,7 +18,7 @@ from fedcmi_flwr.data.tables.cells import TEXT
 from fedcmi_flwr.data.tables.layout import OPENING_ROWS, is_kept, table_in
 from fedcmi_flwr.data.tables.table import Table, table_of
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.limits import check_memory
+from fedcmi_flwr.helpers.machine import check_memory
 from fedcmi_flwr.study.data_keys import DataKeys
 
 SEPARATORS = ",;\t|"

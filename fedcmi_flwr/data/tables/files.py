@@ -15,7 +15,7 @@ from fedcmi_flwr.data.tables.delimited import CELL_BYTES, open_text, read_delimi
 from fedcmi_flwr.data.tables.layout import is_kept, table_in
 from fedcmi_flwr.data.tables.table import Table, column_names, folded, table_of
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.limits import check_memory
+from fedcmi_flwr.helpers.machine import check_memory
 from fedcmi_flwr.study.data_keys import WORKBOOKS, DataKeys, format_of
 
 XML_OVERHEAD = 5  # what a sheet takes in memory, for each byte of its XML

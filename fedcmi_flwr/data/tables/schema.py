@@ -11,7 +11,7 @@ from fedcmi_flwr.data.tables.cells import Values, as_categories, as_numbers
 from fedcmi_flwr.data.tables.decimals import with_decimal_points
 from fedcmi_flwr.data.tables.table import table_of
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.limits import check_memory
+from fedcmi_flwr.helpers.machine import check_memory
 
 
 def encode(

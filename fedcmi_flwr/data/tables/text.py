@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedcmi_flwr.data.dataset import PADDING, Dataset
 from fedcmi_flwr.data.tokens import Tokens, tokenize
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.limits import check_memory
+from fedcmi_flwr.helpers.machine import check_memory
 from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.study.data_keys import CHARACTERS, DataKeys
 

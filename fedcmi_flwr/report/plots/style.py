@@ -17,7 +17,7 @@ from matplotlib.text import Text
 from numpy.typing import ArrayLike, NDArray
 
 from fedcmi_flwr.analysis.intervals import Estimate
-from fedcmi_flwr.helpers.text import printable
+from fedcmi_flwr.errors import printable
 
 DEFAULT_FONT = "DejaVu Sans"  # it comes with matplotlib, so figures look alike everywhere
 WIDTH = 6.75  # inches: the text of a paper in two columns
