@@ -1,12 +1,16 @@
-"""A column's cells as text, numbers or categories, by the same rules for every file format."""
+"""A column's cells as text, numbers or categories, by the same rules for every file format.
+
+Text goes to Arrow's functions directly: through `Series.str`, a wide table takes twice as long.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.labels import declared_positions, name_of
@@ -27,7 +31,16 @@ def holds_numbers(column: pd.Series) -> bool:
 
 
 def matches(text: pd.Series, pattern: str) -> Flags:
-    return text.str.fullmatch(f"(?:{pattern})").to_numpy(bool)
+    """Tell which of the cells that `as_text` gave match a pattern as a whole."""
+    return np.asarray(pc.match_substring_regex(pa.array(text.array), f"^(?:{pattern})$"))
+
+
+def any_matches(columns: Iterable[pd.Series], pattern: str) -> bool:
+    """Tell whether any cell of these columns of text matches a pattern as a whole."""
+    arrays = [pa.array(column.array) for column in columns]
+    chunks = [chunk for array in arrays for chunk in getattr(array, "chunks", [array])]
+    cells = pa.chunked_array([chunk.cast(pa.large_string()) for chunk in chunks], pa.large_string())
+    return bool(pc.any(pc.match_substring_regex(cells, f"^(?:{pattern})$")).as_py())
 
 
 def cell_text(value: object) -> str:
@@ -41,7 +54,14 @@ def cell_text(value: object) -> str:
 
 def as_text(column: pd.Series) -> pd.Series:
     """Return the cells as text without spaces around it, and with "" for a null."""
-    if not isinstance(column.dtype, pd.StringDtype):
+    cells = pd.arrays.ArrowStringArray(_text(column))
+    return pd.Series(cells, column.index, name=column.name, copy=False)
+
+
+def _text(column: pd.Series) -> pa.Array:
+    if isinstance(column.dtype, pd.StringDtype):
+        cells = pa.array(column.array)
+    else:
         try:
             codes, distinct = pd.factorize(_widened(column) if column.dtype.kind == "f" else column)
         except (TypeError, NotImplementedError) as error:
@@ -49,9 +69,9 @@ def as_text(column: pd.Series) -> pd.Series:
                 f"column {column.name!r} holds lists or other objects, but a cell is one number or "
                 "one text. Give each item a column, or leave it out with data.ignore."
             ) from error
-        names = pd.array([*map(cell_text, distinct), ""], TEXT)
-        column = pd.Series(names.take(codes), column.index, name=column.name)
-    return column.astype(TEXT).fillna("").str.strip()
+        names = pa.array(map(cell_text, distinct), pa.large_string())
+        cells = names.take(pa.array(codes, mask=codes < 0))
+    return pc.utf8_trim_whitespace(cells.cast(pa.large_string())).fill_null("")
 
 
 def as_numbers(column: pd.Series, marks: Sequence[float | str]) -> tuple[Numbers, Flags]:
@@ -65,9 +85,9 @@ def as_numbers(column: pd.Series, marks: Sequence[float | str]) -> tuple[Numbers
         numbers = _widened(column)
         missing = np.isnan(numbers)
     else:
-        text = as_text(column)
-        numbers = _parsed(pa.array(text.where(matches(text, NUMBER))))
-        missing = text.str.lower().isin(words).to_numpy(bool)
+        text = _text(column)
+        numbers = _parsed(pc.if_else(pc.match_substring_regex(text, f"^{NUMBER}$"), text, None))
+        missing = np.asarray(pc.is_in(pc.utf8_lower(text), pa.array(words, text.type)))
     if codes := [float(word) for word in words if re.fullmatch(NUMBER, word)]:
         missing = missing | np.isin(numbers, codes)
     return np.where(missing, np.nan, numbers + 0.0), missing  # -0.0 would hash unlike 0.0

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedcmi_flwr.data.names import MISSING
 from fedcmi_flwr.data.questions import Question, setting
-from fedcmi_flwr.data.tables.cells import as_text, holds_numbers, matches
+from fedcmi_flwr.data.tables.cells import any_matches, as_text, holds_numbers, matches
 from fedcmi_flwr.data.tables.table import Table
 from fedcmi_flwr.errors import InputError
 
@@ -37,7 +37,7 @@ def with_decimal_points(
     unusual = rf"[\d.,+-]*[,−{SPACERS}][\d.,{SPACERS}eE+-]+"
     if may_use_commas:
         unusual += "|" + EITHER_WAY.format(".") + r"(\.\d{3})*"
-    if declared != "," and not any(matches(text, unusual).any() for text in texts.values()):
+    if declared != "," and not any_matches(texts.values(), unusual):
         return table
     shown = {name: _marks_shown(text) for name, text in texts.items()}
     in_table = set().union(*shown.values())

@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.questions import Question, setting
-from fedcmi_flwr.data.tables.cells import TEXT
+from fedcmi_flwr.data.tables.cells import TEXT, any_matches, as_text, matches
 from fedcmi_flwr.data.tables.layout import OPENING_ROWS, is_kept, table_in
 from fedcmi_flwr.data.tables.table import Table, table_of
 from fedcmi_flwr.errors import InputError
@@ -30,6 +30,7 @@ CELL_BYTES = 16
 CHUNK_CELLS = 2**22  # so many are Python strings at a time
 CHECK_EVERY = 2**22  # rows
 ROWS_WORTH = 0.75  # below 1, since a separator beside an empty cell can pass for prose
+SEVERAL_LINES = r"(?s).*[\r\n].*"
 LITERAL_QUOTES = setting("read", {"quoting": csv.QUOTE_NONE})
 
 
@@ -135,8 +136,9 @@ def _swallowed_rows(table: Table, separator: str) -> tuple[Question, ...]:
     """Ask about a cell with about a row's worth of separators for each of its line breaks."""
     # In prose, a space, a dash or a closing quote follows a comma.
     between_cells = re.escape(separator) + ("" if separator == "\t" else r"(?![\s']|--)")
-    for _, cells in table.frame.items():
-        for row, cell in cells[cells.str.contains(r"[\r\n]")].items():
+    columns = [cells for _, cells in table.frame.items()]
+    for cells in columns if any_matches(columns, SEVERAL_LINES) else ():
+        for row, cell in cells[matches(as_text(cells), SEVERAL_LINES)].items():
             worth = ROWS_WORTH * len(re.findall(r"[\r\n]+", cell)) * (table.frame.shape[1] - 1)
             if 0 < worth <= len(re.findall(between_cells, cell)):
                 doubt = (

@@ -32,7 +32,7 @@ def table_in(
     grid = pd.DataFrame({place: as_text(cells) for place, (_, cells) in enumerate(grid.items())})
     filled = np.zeros(len(grid), np.int64)  # each row's width, without empty cells at its end
     for place, cells in grid.items():
-        filled[(cells != "").to_numpy(bool)] = place + 1
+        filled[np.asarray(cells.array != "", bool)] = place + 1
     rows = np.flatnonzero(filled) + 1
     rows = rows[(rows >= (keys.header_row or 1)) & ~np.isin(rows, keys.skip_rows or ())]
     if not len(rows):
