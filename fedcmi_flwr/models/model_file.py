@@ -24,6 +24,7 @@ from fedcmi_flwr.models.fingerprint import gives_recorded_outputs, record_output
 from fedcmi_flwr.models.objective import TaskLosses
 from fedcmi_flwr.models.records import Records, passes_labels
 from fedcmi_flwr.models.size import building
+from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.keys import ModelKeys, Study, is_reference
 
 FORMAT = 2
@@ -31,7 +32,7 @@ AT_ONCE = 1024
 
 
 def describe(study: Study, schema: Schema, dataset: Dataset | None) -> dict[str, Any]:
-    """Without a dataset, as on real nodes, the scaling is the declared one."""
+    """Return what it takes to use a model. Without a dataset, the scaling is the declared one."""
     data, features = study.data, {name.casefold(): name for name in schema.features}
     if dataset:
         scaling = dict(dataset.scaling)
@@ -42,24 +43,25 @@ def describe(study: Study, schema: Schema, dataset: Dataset | None) -> dict[str,
             else (0, 1, mean)
             for name, (mean, sd) in data.scaling.items()
         }
-    label = [own[:2] for name, own in scaling.items() if name not in schema.features]
+    label = [pair[:2] for name, pair in scaling.items() if name not in schema.features]
+    text = data.model_dump(include={"text", "tokenizer", "alphabet", "length"})
     return {
         "format": FORMAT,
         "model": study.model.model_dump(include={"hidden", "options"})
         | {"name": Path(study.model.name).name},
         **asdict(schema),
-        "scaling": {name: own for name, own in scaling.items() if name in schema.features},
+        "scaling": {name: pair for name, pair in scaling.items() if name in schema.features},
         "label_scaling": label[0] if label and not passes_labels(study) else (0.0, 1.0),
         **data.model_dump(include={"missing", "missing_values"}),
         "decimal": data.decimal_mark,
-        "text": data.model_dump(include={"tokenizer", "alphabet", "length"}) if data.text else None,
+        "text": text if data.text else None,
     }
 
 
 def to_arrays(model: nn.Module, description: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
     saved = {k: t for k, t in model.state_dict().items() if isinstance(t, torch.Tensor)}
     # A buffer outside the state_dict may be random, from a seed that the user cannot repeat.
-    scratch = {name: own for name, own in model.named_buffers() if name not in saved}
+    scratch = {name: buffer for name, buffer in model.named_buffers() if name not in saved}
     arrays = {
         k: (t.float() if t.dtype == torch.bfloat16 else t).detach().cpu().numpy().copy()
         for k, t in (prefixed("weights.", saved) | prefixed("scratch.", scratch)).items()
@@ -79,23 +81,15 @@ class TrainedModel:
 
     @torch.no_grad()
     def predict(self, records: Any) -> NDArray[Any]:
-        """Each class's probability, or a regression's prediction in the label's own units.
+        """Return each class's probability, or a regression's prediction in the label's units.
 
         Args:
             records: For a table, a DataFrame with its columns, unscaled. Otherwise an array like
                 the study's `x`, or a mapping with that and any further inputs.
         """
         schema = _schema(self.description)
-        if schema.columns:
-            from fedcmi_flwr.data.tables.schema import encode_rows  # pandas is slow to import
-
-            records = encode_rows(
-                records,
-                schema.columns,
-                self.description["scaling"],
-                fill=self.description["missing"] == "mean",
-                decimal=self.description["decimal"],
-            )
+        if schema.columns or (self.description["text"] and hasattr(records, "columns")):
+            records = self._encode(records, schema)
         given = records if isinstance(records, Mapping) else {"x": records}
         if absent := {"x", *(name for name, _, _ in schema.more)} - given.keys():
             raise InputError(f"the model also needs the input `{min(absent)}`: pass a mapping")
@@ -110,14 +104,30 @@ class TrainedModel:
         known = Records({name: torch.tensor(array) for name, array in arrays.items()}, schema)
         batches = map(known.take, np.array_split(np.arange(len(x)), len(x) // AT_ONCE + 1))
         outputs = torch.cat(
-            [TaskLosses(schema, "").outputs(self.module.eval(), own) for own in batches]
+            [TaskLosses(schema, "").outputs(self.module.eval(), batch) for batch in batches]
         )[..., : schema.outputs]
         mean, sd = self.description["label_scaling"]
         return mean + sd * losses.BY_TASK[schema.task].scores(outputs).double().numpy()
 
+    def _encode(self, frame: Any, schema: Schema) -> Any:
+        # These import pandas, which is slow.
+        from fedcmi_flwr.data.tables.schema import encode_rows
+        from fedcmi_flwr.data.tables.text import encode_texts
+
+        description = self.description
+        if description["text"]:
+            return encode_texts(frame, DataKeys(**description["text"]))
+        return encode_rows(
+            frame,
+            schema.columns,
+            description["scaling"],
+            fill=description["missing"] == "mean",
+            decimal=description["decimal"],
+        )
+
 
 def read_description(file: Path) -> dict[str, Any]:
-    """What a model's file says of itself. Any other file raises InputError."""
+    """Return what a model's file says of itself. Any other file raises InputError."""
     arrays, _ = read_npz(file, ["description"])
     try:
         description = json.loads(str(arrays["description"]))
@@ -168,8 +178,8 @@ def load_model(
         raise InputError(f"{file} holds the weights of {keys.name}: pass a new one as `model`")
     with building(str(file)):
         module = builtin.build(keys, _schema(description)) if model is None else model
-    own = under(f"personal.{client}/", arrays) if client is not None else {}
-    if client is not None and not own:
+    personal = under(f"personal.{client}/", arrays) if client is not None else {}
+    if client is not None and not personal:
         raise InputError(f"{file} has no personal tensors of a client {client!r}")
     try:
         module.train().load_state_dict(_tensors(under("weights.", arrays)))
@@ -183,7 +193,7 @@ def load_model(
             "Build it with the same code and options, and register its random tensors as buffers."
         )
     # Afterwards, or a layer with two names would get the mean back under its second.
-    module.load_state_dict(_tensors(own), strict=False)
+    module.load_state_dict(_tensors(personal), strict=False)
     return TrainedModel(module.eval(), description)
 
 

@@ -91,6 +91,18 @@ def test_a_model_file_of_format_1_predicts_the_same(untidy):
     np.testing.assert_array_equal(old.predict(rows), new.predict(rows))
 
 
+def test_a_model_of_characters_takes_its_texts(frame):
+    words = ["".join(row) for row in np.random.default_rng(0).choice([*"abcé"], (160, 9))]
+    rows = frame.assign(note=words)
+    rows.to_csv("t.csv", index=False)
+    keys = {"data.source": "t.csv", "data.text": "note", "data.length": 6, "data.alphabet": "abé"}
+    keys |= {"population.partition": "natural", "model.name": "char-lstm", "train.rounds": 1}
+    ledger = train(keys | {"evaluate.scores": True, "evaluate.weights": "first"})
+    run, model = ledger.run(0, 0), fedcmi_flwr.load_model(ledger.model_file(0, 0))
+    predicted = model.predict(rows.iloc[run.table.record])
+    np.testing.assert_allclose(predicted, run.scores[-1], rtol=1e-6)
+
+
 def test_an_own_models_file_runs_no_code_and_takes_pixels():
     keys = {"data.source": write_images("d.npz")}
     file = fedcmi_flwr.fit(SMALL, "model.npz", set=keys, model=own_models.plain)

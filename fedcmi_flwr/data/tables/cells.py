@@ -74,6 +74,11 @@ def _text(column: pd.Series) -> pa.Array:
     return pc.utf8_trim_whitespace(cells.cast(pa.large_string())).fill_null("")
 
 
+def as_prose(column: pd.Series) -> pd.Series:
+    """Return the cells as `as_text` does, with one kind of line end."""
+    return as_text(column).str.replace("\r\n", "\n")
+
+
 def as_numbers(column: pd.Series, marks: Sequence[float | str]) -> tuple[Numbers, Flags]:
     """Return each cell's number, or NaN, and which cells are missing.
 

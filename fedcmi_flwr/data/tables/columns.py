@@ -15,6 +15,7 @@ from fedcmi_flwr.data.tables.cells import (
     Values,
     as_categories,
     as_numbers,
+    as_prose,
     as_text,
     matches,
 )
@@ -60,13 +61,13 @@ class ColumnReader:
             self.categorical.add(name)
         if name in self.roles.labels:
             return self._label(name, column, numbers, missing)
-        if name in (self.roles.client, self.roles.text):
-            return self._names(name, as_text(column), missing)
+        if name == self.roles.text:
+            return pd.Categorical(as_prose(column).mask(missing))
+        if name == self.roles.client:
+            return self._client(name, as_text(column), missing)
         return self._feature(name, column, numbers, missing)
 
-    def _names(self, name: str, text: pd.Series, missing: Flags) -> pd.Categorical:
-        if name == self.roles.text:
-            return pd.Categorical(text.str.replace("\r\n", "\n").mask(missing))
+    def _client(self, name: str, text: pd.Series, missing: Flags) -> pd.Categorical:
         if text.str.len().max() > LONGEST_CLIENT:
             raise InputError(
                 f"column {name!r} has a client's name of more than {LONGEST_CLIENT} characters. "

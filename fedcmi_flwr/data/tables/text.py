@@ -8,6 +8,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.dataset import PADDING, Dataset
+from fedcmi_flwr.data.tables.cells import as_prose
+from fedcmi_flwr.data.tables.table import table_of
 from fedcmi_flwr.data.tokens import Tokens, tokenize
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.machine import check_memory
@@ -24,16 +26,35 @@ def with_text(rows: Dataset, texts: pd.Categorical, data: DataKeys, file: str) -
     pieces = [tokens.ids[code] for code in texts.codes]
     if predicts:
         rows, pieces = _cut(rows, pieces, data.length, file)
-    x = _padded(pieces, data.length, file)
-    mask = x != PADDING
-    x[~mask] = tokens.padding
+    x, mask = _inputs(pieces, tokens.padding, data.length, file)
     return replace(
         rows,
         x=x,
-        more={"mask": mask.astype(np.int64)},
+        more={"mask": mask},
         vocabulary=tokens.vocabulary,
-        warnings=(*rows.warnings, *_lost_text(tokens, texts.codes, x[mask], data)),
+        warnings=(*rows.warnings, *_lost_text(tokens, texts.codes, x[mask == 1], data)),
     )
+
+
+def encode_texts(frame: pd.DataFrame, keys: DataKeys) -> dict[str, NDArray[np.int64]]:
+    """Prepare new rows as the training texts were, each cut at data.length."""
+    if not (keys.text and keys.alphabet):
+        raise InputError("the model's file does not hold its tokenizer: pass token ids and a mask")
+    table = table_of(frame, "the DataFrame")
+    texts = as_prose(table.frame[table.find(keys.text, "the model")])
+    if (texts == "").any():
+        raise InputError(f"row {(texts == '').idxmax()} has no text in column {keys.text!r}")
+    tokens = tokenize(texts.tolist(), keys, limit=keys.length)
+    x, mask = _inputs(tokens.ids, tokens.padding, keys.length, table.name)
+    return {"x": x, "mask": mask}
+
+
+def _inputs(
+    pieces: list[NDArray[np.int64]], padding: int, length: int, file: str
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return the padded ids, and a mask that is 1 at real tokens."""
+    x = _padded(pieces, length, file)
+    return np.where(x == PADDING, padding, x), (x != PADDING).astype(np.int64)
 
 
 def _cut(
