@@ -37,12 +37,12 @@ def data_files(folder: Path, keys: DataKeys) -> dict[Path, str]:
     readable = TABLE_SUFFIXES if has_tables else READABLE
     questions, first_of = [], dict[Path, Path]()
     for path in paths:
-        skip = (setting("skip_files", [path.as_posix()]),)
+        skip = setting("skip_files", [path.as_posix()])
         if format_of(path) not in readable:
-            questions.append(Question(f"{path} is none of {', '.join(readable)}.", skip))
+            questions.append(Question(f"{path} is none of {', '.join(readable)}.", (skip,)))
         elif (first := first_of.setdefault(path.parent / client_name(path), path)) != path:
-            skip += (setting("skip_files", [first.as_posix()]),)
-            questions.append(Question(f"{first} and {path} may hold the same records.", skip))
+            answers = skip, setting("skip_files", [first.as_posix()])
+            questions.append(Question(f"{first} and {path} may hold the same records.", answers))
     if not first_of:
         raise InputError(f"data.source: {folder} holds no data files")
     ask(questions, keys)

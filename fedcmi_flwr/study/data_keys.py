@@ -212,6 +212,10 @@ class DataKeys(Section):
             raise ValueError('data.task = "next-token" needs data.text, a column of texts')
         if isinstance(self.label, list) and not (self.label and self.task == "multi-label"):
             raise ValueError('data.label is one name, or for data.task = "multi-label" several')
+        if self.read.get("decimal", ".") not in (".", ","):
+            raise ValueError('data.read takes decimal = "." or ","')
+        if self.read.get("thousands", ",") not in (".", ",", " ", "'"):
+            raise ValueError("data.read takes a point, comma, space or apostrophe for thousands")
         if refused := self.read.keys() & REFUSED_OPTIONS:
             raise ValueError(
                 f"data.read cannot have `{min(refused)}`: one local file is read whole"

@@ -65,6 +65,7 @@ def test_an_answer_adds_its_mark_to_one_column_only():
         ("a", np.cumsum(RNG.integers(1, 4, RECORDS))),
         ("a", DAYS.strftime("%Y%m%d")),
         ("a", DAYS.strftime("%d/%m/%Y")),
+        ("a", (DAYS - DAYS[0]).astype(str) + " 00:00:00"),
         ("a", [f"P{n}" for n in range(RECORDS)]),
         ("a", [None] * RECORDS),
         ("PatientID", RNG.integers(30, size=RECORDS)),

@@ -132,6 +132,7 @@ def test_how_a_table_was_saved_does_not_matter(content, keys):
 
 def test_a_dataframe_gives_what_its_csv_gives_and_is_left_alone():
     frame = TYPED.assign(band=pd.cut(TYPED.age, [-5, 35, 2000]), day=pd.Timestamp("2024-01-02"))
+    frame.insert(0, "rare", pd.arrays.SparseArray([0, 0, 1.5, 0], fill_value=0))
     before = frame.copy()
     dataset, saved = given(frame), load(frame)
     assert (dataset.hash, dataset.features) == (saved.hash, saved.features)
@@ -253,6 +254,11 @@ def test_a_mark_that_may_part_thousands_is_a_question(content, by_point, by_comm
     assert load(content, decimal=".").unscaled["a"].tolist() == by_point
     assert load(content, read={"thousands": ","}).unscaled["a"].tolist() == by_point
     assert load(content, decimal=",").unscaled["a"].tolist() == by_comma
+
+
+def test_categories_keep_their_spelling_beside_decimal_commas():
+    dataset = load("a;b;y\n0,5;1 200;0\n1,5;low;1\n2;high;1\n")
+    assert dataset.features == ("a", "b=1 200", "b=high", "b=low")
 
 
 def test_other_numbers_show_which_mark_is_decimal():

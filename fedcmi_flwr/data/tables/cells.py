@@ -49,7 +49,7 @@ def cell_text(value: object) -> str:
         return str(value).removesuffix(" 00:00:00")
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    return name_of(value)
+    return name_of(value).encode(errors="backslashreplace").decode()  # Arrow takes no surrogate
 
 
 def as_text(column: pd.Series) -> pd.Series:
@@ -124,6 +124,8 @@ def as_categories(
 
 def _widened(column: pd.Series) -> Numbers:
     """Convert to float64. A float32 goes by its digits, so that 0.1 is the number of its CSV."""
+    if isinstance(column.dtype, pd.SparseDtype):
+        column = column.sparse.to_dense()
     if column.dtype.kind == "f" and column.dtype.itemsize < 8:
         return _parsed(pa.array(column.to_numpy(np.float32, na_value=np.nan)).cast(pa.string()))
     return column.to_numpy(np.float64, na_value=np.nan)

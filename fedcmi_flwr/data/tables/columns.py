@@ -27,7 +27,6 @@ from fedcmi_flwr.study.data_keys import DataKeys, Marks
 
 # A quantity as a spreadsheet displays it: 12%  $3  (4.20)  <5.
 DISPLAYED_NUMBER = r"[-+−(<>'$€£¥ ]*[.,]?\d[\d.,' ]*([eE][+-]?\d+)?[-%)$€£¥]?"
-PLACEHOLDER = r"(?i:[-–—._*/ ]+|unknown|missing|none|n\.a\.?|n\.?d\.?|#[a-z/0]+[!?])"
 MOST_OFFERED = 30  # values that an answer lists
 LONGEST_CLIENT = 200  # numpy gives every record's client the room of the longest name
 
@@ -139,7 +138,7 @@ class ColumnReader:
             f"{file}, row {row}: column {name!r} has {strays.iloc[0][:40]!r} among numbers "
             f"({len(strays):,} in all). Write it like -1234.5, without units, or say what it is."
         )
-        are_marks = len(words) <= doubts.MOST_CODES and not matches(strays, DISPLAYED_NUMBER).any()
+        are_marks = len(words) <= doubts.MOST_CODES and matches(strays, r"\D*|#.*").all()
         self.ask(
             doubt,
             self._marking(name, words) if are_marks else {},
@@ -181,15 +180,13 @@ class ColumnReader:
 
 
 def _is_text(column: pd.Series, numbers: Numbers, missing: Flags) -> bool:
-    """Tell whether most of a column's values are words."""
-    is_word = np.isnan(numbers) & ~missing
-    if 2 * is_word.sum() <= (~missing).sum():
+    """Tell whether most of a column's distinct values are words."""
+    is_other = np.isnan(numbers) & ~missing
+    if not is_other.any():
         return False
-    words = as_text(column[is_word])
-    is_numeric = matches(words, DISPLAYED_NUMBER)
-    if np.isfinite(numbers).any():
-        is_numeric = is_numeric | matches(words, PLACEHOLDER)
-    return bool(2 * (~is_numeric).sum() > (~missing).sum())
+    others = as_text(column[is_other]).drop_duplicates()
+    words = (~matches(others, DISPLAYED_NUMBER)).sum()
+    return bool(2 * words > len(others) + len(pd.unique(numbers[~np.isnan(numbers)])))
 
 
 def _is_index(column: pd.Series, numbers: Numbers) -> bool:

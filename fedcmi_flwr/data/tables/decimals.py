@@ -39,6 +39,7 @@ def with_decimal_points(
         unusual += "|" + EITHER_WAY.format(".") + r"(\.\d{3})*"
     if declared != "," and not any_matches(texts.values(), unusual):
         return table
+    texts = {name: text for name, text in texts.items() if _is_mostly_numbers(text)}
     shown = {name: _marks_shown(text) for name, text in texts.items()}
     in_table = set().union(*shown.values())
     mark = declared or ("," if in_table == {","} else ".")
@@ -67,11 +68,15 @@ def with_decimal_points(
     return replace(table, frame=frame, questions=(*table.questions, *questions))
 
 
+def _is_mostly_numbers(text: pd.Series) -> bool:
+    distinct = text.drop_duplicates()
+    numbers = matches(distinct, "|".join(NUMBER_WITH.values())).sum()
+    return bool(2 * numbers >= (~distinct.str.lower().isin(MISSING)).sum())
+
+
 def _marks_shown(text: pd.Series) -> set[str]:
-    """Return the decimal marks without which some number in a column of numbers cannot be read."""
+    """Return the decimal marks without which some of a column's numbers cannot be read."""
     point, comma = matches(text, NUMBER_WITH["."]), matches(text, NUMBER_WITH[","])
-    if 2 * (point | comma).sum() < (~text.str.lower().isin(MISSING)).sum():
-        return set()
     return {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
 
 

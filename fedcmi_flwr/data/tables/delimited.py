@@ -26,7 +26,7 @@ SEPARATORS = ",;\t|"
 DIALECT = ("quoting", "quotechar", "escapechar", "doublequote", "skipinitialspace")
 APPLIED = ("sep", "delimiter", "encoding", "decimal", "thousands")
 AS_TEXT = {"dtype": TEXT, "keep_default_na": False, "index_col": False}
-CELL_BYTES = 16
+CELL_BYTES = 24  # as text, and then as a number
 CHUNK_CELLS = 2**22  # so many are Python strings at a time
 CHECK_EVERY = 2**22  # rows
 ROWS_WORTH = 0.75  # below 1, since a separator beside an empty cell can pass for prose
@@ -46,7 +46,7 @@ def open_text(path: Path, keys: DataKeys) -> TextIO:
 
 def read_delimited(path: Path, name: str, keys: DataKeys) -> Table:
     """Read every cell as text, so that 007 stays 007, and NA is missing only where it should be."""
-    options = {"skipinitialspace": True} | keys.read
+    options: dict[str, Any] = {"skipinitialspace": True} | keys.read
     dialect = {option: options[option] for option in DIALECT if option in options}
     with open_text(path, keys) as text:
         first = text.readline(2**20)

@@ -25,6 +25,7 @@ TOTAL = r"((grand|sub) ?)?(totals?|sums?|summe|gesamt|mean|average):?"
 NINES = r"-?(9+[78]?|888+|777+)(\.9+)?"
 ID_NAME = r"(.*[\W_])?(id|ID|Id|(?i:zip|zip.?code|post(al)?.?code|plz|mrn))|.*[a-z](Id|ID)"
 DATE = r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[A-Za-z]{3})[-/. ]\d{2,4})([ T].*)?"
+TIME = r"(-?\d+ days? \+?)?\d\d?:\d\d(:[\d.]+)?"
 DATE_AS_NUMBER = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 
 
@@ -131,8 +132,8 @@ def why_a_code(column: pd.Series, numbers: Numbers) -> str | None:
 
 def why_no_categories(names: Sequence[str], records: int) -> str | None:
     """Return why texts seem to be ids, dates or prose, or None."""
-    if len(names) > 2 and all(re.fullmatch(DATE, name) for name in names):
-        return "holds dates, which as categories would have no order"
+    if len(names) > 2 and all(re.fullmatch(f"{DATE}|{TIME}", name) for name in names):
+        return "holds dates or times, which as categories would have no order"
     if len(names) > min(MOST_CATEGORIES, max(FEW_CLASSES, records // 2)):
         return f"has {len(names):,} distinct texts. If they are to be learnt from, set data.text"
     return None

@@ -59,7 +59,10 @@ def table_in(
     ragged = rows[(widths[rows - 1] < len(header)) | (filled[rows - 1] > len(header))]
     if len(ragged):
         raise _ragged(file, ragged[0], widths[ragged[0] - 1], header_row, header)
-    frame = grid.reindex(columns=range(len(header)), fill_value="").loc[rows]
+    # Unlike a list of rows, a slice copies nothing.
+    is_unbroken = len(rows) and rows[-1] - rows[0] == len(rows) - 1
+    frame = grid.loc[rows[0] : rows[-1]] if is_unbroken else grid.loc[rows]
+    frame = frame.reindex(columns=range(len(header)), fill_value="")
     frame.columns = column_names(header, file)
     spacers = [
         name

@@ -106,6 +106,7 @@ def _records_of(table: Table, reader: ColumnReader) -> Table:
     frame = table.frame[[table.spelling[folded(name)] for name in present]]
     frame = frame.set_axis(present, axis="columns")
     numeric = [n for n in present if n not in (roles.client, roles.text, *roles.categories)]
+    numeric = [n for n in numeric if frame[n].dtype != "category" or n in roles.quantities]
     table = with_decimal_points(
         replace(table, frame=frame, questions=()), numeric, keys.decimal_mark
     )
@@ -120,7 +121,8 @@ def _without_odd_rows(table: Table, numeric: list[str], reader: ColumnReader) ->
     marks = {mark for name in numeric for mark in reader.roles.marks(name, reader.keys)}
     edges = pd.concat([frame.head(EDGE_ROWS), frame.iloc[EDGE_ROWS:].tail(EDGE_ROWS)])[numeric]
     cells = pd.Series(edges.to_numpy(object).ravel()).map(str, na_action="ignore")
-    numbers, missing = (array.reshape(edges.shape) for array in as_numbers(cells, list(marks)))
+    numbers, missing = as_numbers(cells, list(marks))
+    numbers, missing = numbers.reshape(edges.shape), missing.reshape(edges.shape)
     if doubts.starts_with_units(numbers, missing):
         row = int(frame.index[0])
         doubt = f"{table.name}, row {row} has words above numbers, as a row of units has."
