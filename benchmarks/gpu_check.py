@@ -16,7 +16,7 @@ from fedcmi_flwr.clients.devices import no_gpu, usable_gpus
 from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.engines.plan import plan_simulation
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.strategies.selected import plain_request
+from fedcmi_flwr.strategies.interface import Task
 from fedcmi_flwr.strategies.stack import StackedRun, start_stack
 from fedcmi_flwr.study.file import read_study
 from fedcmi_flwr.study.job import make_job, make_options
@@ -77,7 +77,9 @@ def start(own: Case, folder: Path, device: str) -> tuple[Node, list[StackedRun]]
 def play(node: Node, runs: list[StackedRun]) -> Round:
     """The faster of two first rounds, after one to warm up. Its reply waits for the device."""
     seats = [np.flatnonzero(run.assignment.takes_part).tolist() for run in runs]
-    requests = [plain_request(run, 1, own) for run, own in zip(runs, seats, strict=True)]
+    requests = [
+        run.request(Task(own, run.state.weights), 1) for run, own in zip(runs, seats, strict=True)
+    ]
     stamps = []
     for _ in range(3):
         replies = node.reply(requests, training=True)

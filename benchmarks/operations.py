@@ -11,8 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fedcmi_flwr.clients.node import Node
-from fedcmi_flwr.strategies.fedavg import select_clients
-from fedcmi_flwr.strategies.selected import plain_request
 from fedcmi_flwr.strategies.stack import StackedRun
 
 aten = torch.ops.aten
@@ -56,9 +54,7 @@ def count(node: Node, runs: list[StackedRun], *, training: bool = True) -> Count
     """A new node's second round, or its second evaluation: the first also uploads the data."""
     node.device, requests = torch.device("meta"), []
     for run in runs:
-        seats = select_clients(run.study, run.assignment, 1) if training else None
-        plain = plain_request(run, 1, [*range(len(run.assignment))] if seats is None else seats)
-        requests += run.aggregator.requests(plain) if training else [plain]
+        requests += run.training_requests(1) if training else run.evaluation_requests(1)
     # The meta device has no autocast, not even one that is switched off.
     with _Counting() as mode, mock.patch("torch.autocast", return_value=nullcontext()):
         for _ in range(2):

@@ -17,8 +17,7 @@ from fedcmi_flwr.engines.plan import plan_simulation
 from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.hook import LossHook
-from fedcmi_flwr.strategies.loop import play_round
-from fedcmi_flwr.strategies.selected import SelectedFedAvg
+from fedcmi_flwr.strategies.rounds import Rounds
 from fedcmi_flwr.strategies.stack import start_stack
 from fedcmi_flwr.study.file import read_study
 from fedcmi_flwr.study.job import make_job, make_options
@@ -156,7 +155,7 @@ def write_task(folder: Path) -> NDArray[np.float32]:
         weights=run.state.weights,
     )
     _, connection = LocalEngine().connect(plan, LocalGrid(Node(job, catalog)), print)
-    strategy = SelectedFedAvg([run], connection.placement, LossHook(lambda point, ended: None))
+    strategy = Rounds([run], connection, LossHook(lambda point, ended: None))
     for round_ in rounds:
-        play_round(strategy, connection, round_)
+        strategy.play(round_)
     return run.state.weights

@@ -23,7 +23,7 @@ LIFETIME = 10 * 365 * 86400.0
 def exchange(
     grid: Grid, messages: Iterable[Message], name: Callable[[int], str], timeout: float | None
 ) -> list[Message]:
-    """One good reply to each message, or an error that names the node.
+    """Return one good reply to each message, or raise an error that names the node.
 
     Going on without a client would change V, and with it everything that is being measured.
     """
@@ -62,20 +62,21 @@ def check_reply(run: StackedRun, request: Request, reply: Reply, *, training: bo
         rows = len(request.seats) if request.reduce == "each" else 1
         shapes = {"update": (rows, request.weights.size), "loss": (len(request.seats),)}
     else:
-        shapes = dict.fromkeys(
-            ("record", *ranges), (int(run.assignment.sizes[request.seats].sum()),)
-        )
+        count = int(run.assignment.sizes[request.seats].sum())
+        shapes = dict.fromkeys(("record", *ranges), (count,))
         if run.study.evaluate.scores:
-            (count,), schema = shapes["record"], run.plan.pool.schema
+            schema = run.plan.pool.schema
             scores = count, schema.outputs
             shapes |= {"loss.scores": scores, "loss.labels": (count,) if schema.classes else scores}
     for name, shape in shapes.items():
         _check(name.removeprefix("loss."), reply.arrays.get(name), shape, *ranges.get(name, ()))
-    for seat in request.seats if training and reply.finite else ():
-        own = reply.by_seat.get(seat, {})
+    if not (training and reply.finite):
+        return
+    for seat in request.seats:
+        arrays = reply.by_seat.get(seat, {})
         if run.study.model.personal:
-            _check("personal", own.get("personal"), (run.plan.layout.size("personal"),))
-        for name, values in under("send.", own).items():
+            _check("personal", arrays.get("personal"), (run.plan.layout.size("personal"),))
+        for name, values in under("send.", arrays).items():
             _check(name, values, values.shape)
 
 

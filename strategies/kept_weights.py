@@ -9,30 +9,29 @@ from fedcmi_flwr.models import model_file
 from fedcmi_flwr.models.layout import write
 from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.models.snapshot import Snapshot
-from fedcmi_flwr.strategies import by_seat
 from fedcmi_flwr.strategies.stack import StackedRun
 from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.wire.requests import Arrays
 
 
 def model_arrays(run: StackedRun, code: Mapping[str, Code]) -> Arrays:
-    """Its personal tensors are the participants' mean, and each one's own lie beside them."""
+    """Return a run's model file. It has the mean of the personal tensors, and each client's."""
     pool, layout = run.plan.pool, run.plan.layout
     model = build_model(run.study, pool.schema, code, run.setup.draw)
     tensors = layout.tensors(model, "shared") + layout.tensors(model, "personal")
     snapshot = Snapshot(model, but_not_values_of=layout.tensors(model, "frozen"))
     model.train()  # the mode that the weights are of
-    write(
-        tensors,
-        torch.tensor(np.concatenate([run.state.weights, *by_seat.means(run, "personal").values()])),
-    )
+    vector = np.concatenate([run.state.weights, *run.means("personal").values()])
+    write(tensors, torch.tensor(vector))
     arrays = model_file.to_arrays(model, run.plan.description)
     snapshot.restore()  # a factory may give this object again
     names = layout.names("personal")
+    if not names:
+        return arrays
     ends = np.cumsum(layout.sizes("personal"), dtype=int)
-    for seat, own in run.state.by_seat.items() if names else ():
+    for seat, state in run.state.by_seat.items():
         client = pool.names[run.assignment.clients[seat]] if pool.names else seat
-        for name, part in zip(names, np.split(own["personal"], ends), strict=False):
+        for name, part in zip(names, np.split(state["personal"], ends), strict=False):
             if f"weights.{name}" in arrays:
                 arrays[f"personal.{client}/{name}"] = part.reshape(layout.shapes[name])
     return arrays

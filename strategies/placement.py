@@ -9,22 +9,24 @@ import numpy as np
 from fedcmi_flwr.strategies.stack import StackedRun
 from fedcmi_flwr.wire.requests import Request
 
-Tasks = list[tuple[StackedRun, Request]]
-Tiles = dict[int, Tasks]  # by node
+Requests = list[tuple[StackedRun, Request]]
+Tiles = dict[int, Requests]  # by node
 
 # A run with fewer records x weights takes less time than an exchange, so it is never split.
 SPLIT_ABOVE = 2 * 10**7
 
 
 class Placement(Protocol):
-    def tile(self, requests: Tasks) -> Tiles: ...
+    def tile(self, requests: Requests) -> Tiles:
+        """Share the requests among the nodes, cutting them by seat where that is needed."""
 
-    def name(self, node: int) -> str: ...
+    def name(self, node: int) -> str:
+        """Return a node's name for an error message."""
 
 
 @dataclass(frozen=True)
 class SimulatedNodes:
-    """Any of them can host any client.
+    """Nodes that can each host any client.
 
     The tasks are laid in a row, run by run, and cut into equal shares of work. So a node gets few
     distinct models, and at most two runs that it shares with another.
@@ -33,11 +35,11 @@ class SimulatedNodes:
     nodes: list[int]
     split_above: int = SPLIT_ABOVE
 
-    def tile(self, requests: Tasks) -> Tiles:
+    def tile(self, requests: Requests) -> Tiles:
         costs = [
-            run.assignment.sizes[own.seats]
+            run.assignment.sizes[request.seats]
             * float(run.plan.layout.size("shared", "personal", "frozen"))
-            for run, own in requests
+            for run, request in requests
         ]
         share = sum(cost.sum() for cost in costs) / len(self.nodes)
         tiles: Tiles = defaultdict(list)
@@ -45,7 +47,7 @@ class SimulatedNodes:
         for (run, request), cost in zip(requests, costs, strict=True):
             # A task goes to the node in whose share its middle lies.
             middles = before + cost.cumsum() - cost / 2
-            if cost.sum() / 2 <= self.split_above or run.study.train.centralized:
+            if cost.sum() / 2 <= self.split_above or request.pooled:
                 middles[:] = before + cost.sum() / 2
             places = (middles // share).astype(int)
             for place in dict.fromkeys(places.tolist()):
@@ -63,20 +65,21 @@ class SimulatedNodes:
 
 @dataclass(frozen=True)
 class RealNodes:
-    """Each is one client, and sends its own update in float32, for the server to weight."""
+    """Nodes that are each one client. They send float32 updates, for the server to weight."""
 
     nodes: dict[str, int]  # by client name
     digests: dict[str, list[str]]  # of each one's data at each point, when it joined
 
-    def tile(self, requests: Tasks) -> Tiles:
+    def tile(self, requests: Requests) -> Tiles:
         tiles: Tiles = defaultdict(list)
         for run, request in requests:
             for seat in request.seats:
                 client = run.plan.pool.names[run.assignment.clients[seat]]
                 setup = replace(request.setup, data=self.digests[client][run.point])
-                own = replace(request, seats=[seat], setup=setup, reduce="each")
-                tiles[self.nodes[client]].append((run, own))
+                single = replace(request, seats=[seat], setup=setup, reduce="each")
+                tiles[self.nodes[client]].append((run, single))
         return tiles
 
     def name(self, node: int) -> str:
-        return next(f"node {name} ({node})" for name, own in self.nodes.items() if own == node)
+        (name,) = (name for name, number in self.nodes.items() if number == node)
+        return f"node {name} ({node})"

@@ -1,4 +1,4 @@
-"""The runs that advance together: which they are, and how they start and resume."""
+"""A stack: the runs that are trained together, as many as the memory budget allows."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,18 +10,18 @@ import numpy as np
 from fedcmi_flwr.errors import RunError
 from fedcmi_flwr.helpers.digests import tensor_digest
 from fedcmi_flwr.helpers.nesting import prefixed
-from fedcmi_flwr.ledger import Checkpoint
 from fedcmi_flwr.models.fingerprint import agree, fingerprint
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.sampling.designs import Assignment, Design, design_of
 from fedcmi_flwr.sampling.pool_info import PoolInfo
-from fedcmi_flwr.strategies.adapter import StrategyAdapter
-from fedcmi_flwr.strategies.aggregators import Aggregator, Alone, Average, ClippedAverage
-from fedcmi_flwr.strategies.state import RunState
+from fedcmi_flwr.strategies import client_state
+from fedcmi_flwr.strategies.fedavg import select_clients
+from fedcmi_flwr.strategies.interface import Aggregator, State, Task
+from fedcmi_flwr.strategies.registry import make_aggregator
 from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.study.keys import Study
-from fedcmi_flwr.wire.requests import Setup
+from fedcmi_flwr.wire.requests import Arrays, Request, Setup
 
 RunId = tuple[int, int]  # (point, run)
 
@@ -29,6 +29,7 @@ RunId = tuple[int, int]  # (point, run)
 # first finished runs.
 LARGEST_STACK = 2**30
 MOST_HELD = 2**28  # of tables and frozen weights, beyond those of a stack's first point
+LEAST_ADVISED = 0.1  # GiB. A lower memory budget would only slow a study down
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,14 @@ class PointPlan:
 
     @property
     def runs(self) -> int:
-        """Under a margin, the most that it may train."""
+        """The number of its runs. Under a margin, the most that it may train."""
         return design_of(self.study).runs(self.pool)
 
 
 @dataclass(eq=False)
 class StackedRun:
+    """A run in training."""
+
     point: int
     index: int
     plan: PointPlan
@@ -62,16 +65,49 @@ class StackedRun:
     assignment: Assignment
     setup: Setup
     aggregator: Aggregator
-    state: RunState
+    state: State
     done: bool = False  # finished or diverged, and in the ledger
 
     @property
     def study(self) -> Study:
         return self.plan.study
 
+    def training_requests(self, round_: int) -> list[Request]:
+        """Return what the aggregator asks of the clients that V selects."""
+        clients = select_clients(self.study, self.assignment, round_)
+        tasks = self.aggregator.configure(replace(self.state, round=round_), clients)
+        received = prefixed("received.", self.means("send."))
+        return [self.request(task, round_, received) for task in tasks]
+
+    def evaluation_requests(self, round_: int) -> list[Request]:
+        """Return the requests for the losses of the clients that the aggregator scores."""
+        tasks = self.aggregator.configure_evaluate(replace(self.state, round=round_))
+        means = prefixed("received.", self.means("send."))
+        means |= prefixed("personal", self.means("personal"))
+        return [self.request(task, round_, means) for task in tasks]
+
+    def request(self, task: Task, round_: int, means: Arrays | None = None) -> Request:
+        """Return a task as it travels, with the means of what the clients have sent."""
+        request = to_request(task, self.study, round_, self.setup)
+        shared = {**request.shared, **(means or {})}
+        return replace(request, point=self.point, run=self.index, shared=shared)
+
+    def means(self, prefix: str) -> Arrays:
+        """Return the participants' means of their arrays with that prefix."""
+        if not self.state.by_seat:
+            return {}
+        return client_state.means(self.state.by_seat, self.aggregator.shares(), prefix)
+
+
+def to_request(task: Task, study: Study, round_: int, setup: Setup) -> Request:
+    """Return a task as a request of the first point's first run."""
+    config = {"lr": study.train.lr, "server-round": round_, **task.config}
+    given = 0, 0, round_, task.clients, setup, {"weights": task.weights}
+    return Request(*given, config=config, reduce=task.reduce, pooled=task.pooled)
+
 
 def stacks(points: Sequence[PointPlan], runs: list[RunId], budget: float) -> Iterator[list[RunId]]:
-    """The runs in order, in stacks of about one size that fit half the memory budget."""
+    """Yield the runs in order, in stacks of about one size that fit half the budget of bytes."""
     limit, total = min(budget / 2, LARGEST_STACK), stack_bytes(points, runs)
     even = total / math.ceil(total / limit) if runs else 0
     stack: list[RunId] = []
@@ -89,69 +125,45 @@ def stacks(points: Sequence[PointPlan], runs: list[RunId], budget: float) -> Ite
 
 
 def stack_bytes(points: Sequence[PointPlan], runs: Sequence[RunId]) -> int:
+    """Return the memory that the runs take as one stack."""
     return sum(points[point].run_bytes for point, _ in runs)
+
+
+def less_memory(points: Sequence[PointPlan], runs: Sequence[RunId], memory: float) -> str:
+    """Return the advice for a stack that ran out of a budget of `memory` GiB."""
+    halved = min(memory / 2, max(stack_bytes(points, runs) / 2**30, LEAST_ADVISED))
+    least = 1.05 * max(point.run_bytes for point in points) / 2**30  # above it when rounded
+    if least >= memory:
+        return "use fewer --nodes, or a machine with more"
+    return f"add --memory {max(halved, least):.2g}, which keeps what is done"
 
 
 def start_stack(
     points: Sequence[PointPlan], runs: Sequence[RunId], code: Mapping[str, Code]
 ) -> list[StackedRun]:
-    """The runs before their first round."""
-    for plan in (points[point] for point in dict(runs) if points[point].setup.fingerprint):
-        schema = plan.pool.schema
-        if not agree(
-            fingerprint(build_model(plan.study, schema, code), schema), plan.setup.fingerprint
-        ):
-            raise RunError(
-                f"{plan.study.model.name} no longer builds the model that it started with"
-            )
+    """Return the runs as they are before their first round."""
+    for point in dict(runs):
+        study, schema, setup = points[point].study, points[point].pool.schema, points[point].setup
+        if setup.fingerprint:
+            now = fingerprint(build_model(study, schema, code), schema)
+            if not agree(now, setup.fingerprint):
+                raise RunError(
+                    f"{study.model.name} no longer builds the model that it started with"
+                )
     return [_start(point, run, points[point], code) for point, run in runs]
 
 
 def _start(point: int, run: int, plan: PointPlan, code: Mapping[str, Code]) -> StackedRun:
     study, layout, setup, design = plan.study, plan.layout, plan.setup, design_of(plan.study)
-    seats = design.assign(plan.pool, run)
-    model = build_model(study, plan.pool.schema, code, seats.draw)
+    assignment, schema = design.assign(plan.pool, run), plan.pool.schema
+    model = build_model(study, schema, code, assignment.draw)
     if tensor_digest(layout.tensors(model, "frozen")) != plan.frozen:
         # Random frozen weights need not travel either: a node can build this draw's.
-        setup = replace(setup, draw=seats.draw, fingerprint=fingerprint(model, plan.pool.schema))
-    own = {"personal": layout.read(model, "personal").cpu().numpy()}
-    taking_part = np.flatnonzero(seats.takes_part).tolist() if study.model.personal else []
-    state = RunState(layout.read(model).cpu().numpy(), dict.fromkeys(taking_part, own))
-    aggregator = make_aggregator(study, seats, layout, plan.reads, code)
-    return StackedRun(point, run, plan, design, seats, setup, aggregator, state)
-
-
-def make_aggregator(
-    study: Study,
-    seats: Assignment,
-    layout: Layout,
-    reads: frozenset[str] | None,
-    code: Mapping[str, Code],
-) -> Aggregator:
-    if study.strategy.name != "fedavg":
-        return StrategyAdapter(study, seats, layout.optimized, reads, code)
-    if study.privacy.level == "client":
-        return ClippedAverage(study, layout.optimized_size)
-    return Alone(seats) if study.train.alone else Average(seats)
-
-
-def capture(stack: Sequence[StackedRun], states: Sequence[RunState], round_: int) -> Checkpoint:
-    """At round 0 it holds no state, and only makes a resumed run use the same stack and tiles."""
-    arrays: dict[str, np.ndarray] = {}
-    for run, state in zip(stack, states, strict=True):
-        if round_ and not run.done:
-            arrays |= prefixed(f"{run.point}/{run.index}/", state.to_arrays())
-    return Checkpoint([(run.point, run.index) for run in stack], round_, arrays)
-
-
-def restore(stack: Sequence[StackedRun], checkpoint: Checkpoint) -> None:
-    by_run: dict[str, dict[str, np.ndarray]] = {}
-    for key, values in checkpoint.arrays.items():
-        point, index, name = key.split("/", 2)
-        by_run.setdefault(f"{point}/{index}", {})[name] = values
-    for run in stack if checkpoint.round else ():
-        if not (arrays := by_run.get(f"{run.point}/{run.index}")):
-            run.done = True
-            continue
-        run.state = RunState.from_arrays(arrays)
-        run.aggregator.restore(run.state)
+        setup = replace(setup, draw=assignment.draw, fingerprint=fingerprint(model, schema))
+    state = State(layout.read(model).cpu().numpy())
+    if study.model.personal:
+        personal = {"personal": layout.read(model, "personal").cpu().numpy()}
+        participants = np.flatnonzero(assignment.takes_part).tolist()
+        state = replace(state, by_seat=dict.fromkeys(participants, personal))
+    aggregator = make_aggregator(study, assignment, layout.optimized, plan.reads, code)
+    return StackedRun(point, run, plan, design, assignment, setup, aggregator, state)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord
 
 import fedcmi_flwr
 from fedcmi_flwr.clients.node import Node
@@ -16,11 +15,11 @@ from fedcmi_flwr.engines.plan import plan_simulation
 from fedcmi_flwr.engines.resuming import unfinished
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.strategies.exchange import exchange
 from fedcmi_flwr.strategies.hook import LossHook
+from fedcmi_flwr.strategies.interface import Task
 from fedcmi_flwr.strategies.placement import SimulatedNodes
-from fedcmi_flwr.strategies.selected import SelectedFedAvg, plain_request
-from fedcmi_flwr.strategies.stack import start_stack
+from fedcmi_flwr.strategies.rounds import Connection, Rounds
+from fedcmi_flwr.strategies.stack import StackedRun, start_stack
 from fedcmi_flwr.study.file import read_study, ready_keys_as_defaults
 from fedcmi_flwr.study.job import make_job, make_options
 
@@ -75,7 +74,9 @@ class Stack:
         self.dataset = catalog.population(self.job.studies[0]).dataset
         self.grid = LocalGrid(self.node, nodes)
         placement = SimulatedNodes(list(self.grid.get_node_ids()), split_above=0)
-        self.strategy = SelectedFedAvg(self.runs, placement, LossHook(self._never_ends))
+        self.rounds = Rounds(
+            self.runs, Connection(self.grid, placement), LossHook(self._never_ends)
+        )
         self.round = 0
 
     def _never_ends(self, point, run):
@@ -89,22 +90,24 @@ class Stack:
 
     @property
     def worker(self):
-        return self.node.worker(plain_request(self.runs[0], 1, []))
+        return self.node.worker(self.runs[0].request(Task([], self.weights[0]), 1))
 
     @property
     def weights(self):
         return np.stack([run.state.weights for run in self.runs])
 
     def messages(self, phase="train", round_=1):
-        configure = getattr(self.strategy, f"configure_{phase}")
-        return configure(round_, ArrayRecord(), ConfigRecord(), self.grid)
+        """What a round would send to the nodes."""
+        ask = StackedRun.training_requests if phase == "train" else StackedRun.evaluation_requests
+        requests = [(run, request) for run in self.runs for request in ask(run, round_)]
+        tiles = self.rounds.connection.placement.tile(requests)
+        return [self.rounds.message(node, tile, phase) for node, tile in tiles.items()]
 
     def play(self, rounds=1):
         """The weights [run, weight] after some more rounds."""
         for _ in range(rounds):
             self.round += 1
-            replies = exchange(self.grid, self.messages("train", self.round), str, None)
-            self.strategy.aggregate_train(self.round, replies)
+            self.rounds.train(self.round)
         return self.weights
 
 

@@ -13,8 +13,8 @@ from fedcmi_flwr.engines.simulation import Simulation
 from fedcmi_flwr.engines.submit import source_files
 from fedcmi_flwr.engines.superlink import is_listening
 from fedcmi_flwr.errors import InputError, NodeLostError
-from fedcmi_flwr.strategies.loop import Connection
 from fedcmi_flwr.strategies.placement import SimulatedNodes
+from fedcmi_flwr.strategies.rounds import Connection
 from fedcmi_flwr.study.job import Job, Options
 from fedcmi_flwr.wire.events import Event, Listener
 

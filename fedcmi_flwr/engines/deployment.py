@@ -22,8 +22,8 @@ from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import drops_most, least_clients, least_records
 from fedcmi_flwr.strategies.exchange import exchange
-from fedcmi_flwr.strategies.loop import Connection
 from fedcmi_flwr.strategies.placement import RealNodes
+from fedcmi_flwr.strategies.rounds import Connection
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.wire.events import Event, Listener

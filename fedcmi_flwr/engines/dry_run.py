@@ -28,9 +28,8 @@ from fedcmi_flwr.ledger import Run
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.strategies.hook import LossHook
-from fedcmi_flwr.strategies.loop import Connection, play_round
 from fedcmi_flwr.strategies.placement import SimulatedNodes
-from fedcmi_flwr.strategies.selected import SelectedFedAvg
+from fedcmi_flwr.strategies.rounds import Connection, Rounds
 from fedcmi_flwr.strategies.stack import stacks, start_stack
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import Event, Listener
@@ -176,13 +175,11 @@ def _sample(plan: Plan, node: Node, point: int) -> tuple[Exchange, Exchange, flo
     grid, ended = _TimedGrid(node), list[Run]()
     placement = SimulatedNodes(list(grid.get_node_ids()))
 
-    strategy, connection = (
-        SelectedFedAvg(stack, placement, LossHook(lambda _, run: ended.append(run))),
-        Connection(grid, placement),
-    )
-    play_round(strategy, connection, 1)
+    hook = LossHook(lambda _, run: ended.append(run))
+    rounds = Rounds(stack, Connection(grid, placement), hook)
+    rounds.play(1)
     start = time.perf_counter()
-    play_round(strategy, connection, 2)
+    rounds.play(2)
     train, evaluate = grid.last[MessageType.TRAIN], grid.last[MessageType.EVALUATE]
     server = max(time.perf_counter() - start - train.nodes - evaluate.nodes, 0) / count
     stored = max((sum(rows.nbytes for rows in run.losses.values()) for run in ended), default=0)

@@ -1,7 +1,6 @@
 """Where a study runs."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,9 +8,10 @@ from flwr.serverapp import Grid
 
 from fedcmi_flwr.engines.plan import Plan
 from fedcmi_flwr.engines.resuming import as_begun, open_ledger, pending
-from fedcmi_flwr.strategies.loop import Connection, train
+from fedcmi_flwr.strategies.loop import train
+from fedcmi_flwr.strategies.rounds import Connection
 from fedcmi_flwr.study.job import Job
-from fedcmi_flwr.wire.events import Listener
+from fedcmi_flwr.wire.events import Event, Listener
 
 
 @dataclass(frozen=True)
@@ -48,5 +48,13 @@ def serve(plan: Plan, connection: Connection, listener: Listener) -> Path:
     """The server's work, on any engine."""
     with open_ledger(plan, listener) as ledger:
         plan = as_begun(plan, ledger)
-        train(plan.job, plan.points, ledger, connection, partial(pending, plan, listener), listener)
+        shares: dict[tuple[int, int], float] = {}
+
+        def progress(done: dict[tuple[int, int], float], text: str) -> None:
+            shares.update(done)
+            listener(Event("progress", text, sum(shares.values()) / len(shares)))
+
+        while runs := pending(plan, listener, ledger):
+            shares.update(dict.fromkeys(runs, 0.0))
+            train(plan.job, plan.points, ledger, connection, runs, progress, listener)
     return ledger.path

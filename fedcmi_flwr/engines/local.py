@@ -17,8 +17,8 @@ from fedcmi_flwr.engines.shares import local_processes
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.strategies.loop import Connection
 from fedcmi_flwr.strategies.placement import SimulatedNodes
+from fedcmi_flwr.strategies.rounds import Connection
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import Event, Listener
 from fedcmi_flwr.wire.internals import FIRST_NODE, StandInGrid, flower_logging_to, stamp

@@ -1,12 +1,10 @@
 """A job's plan: everything that can be checked and written down before the first round."""
 
 import math
-import os
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ from fedcmi_flwr import __version__
 from fedcmi_flwr.clients.preflight import Preflight, run_preflight, sample_size
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.engines.entries import entry, notes
-from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.digests import tensor_digest
 from fedcmi_flwr.ledger import Manifest, PointEntry
 from fedcmi_flwr.models import losses
@@ -28,16 +26,14 @@ from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import Assignment, design_of
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import Population
-from fedcmi_flwr.strategies.aggregators import plain_config
 from fedcmi_flwr.strategies.fedavg import select_clients
-from fedcmi_flwr.strategies.stack import PointPlan, make_aggregator
-from fedcmi_flwr.strategies.trial import try_strategy
+from fedcmi_flwr.strategies.preflight import first_request, try_strategy
+from fedcmi_flwr.strategies.stack import PointPlan
 from fedcmi_flwr.study.data_keys import CHARACTERS
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.limits import check_point
 from fedcmi_flwr.wire.events import Event, Listener
-from fedcmi_flwr.wire.internals import flower_logging_to
 from fedcmi_flwr.wire.requests import Request, Setup, Vector
 
 # A run's weights are held by the server, its messages, Ray's store and the node, on both ways.
@@ -104,13 +100,7 @@ def _plan_point(
     first = Request(index, 0, 1, select_clients(study, seats, 1), Setup(""), {})
 
     def request_for(layout: Layout, weights: Vector) -> Request:
-        plain = replace(first, shared={"weights": weights}, config=plain_config(study, 1))
-        try:
-            with flower_logging_to(Path(os.devnull)):
-                sent = make_aggregator(study, seats, layout, None, job.code).requests(plain)
-        except RunError as error:
-            raise InputError(str(error)) from error
-        return next(iter(sent), plain)  # a strategy may send nothing
+        return first_request(study, seats, layout, weights, job.code)
 
     pooled = seats.trained[seats.takes_part].sum(keepdims=True)
     sizes = pooled if study.train.centralized else seats.trained

@@ -16,8 +16,7 @@ from fedcmi_flwr.ledger import FORMAT, Ledger, LedgerWriter, Manifest, PointEntr
 from fedcmi_flwr.ledger.outputs import check_outside_ledgers
 from fedcmi_flwr.ledger.rebuilding import run_files, why_not_rebuilt
 from fedcmi_flwr.models.fingerprint import agree
-from fedcmi_flwr.strategies.memory import less_memory
-from fedcmi_flwr.strategies.stack import RunId
+from fedcmi_flwr.strategies.stack import RunId, less_memory
 from fedcmi_flwr.study import identity
 from fedcmi_flwr.wire.events import Event, Listener
 

@@ -17,8 +17,8 @@ from fedcmi_flwr.errors import NodeLostError, RunError
 from fedcmi_flwr.helpers.global_state import quickly
 from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.strategies.loop import Connection
 from fedcmi_flwr.strategies.placement import SimulatedNodes
+from fedcmi_flwr.strategies.rounds import Connection
 from fedcmi_flwr.study.job import Options
 from fedcmi_flwr.wire import job_delivery
 from fedcmi_flwr.wire.events import Event, Listener

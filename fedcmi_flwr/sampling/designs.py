@@ -9,14 +9,14 @@ To add a design, subclass one below, list it in DESIGNS, and name it in `design.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.ledger.manifest import DesignFacts
-from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, generator
 
@@ -24,6 +24,16 @@ Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 FOLDS = 5  # of a client's records, and of a large pool's clients
 LEAVE_ONE_OUT = 10  # up to this many clients, each is a fold by itself
+
+
+class Pool(Protocol):
+    """Fixed clients. Both sequences are empty where each draw makes new ones."""
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    @property
+    def sizes(self) -> Sequence[int]: ...
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,7 @@ class Design(ABC):
     facts: ClassVar[DesignFacts] = DesignFacts()  # all that analysis learns of it
 
     @abstractmethod
-    def assign(self, pool: PoolInfo, run: int) -> Assignment:
+    def assign(self, pool: Pool, run: int) -> Assignment:
         """Return a run's clients, V, and its draw, which is the independent unit."""
 
     @abstractmethod
@@ -64,11 +74,11 @@ class Design(ABC):
             size: How many records it has in the run.
         """
 
-    def runs(self, pool: PoolInfo | None) -> int:
+    def runs(self, pool: Pool | None) -> int:
         """Return the most runs that the study trains. Clients that are drawn anew have no pool."""
         return self.study.design.most_runs
 
-    def facts_for(self, pool: PoolInfo) -> DesignFacts:
+    def facts_for(self, pool: Pool) -> DesignFacts:
         """Return the facts, with those that depend on the pool."""
         return self.facts
 
@@ -84,7 +94,7 @@ class Design(ABC):
         """Return the positions, among its records, that a pool's client brings to a draw."""
         return np.arange(available)
 
-    def _clients_of(self, pool: PoolInfo, draw: int) -> Integers:
+    def _clients_of(self, pool: Pool, draw: int) -> Integers:
         if pool.names:
             return self.clients(len(pool.names), draw)
         return np.arange(2 * self.study.population.clients)
@@ -96,7 +106,7 @@ class Design(ABC):
 class Fresh(Design):
     """A new supersample, V and U for each run."""
 
-    def assign(self, pool: PoolInfo, run: int) -> Assignment:
+    def assign(self, pool: Pool, run: int) -> Assignment:
         draw = self.draw(run)
         clients = self._clients_of(pool, draw)
         trained = np.full(len(clients), self.study.population.samples)
@@ -138,7 +148,7 @@ class Paper(Fresh):
 
     facts = DesignFacts(repeats=True)
 
-    def runs(self, pool: PoolInfo | None) -> int:
+    def runs(self, pool: Pool | None) -> int:
         return self.study.design.draws * self.study.design.repeats
 
     def draw(self, run: int) -> int:
@@ -162,7 +172,7 @@ class Split(Design):
 
     facts = DesignFacts(supersample=False, unit="run")
 
-    def assign(self, pool: PoolInfo, run: int) -> Assignment:
+    def assign(self, pool: Pool, run: int) -> Assignment:
         clients = self._clients_of(pool, run)
         sizes = np.array(pool.sizes or [2 * self.study.population.samples] * len(clients))
         trained = np.array([size - _share(self.study.design.holdout, size) for size in sizes])
@@ -189,27 +199,29 @@ class Crossval(Design):
     """
 
     facts = DesignFacts(supersample=False)
+    record_folds: ClassVar[int] = FOLDS
 
-    def assign(self, pool: PoolInfo, run: int) -> Assignment:
-        runs, sizes = self.facts_for(pool).block, np.array(pool.sizes)
-        block, unseen = run // runs, run % runs // FOLDS
+    def assign(self, pool: Pool, run: int) -> Assignment:
+        folds, runs, sizes = self.record_folds, self.facts_for(pool).block, np.array(pool.sizes)
+        block, unseen = run // runs, run % runs // folds
         seats = np.arange(len(sizes))
-        fold = self._rng(Purpose.V, block).permutation(len(seats)) % (runs // FOLDS)
-        held_out = sizes // FOLDS + ((run + seats) % FOLDS < sizes % FOLDS)
+        fold = self._rng(Purpose.V, block).permutation(len(seats)) % (runs // folds)
+        held_out = sizes // folds + ((run + seats) % folds < sizes % folds)
         return Assignment(run, block, seats, sizes, sizes - held_out, fold != unseen)
 
     def split(self, seed: int, run: int, seat: int, size: int) -> Mask:
         # Seats start at different folds, or the last folds would be empty at all small clients.
-        fold = generator(seed, Purpose.U, run // FOLDS, seat).permutation(size) % FOLDS
-        return fold != (run + seat) % FOLDS
+        folds = self.record_folds
+        fold = generator(seed, Purpose.U, run // folds, seat).permutation(size) % folds
+        return fold != (run + seat) % folds
 
-    def runs(self, pool: PoolInfo | None) -> int:
+    def runs(self, pool: Pool | None) -> int:
         assert pool
         return self.study.design.blocks * self.facts_for(pool).block
 
-    def facts_for(self, pool: PoolInfo) -> DesignFacts:
-        clients = len(pool.names)
-        return replace(self.facts, block=FOLDS * (clients if clients <= LEAVE_ONE_OUT else FOLDS))
+    def facts_for(self, pool: Pool) -> DesignFacts:
+        client_folds = len(pool.names) if len(pool.names) <= LEAVE_ONE_OUT else FOLDS
+        return replace(self.facts, block=self.record_folds * client_folds)
 
     def draw(self, run: int) -> int:
         return 0  # every block has the same clients and records
@@ -218,7 +230,7 @@ class Crossval(Design):
 class Everything(Split):
     """Every client trains on every record. It measures nothing, and only `fedcmi fit` uses it."""
 
-    def assign(self, pool: PoolInfo, run: int) -> Assignment:
+    def assign(self, pool: Pool, run: int) -> Assignment:
         usual = super().assign(pool, run)
         return replace(usual, trained=usual.sizes, takes_part=np.ones(len(usual), bool))
 

@@ -16,32 +16,33 @@ from fedcmi_flwr.wire.requests import Reply, Request, Setup
 
 
 def pack(parts: Sequence[Request | Reply]) -> RecordDict:
+    """Return requests or replies as JSON, with their arrays in one binary payload."""
     chunks: list[bytes | memoryview] = []
 
-    def spell(value: Any) -> Any:
-        """What JSON lacks. Its bytes go aside, each padded so that the next is aligned."""
+    def encode(value: Any) -> Any:
+        """Append an array to the payload, padded to 8 bytes, and return its dtype and shape."""
         if isinstance(value, Request | Reply | Setup):
             return vars(value)
         array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
         chunks.extend([array.ravel().data, bytes(-array.nbytes % 8)])
         return {"": ["bytes" if isinstance(value, bytes) else array.dtype.str, array.shape]}
 
-    text = json.dumps(parts, default=spell)
+    text = json.dumps(parts, default=encode)
     data = b"".join(chunks)
     arrays = ArrayRecord({"bytes": Array("uint8", (len(data),), "raw", data)})
     return RecordDict({"parts": ConfigRecord({"json": text}), "arrays": arrays})
 
 
 def unpack_requests(content: RecordDict) -> list[Request]:
-    return [Request(setup=Setup(**own.pop("setup")), **own) for own in _unpack(content)]
+    return [Request(setup=Setup(**part.pop("setup")), **part) for part in _unpack(content)]
 
 
 def unpack_replies(content: RecordDict) -> list[Reply]:
-    return [Reply(**own) for own in _unpack(content)]
+    return [Reply(**part) for part in _unpack(content)]
 
 
 def field(content: Any, record: str, name: str) -> Any:
-    """Flower's typed views, such as `array_records`, are cycles that keep a whole message alive."""
+    """Return a record's field, without Flower's typed views, whose cycles keep a message alive."""
     return content[record][name]
 
 
@@ -50,7 +51,7 @@ def payload(content: RecordDict) -> bytes:
 
 
 def _unpack(content: RecordDict) -> list[dict[str, Any]]:
-    """Arrays come back as views of the message, where Flower's own format is parsed and copied."""
+    """Return each part's fields. Its arrays are views of the message, and not copies."""
     data, offset = payload(content), 0
 
     def read(keys: dict[str, Any]) -> Any:
@@ -63,4 +64,4 @@ def _unpack(content: RecordDict) -> list[dict[str, Any]]:
         return values.tobytes() if dtype == "bytes" else values.reshape(shape)
 
     parts = json.loads(field(content, "parts", "json"), object_hook=read)
-    return [own | {"by_seat": {int(k): v for k, v in own["by_seat"].items()}} for own in parts]
+    return [part | {"by_seat": {int(k): v for k, v in part["by_seat"].items()}} for part in parts]

@@ -14,7 +14,7 @@ Reduce = Literal["sum", "each"]
 
 @dataclass(frozen=True)
 class Setup:
-    """What the server found of a run's data and model. A node that finds otherwise refuses."""
+    """A run's data and model as the server sees them. A node that sees others refuses."""
 
     data: str  # the digest of its population
     fingerprint: dict[str, str] = field(default_factory=dict)
@@ -34,6 +34,7 @@ class Request:
         by_seat: For each seat that has any: "personal" and "state.NAME".
         config: What the strategy sent.
         reduce: Whether to reply with each seat's update, or with their sum weighted by size.
+        pooled: Whether the seats' records are trained on as one client's.
         partial: Other nodes have the rest of the run, so a sum must come back as float64.
 
     Example:
@@ -49,6 +50,7 @@ class Request:
     by_seat: Mapping[int, Arrays] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
     reduce: Reduce = "sum"
+    pooled: bool = False
     partial: bool = False
 
     @property
@@ -58,7 +60,8 @@ class Request:
 
 @dataclass(frozen=True, eq=False)
 class Reply:
-    """
+    """A node's answer to one request.
+
     Args:
         arrays: After training, "update" (the change in weights: a row for each seat, or one for
             their sum) and "loss" (for each seat, the received model's on its first batch). After

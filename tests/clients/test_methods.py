@@ -342,7 +342,7 @@ def test_a_node_keeps_only_what_its_stack_uses():
     keys = {"sweep": [{"seed": [0, 1, 2, 3]}], "model.name": f"{MODELS}:plain"}
     stack = Stack(keys)
     for runs in stack.runs[:4], stack.runs[6:]:
-        stack.strategy.stack = runs
+        stack.rounds.stack = runs
         stack.play()
     node = stack.node
     assert len(node._workers) == len(node._models) == len(node.catalog._populations) == 1

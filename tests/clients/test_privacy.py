@@ -71,8 +71,6 @@ def test_poisson_batches_are_never_worse_than_as_many_full_steps(noise, delta):
 def test_a_strategy_does_not_see_the_unnoised_loss():
     stack = Stack(private("record", 1.0, 1.0) | {"strategy.options.fraction_train": 1.0})
     seen = []
-    stack.runs[0].aggregator._kept["strategy"].train_metrics_aggr_fn = lambda got, _: seen.extend(
-        got
-    )
+    stack.runs[0].aggregator.strategy.train_metrics_aggr_fn = lambda got, _: seen.extend(got)
     stack.play()
     assert {reply["metrics"]["train_loss"] for reply in seen} == {1.0}

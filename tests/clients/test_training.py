@@ -198,8 +198,9 @@ def test_stored_losses_are_those_of_the_trained_model():
 
 def test_reply_order_does_not_matter():
     stack = Stack(nodes=5)
-    stack.strategy.aggregate_train(1, stack.grid.send_and_receive(stack.messages())[::-1])
-    assert np.array_equal(stack.weights, weights(nodes=5))
+    deliver = stack.grid.send_and_receive
+    stack.grid.send_and_receive = lambda messages, timeout: deliver(messages)[::-1]
+    assert np.array_equal(stack.play(), weights(nodes=5))
 
 
 def test_results_depend_on_no_global_generator_and_no_stack_size():

@@ -17,7 +17,7 @@ from fedcmi_flwr.clients.trainers import group, vectorized
 from fedcmi_flwr.clients.trainers.descent import ELEMENTWISE
 from fedcmi_flwr.clients.trainers.rewrites import Rewrites
 from fedcmi_flwr.engines.dry_run import dry_run
-from fedcmi_flwr.strategies.selected import plain_request
+from fedcmi_flwr.strategies.interface import Task
 from fedcmi_flwr.study.traits import Key
 
 PLAIN = {"model.name": f"{MODELS}:plain"}
@@ -212,7 +212,7 @@ def test_inputs_by_name():
 @pytest.mark.parametrize("keys", [ADAM | {"train.clip": 1.0}, PRIVATE])
 def test_a_run_that_overflows_leaves_its_group_alone(keys):
     stack = Stack(PLAIN | keys)
-    good, bad = (plain_request(run, 1, [0, 1]) for run in stack.runs)
+    good, bad = (run.request(Task([0, 1], run.state.weights), 1) for run in stack.runs)
     bad = replace(bad, shared={"weights": bad.weights * np.nan})
     lost, kept = stack.worker.train([bad, good])
     assert (lost.finite, kept.finite) == (False, True)

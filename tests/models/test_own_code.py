@@ -15,7 +15,7 @@ from studies import MODELS, SMALL, Stack, losses, train, weights
 
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
-from fedcmi_flwr.strategies.selected import plain_request
+from fedcmi_flwr.strategies.interface import Task
 from fedcmi_flwr.wire.messages import unpack_replies
 
 STATEFUL = {"model.name": f"{MODELS}:Stateful"}
@@ -188,7 +188,7 @@ def test_a_strategy_that_never_aggregates_is_no_success():
 
 def test_noise_in_evaluation_belongs_to_its_seat():
     stack = Stack({"model.name": f"{MODELS}:Noisy"})
-    request = plain_request(stack.runs[0], 1, [0, 1])
+    request = stack.runs[0].request(Task([0, 1], stack.weights[0]), 1)
     replies = stack.node.reply([request, replace(request, seats=[1])], training=False)
     both, second = (reply.arrays["loss.cross_entropy"] for reply in replies)
     assert np.array_equal(both[12:], second)

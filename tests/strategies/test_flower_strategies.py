@@ -106,7 +106,7 @@ def test_an_option_for_flowers_own_evaluation_is_refused():
 def test_flowers_adaptive_clipping_still_has_its_sign_wrong():
     stack = Stack(strategy("adaptive"))
     stack.play(3)
-    wrapper = stack.runs[0].aggregator._kept["strategy"]
+    wrapper = stack.runs[0].aggregator.strategy
     assert isinstance(wrapper, DifferentialPrivacyServerSideAdaptiveClipping)
     assert wrapper.clipping_norm < 0.01  # although every update was clipped
 

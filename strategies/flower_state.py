@@ -13,21 +13,21 @@ from fedcmi_flwr.wire.requests import Arrays
 _RECORDS = {kind.__name__: kind for kind in (ArrayRecord, ConfigRecord, MetricRecord)}
 
 
-class Keepable:
+class StrategyCodec:
     """Made while a strategy is new, since the functions that it then holds need no keeping."""
 
     def __init__(self, strategy: Strategy) -> None:
         self._fixed = list(_fixed_parts(strategy))
 
     def to_arrays(self, root: Any) -> Arrays | None:
-        """None if anything in it is of a kind that cannot be kept."""
+        """Return a value that holds the strategy as arrays, or None if that takes a pickle."""
         try:
             return trees.to_arrays(root, self._simplify)
         except (TypeError, RecursionError):
             return None
 
     def from_arrays(self, arrays: Arrays) -> Any:
-        """Put the strategies' attributes back, in place, and give the root."""
+        """Put the strategies' attributes back, in place, and return the value."""
         return trees.from_arrays(arrays, rebuild=self._rebuild)
 
     def _simplify(self, thing: Any) -> tuple[str | int, Any]:
@@ -35,9 +35,9 @@ class Keepable:
             return "Array", thing.numpy()
         if type(thing) in _RECORDS.values():
             return type(thing).__name__, dict(thing)
-        for place, own in enumerate(self._fixed):
-            if own is thing:
-                return place, vars(own) if isinstance(own, Strategy) else None
+        for place, part in enumerate(self._fixed):
+            if part is thing:
+                return place, vars(part) if isinstance(part, Strategy) else None
         raise TypeError
 
     def _rebuild(self, simple: tuple[str | int, Any]) -> Any:
@@ -50,7 +50,7 @@ class Keepable:
 
 
 def _fixed_parts(strategy: Strategy) -> Iterator[Any]:
-    """A closure, or an object that can be called, may hold state that we cannot see."""
+    """Yield the strategies, classes and functions in it, but no closure, which may hold state."""
     yield strategy
     for part in vars(strategy).values():
         if isinstance(part, Strategy) and part is not strategy:

@@ -1,0 +1,133 @@
+"""One round of a whole stack of runs: their aggregators' tasks go out, and updates come back."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, MessageType
+from flwr.serverapp import Grid
+
+from fedcmi_flwr.errors import RunError
+from fedcmi_flwr.strategies import client_state
+from fedcmi_flwr.strategies.exchange import check_reply, exchange
+from fedcmi_flwr.strategies.hook import LossHook
+from fedcmi_flwr.strategies.interface import Update
+from fedcmi_flwr.strategies.placement import Placement, Requests
+from fedcmi_flwr.strategies.stack import StackedRun
+from fedcmi_flwr.wire.messages import pack, unpack_replies
+from fedcmi_flwr.wire.requests import Reply, Request
+
+Replied = list[tuple[Request, Reply]]
+
+
+@dataclass(frozen=True)
+class Connection:
+    """How the server reaches the nodes."""
+
+    grid: Grid
+    placement: Placement
+    config: Mapping[str, Any] = field(default_factory=dict)  # goes with every message
+    timeout: float | None = None
+
+
+@dataclass
+class Rounds:
+    """Plays a stack's rounds. An exchange is slow, so all its runs share one message to a node."""
+
+    stack: list[StackedRun]
+    connection: Connection
+    hook: LossHook
+
+    @property
+    def active(self) -> list[StackedRun]:
+        """The runs that have neither finished nor diverged."""
+        return [run for run in self.stack if not run.done]
+
+    def play(self, round_: int) -> None:
+        """Train every active run for a round, and score those whose evaluation is due."""
+        self.train(round_)
+        self.evaluate(round_)
+
+    def train(self, round_: int) -> None:
+        """Have the selected clients train, and each run's aggregator combine their updates."""
+        requests = [(run, sent) for run in self.active for sent in run.training_requests(round_)]
+        by_run = self._ask(requests, MessageType.TRAIN)
+        for run in self.active:
+            is_finite = all(reply.finite for _, reply in by_run[run])
+            if is_finite:
+                _aggregate(run, by_run[run], round_)
+            if not (is_finite and np.isfinite(run.state.weights).all()):
+                self.hook.diverged(run, f"its weights overflowed in round {round_}")
+
+    def evaluate(self, round_: int) -> None:
+        """Have the clients score their records, and hand the losses to the hook."""
+        due = [run for run in self.active if round_ in run.study.evaluated_rounds]
+        requests = [(run, sent) for run in due for sent in run.evaluation_requests(round_)]
+        for run, replied in self._ask(requests, MessageType.EVALUATE).items():
+            if all(reply.finite for _, reply in replied):
+                self.hook.collect(run, round_, replied)
+            else:
+                self.hook.diverged(run, f"its losses overflowed in round {round_}")
+
+    def message(self, node: int, requests: Requests, kind: str) -> Message:
+        """Return a node's message. A client's state goes only to its node, and only if used."""
+        parts = []
+        for run, request in requests:
+            is_used = kind == MessageType.TRAIN or run.study.scored != "shared"
+            if run.state.by_seat and is_used:
+                by_seat = client_state.for_clients(run.state.by_seat, request.seats)
+                parts.append(replace(request, by_seat=by_seat))
+            else:
+                parts.append(request)
+        content, stack = pack(parts), json.dumps([(run.point, run.index) for run in self.stack])
+        content["config"] = ConfigRecord({**self.connection.config, "stack": stack})
+        return Message(content, node, kind)
+
+    def _ask(self, requests: Requests, kind: str) -> dict[StackedRun, Replied]:
+        """Return each run's checked replies, in the order of its seats."""
+        connection, name = self.connection, self.connection.placement.name
+        tiles = connection.placement.tile(requests)
+        sent = [self.message(node, tile, kind) for node, tile in tiles.items()]
+        received = exchange(connection.grid, sent, name, connection.timeout)
+        by_node = {message.metadata.src_node_id: message for message in received}
+        by_run: dict[StackedRun, Replied] = defaultdict(list)
+        for node, tile in tiles.items():
+            try:
+                replies = unpack_replies(by_node[node].content)
+                for (run, request), reply in zip(tile, replies, strict=True):
+                    check_reply(run, request, reply, training=kind == MessageType.TRAIN)
+                    by_run[run].append((request, reply))
+            except (ValueError, TypeError, LookupError, AttributeError) as error:
+                raise RunError(f"{name(node)} sent a bad reply: {error}") from None
+        for replied in by_run.values():
+            replied.sort(key=lambda pair: pair[0].seats[0])
+        return by_run
+
+
+def _aggregate(run: StackedRun, replied: Replied, round_: int) -> None:
+    state = replace(run.state, round=round_)
+    if round_ == 1 and replied:
+        losses = np.concatenate([reply.arrays["loss"] for _, reply in replied])
+        # A strategy gets the loss that is trained on, and a ledger the label's units.
+        sd = 1.0 if run.study.model.losses else run.plan.description["label_scaling"][1]
+        state = replace(state, untrained=float(losses.mean()) * sd**2)
+    updates = sorted(_updates(run, replied), key=lambda update: update.clients[0])
+    with np.errstate(over="ignore", invalid="ignore"):
+        state = run.aggregator.aggregate(state, updates)
+    run.state = replace(state, by_seat=client_state.updated(state.by_seat, replied))
+
+
+def _updates(run: StackedRun, replied: Replied) -> Iterator[Update]:
+    """Yield the replies as updates. A node's weighted sum is one update with more examples."""
+    for request, reply in replied:
+        sizes = run.assignment.trained[request.seats].tolist()
+        rows, losses = reply.arrays["update"], reply.arrays["loss"].tolist()
+        if request.reduce == "each":
+            for seat, delta, size, loss in zip(request.seats, rows, sizes, losses, strict=True):
+                yield Update([seat], delta, size, loss)
+        else:
+            delta = rows[0] / np.float64(sum(sizes))
+            yield Update(request.seats, delta, sum(sizes), sum(losses) / len(losses))
