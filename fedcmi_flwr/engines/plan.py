@@ -32,7 +32,6 @@ from fedcmi_flwr.strategies.stack import PointPlan
 from fedcmi_flwr.study.data_keys import CHARACTERS
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study
-from fedcmi_flwr.study.limits import check_point
 from fedcmi_flwr.wire.events import Event, Listener
 from fedcmi_flwr.wire.requests import Request, Setup, Vector
 
@@ -96,7 +95,6 @@ def _plan_point(
     study, schema = job.study_file.points[index].study, pool.schema
     design = design_of(study)
     seats, budget = design.assign(pool, 0), job.options.memory * 2**30
-    check_point(study, design.runs(pool), int(seats.sizes.sum()), int(seats.sizes.max()))
     first = Request(index, 0, 1, select_clients(study, seats, 1), Setup(""), {})
 
     def request_for(layout: Layout, weights: Vector) -> Request:

@@ -31,12 +31,13 @@ class Catalog:
     """The populations of a simulation, where one process can read everything."""
 
     def __init__(self, given: Mapping[str, Dataset] | None = None) -> None:
-        """`given` is a job's data from Python."""
+        """Start empty. `given` is a job's data from Python."""
         self._given = given or {}
         self._datasets: dict[tuple[str, bytes | None], Dataset] = {}
         self._populations: dict[str, Population] = {}
 
     def population(self, study: Study) -> Population:
+        """Return a point's population, which is built the first time."""
         key = _key(study)
         if key not in self._populations:
             with in_memory("data.source: the data", "Use fewer or smaller records."):
@@ -166,7 +167,7 @@ def _by_client(owner: np.ndarray | None, study: Study) -> dict[str, Rows]:
 
 
 def _plan_scaling(study: Study, dataset: Dataset, groups: dict[str, Rows]) -> tuple[Scaling, Rows]:
-    """How a table is scaled and filled in, and the records that are set aside to fit that."""
+    """Return how a table is scaled and filled in, and the records set aside to fit that."""
     if not is_standardized(dataset, study.data):
         return "none", NO_ROWS
     if not (fitted := undeclared(dataset, study.data)):
@@ -176,8 +177,8 @@ def _plan_scaling(study: Study, dataset: Dataset, groups: dict[str, Rows]) -> tu
         population.is_pool and not study.design.is_supersample
     ):
         return "whole-file", NO_ROWS  # these use every record
-    needed = 4 * population.clients * population.samples
-    needed = least_records(study) if population.is_pool else needed
+    in_a_draw = 4 * population.clients * population.samples
+    needed = least_records(study) if population.is_pool else in_a_draw
     rng = generator(study.seed, Purpose.SCALING)
     aside = []
     for rows in groups.values():

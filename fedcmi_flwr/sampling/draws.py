@@ -11,14 +11,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedcmi_flwr.analysis.layout import checked
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.limits import Limit
 from fedcmi_flwr.ledger.outputs import write_arrays
 from fedcmi_flwr.sampling.designs import Fresh, Integers, design_of
 from fedcmi_flwr.sampling.partitions import rows_by_client
-from fedcmi_flwr.sampling.populations import what_fits
+from fedcmi_flwr.sampling.populations import check_pool
 from fedcmi_flwr.study.file import read_study
 
-PLACES = Limit(10**8, "losses in all runs", "Lower clients, samples or runs.")
+MOST_LOSSES = 10**8  # in all runs
 Losses = Sequence[Mapping[Any, ArrayLike]]
 
 
@@ -52,11 +51,11 @@ class Draws:
         return self._runs[run]
 
     def arrays(self, losses: Losses) -> dict[str, NDArray[Any]]:
-        """What `analyze` takes. `losses[run][id]` has the losses of that run's `score[id]`."""
+        """Return what `analyze` takes. `losses[run][id]` are those of that run's `score[id]`."""
         if len(losses) != len(self):
             raise InputError(f"losses: there are {len(self)} runs, and {len(losses)} were given")
-        rows = [_in_order(own, self[at], f"losses[{at}]") for at, own in enumerate(losses)]
-        found = {
+        rows = [_in_order(losses[run], self[run], f"losses[{run}]") for run in range(len(self))]
+        arrays = {
             "loss": np.reshape(rows, (*self.U.shape, 2)),
             "V": self.V,
             "U": self.U,
@@ -65,8 +64,8 @@ class Draws:
             "pool": np.array(list(map(str, self.pool)), str),
             "left_out": np.array(list(map(str, self.left_out)), str),
         }
-        checked(found, "losses")
-        return found
+        checked(arrays, "losses")
+        return arrays
 
     def save(self, file: str | os.PathLike[str], losses: Losses) -> Path:
         """Write `arrays(losses)` to an .npz file, for `fedcmi report`."""
@@ -83,21 +82,25 @@ def draws(
     design: Literal["mirror", "fresh"] = "mirror",
     seed: int = 0,
 ) -> Draws:
-    """Who takes part in each run, and with which records, as in a study with these keys.
+    """Choose who takes part in each run, and with which records, as a study with these keys does.
 
-    `ids` has each record's client, and then records are numbered by their rows. Or it maps each
-    client to its count of records, which are then numbered from 0 within the client. A run trains
-    `clients` (K) of them on `samples` (n) records each, and scores twice as many of both.
+    Args:
+        ids: Each record's client; records are then numbered by their rows. Or a mapping from each
+            client to its count of records, which are then numbered from 0 within the client.
+        clients: K. A run trains this many clients, and scores twice as many.
+        samples: n. A client trains on this many records, and is scored on twice as many.
+        runs: The number of trainings.
+        design: Whether each draw is also trained with the other half of its clients.
+        seed: Decides every choice.
 
     >>> run = draws({"a": 9, "b": 4, "c": 7}, clients=1, samples=2)[0]
-    >>> [[len(rows) for rows in own.values()] for own in (run.train, run.score)]
+    >>> [[len(rows) for rows in part.values()] for part in (run.train, run.score)]
     [[2], [4, 4]]
     """
     if design not in ("mirror", "fresh"):
         raise InputError(f'design is "mirror" or "fresh", not {design!r}')
-    K, n, runs, seed = (
-        own.item() if isinstance(own, np.integer) else own for own in (clients, samples, runs, seed)
-    )
+    numbers = clients, samples, runs, seed
+    K, n, runs, seed = (int(x) if isinstance(x, np.integer) else x for x in numbers)
     keys = {
         "seed": seed,
         "population": {"partition": "natural", "clients": K, "samples": n},
@@ -105,38 +108,32 @@ def draws(
     }
     chooser = design_of(read_study(keys, {}).points[0].study)
     assert isinstance(chooser, Fresh)
-    owned = _owned(ids)
-    pool = [name for name, rows in owned.items() if len(rows) >= 2 * n]
-    if len(pool) < 2 * K:
-        sizes = np.array([len(rows) for rows in owned.values()])
-        advice = what_fits(K, n, lambda K, n: (sizes >= 2 * n).sum() >= 2 * K)
-        raise InputError(
-            f"too little data: clients and samples need {2 * K} clients with {2 * n} records "
-            f"each, and {len(pool)} of {len(owned)} have that many. {advice}"
-        )
-    PLACES.check(4 * K * n * runs, "draws")
+    records = _records_by_client(ids)
+    check_pool(chooser.study, [len(rows) for rows in records.values()])
+    if 4 * K * n * runs > MOST_LOSSES:
+        raise InputError(f"4 x clients x samples x runs is at most {MOST_LOSSES:,}")
+    pool = [name for name, rows in records.items() if len(rows) >= 2 * n]
+    left_out = [name for name, rows in records.items() if len(rows) < 2 * n]
 
     V, U = np.empty((runs, K), np.int8), np.empty((runs, K, 2, n), np.int8)
-    seated, found = np.empty((runs, 2 * K), np.int64), []
-    for at in range(runs):
-        run = DrawnRun(chooser.draw(at), {}, {})
-        V[at], seated[at] = chooser.v(at), chooser.clients(len(pool), run.draw)
-        for seat, name in enumerate(pool[client] for client in seated[at]):
-            rows, (pair, side) = owned[name], divmod(seat, 2)
-            run.score[name] = np.array(
-                [rows[i] for i in chooser.records(len(rows), run.draw, seat)]
-            )
-            chosen = chooser.split(chooser.study.seed, at, seat, 2 * n)
-            U[at, pair, side] = chosen[1::2]
-            if V[at, pair] == side:
-                run.train[name] = run.score[name][chosen]
-        found.append(run)
-    left_out = [name for name, rows in owned.items() if len(rows) < 2 * n]
-    return Draws(V, U, pool, left_out, seated.reshape(runs, K, 2), found)
+    seated, drawn = np.empty((runs, 2 * K), np.int64), []
+    for index in range(runs):
+        run = DrawnRun(chooser.draw(index), {}, {})
+        V[index], seated[index] = chooser.v(index), chooser.clients(len(pool), run.draw)
+        for seat, name in enumerate(pool[client] for client in seated[index]):
+            rows, (pair, side) = records[name], divmod(seat, 2)
+            positions = chooser.records(len(rows), run.draw, seat)
+            run.score[name] = np.array([rows[position] for position in positions])
+            selected = chooser.split(seed, index, seat, 2 * n)
+            U[index, pair, side] = selected[1::2]
+            if V[index, pair] == side:
+                run.train[name] = run.score[name][selected]
+        drawn.append(run)
+    return Draws(V, U, pool, left_out, seated.reshape(runs, K, 2), drawn)
 
 
-def _owned(ids: ArrayLike | Mapping[Any, int]) -> Mapping[Hashable, Integers | range]:
-    """Each client's records, in the order of the ids."""
+def _records_by_client(ids: ArrayLike | Mapping[Any, int]) -> Mapping[Hashable, Integers | range]:
+    """Return each client's records, in the order of the ids."""
     try:
         if isinstance(ids, Mapping):
             if all(0 <= size < 2**62 for size in ids.values()):
@@ -157,11 +154,10 @@ def _in_order(losses: Mapping[Any, ArrayLike], run: DrawnRun, origin: str) -> li
             f"{origin} must be a dict with the {len(run.score)} clients of that run's `score`, "
             "those that took no part included. Are the runs in order?"
         )
-    found = [np.asarray(losses[name]) for name in run.score]
-    for own, (name, rows) in zip(found, run.score.items(), strict=True):
-        if own.shape != rows.shape:
+    for name, rows in run.score.items():
+        if np.shape(losses[name]) != rows.shape:
             raise InputError(
-                f"{origin}[{name!r}] has shape {own.shape}, and must have one loss for each of "
-                f"the {len(rows)} records in that run's `score`"
+                f"{origin}[{name!r}] has shape {np.shape(losses[name])}, and must have one loss "
+                f"for each of the {len(rows)} records in that run's `score`"
             )
-    return found
+    return [np.asarray(losses[name]) for name in run.score]

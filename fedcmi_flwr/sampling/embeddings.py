@@ -22,7 +22,7 @@ BATCH_PIXELS = 2**19
 
 
 def fingerprint(embedding: str) -> str:
-    """What identifies an embedding: its name, or for a file its content."""
+    """Return what identifies an embedding: its name, or for a file its content."""
     if embedding == "pca" or embedding.startswith(NETWORK):
         return embedding
     if not is_embedding_file(embedding):
@@ -38,7 +38,7 @@ def fingerprint(embedding: str) -> str:
 def embed(
     dataset: Dataset, embedding: str, dimensions: int, rng: np.random.Generator
 ) -> NDArray[np.float64]:
-    """[N, at most `dimensions`]: principal components of what `embedding` names."""
+    """Return each record's first `dimensions` principal components of the named embedding."""
     if embedding == "pca":
         if dataset.x.dtype == np.int64:
             raise InputError(
@@ -59,7 +59,7 @@ def embed(
 def _principal_components(
     vectors: NDArray[Any], dimensions: int, rng: np.random.Generator
 ) -> NDArray[np.float64]:
-    """Centred but not whitened, as in Yuan et al.; fitted on a sample, applied block by block."""
+    """Fit on a sample and project in blocks. Centre but do not whiten, as in Yuan et al."""
     from sklearn.utils.extmath import randomized_svd
 
     records, width = vectors.shape
@@ -94,7 +94,7 @@ def _stored_vectors(path: Path, records: int) -> NDArray[Any]:
 
 
 def _network_features(dataset: Dataset, name: str) -> NDArray[np.float32]:
-    """What a pretrained network computes before its classifier."""
+    """Return what a pretrained network computes before its classifier."""
     import torch
 
     if dataset.image_shape is None or dataset.image_shape[0] not in (1, 3):
@@ -121,7 +121,7 @@ def _network_features(dataset: Dataset, name: str) -> NDArray[np.float32]:
 
 
 def _picture_size(network: Any, name: str, side: int) -> tuple[int, ...]:
-    """A small square if the network takes one, which many do not say, and else its own size."""
+    """Return a small square if the network takes one, which few declare, or else its own size."""
     import torch
 
     config = network.pretrained_cfg

@@ -18,14 +18,14 @@ class ShortageError(Exception):
 
 
 def rows_by_client(owner: NDArray[Any]) -> dict[Any, Rows]:
-    """From each record's client to each client's records, in the order of the ids."""
+    """Return each client's records, in the order of the ids, given each record's client."""
     names, position, counts = np.unique(owner, return_inverse=True, return_counts=True)
     rows = np.split(np.argsort(position, kind="stable"), np.cumsum(counts)[:-1])
     return dict(zip(names.tolist(), rows, strict=True))
 
 
 def partition(y: NDArray[Any], population: PopulationKeys, rng: np.random.Generator) -> Rows:
-    """2K clients of 2n records, each client's in random order and the clients in random order."""
+    """Draw 2K clients of 2n records. The clients, and each one's records, are in random order."""
     clients, size = 2 * population.clients, 2 * population.samples
     if clients * size > len(y):
         raise ShortageError(f"needs {clients * size:,} records, and there are {len(y):,}")
@@ -42,14 +42,14 @@ def partition(y: NDArray[Any], population: PopulationKeys, rng: np.random.Genera
 
 
 def _shards(y: NDArray[Any], clients: int, size: int, rng: np.random.Generator) -> Rows:
-    """McMahan et al.'s: sort by label, cut into shards, and give each client two."""
+    """Sort by label, cut into shards, and give each client two (McMahan et al. 2017)."""
     chosen = rng.choice(len(y), clients * size, replace=False)
     by_label = chosen[np.argsort(y.reshape(len(y), -1)[chosen, 0], kind="stable")]
     return rng.permutation(by_label.reshape(2 * clients, -1)).reshape(clients, size)
 
 
 def _two_labels(supply: Rows, clients: int, size: int, rng: np.random.Generator) -> Rows:
-    """Label counts [client, label] for clients that each pick two labels."""
+    """Draw label counts [client, label] for clients that each pick two labels."""
     present = np.flatnonzero(supply)
     mixes = np.zeros((clients, len(supply)))
     for mix in mixes:
@@ -68,7 +68,7 @@ def _two_labels(supply: Rows, clients: int, size: int, rng: np.random.Generator)
 def _dirichlet(
     supply: Rows, clients: int, size: int, alpha: float, rng: np.random.Generator
 ) -> Rows:
-    """Label counts for Dirichlet mixes. Where a label runs out, the others make up the size."""
+    """Draw label counts for Dirichlet mixes. Where a label runs out, others make up the size."""
     prior = supply / supply.sum()
     counts = np.zeros((clients, len(supply)), np.int64)
     left = supply.copy()
@@ -76,15 +76,15 @@ def _dirichlet(
         mix = rng.dirichlet(alpha * len(prior) * prior)
         while missing := size - held.sum():
             # A small alpha gives exact zeros, and all that remains may be such labels.
-            odds = (mix + 1e-12) * (left > 0)
-            taken = np.minimum(rng.multinomial(missing, odds / odds.sum()), left)
+            weights = (mix + 1e-12) * (left > 0)
+            taken = np.minimum(rng.multinomial(missing, weights / weights.sum()), left)
             held += taken
             left -= taken
     return counts
 
 
 def _deal(y: NDArray[Any], counts: Rows, rng: np.random.Generator) -> Rows:
-    """Random records for each client, with the given label counts."""
+    """Give each client random records, with the given label counts."""
     clients = np.arange(len(counts))
     rows = [
         rng.choice(np.flatnonzero(y == label), wanted.sum(), replace=False)

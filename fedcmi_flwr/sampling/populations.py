@@ -24,13 +24,15 @@ EVERYTHING = 'design.kind = "crossval" uses every client and every record'
 
 @dataclass(frozen=True, eq=False)
 class Population(ABC):
+    """A study's clients and their records."""
+
     study: Study
     dataset: Dataset
     scaling: Scaling
 
     @abstractmethod
     def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
-        """Each seat's rows of the data set."""
+        """Return each seat's rows of the data set."""
 
     @property
     @abstractmethod
@@ -69,8 +71,8 @@ class Synthetic(Population):
                 f"too little data: population.clients = {population.clients} with "
                 f"population.samples = {population.samples} {shortage}. {self._what_fits()}"
             ) from None
-        tied = population.partition == "shards" or any(ran_out)
-        return replace(self._bare_info(), sampling="dependent" if tied else "independent")
+        is_dependent = population.partition == "shards" or any(ran_out)
+        return replace(self._bare_info(), sampling="dependent" if is_dependent else "independent")
 
     @property
     def _draws(self) -> range:
@@ -122,38 +124,15 @@ class Pool(Population):
 
     @cached_property
     def pool_info(self) -> PoolInfo:
-        population, eligible = self.study.population, self._eligible
-        needed = least_clients(self.study)
-        sizes = np.array([len(rows) for rows in self.clients.values()])
-        if len(eligible) < needed and not self.study.design.is_supersample:
-            raise InputError(
-                f"too little data: design `{self.study.design.kind}` needs {needed} clients with "
-                f"{least_records(self.study)} records each. There are {sizes.sum():,} records in "
-                f"{len(sizes)} clients, and {len(eligible)} have that many."
-            )
-        if len(eligible) < needed:
-            floor = population.min_records or 0
-            advice = what_fits(
-                population.clients,
-                population.samples,
-                lambda clients, samples: (sizes >= max(2 * samples, floor)).sum() >= 2 * clients,
-            )
-            if (sizes >= max(2, floor)).sum() >= 2:
-                advice = f"{EVERYTHING}, and gives no bounds. Or keep the design. {advice}"
-            if (sizes >= floor).sum() < needed <= len(sizes):
-                advice += f" A lower population.min_records than {floor} admits more clients."
-            raise InputError(
-                f"too little data: population.clients and population.samples need {needed} clients "
-                f"with {least_records(self.study)} records each. There are {sizes.sum():,} records "
-                f"in {len(sizes)} clients, and {len(eligible)} have that many. {advice}"
-            )
+        eligible, sizes = self._eligible, [len(rows) for rows in self.clients.values()]
+        check_pool(self.study, sizes)
         return replace(
             self._bare_info(),
-            sampling="independent" if population.independent else "pool",
+            sampling="independent" if self.study.population.independent else "pool",
             names=tuple(eligible),
             sizes=tuple(len(rows) for rows in eligible.values()),
             left_out=tuple(name for name in self.clients if name not in eligible),
-            warnings=(*self.dataset.warnings, *drops_most(self.study, sizes.tolist())),
+            warnings=(*self.dataset.warnings, *drops_most(self.study, sizes)),
         )
 
 
@@ -175,13 +154,37 @@ class OwnFile(Population):
 
 def least_clients(study: Study) -> int:
     """Return how many clients a pool needs."""
-    return 2 if not study.design.is_supersample else 2 * study.population.clients
+    return 2 * study.population.clients if study.design.is_supersample else 2
 
 
 def least_records(study: Study) -> int:
     """Return how many records a pool's client needs to be drawn."""
-    needed = 2 if not study.design.is_supersample else 2 * study.population.samples
+    needed = 2 * study.population.samples if study.design.is_supersample else 2
     return max(needed, study.population.min_records or 0)
+
+
+def check_pool(study: Study, client_sizes: Sequence[int]) -> None:
+    """Refuse a pool that has too few clients of the study's size, and say which sizes fit."""
+    sizes, population = np.array(client_sizes), study.population
+    needed, least = least_clients(study), least_records(study)
+    if (eligible := (sizes >= least).sum()) >= needed:
+        return
+    sentences = [
+        f"too little data: the design needs {needed} clients with {least} records each. There are "
+        f"{sum(client_sizes):,} records, and {eligible} of {len(sizes)} have that many."
+    ]
+    floor = population.min_records or 0
+    if study.design.is_supersample:
+
+        def fits(clients: int, samples: int) -> bool:
+            return bool((sizes >= max(2 * samples, floor)).sum() >= 2 * clients)
+
+        sentences.append(what_fits(population.clients, population.samples, fits))
+        if fits(1, 1):
+            sentences.append(f"Or {EVERYTHING}, and gives no bounds.")
+    if (sizes >= floor).sum() < needed <= len(sizes):
+        sentences.append(f"A lower population.min_records than {floor} admits more clients.")
+    raise InputError(" ".join(sentences))
 
 
 def drops_most(study: Study, sizes: Sequence[int]) -> Iterator[Remark]:

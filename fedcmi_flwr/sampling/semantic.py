@@ -31,7 +31,7 @@ class Clusters:
 
 
 def semantic_clients(dataset: Dataset, population: PopulationKeys, seed: int) -> NDArray[np.int64]:
-    """Each record's client, in range(population.pool). A client has one cluster of each label."""
+    """Return each record's client, by number. A client has one cluster of each label."""
     assert dataset.classes is not None  # the catalog refuses other tasks
     labels, counts = np.unique(dataset.y, return_counts=True)
     if counts.min() < population.pool:
@@ -68,7 +68,7 @@ def _partition(dataset: Dataset, population: PopulationKeys, seed: int) -> NDArr
 
 
 def equal_kmeans(points: Floats, count: int, rng: np.random.Generator) -> Clusters:
-    """Lloyd's algorithm with cluster sizes that differ by at most one."""
+    """Run Lloyd's algorithm with cluster sizes that differ by at most one."""
     from sklearn.cluster import kmeans_plusplus
 
     means, _ = kmeans_plusplus(points, count, random_state=int(rng.integers(2**32)))
@@ -103,7 +103,7 @@ def _fill(distances: Floats, sizes: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def gaussian_mixture(points: Floats, count: int, rng: np.random.Generator) -> Clusters:
-    """Yuan et al.'s mixture with full covariances. Its clusters differ in size."""
+    """Fit Yuan et al.'s mixture with full covariances. Its clusters differ in size."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.mixture import GaussianMixture
 
@@ -124,7 +124,7 @@ def gaussian_mixture(points: Floats, count: int, rng: np.random.Generator) -> Cl
 
 
 def divergences(old: Clusters, new: Clusters) -> Floats:
-    """KL(old cluster i ‖ new cluster j) at [i, j], taking each cluster for a Gaussian."""
+    """Return KL(old cluster i ‖ new cluster j) at [i, j], taking each cluster for a Gaussian."""
     if old.covariances is None or new.covariances is None:
         return _squared_distances(old.means, new.means) / 2
     precisions = np.linalg.inv(new.covariances)

@@ -14,14 +14,14 @@ TRIVIAL_DRAWS = 16
 
 
 def digest(population: Population) -> str:
-    """Changes with any file that decides a draw's records."""
+    """Return a hash of every file that decides a draw's records."""
     keys = population.study.population
     is_file = keys.partition == "semantic" and is_embedding_file(keys.embedding)
     return population.dataset.hash + (file_digest(keys.embedding) if is_file else "")
 
 
 def preview(population: Population) -> list[dict[str, Any]]:
-    """What the report needs to picture some clients, which is ids and counts but no record."""
+    """Return the row numbers and label counts from which the report plots some clients."""
     pool, y = population.pool_info, population.dataset.y
     if pool.schema.classes is None:
         return []
@@ -37,7 +37,7 @@ def preview(population: Population) -> list[dict[str, Any]]:
 
 
 def trivial_risks(population: Population) -> dict[str, float]:
-    """By loss, the least risk of a model that ignores its input, on the first draws' records."""
+    """Return each loss's least risk for a model that ignores its input, on the first draws."""
     study, dataset, design = population.study, population.dataset, design_of(population.study)
     draws = design.draw(design.runs(population.pool_info) - 1) + 1
     if study.population.is_pool and not study.design.is_supersample:
@@ -52,9 +52,8 @@ def trivial_risks(population: Population) -> dict[str, float]:
     if dataset.task == "regression":
         return {"squared": float(y.var(axis=0, dtype=np.float64).sum()) * dataset.label_scale**2}
     if dataset.task == "multi-label":
-        shares = np.stack(
-            [y.mean(axis=0, dtype=np.float64), 1 - y.mean(axis=0, dtype=np.float64)], 1
-        )
+        positive = y.mean(axis=0, dtype=np.float64)
+        shares = np.stack([positive, 1 - positive], axis=1)
     else:  # each record counts once, however many targets it has
         y = y.reshape(len(y), -1)
         weights = (y >= 0) / (y >= 0).sum(axis=1, keepdims=True)

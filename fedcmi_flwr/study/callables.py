@@ -14,6 +14,7 @@ import cloudpickle
 
 from fedcmi_flwr.helpers.digests import tensor_digest, text_digest
 from fedcmi_flwr.helpers.libraries import library_of_module
+from fedcmi_flwr.study.sources import files_digest
 
 # What Python and pydantic note in a class, which differs from process to process.
 _BOOKKEEPING = {
@@ -51,7 +52,7 @@ def pack(functions: Mapping[str, Callable[..., Any]], *, by_value: bool) -> byte
 
 
 class _CopyingPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Its classes load as copies. cloudpickle's own load into the original, and overwrite it."""
+    """Writes classes that load as copies. With cloudpickle alone, they overwrite the original."""
 
     def reducer_override(self, thing: Any) -> Any:
         reduced = super().reducer_override(thing)
@@ -61,20 +62,19 @@ class _CopyingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def callable_digest(thing: Any, modules: set[str] | None = None) -> str:
+def callable_digest(thing: Any, *, with_sources: bool = False) -> str:
     """Hash an object with all the users' code and values that it reaches.
 
     The hash is the same in every process, and wherever in a file or notebook the code stands.
 
     Args:
-        modules: Receives the names of users' modules that it reaches, and of all that it imports.
+        with_sources: Whether to add the users' files that another process would import for it.
     """
     digest = hashlib.sha256()
     pickler = _HashingPickler(types.SimpleNamespace(write=digest.update))
     pickler.dump(thing)
-    if modules is not None:
-        modules |= pickler.modules
-    return text_digest(f"{digest.hexdigest()} {sorted(pickler.libraries)}")
+    files = files_digest(sorted(pickler.modules)) if with_sources else ""
+    return text_digest(f"{digest.hexdigest()} {sorted(pickler.libraries)} {files}")
 
 
 class _HashingPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -98,6 +98,7 @@ class _HashingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
     def reducer_override(self, thing: Any) -> Any:
+        """Write a library's code by its name, and a user's by its definition."""
         if isinstance(thing, types.ModuleType):
             values = {} if self._is_library(thing.__name__) else vars(thing)
             return _stand_in(thing.__name__, {k: values[k] for k in values if k[:2] != "__"})
@@ -146,5 +147,5 @@ class _HashingPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _stand_in(name: str, contents: Any) -> tuple[Any, ...]:
-    """Give contents as a pickle's state, which alone may refer back to the object."""
+    """Return contents as a pickle's state, which alone may refer back to the object."""
     return str, (name,), contents

@@ -1,4 +1,10 @@
-"""Users' code: finding it, carrying it to other processes, and loading it there."""
+"""Users' code: finding it, carrying it to other processes, and loading it there.
+
+A study refers to code in three ways. The text of `file.py:name` travels with the job. So does a
+pickle of a callable that was passed from Python. `module:name` must be installed on every host.
+A ledger recognizes them by two hashes: `sources.py` has that of files, and `callables.py` that of
+objects in memory.
+"""
 
 import base64
 import functools
@@ -11,17 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from fedcmi_flwr.errors import InputError, blaming
-from fedcmi_flwr.helpers.digests import text_digest
 from fedcmi_flwr.helpers.global_state import seeded
-from fedcmi_flwr.helpers.libraries import library_of_module
 from fedcmi_flwr.study.callables import callable_digest, pack
-from fedcmi_flwr.study.sources import (
-    Sources,
-    read_modules,
-    read_with_imports,
-    root_of,
-    sources_digest,
-)
+from fedcmi_flwr.study.importer import Sources
+from fedcmi_flwr.study.sources import modules_digest, read_with_imports, root_of, sources_digest
 from fedcmi_flwr.study.traits import Section
 
 CALLABLES = "python"  # the entry of a job's code that holds all its Python callables
@@ -36,7 +35,7 @@ class Code(Section):
     packed: str | None = None  # callables, pickled by this program and never read from a file
 
     def __getstate__(self) -> dict[Any, Any]:
-        """Leave out what is cached below, which holds only in this process."""
+        """Leave out the unpacked callables, which hold only in this process."""
         fields = {name: getattr(self, name) for name in Code.model_fields}
         return super().__getstate__() | {"__dict__": fields}
 
@@ -48,11 +47,6 @@ class Code(Section):
     def callables(self) -> dict[str, Callable[..., Any]]:
         """This process's one copy of the packed callables."""
         return self.unpack()
-
-    @functools.cached_property
-    def checked(self) -> set[str]:
-        """The references that this process has found to be installed as they should be."""
-        return set()
 
 
 def read_code(keys: Mapping[str, str]) -> dict[str, Code]:
@@ -70,11 +64,11 @@ def read_code(keys: Mapping[str, str]) -> dict[str, Code]:
                 texts[file] = read_with_imports(file)
             else:
                 function = load(reference, {}, key)
-                installed = _installed_digest(place, function)
-                digest = text_digest(installed + _digest(function))
+                installed = modules_digest(_modules_of(place, function))
+                digest = callable_digest((installed, function), with_sources=True)
                 code[reference] = Code(digest=digest, installed=installed)
     # Files under one root share their modules, so that a model's class is the same to all.
-    sources = {root: _sources_under(root, texts) for root in set(map(root_of, texts))}
+    sources = {root: Sources.under(root, texts) for root in set(map(root_of, texts))}
     for reference, file in files.items():
         digest = sources_digest(texts[file], main=file)
         code[reference] = Code(digest=digest, sources=sources[root_of(file)])
@@ -93,8 +87,11 @@ def pack_code(
     if not functions:
         return {}
     with blaming(f"{', '.join(functions)}: it cannot be sent to other processes"):
+        code = {
+            f"{CALLABLES}:{name}": Code(digest=callable_digest(function, with_sources=True))
+            for name, function in functions.items()
+        }
         packed = base64.b64encode(pack(functions, by_value=by_value)).decode()
-        code = {f"{CALLABLES}:{name}": Code(digest=_digest(f)) for name, f in functions.items()}
     return code | {CALLABLES: Code(packed=packed)}
 
 
@@ -115,12 +112,8 @@ def load(reference: str, code: Mapping[str, Code], key: str) -> Callable[..., An
         function = getattr(module, name)
     if not callable(function):
         raise InputError(f"{key}: {reference} is not a function or a class")
-    if entry.installed and reference not in entry.checked:
-        if entry.installed != _installed_digest(place, function):
-            raise InputError(
-                f"{key}: {place} is of another version here than the study started with"
-            )
-        entry.checked.add(reference)
+    if entry.installed:
+        _check_installed(_modules_of(place, function), entry.installed, key)
     return function
 
 
@@ -133,27 +126,12 @@ def where(function: Callable[..., Any]) -> str:
     return name
 
 
-def _sources_under(root: Path, texts: Mapping[Path, Mapping[Path, str]]) -> Sources:
-    """Gather what travels, given each named file's text and those of its imports."""
-    files = [file for file in texts if root_of(file) == root]
-    folders = [file.parent.relative_to(root).as_posix() for file in files]
-    travelling = {
-        path.relative_to(root).as_posix(): text
-        for file in files
-        for path, text in texts[file].items()
-        if path.is_relative_to(root)
-    }
-    return Sources(root=str(root), folders=[*dict.fromkeys([*folders, "."])], texts=travelling)
+def _modules_of(module: str, function: Callable[..., Any]) -> tuple[str, str]:
+    """Return the module that a reference names, and the one that defines its function."""
+    return module, getattr(function, "__module__", None) or module
 
 
-def _digest(function: Callable[..., Any]) -> str:
-    """Hash a callable as it is in memory, and the files that another process would import."""
-    modules: set[str] = set()
-    in_memory = callable_digest(function, modules)
-    return text_digest(in_memory + sources_digest(read_modules(modules)))
-
-
-def _installed_digest(module: str, function: Callable[..., Any]) -> str:
-    modules = [module, getattr(function, "__module__", None) or module]
-    libraries = [library_of_module(name) for name in modules]
-    return text_digest(f"{libraries} {sources_digest(read_modules(modules))}")
+@functools.cache  # a process keeps the modules that it has imported, so one success holds
+def _check_installed(modules: tuple[str, str], digest: str, key: str) -> None:
+    if modules_digest(modules) != digest:
+        raise InputError(f"{key}: {modules[0]} is of another version here than at the start")

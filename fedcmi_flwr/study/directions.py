@@ -47,7 +47,8 @@ def undeclared_scores(names: Sequence[str], evidence: str) -> InputError:
 
 
 def _is_called_a_score(name: str) -> bool:
-    """
+    """Return whether a name suggests that higher is better.
+
     >>> [_is_called_a_score(name) for name in ("valAcc", "top5_accuracy", "dice_loss", "mae")]
     [True, True, False, False]
     """

@@ -1,7 +1,7 @@
 """What a study's swept keys, their values and its points are called wherever people read them.
 
 A study's `[names]` table maps what would be printed to what is printed instead. It is no part of
-the study's identity.
+the study's identity. A "setting" here is one point's swept keys with their values.
 """
 
 import json
@@ -18,24 +18,32 @@ from fedcmi_flwr.helpers.nesting import flatten
 Settings = Mapping[str, Any]
 SHORT_NAMES = {"population.clients": "K", "population.samples": "n"}
 LONGEST = 60
+_DATA_FILE = re.compile(r"\.(csv|tsv|txt|npz|npy|jsonl|xlsx|parquet|gz)$")
 # A function of such a name says less than its file's name does.
 _GENERIC = re.compile(
     r"((make|build|get|create)_?)?(main|train|fit|adapt|losses|model|net|strategy|optimizer|)"
 )
 
 
-def spell(value: Any) -> str:
-    """A setting's value, much as the study file has it.
+def format_value(value: Any) -> str:
+    """Format a key's value, much as the study file has it.
 
-    >>> spell({"name": "FedProx", "options": {"proximal_mu": 0.5}})
+    >>> format_value({"name": "FedProx", "options": {"proximal_mu": 0.5}})
     'FedProx (proximal_mu = 0.5)'
     """
-    if isinstance(value, dict):
-        pairs = (pair for pair in flatten(value) if pair[0] != "name" and pair[1] is not None)
-        rest = ", ".join(f"{key.removeprefix('options.')} = {spell(own)}" for key, own in pairs)
-        name = value.get("name")
-        return f"{name} ({rest})" if name and rest else name or f"({rest or 'the defaults'})"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, dict):
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    options = ", ".join(
+        f"{key.removeprefix('options.')} = {format_value(item)}"
+        for key, item in flatten(value)
+        if key != "name" and item is not None
+    )
+    if name := value.get("name"):
+        return f"{name} ({options})" if options else name
+    return f"({options or 'the defaults'})"
+
+
+spell = format_value
 
 
 @dataclass(frozen=True)
@@ -44,81 +52,102 @@ class Names:
 
     >>> points = [{"strategy.name": name, "train.lr": 1} for name in ("fedavg", "my.py:FedPer")]
     >>> names = Names.of({"fedavg": "FedAvg", "train.lr": "rate"}, points)
-    >>> [names.describe(own) for own in points]
+    >>> [names.describe(point) for point in points]
     ['FedAvg, rate = 1', 'strategy.name = FedPer, rate = 1']
     """
 
-    given: Mapping[str, str] = field(default_factory=dict)  # by `_bare` entry
-    short: Mapping[tuple[str, str], str] = field(default_factory=dict)  # (key, reference)
+    given: Mapping[str, str] = field(default_factory=dict)  # the `[names]` table
+    short: Mapping[tuple[str, str], str] = field(default_factory=dict)  # by key and long value
 
     @classmethod
     def of(cls, given: Mapping[str, str], points: Sequence[Settings]) -> Self:
-        short: dict[tuple[str, str], str] = {}
-        for key in dict.fromkeys(key for point in points for key in point):
-            heads = {head for point in points if (head := _head(point.get(key)))}
-            short |= {(key, head): name for head, name in _shortened(key, heads).items()}
-        return cls({_bare(entry): name for entry, name in given.items()}, short)
+        """Return the names that a `[names]` table gives to these points."""
+        short = {}
+        for key in {key for point in points for key in point}:
+            values = {_name_of(point.get(key)) for point in points} - {""}
+            forms = {value: _short_forms(key, value) for value in values}
+            uses = Counter(form for options in forms.values() for form in set(options))
+            for value, options in forms.items():
+                short[key, value] = next((form for form in options if uses[form] == 1), value)
+        return cls(given, short)
 
     def key(self, key: str, default: str | None = None) -> str:
+        """Return what a swept key is called."""
         return self.given.get(key) or default or SHORT_NAMES.get(key, key)
 
     def value(self, key: str, value: Any) -> str:
-        return self._given(key, value) or spell(self._short(key, value))
+        """Return what one of a swept key's values is called."""
+        return self._given_name(key, value) or format_value(self._shorten(key, value))
 
     def is_given(self, key: str, value: Any) -> bool:
-        return bool(self._given(key, value))
+        """Return whether the `[names]` table names this value."""
+        return bool(self._given_name(key, value))
 
     def describe(self, settings: Settings) -> str:
-        """Some settings in a phrase. A value that was given a name needs no key."""
-        parts = (
-            self._given(key, value) or f"{self.key(key)} = {self.value(key, value)}"
-            for key, value in settings.items()
-            if value is not None or self._given(key, value)
-        )
+        """Put settings in a phrase. A value that was given a name needs no key."""
+        parts = []
+        for key, value in settings.items():
+            if name := self._given_name(key, value):
+                parts.append(name)
+            elif value is not None:
+                parts.append(f"{self.key(key)} = {self.value(key, value)}")
         return ", ".join(dict.fromkeys(parts)) or "the study's own settings"
 
     def of_points(self, points: Sequence[Settings], panels: Sequence[Settings]) -> list[str]:
-        """Each point's name, or nothing if none of its values was given one.
+        """Name each point by the keys that its own sweeps vary.
 
-        It tells of the keys that the point's own sweeps vary, where that sets it apart.
+        The name is empty if the table names none of those values, or if another point shares it.
         """
-        swept: list[dict[str, Any]] = [{} for _ in points]
+        varied: list[dict[str, Any]] = [{} for _ in points]
         for panel in panels:
-            for at in panel["points"]:
-                swept[at] |= {key: points[at][key] for key in panel["keys"]}
-        # A sweep of one point varies nothing, and is in no panel.
-        own = [some or every for some, every in zip(swept, points, strict=True)]
-        names = [self.describe(s) * any(self._given(*pair) for pair in s.items()) for s in own]
-        taken = Counter(names)
-        return [name * (taken[name] == 1) for name in names]
+            for index in panel["points"]:
+                varied[index] |= {key: points[index][key] for key in panel["keys"]}
+        names = []
+        for some, every in zip(varied, points, strict=True):
+            settings = some or every  # a sweep of one point varies nothing, and is in no panel
+            is_named = any(self.is_given(key, value) for key, value in settings.items())
+            names.append(self.describe(settings) if is_named else "")
+        uses = Counter(names)
+        return [name if uses[name] == 1 else "" for name in names]
 
     def unused(self, points: Sequence[Settings]) -> list[str]:
-        """Return the entries that name nothing in these points."""
-        known = {key for point in points for key in point}
-        for key, value in (pair for point in points for pair in point.items()):
-            known |= {entry for entry, _ in self._entries(key, value)}
-        return [entry for entry in self.given if entry not in known]
+        """Return the table's entries that name nothing in these points."""
+        used = set()
+        for point in points:
+            for key, value in point.items():
+                used |= {key, *self._entries(key, value), *self._entries(key, _name_of(value))}
+        return [entry for entry in self.given if entry not in used]
 
-    def _given(self, key: str, value: Any) -> str:
-        for entry, is_whole in self._entries(key, value) if self.given else ():
-            if name := self.given.get(entry):
-                return name if is_whole else spell(value | {"name": name})
+    def check_distinct(self, points: Sequence[Settings]) -> None:
+        """Refuse names that would make two keys, or two values of one key, look alike."""
+        meanings: dict[tuple[str, str], str] = {}
+        for key, value in (pair for point in points for pair in point.items()):
+            shown = {("", self.key(key)): key, (key, self.value(key, value)): format_value(value)}
+            for (scope, name), meaning in shown.items():
+                if (other := meanings.setdefault((scope, name), meaning)) != meaning:
+                    raise InputError(f"names: {other} and {meaning} would both be called {name!r}")
+
+    def _given_name(self, key: str, value: Any) -> str:
+        """Return the table's name for a value, or for a table's `name` followed by its options."""
+        if entry := next(self._entries(key, value), None):
+            return self.given[entry]
+        if isinstance(value, dict) and (name := self._given_name(key, _name_of(value))):
+            return format_value(value | {"name": name})
         return ""
 
-    def _entries(self, key: str, value: Any) -> Iterator[tuple[str, bool]]:
-        """What may name a value, the most exact first, and whether it covers the options too."""
-        forms = [(value, True)]
-        if isinstance(value, dict) and _head(value):
-            forms.append((value["name"], False))
-        for form, is_whole in forms:
-            texts = spell(form), spell(self._short(key, form))
-            for prefix in (f"{key}=", f"{SHORT_NAMES.get(key, key)}="):
-                yield from ((_bare(prefix + text), is_whole) for text in texts)
-            if isinstance(form, str | dict):  # a bare `true` or `5` could be any key's
-                yield from ((_bare(text), is_whole) for text in texts)
+    def _entries(self, key: str, value: Any) -> Iterator[str]:
+        """Yield the table's entries for a value, the most exact first."""
+        prefixes = [f"{key}=", f"{SHORT_NAMES.get(key, key)}="]
+        if isinstance(value, str | dict):  # a bare `true` or `5` could be any key's
+            prefixes.append("")
+        entries = {_bare(entry): entry for entry in self.given}
+        for prefix in prefixes if entries else ():
+            for form in value, self._shorten(key, value):
+                if entry := entries.get(_bare(prefix + format_value(form))):
+                    yield entry
 
-    def _short(self, key: str, value: Any) -> Any:
-        if not (name := self.short.get((key, _head(value)))):
+    def _shorten(self, key: str, value: Any) -> Any:
+        if not (name := self.short.get((key, _name_of(value)))):
             return value
         return value | {"name": name} if isinstance(value, dict) else name
 
@@ -130,7 +159,8 @@ def take_names(keys: dict[str, Any], overrides: dict[str, Any]) -> dict[str, str
         tables.append({key.removeprefix("names.").strip('"'): overrides.pop(key)})
     if not all(isinstance(table, dict) for table in tables):
         raise InputError('names: should be a table, with lines such as "my.py:Net" = "Ours"')
-    names = {str(entry): name for table in tables for entry, name in flatten(table)}
+    # Of two entries that differ only in spaces and quotes, the later one holds.
+    names = dict({_bare(pair[0]): pair for table in tables for pair in flatten(table)}.values())
     for entry, name in names.items():
         if not (isinstance(name, str) and 0 < len(name.strip()) <= LONGEST and name.isprintable()):
             raise InputError(
@@ -139,50 +169,27 @@ def take_names(keys: dict[str, Any], overrides: dict[str, Any]) -> dict[str, str
     return names
 
 
-def unused_names(given: Mapping[str, str], points: Sequence[Settings]) -> list[str]:
-    """Return the entries of a `[names]` table that name nothing in these points."""
-    unused = Names.of(given, points).unused(points) if given else []
-    return [entry for entry in given if _bare(entry) in unused]
-
-
-def check_names(given: Mapping[str, str], points: Sequence[Settings]) -> None:
-    """Refuse names that would make two keys, or two values of one key, look alike."""
-    names = Names.of(given, points)
-    seen: dict[tuple[str, str], str] = {}
-    for key, value in (pair for point in points if given for pair in point.items()):
-        shown = {("", names.key(key)): key, (key, names.value(key, value)): spell(value)}
-        for (scope, name), text in shown.items():
-            if (other := seen.setdefault((scope, name), text)) != text:
-                raise InputError(
-                    f"names: {other} and {text} would both be called {name!r}. Give each its own."
-                )
-
-
 def _bare(entry: str) -> str:
     return re.sub(r'[\s"]', "", entry)
 
 
-def _head(value: Any) -> str:
-    head = value.get("name") if isinstance(value, dict) else value
-    return head if isinstance(head, str) else ""
+def _name_of(value: Any) -> str:
+    """Return a value that is text, or the `name` of one that is a table, or else ""."""
+    name = value.get("name") if isinstance(value, dict) else value
+    return name if isinstance(name, str) else ""
 
 
-def _shortened(key: str, heads: set[str]) -> dict[str, str]:
-    """For each of a key's values, its shortest form that no other value of that key has.
+def _short_forms(key: str, value: str) -> list[str]:
+    """List shorter ways to write a path or a reference to code, the shortest first.
 
-    >>> sorted(_shortened("method", {"a/ditto.py:train", "m.py:Sam", "n.py:Sam", "sgd"}).values())
-    ['ditto', 'm.py:Sam', 'n.py:Sam', 'sgd']
+    >>> _short_forms("method.name", "a/ditto.py:train")
+    ['ditto', 'ditto.py:train', 'a/ditto.py:train']
     """
-
-    def forms(head: str) -> list[str]:
-        if key.startswith(("data", "population")):
-            is_file = re.search(r"\.(csv|tsv|txt|npz|npy|jsonl|xlsx|parquet|gz)$", head)
-            return [PurePath(head).name, head] if is_file else [head]
-        if not (found := re.fullmatch(r"(.+):(\w+)", head)):
-            return [head]
-        file, name = PurePath(found[1]).name, found[2]
-        stem = file.removesuffix(".py").rpartition(".")[2]
-        return [stem if _GENERIC.fullmatch(name.lower()) else name, f"{file}:{name}", head]
-
-    taken = Counter(form for head in heads for form in set(forms(head)))
-    return {head: next((own for own in forms(head) if taken[own] == 1), head) for head in heads}
+    if key.startswith(("data", "population")):
+        return [PurePath(value).name, value] if _DATA_FILE.search(value) else [value]
+    if not (reference := re.fullmatch(r"(.+):(\w+)", value)):
+        return [value]
+    file, function = PurePath(reference[1]).name, reference[2]
+    module = file.removesuffix(".py").rpartition(".")[2]
+    shortest = module if _GENERIC.fullmatch(function.lower()) else function
+    return [shortest, f"{file}:{function}", value]

@@ -35,6 +35,7 @@ def difference(stored: Identity, wanted: Identity) -> str | None:
 
 
 def digest_of(identity: Identity) -> str:
+    """Return a short hash of an identity."""
     return text_digest(json.dumps(identity, sort_keys=True))
 
 

@@ -24,10 +24,10 @@ class Purpose(IntEnum):
 
 
 def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:
-    """The stream for `purpose` at a position such as (run, round, seat)."""
+    """Return the stream for `purpose` at a position such as (run, round, seat)."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *position)))
 
 
 def integer(seed: int, purpose: Purpose, *position: int) -> int:
-    """A 32-bit seed for a library that has its own generator."""
+    """Return a 32-bit seed for a library that has its own generator."""
     return int(generator(seed, purpose, *position).integers(2**32))

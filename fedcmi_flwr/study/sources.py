@@ -1,30 +1,14 @@
-"""Users' source files: which ones a piece of code imports, their hash, and running them anywhere.
-
-They run as modules of a private package, so two studies may each have a `utils.py`, and a host
-needs none of the files.
-"""
+"""The hash of source files: those that a piece of code imports, directly or not."""
 
 import ast
-import builtins
-import importlib.abc
-import importlib.machinery
 import importlib.util
 import json
-import linecache
 import sys
-import types
-import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-from uuid import uuid4
-
-from pydantic import Field
 
 from fedcmi_flwr.helpers.digests import text_digest
-from fedcmi_flwr.helpers.global_state import seeded
-from fedcmi_flwr.helpers.libraries import library_of_file
-from fedcmi_flwr.study.traits import Section
+from fedcmi_flwr.helpers.libraries import library_of_file, library_of_module
 
 LARGE_PACKAGE = 100  # files. Hashing them all is then much quicker than following their imports
 
@@ -41,12 +25,17 @@ def read_with_imports(file: Path) -> dict[Path, str]:
     return texts
 
 
-def read_modules(names: Iterable[str]) -> dict[Path, str]:
-    """Read the files of those modules that are users' code, and all that they import."""
+def modules_digest(names: Sequence[str]) -> str:
+    """Hash imported modules: a library's by its version, and a user's by its files."""
+    return text_digest(f"{[library_of_module(name) for name in names]} {files_digest(names)}")
+
+
+def files_digest(modules: Sequence[str]) -> str:
+    """Hash the files of those modules that are users' code, and all that they import."""
     texts: dict[Path, str] = {}
-    for name in sorted(names):
+    for name in modules:
         _read_module(name.split("."), texts)
-    return texts
+    return sources_digest(texts)
 
 
 def sources_digest(texts: Mapping[Path, str], main: Path | None = None) -> str:
@@ -95,7 +84,7 @@ def _read_module(parts: list[str], texts: dict[Path, str]) -> None:
 
 
 def _imports(tree: ast.AST) -> Iterator[tuple[int, list[str]]]:
-    """Give each imported name that may be a user's module, as its leading dots and its parts."""
+    """Yield each imported name that may be a user's module, as its leading dots and its parts."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             level, module = getattr(node, "level", 0), getattr(node, "module", None)
@@ -110,83 +99,3 @@ def _files_of(parts: Sequence[str], folder: Path) -> list[Path]:
     places = [folder.joinpath(*parts[: end + 1]) for end in range(len(parts))]
     files = [file for place in places for file in (place / "__init__.py", Path(f"{place}.py"))]
     return [file for file in files if file.is_file()]
-
-
-class Sources(Section):
-    """The files that travel with a job. Each job runs them anew, as a new process would."""
-
-    root: str
-    folders: list[str]  # under the root, in which a bare `import utils` looks
-    texts: dict[str, str]  # by path under the root
-    package: str = Field(default_factory=lambda: f"fedcmi_user_{uuid4().hex}")
-
-    def run(self, file: Path) -> types.ModuleType:
-        """Return the module of one of the files, which runs the first time."""
-        for importer in sys.meta_path:
-            if isinstance(importer, _Importer) and importer.package == self.package:
-                return importer.run(file)
-        importer = _Importer(self)
-        sys.meta_path = [importer, *sys.meta_path]
-        weakref.finalize(self, importer.uninstall)
-        return importer.run(file)
-
-
-class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self, sources: Sources) -> None:
-        self.package, self._root, self._texts = sources.package, sources.root, sources.texts
-        self._search = [self._name(Path(folder)) for folder in sources.folders]
-        self._files = {self._name(Path(path)): path for path in sources.texts}
-        self._folders = {self._name(f) for path in sources.texts for f in Path(path).parents}
-
-    def run(self, file: Path) -> types.ModuleType:
-        """Unlike an import, this leaves the `__init__.py` above the file until it is needed."""
-        name = self._name(file.relative_to(self._root))
-        if name not in sys.modules and (spec := self.find_spec(name)):
-            sys.modules[name] = importlib.util.module_from_spec(spec)
-            try:
-                self.exec_module(sys.modules[name])
-            except BaseException:
-                del sys.modules[name]
-                raise
-        return sys.modules[name]
-
-    def uninstall(self) -> None:
-        # A new list, since garbage may be collected while an import goes through the old one.
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        for name in (*self._files, *self._folders):
-            sys.modules.pop(name, None)
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        if name not in self._files and name not in self._folders:
-            return None
-        return importlib.machinery.ModuleSpec(name, self, is_package=name in self._folders)
-
-    def exec_module(self, module: types.ModuleType) -> None:
-        if path := self._files.get(module.__name__):
-            text = self._texts[path]
-            file = module.__file__ = str(Path(self._root, path))
-            linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-            vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
-            with seeded(0):  # it may make a model as it is imported
-                exec(compile(text, file, "exec"), vars(module))
-
-    def _import(
-        self,
-        name: str,
-        globals: Any = None,
-        locals: Any = None,
-        fromlist: Sequence[str] = (),
-        level: int = 0,
-    ) -> types.ModuleType:
-        """Turn `import utils` into an import from the private package, if that has a `utils`."""
-        top = name.partition(".")[0]
-        if not level and top not in sys.stdlib_module_names:
-            for prefix in self._search:
-                if self.find_spec(f"{prefix}.{top}"):
-                    module = __import__(f"{prefix}.{name}", globals, locals, fromlist)
-                    return module if fromlist else sys.modules[f"{prefix}.{top}"]
-        return __import__(name, globals, locals, fromlist, level)
-
-    def _name(self, path: Path) -> str:
-        parts = (part.removesuffix(".py") for part in path.parts if part != "__init__.py")
-        return ".".join([self.package, *parts])

@@ -31,7 +31,7 @@ class Key:
         is_name: For a "path", which of its values are names instead.
         identity: Whether it can change a loss, and so must match for a ledger to resume.
         sweepable: False for a key that only says how many runs to train.
-        most: Its largest value, or for a list the largest sum. It is checked as a study file is
+        most: The largest number that it may hold. It is checked as a study file is
             read, and is no part of the type, so that a stored study is never held to it.
         applies: Whether a study uses it. Where it does not, giving it is an error.
         needs: What it takes to apply, for that error.

@@ -3,7 +3,7 @@
 Nothing here is measured, and nothing checks that a theorem's assumptions hold. Information is in
 nats. Losses lie in [0, 1] unless a function takes `sigma`, a sub-Gaussian scale. A term that varies
 over clients, samples or supersamples may be an array of equally likely values, where its type is
-`ArrayLike`.
+`ArrayLike`. `clients` is K, `samples` is n, and `failure` is the probability that a bound fails.
 """
 
 import math
@@ -22,6 +22,8 @@ LARGEST = 1e100  # of a count or a finite term, so that no product of them overf
 
 @dataclass(frozen=True)
 class Bound:
+    """A theorem's value on declared constants."""
+
     value: float
     quantity: str  # what it bounds
     source: str
@@ -43,7 +45,7 @@ class GaussianAveraging:
 
 
 def thm_4_1(*, client_info: ArrayLike, sample_info: ArrayLike) -> Bound:
-    """From I(W; V_i) and I(W; U_j), each at a fixed row of the supersample.
+    """Bound the total gap by I(W; V_i) and I(W; U_j), each at a fixed row of the supersample.
 
     >>> thm_4_1(client_info=0.02, sample_info=[0.0, 0.08]).value
     0.4
@@ -53,7 +55,7 @@ def thm_4_1(*, client_info: ArrayLike, sample_info: ArrayLike) -> Bound:
 
 
 def cor_4_1(*, info_v: ArrayLike, info_u: ArrayLike, clients: int, samples: int) -> Bound:
-    """From I(W; V | Z, U) and I(W; U | Z, V). For exact ERM it bounds the excess risk too.
+    """Bound the total gap, and exact ERM's excess risk, by I(W; V | Z, U) and I(W; U | Z, V).
 
     >>> round(cor_4_1(info_v=0.2, info_u=1, clients=10, samples=20).value, 6)
     0.3
@@ -65,7 +67,7 @@ def cor_4_1(*, info_v: ArrayLike, info_u: ArrayLike, clients: int, samples: int)
 
 
 def cor_5_1(*, train: float, info_v: float, info_u: float, clients: int, samples: int) -> Bound:
-    """The fast-rate form of `cor_4_1` with its best constants, given the training risk.
+    """Return the fast-rate form of `cor_4_1` with its best constants, given the training risk.
 
     >>> round(cor_5_1(train=0.1, info_v=0, info_u=2, clients=10, samples=20).value, 6)
     0.110172
@@ -81,10 +83,10 @@ def cor_5_1(*, train: float, info_v: float, info_u: float, clients: int, samples
 def thm_4_2(
     *, kl_v: float, kl_u: float, clients: int, samples: int, failure: float = 0.05
 ) -> Bound:
-    """One training's gap, from the KL of its model's law to that law averaged over V, and over U.
+    """Bound one training's gap by the KL of its model's distribution to its mean over V, and U.
 
-    Three events share the chance of failure: one for each level, and Hoeffding's inequality from
-    the K unseen clients to the population. The printed theorem omits the split and the last term.
+    Three events share `failure`: one for each level, and Hoeffding's inequality from the K unseen
+    clients to the population. The printed theorem omits the split and the last term.
 
     >>> round(thm_4_2(kl_v=0, kl_u=0, clients=50, samples=100).value, 2)
     0.77
@@ -96,7 +98,7 @@ def thm_4_2(
 def thm_4_3(
     *, kl_v: float, kl_u: float, clients: int, samples: int, failure: float = 0.05
 ) -> Bound:
-    """One exact ERM's excess risk: `thm_4_2`, and a fourth event for the best model's own loss.
+    """Bound one exact ERM's excess risk: `thm_4_2`, with a fourth event for the best model.
 
     That event has K independent terms, not the Kn of the printed theorem.
 
@@ -109,7 +111,7 @@ def thm_4_3(
 
 
 def thm_c_1(*, info: ArrayLike, clients: int, samples: int, sigma: float = 0.5) -> Bound:
-    """From I(W; S), the information in the model about all the training records.
+    """Bound the out-of-sample gap by I(W; S), the information about all the training records.
 
     >>> round(thm_c_1(info=2, clients=5, samples=20).value, 6)
     0.1
@@ -121,7 +123,9 @@ def thm_c_1(*, info: ArrayLike, clients: int, samples: int, sigma: float = 0.5) 
 
 
 def thm_c_2(*, client_kl: ArrayLike, record_info: ArrayLike, sigma: float = 0.5) -> Bound:
-    """From KL(population || client) and I(W; Z_ij). It is infinite if a client lacks a label.
+    """Bound the total gap by KL(population || client) and I(W; Z_ij).
+
+    It is infinite if a client lacks a label.
 
     >>> round(thm_c_2(client_kl=[0, 0.08], record_info=0.02).value, 6)
     0.2
@@ -137,7 +141,7 @@ def thm_c_2(*, client_kl: ArrayLike, record_info: ArrayLike, sigma: float = 0.5)
 def thm_6_1(
     *, client_info: ArrayLike, sample_info: ArrayLike, clients: int, sigma: float = 1.0
 ) -> Bound:
-    """One-shot averaging under a Bregman loss: `thm_4_1` for the local models, divided by K.
+    """Bound one-shot averaging under a Bregman loss: `thm_4_1` of the local models, over K.
 
     `sigma` is the scale of a difference of two losses, which is 1 for losses in [0, 1].
 
@@ -153,12 +157,12 @@ def thm_6_1(
 def gaussian_averaging(
     *, clients: int, samples: int, dimensions: int, between: float, within: float
 ) -> GaussianAveraging:
-    """The exact risks in Theorem 6.1's setting, where the model is the mean of the clients' means.
+    """Return the exact risks of Theorem 6.1's setting: the model is the mean of clients' means.
 
     Client means are N(0, between^2 I), records are N(mean, within^2 I), and the loss is |w - z|^2.
 
-    >>> found = gaussian_averaging(clients=10, samples=5, dimensions=2, between=1, within=1)
-    >>> found.participation, found.out_of_sample
+    >>> result = gaussian_averaging(clients=10, samples=5, dimensions=2, between=1, within=1)
+    >>> result.participation, result.out_of_sample
     (0.4, 0.08)
     """
     _numbers(between=between, within=within)
@@ -175,12 +179,12 @@ def gaussian_averaging(
 def thm_6_2(
     *, sample_info: float, train: float, smoothness: float, convexity: float, clients: int
 ) -> Bound:
-    """Averaging of interpolating local models, from their I(W_i; U_j) and the average's `train`.
+    """Bound an average of interpolating local models by their I(W_i; U_j) and its `train`.
 
     It is unverified: for n >= 2 its assumptions leave only problems in which both sides are 0.
 
-    >>> found = thm_6_2(sample_info=math.log(2), train=0.25, smoothness=2, convexity=1, clients=4)
-    >>> round(found.value, 6), found.label
+    >>> result = thm_6_2(sample_info=math.log(2), train=0.25, smoothness=2, convexity=1, clients=4)
+    >>> round(result.value, 6), result.label
     (0.75, 'unverified formula on declared constants')
     """
     _numbers(sample_info=sample_info, train=train)
@@ -194,7 +198,7 @@ def thm_6_2(
 
 
 def communication_limit(*, bits: ArrayLike, samples: int) -> Bound:
-    """For a client that uploads `bits` in the whole training, which its n bits of U must share.
+    """Bound the out-of-sample gap if a client uploads only `bits` in the whole training.
 
     >>> round(communication_limit(bits=8, samples=1000).value, 3)
     0.105
@@ -206,7 +210,7 @@ def communication_limit(*, bits: ArrayLike, samples: int) -> Bound:
 
 
 def level_deviation(kl: ArrayLike, bits: int, failure: float) -> Floats:
-    """One level's term of Theorem 4.2, over that many fair bits. One bit bounds nothing."""
+    """Return one level's term of Theorem 4.2, over that many fair bits. One bounds nothing."""
     with np.errstate(divide="ignore"):
         return np.sqrt(
             2 * np.add(np.asarray(kl, float), math.log(math.sqrt(bits) / failure)) / (bits - 1)
@@ -214,7 +218,7 @@ def level_deviation(kl: ArrayLike, bits: int, failure: float) -> Floats:
 
 
 def hoeffding(count: int, failure: float) -> float:
-    """How far a mean of independent values in [0, 1] strays to one side, with that chance."""
+    """Return Hoeffding's one-sided deviation for a mean of independent values in [0, 1]."""
     return math.sqrt(math.log(1 / failure) / (2 * count))
 
 
@@ -245,13 +249,11 @@ def _terms(**terms: ArrayLike) -> None:
     for name, values in terms.items():
         if not np.size(values) or not np.greater_equal(values, 0).all():
             raise InputError(f"{name} must be at least 0, not {values!r}")
-        if any(LARGEST < own < math.inf for own in np.ravel(values).tolist()):
+        if any(LARGEST < value < math.inf for value in np.ravel(values).tolist()):
             raise InputError(f"{name} must be at most {LARGEST:g}, or infinite")
 
 
 def _counts(**counts: int) -> None:
     for name, count in counts.items():
-        if not count >= 1:
-            raise InputError(f"{name} must be at least 1, not {count}")
-        if count > LARGEST:
-            raise InputError(f"{name} must be at most {LARGEST:g}")
+        if not 1 <= count <= LARGEST:
+            raise InputError(f"{name} must lie between 1 and {LARGEST:g}")

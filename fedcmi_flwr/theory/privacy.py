@@ -20,7 +20,7 @@ LOG2 = math.log(2)
 
 @dataclass(frozen=True)
 class ApproximateDP:
-    """(epsilon, delta)-DP. Randomized response, failing with chance delta, attains both terms.
+    """(epsilon, delta)-DP. Randomized response that fails at rate delta attains both terms.
 
     >>> round(ApproximateDP(1.0).total_variation, 4)
     0.4621
@@ -44,7 +44,7 @@ class ApproximateDP:
         return self.delta + (1 - self.delta) * math.tanh(self.epsilon / 2)
 
     def group(self, size: int) -> Self:
-        """The guarantee for `size` changes at once. A delta of 1 guarantees nothing."""
+        """Return the guarantee for `size` changes at once. A delta of 1 guarantees nothing."""
         if self.delta == 0 or self.epsilon == 0:
             return type(self)(size * self.epsilon, min(size * self.delta, 1.0))
         # delta expm1(size epsilon) / expm1(epsilon), in logs because the numerator overflows.
@@ -68,22 +68,22 @@ class GaussianDP:
 
     @property
     def information(self) -> float:
-        def doubt(noise: float) -> float:
+        def entropy(noise: float) -> float:
             density = math.exp(-(noise**2) / 2) / math.sqrt(2 * math.pi)
             return density * np.logaddexp(0, -self.mu * (self.mu / 2 + noise))
 
-        return max(LOG2 - integrate.quad(doubt, -12, 12, epsabs=1e-13)[0], 0.0)
+        return max(LOG2 - integrate.quad(entropy, -12, 12, epsabs=1e-13)[0], 0.0)
 
     @property
     def total_variation(self) -> float:
         return math.erf(self.mu / math.sqrt(8))
 
     def group(self, size: int) -> Self:
-        """The guarantee for `size` changes at once."""
+        """Return the guarantee for `size` changes at once."""
         return type(self)(size * self.mu)
 
     def epsilon(self, delta: float) -> float:
-        """The least epsilon at which this is (epsilon, delta)-DP."""
+        """Return the least epsilon at which this is (epsilon, delta)-DP."""
         if not 0 < delta <= 1:
             raise InputError(f"delta must be above 0 and at most 1, not {delta}")
 
@@ -117,7 +117,7 @@ class ConcentratedDP:
         return min(math.sqrt(self.rho / 2), 1.0)  # Pinsker
 
     def group(self, size: int) -> Self:
-        """The guarantee for `size` changes at once."""
+        """Return the guarantee for `size` changes at once."""
         return type(self)(size**2 * self.rho)
 
 
@@ -134,14 +134,18 @@ class Limits:
 
 
 def limits(privacy: Mapping[str, Any], *, samples: int) -> Limits:
-    """The limits that follow from a ledger's `Facts.privacy`, at n = `samples`.
+    """Return the limits on the gaps that follow from a privacy guarantee.
 
-    `privacy` has a "level", a "delta", and one or more guarantees: "mu" (Gaussian DP) and
-    "replace_epsilon" are for replacing one, and "epsilon" is for adding or removing one, so that a
-    replacement is two changes. Each figure comes from the guarantee that is best for it.
+    Each figure comes from the guarantee that is best for it.
 
-    >>> found = limits({"level": "record", "delta": 1e-5, "mu": 0.2}, samples=10)
-    >>> round(found.epsilon, 2), round(found.out_of_sample, 2), round(found.total, 2)
+    Args:
+        privacy: As a ledger stores it: a "level", a "delta", and one or more guarantees. "mu"
+            (Gaussian DP) and "replace_epsilon" are for replacing one record or client. "epsilon"
+            is for adding or removing one, so that a replacement is two changes.
+        samples: n, the number of records that a client trains on.
+
+    >>> result = limits({"level": "record", "delta": 1e-5, "mu": 0.2}, samples=10)
+    >>> round(result.epsilon, 2), round(result.out_of_sample, 2), round(result.total, 2)
     (0.73, 0.08, 0.68)
     """
     level, delta = privacy.get("level"), privacy.get("delta")
@@ -165,7 +169,7 @@ def limits(privacy: Mapping[str, Any], *, samples: int) -> Limits:
         each: list[GaussianDP | ApproximateDP] = [*gaussian, *pairs]
         return min(guarantee.group(changes).total_variation for guarantee in each)
 
-    stated = [*pairs, *(ApproximateDP(own.epsilon(delta), delta) for own in gaussian)]
+    stated = [*pairs, *(ApproximateDP(dp.epsilon(delta), delta) for dp in gaussian)]
     best = min(stated, key=lambda pair: (pair.delta, pair.epsilon))
     client = limit(samples if level == "record" else 1)
     return Limits(level, best.epsilon, best.delta, limit(1), client, client)

@@ -20,11 +20,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Exact:
+    """The solutions of some toys."""
+
     toys: tuple[Toy, ...]
     expected: tuple[dict[str, Any], ...]  # for each toy; NaN where a theorem does not apply
 
     def to_dict(self) -> dict[str, Any]:
-        """The input with each "expected" filled in, as strict JSON: what is not finite is None."""
+        """Return the input with each "expected" filled in. What is not finite is None."""
         return {
             "toys": [
                 {**toy.model_dump(exclude_unset=True), "expected": plain(expected)}
@@ -33,7 +35,7 @@ class Exact:
         }
 
     def to_frame(self) -> "pd.DataFrame":
-        """One column for each toy, and one row for each dotted key of "expected"."""
+        """Return one column for each toy, and one row for each dotted key of "expected"."""
         import pandas as pd
 
         rows = [dict(flatten(expected)) for expected in self.expected]
@@ -53,14 +55,14 @@ def exact(source: Source) -> Exact:
 
 
 def _solve(toy: Toy) -> dict[str, Any]:
-    laws = Enumeration.of(toy)
-    part, out = laws.participation(), laws.out_of_sample()
+    problem = Enumeration.of(toy)
+    part, out = problem.participation(), problem.out_of_sample()
     train, val, unseen = (
-        min(float((marginal * laws.loss).sum()), 1.0)
-        for marginal in (out.law.sum(axis=2), out.law.sum(axis=1), part.law.sum(axis=1))
+        min(float((marginal * problem.loss).sum()), 1.0)
+        for marginal in (out.joint.sum(axis=2), out.joint.sum(axis=1), part.joint.sum(axis=1))
     )
     gap = {"part": unseen - val, "out": val - train, "total": unseen - train}
-    part_terms, out_terms = _loss_terms(laws, part), _loss_terms(laws, out)
+    part_terms, out_terms = _loss_terms(problem, part), _loss_terms(problem, out)
     whole: dict[str, Any] = {
         "info_v": part.divergence.mean,
         "info_u": out.divergence.mean,
@@ -80,17 +82,17 @@ def _solve(toy: Toy) -> dict[str, Any]:
         "out": _describe(out, out_terms),
         "gap_bound": bounds,
         "other_bounds": {
-            **_one_training_bounds(toy, laws, part, out, bounds["cor_4_1"]),
-            **_input_output_bounds(laws, out, gap),
+            **_one_training_bounds(toy, problem, part, out, bounds["cor_4_1"]),
+            **_input_output_bounds(problem, out, gap),
         },
     }
 
 
-def _loss_terms(laws: Enumeration, level: Level) -> Terms:
-    symbols, index = np.unique(laws.loss, return_inverse=True)
-    index = index.reshape(laws.loss.shape)
+def _loss_terms(problem: Enumeration, level: Level) -> Terms:
+    symbols, index = np.unique(problem.loss, return_inverse=True)
+    index = index.reshape(problem.loss.shape)
     joint = np.zeros((len(symbols), len(symbols)))
-    np.add.at(joint, (index[:, :, None], index[:, None, :]), level.law)
+    np.add.at(joint, (index[:, :, None], index[:, None, :]), level.joint)
     return terms(joint, symbols)
 
 
@@ -105,9 +107,9 @@ def _describe(level: Level, loss_terms: Terms) -> dict[str, float]:
 
 
 def _one_training_bounds(
-    toy: Toy, laws: Enumeration, part: Level, out: Level, cor_4_1: float
+    toy: Toy, problem: Enumeration, part: Level, out: Level, cor_4_1: float
 ) -> dict[str, dict[str, float]]:
-    """Theorems 4.2 and 4.3. A bound that varies with the supersample is given as its mean."""
+    """Evaluate Theorems 4.2 and 4.3. A bound that varies with the supersample is averaged."""
 
     def mean_bound(events: int) -> float:
         each = toy.failure / events
@@ -117,7 +119,7 @@ def _one_training_bounds(
             for kl, bits in levels
         )
 
-    gap, excess = laws.one_training()
+    gap, excess = problem.one_training()
     likely_excess = mean_bound(events=4) + calculators.hoeffding(toy.K, toy.failure / 4)
     is_erm = toy.learner.type == "erm"
     return {
@@ -131,14 +133,14 @@ def _one_training_bounds(
 
 
 def _input_output_bounds(
-    laws: Enumeration, out: Level, gap: dict[str, float]
+    problem: Enumeration, out: Level, gap: dict[str, float]
 ) -> dict[str, dict[str, float]]:
-    """Theorems C.1 and C.2, with the sub-Gaussian scale 1/2 of a loss in [0, 1]."""
-    info = float(mutual_information(laws.training[:, None] * laws.posterior))
-    c_1 = calculators.thm_c_1(info=info, clients=laws.K, samples=laws.n).value
-    client_kl = np.maximum(rel_entr(laws.population, laws.kinds).sum(axis=1), 0)
-    record_info = float(mutual_information(out.law.sum(axis=2)))
-    c_2 = (_mean_root(Variable(client_kl, laws.meta)) + math.sqrt(2 * record_info)) / 2
+    """Evaluate Theorems C.1 and C.2, with the sub-Gaussian scale 1/2 of a loss in [0, 1]."""
+    info = float(mutual_information(problem.training[:, None] * problem.posterior))
+    c_1 = calculators.thm_c_1(info=info, clients=problem.K, samples=problem.n).value
+    client_kl = np.maximum(rel_entr(problem.population, problem.kinds).sum(axis=1), 0)
+    record_info = float(mutual_information(out.joint.sum(axis=2)))
+    c_2 = (_mean_root(Variable(client_kl, problem.meta)) + math.sqrt(2 * record_info)) / 2
     return {
         "thm_c_1": {"bound": c_1, "truth": abs(gap["out"])},
         "thm_c_2": {"bound": c_2, "truth": abs(gap["total"])},

@@ -1,4 +1,4 @@
-"""Problems small enough to enumerate, and their file. `docs/exact.md` explains every key."""
+"""Problems small enough to enumerate, and their file."""
 
 import json
 import math
@@ -53,10 +53,10 @@ class Toy(Section):
                 "every row of client_probs and loss_table needs one entry for each possible "
                 f"record, and at least 2, but their lengths are {sorted(widths)}"
             )
-        laws = {f"client_probs[{kind}]": row for kind, row in enumerate(self.client_probs)}
-        for name, law in {"meta_probs": self.meta_probs, **laws}.items():
-            if not math.isclose(sum(law), 1, abs_tol=1e-6):
-                raise ValueError(f"{name} must add up to 1, not {sum(law):.7g}")
+        rows = {f"client_probs[{kind}]": row for kind, row in enumerate(self.client_probs)}
+        for name, probs in {"meta_probs": self.meta_probs, **rows}.items():
+            if not math.isclose(sum(probs), 1, abs_tol=1e-6):
+                raise ValueError(f"{name} must add up to 1, not {sum(probs):.7g}")
         return self
 
     @model_validator(mode="after")
@@ -78,7 +78,7 @@ class Toy(Section):
 
 
 def read_toys(source: Source) -> list[Toy]:
-    """All the toys of a file or its parsed content. A bad one is refused before any work."""
+    """Read the toys of a file or of its parsed content, and refuse a bad one before any work."""
     content = source if isinstance(source, Mapping) else _parse(Path(source))
     if not isinstance(content, Mapping) or set(content) != {"toys"}:
         raise InputError('the input must be {"toys": [...]}, with no other key')

@@ -316,6 +316,6 @@ class Endless(IterableDataset):
     "data", [Zeros(), Endless(), (np.broadcast_to(0.0, (10, 10**10)), np.arange(10))]
 )
 def test_data_too_large_for_memory_is_refused_before_it_fills_it(data, monkeypatch):
-    monkeypatch.setattr("fedcmi_flwr.helpers.limits.usable_memory", lambda: 2**27)
+    monkeypatch.setattr("fedcmi_flwr.helpers.machine.usable_memory", lambda: 2**27)
     with pytest.raises(InputError, match="memory"):
         given(data)

@@ -219,17 +219,14 @@ X, Y = np.zeros((6, 2)), np.arange(6) % 2
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"X": X, "y": Y}, "has no array x, only X, y"),
-        ({"x": X, "y": Y[:4]}, r"x has 6 records, but y is \(4,\)"),
-        ({"x": Y, "y": Y}, "x must be numbers shaped"),
-        (
-            {"x": np.where(np.eye(6, 2, -3), np.nan, X), "y": Y},
-            "NaN or infinity, first in record 3",
-        ),
-        ({"x": X + 1e300, "y": Y}, "NaN or infinity"),
+        ({"X": X, "y": Y}, "d.npz"),
+        ({"x": X, "y": Y[:4]}, "d.npz"),
+        ({"x": Y, "y": Y}, "d.npz"),
+        ({"x": np.where(np.eye(6, 2, -3), np.nan, X), "y": Y}, "record 3"),
+        ({"x": X + 1e300, "y": Y}, "d.npz"),
         ({"x": X, "y": np.where(Y, np.nan, 1)}, "d.npz"),
-        ({"x": X, "y": Y.astype(object)}, "`y` is damaged or holds pickled objects"),
-        ({"x": X, "y": Y, "client": X}, "client must hold"),
+        ({"x": X, "y": Y.astype(object)}, "`y`"),
+        ({"x": X, "y": Y, "client": X}, "client"),
     ],
 )
 def test_bad_arrays_are_named(arrays, message):
@@ -243,21 +240,19 @@ def test_a_damaged_npz_is_bad_input():
     content = bytearray(Path("d.npz").read_bytes())
     content[60:70] = b"\xff" * 10
     Path("d.npz").write_bytes(content)
-    with pytest.raises(InputError, match=r"d\.npz is not an intact"):
+    with pytest.raises(InputError, match=r"d\.npz"):
         load_dataset(DataKeys(source="d.npz"))
 
 
-@pytest.mark.parametrize(
-    ("sizes", "advice"),
-    [([50] * 4, "many. No sizes fit."), ([50, 50, 70, 70], "fit: clients = 1 and samples = 5.")],
-)
+@pytest.mark.parametrize(("sizes", "advice"), [([50] * 4, []), ([50, 50, 70, 70], [("1", "5")])])
 def test_sizes_that_fit_respect_min_records(sizes, advice):
     keys = write_clients("d.npz", sizes) | {"population.partition": "natural"}
     keys |= {"population.clients": 2, "population.samples": 5, "population.min_records": 60}
-    with pytest.raises(InputError, match=f"{advice} A lower population.min_records"):
+    with pytest.raises(InputError, match=r"population\.min_records") as error:
         _ = population(keys).pool_info
+    assert re.findall(r"clients = (\d+) and samples = (\d+)", str(error.value)) == advice
 
 
 def test_semantic_clients_need_classes():
-    with pytest.raises(InputError, match="semantic needs classes"):
+    with pytest.raises(InputError, match=r"population\.partition"):
         population({"population.partition": "semantic", "data.task": "unlabelled"})

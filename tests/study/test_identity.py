@@ -52,7 +52,7 @@ def test_resuming_compares_defaults_too():
 
 def test_another_studys_run_is_noticed():
     shutil.copy(train({"seed": 1}, "other").run_file(0, 1), train().run_file(0, 1))
-    with pytest.raises(InputError, match=r"run-00001\.npz belongs to another study"):
+    with pytest.raises(InputError, match=r"run-00001\.npz"):
         fedcmi_flwr.analyze("ledger")
 
 

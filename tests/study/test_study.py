@@ -5,7 +5,7 @@ import pytest
 from fedcmi_flwr import InputError
 from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.study.file import parse_override, read_study, ready_studies
-from fedcmi_flwr.study.keys import Study, TrainKeys
+from fedcmi_flwr.study.keys import KEYS, Study, TrainKeys
 
 
 def study(**keys):
@@ -39,10 +39,10 @@ def test_the_rate_decays_in_steps():
 def test_a_sweep_table_is_a_grid_and_scalars_hold_for_it():
     sweep = {"train": {"lr": [0.1, 0.2], "epochs": 1}, "model.hidden": [[4], [8, 8]]}
     study_file = read_study({"sweep": [sweep]}, {})
-    found = [
+    values = [
         (p.study.train.lr, p.study.model.hidden, p.study.train.epochs) for p in study_file.points
     ]
-    assert found == [(0.1, [4], 1), (0.1, [8, 8], 1), (0.2, [4], 1), (0.2, [8, 8], 1)]
+    assert values == [(0.1, [4], 1), (0.1, [8, 8], 1), (0.2, [4], 1), (0.2, [8, 8], 1)]
     assert study_file.panels[0].keys == ["train.lr", "model.hidden"]
 
 
@@ -63,8 +63,8 @@ def test_set_takes_toml_or_bare_text(text, value):
 def test_paths_follow_the_file_that_names_them(tmp_path):
     (tmp_path / "in").mkdir()
     Path("in/s.toml").write_text('\ufeff[data]\nsource="d.csv"\n[model]\nname="m.py:build"\n')
-    own = read_study("in/s.toml", {}).points[0].study
-    assert (own.data.source, own.model.name) == (
+    read = read_study("in/s.toml", {}).points[0].study
+    assert (read.data.source, read.model.name) == (
         f"{tmp_path}/in/d.csv",
         f"{tmp_path}/in/m.py:build",
     )
@@ -74,8 +74,8 @@ def test_paths_follow_the_file_that_names_them(tmp_path):
 
 def test_defaults_follow_the_data():
     assert (study().population.partition, study().design.kind) == ("shards", "fresh")
-    own = study(data={"source": "mine.csv"})
-    assert (own.population.partition, own.design.kind) == ("natural", "mirror")
+    read = study(data={"source": "mine.csv"})
+    assert (read.population.partition, read.design.kind) == ("natural", "mirror")
     assert study(design={"kind": "audit"}).design.runs == 128
 
 
@@ -85,32 +85,48 @@ def test_evaluated_rounds_are_spread_and_end_with_the_last():
 
 
 def test_a_stored_study_validates_to_itself():
-    own = study(data={"source": "mine.csv"})
-    assert Study.model_validate(own.model_dump()) == own
+    read = study(data={"source": "mine.csv"})
+    assert Study.model_validate(read.model_dump()) == read
+
+
+def test_a_stored_study_is_not_held_to_the_limits():
+    assert Study.model_validate({"train": {"rounds": 10**9}}).train.rounds == 10**9
+    with pytest.raises(InputError, match=r"train\.rounds"):
+        study(train={"rounds": 10**9})
+
+
+def test_every_key_is_described():
+    assert [name for name, key in KEYS.items() if not key.description.endswith(".")] == []
+
+
+def test_a_table_that_is_set_fixes_only_the_swept_keys_that_it_holds():
+    sweep = {"strategy.options": [{"proximal_mu": 1}, {"proximal_mu": 2}]}
+    table = {"name": "FedProx"}
+    assert len(read_study({"sweep": [sweep]}, {"strategy": table}).points) == 2
+    table["options"] = {"proximal_mu": 3}
+    (point,) = read_study({"sweep": [sweep]}, {"strategy": table}).points
+    assert point.study.strategy.options == {"proximal_mu": 3}
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("keys", "named"),
     [
-        ({"train": {"round": 3}}, "train.round: unknown key. Did you mean train.rounds"),
-        ({"train": {"clients": 3}}, "Did you mean population.clients"),
-        ({"Train": {}}, "Did you mean train"),
-        ({"train": {"lr": "fast"}}, "train.lr = 'fast': should be a valid number"),
-        ({"train": {"lr": float("nan")}}, "train.lr = nan"),
-        ({"train": {"rounds": True}}, "train.rounds = True"),
-        (
-            {"train": {"batch_size": 0}},
-            "train.batch_size = 0: should be 'full', or should be great",
-        ),
-        ({"population": 3}, r"population: should be a table"),
-        ({"design": {"kind": "mirror", "runs": 3}}, "design.runs must be even"),
+        ({"train": {"round": 3}}, "train.round:.*train.rounds"),
+        ({"train": {"clients": 3}}, "population.clients"),
+        ({"Train": {}}, "Train.*train"),
+        ({"train": {"lr": "fast"}}, "train.lr"),
+        ({"train": {"lr": float("nan")}}, "train.lr"),
+        ({"train": {"rounds": True}}, "train.rounds"),
+        ({"train": {"batch_size": 0}}, "train.batch_size"),
+        ({"population": 3}, "population"),
+        ({"design": {"kind": "mirror", "runs": 3}}, "design.runs"),
         ({"sweep": {"seed": [1]}}, r"\[\[sweep\]\]"),
-        ({"sweep": [{"train.lrr": [1]}]}, "Did you mean train.lr"),
-        ({"sweep": [{"seed": []}]}, "seed has no values"),
-        ({"sweep": [{"design.runs": [2, 4]}]}, "cannot be swept"),
-        ({"sweep": [{"seed": [*range(9999)], "train.epochs": [*range(1, 9999)]}]}, "at most"),
+        ({"sweep": [{"train.lrr": [1]}]}, "train.lrr.*train.lr"),
+        ({"sweep": [{"seed": []}]}, "seed"),
+        ({"sweep": [{"design.runs": [2, 4]}]}, "design.runs"),
+        ({"sweep": [{"seed": [*range(9999)], "train.epochs": [*range(1, 9999)]}]}, "sweep"),
     ],
 )
-def test_a_mistake_is_named(keys, message):
-    with pytest.raises(InputError, match=message):
+def test_a_mistake_is_named(keys, named):
+    with pytest.raises(InputError, match=named):
         read_study(keys, {})

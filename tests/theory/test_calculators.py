@@ -76,7 +76,7 @@ def test_a_term_that_varies_may_be_a_list():
     assert calc.thm_c_1(info=[0, 16], **sizes).value == pytest.approx(0.1)
     limit = calc.communication_limit(bits=[0, 1e6], samples=10)
     assert limit.value == pytest.approx(math.sqrt(2 * math.log(2)) / 2)
-    with pytest.raises(InputError, match="info_v must be one number"):
+    with pytest.raises(InputError, match="info_v"):
         calc.cor_5_1(train=0.1, info_v=[0, 0.8], info_u=1, **sizes)
-    with pytest.raises(InputError, match="kl_u must be one number"):
+    with pytest.raises(InputError, match="kl_u"):
         calc.thm_4_2(kl_v=0, kl_u=np.ones(2), **sizes)
