@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-from fedcmi_flwr.engines.processes import Log, ProcessGroup
-from fedcmi_flwr.engines.superlink import private_environment, start_link
+from fedcmi_flwr.engines.processes import ProcessGroup, flower_environment, ray_environment
+from fedcmi_flwr.engines.superlink import free_port, is_listening
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.wire.events import Event
 
 
 def fedcmi(name: str, folder: Path) -> None:
-    from fedcmi_flwr.engines.choice import launch
+    from fedcmi_flwr.api import launch
     from fedcmi_flwr.study.file import read_study
     from fedcmi_flwr.study.job import make_job, make_options
 
@@ -36,9 +36,28 @@ def fedcmi(name: str, folder: Path) -> None:
     np.savez(folder / f"{name}.npz", stamps=stamps, losses=losses)
 
 
+def start_superlink(group: ProcessGroup, log: Path) -> dict[str, str]:
+    """Start a SuperLink that simulates, and return the environment in which it is `stock`."""
+    # Without this file in HOME, a stock Ray asks the clouds' metadata addresses where it runs.
+    (group.scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    env = flower_environment(group.scratch) | ray_environment(None)
+    env |= {"HOME": str(group.scratch), "FLWR_HOME": str(group.scratch), "no_proxy": "*"}
+    env |= {"RAY_AUTH_MODE": "disabled", "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.3"}
+    port = free_port()
+    connections = {"stock": {"address": f"127.0.0.1:{port}", "insecure": True}}
+    (group.scratch / "config.toml").write_text(tomli_w.dumps({"superlink": connections}))
+    command = f"flower-superlink --insecure --simulation --isolation process --port {port}"
+    link = group.start(command.split(), env, log)
+    while link.poll() is None and not is_listening("127.0.0.1", port):
+        time.sleep(0.05)
+    command = f"flower-superexec --insecure --runtime-api-address 127.0.0.1:{port}"
+    group.start(command.split(), env, log)
+    return env
+
+
 def stock_flower(folder: Path) -> None:
     clients = len(np.load(folder / "task.npz")["sizes"])
-    log = Log(folder / "stock.log")
+    log = folder / "stock.log"
     (folder / "stock.npz").unlink(missing_ok=True)
     with ProcessGroup() as group:
         app = group.scratch / "stock"
@@ -55,15 +74,14 @@ def stock_flower(folder: Path) -> None:
             "tool": {"flwr": {"app": keys}},
         }
         (app / "pyproject.toml").write_text(tomli_w.dumps(project))
-        env = private_environment(group.scratch)
-        link, _ = start_link(group, env, log, ["--insecure", "--simulation"])
+        env = start_superlink(group, log)
         cores = len(os.sched_getaffinity(0))
         sizes = f"num-supernodes={clients} client-resources-num-cpus=1 init-args-num-cpus={cores}"
         command = [
             "flwr",
             "run",
             str(app),
-            link.connection,
+            "stock",
             "--stream",
             "--federation-config",
             sizes,
@@ -72,7 +90,7 @@ def stock_flower(folder: Path) -> None:
         while run.poll() is None and not (folder / "stock.npz").exists():
             time.sleep(0.05)
     if not (folder / "stock.npz").exists():
-        raise SystemExit(log.path.read_text()[-3000:])
+        raise SystemExit(log.read_text()[-3000:])
 
 
 if __name__ == "__main__":

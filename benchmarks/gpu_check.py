@@ -14,7 +14,7 @@ from benchmarks.operations import count
 from benchmarks.workloads import WORKLOADS, Workload, write_study
 from fedcmi_flwr.clients.devices import no_gpu, usable_gpus
 from fedcmi_flwr.clients.node import Node
-from fedcmi_flwr.engines.plan import plan_simulation
+from fedcmi_flwr.planning.plan import plan_simulation
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.interface import Task
 from fedcmi_flwr.strategies.stack import StackedRun, start_stack

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from fedcmi_flwr.engines.superlink import KEEP_MEMORY
+from fedcmi_flwr.engines.processes import KEEP_MEMORY
 
 ROOT = Path(__file__).parents[1]
 

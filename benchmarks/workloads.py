@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from benchmarks.rivals import modules
 from fedcmi_flwr.clients.methods.local import epoch
 from fedcmi_flwr.clients.node import Node
-from fedcmi_flwr.engines.local import LocalEngine, LocalGrid
-from fedcmi_flwr.engines.plan import plan_simulation
+from fedcmi_flwr.engines.local import LocalGrid
 from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.planning.plan import plan_simulation
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.rounds import Rounds
@@ -154,7 +154,7 @@ def write_task(folder: Path) -> NDArray[np.float32]:
         order=[np.concatenate([visits(round_, seat) for seat in seats]) for round_ in rounds],
         weights=run.state.weights,
     )
-    _, connection = LocalEngine().connect(plan, LocalGrid(Node(job, catalog)), print)
+    connection = LocalGrid(Node(job, catalog)).connection
     strategy = Rounds([run], connection, LossHook(lambda point, ended: None))
     for round_ in rounds:
         strategy.play(round_)

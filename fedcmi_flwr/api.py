@@ -1,6 +1,5 @@
-"""The verbs that train, and the one ending of a study. Imports wait, since torch's is slow."""
+"""The verbs that train. Imports wait, since torch's is slow."""
 
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,17 +8,20 @@ from numpy.typing import NDArray
 from rich.console import Console
 
 from fedcmi_flwr.errors import InputError, RunError, printable
-from fedcmi_flwr.helpers.global_state import one_at_a_time, safe_streams
+from fedcmi_flwr.helpers.global_state import one_at_a_time, quickly, safe_streams
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.report.progress import progress_bar
+from fedcmi_flwr.running import runner
+from fedcmi_flwr.running.ending import FarLedger, finish
+from fedcmi_flwr.running.recipe import Recipe
 from fedcmi_flwr.study.code import pack_code
 from fedcmi_flwr.study.data_keys import FROM_PYTHON_TABLE
 from fedcmi_flwr.study.file import read_study
 from fedcmi_flwr.study.job import Job, Options, make_job, make_options
 from fedcmi_flwr.study.keys import KEYS, Study
+from fedcmi_flwr.wire.events import Listener
 
 if TYPE_CHECKING:
-    from fedcmi_flwr.engines.engine import Outcome
     from fedcmi_flwr.report.plots.clients import Images
     from fedcmi_flwr.results import Analysis
 
@@ -78,8 +80,6 @@ def run(
         InputError: The study cannot be run. Nothing was trained.
         RunError: Training failed or diverged. The ledger keeps what has finished.
     """
-    from fedcmi_flwr.engines.choice import launch
-
     options = make_options(
         engine=engine,
         device=device,
@@ -96,10 +96,10 @@ def run(
     console = Console(stderr=True, quiet=quiet)
     job = _job(study, set, data, functions, out, options)
     with progress_bar(console) as listener:
-        outcome = launch(job, listener)
-    if analysis := finish(outcome, console, table=False, report=report):
-        return analysis
-    raise RunError(f"the study has finished out of reach.\n{outcome.table}\n{_advice(outcome)}")
+        ledger = launch(job, listener)
+    if isinstance(ledger, FarLedger):
+        raise RunError(f"the study has finished out of reach.\n{ledger}\n{ledger.divergence}")
+    return finish(ledger, console, table=False, report=report)
 
 
 @one_at_a_time()
@@ -120,14 +120,14 @@ def fit(
     The model goes to an .npz `file`, which `load_model` reads. A sweep needs `point`, counted from
     0. The other arguments, such as `model=`, are those of `run`.
     """
-    from fedcmi_flwr.engines import fitting
+    from fedcmi_flwr import fitting
 
     options = make_options(engine="local", device=device)
     console = Console(stderr=True, quiet=quiet)
     job = _job(study, set, data, functions, None, options)
     with progress_bar(console) as listener:
         summary = fitting.fit(job, Path(file), point, listener)
-    _say(console, summary)
+    console.out(printable(summary), highlight=False)
     return Path(file)
 
 
@@ -139,7 +139,7 @@ def _job(
     out: str | Path | None,
     options: Options,
 ) -> Job:
-    """The job, with Python's objects in forms that can reach other processes."""
+    """Make the job, with Python's objects in forms that can reach other processes."""
     overrides, given = dict(changes or {}), {}
     for name, function in functions.items():
         if name not in _CODE_KEYS:
@@ -149,8 +149,8 @@ def _job(
         builds = name in ("model", "strategy", "optimizer")
         is_built = hasattr(function, "state_dict") and not isinstance(function, type)
         if (builds and is_built) or not callable(function):
-            why = " that builds one, as each run needs its own"
-            raise InputError(f"{name}: pass a function{why * builds}")
+            why = " that builds one, as each run needs its own" if builds else ""
+            raise InputError(f"{name}: pass a function{why}")
         if is_built and name == "losses" and type(function).__module__.startswith("torch."):
             raise InputError("losses: it is called as losses(model, batch), and gives a dict")
         overrides[_CODE_KEYS[name]] = f"python:{name}"
@@ -169,53 +169,32 @@ def _job(
     return job.model_copy(update={"datasets": datasets})
 
 
-def finish(
-    outcome: "Outcome", console: Console, *, table: bool = True, report: bool = True
-) -> "Analysis | None":
-    """How every study ends: the table, the report, and an error if it diverged.
-
-    There is no analysis of a ledger that lies on another host.
-    """
-    from fedcmi_flwr.report.notebook import analyze
-    from fedcmi_flwr.report.terminal import show
-    from fedcmi_flwr.results.verbs import divergence
-
-    analysis = None if outcome.host else analyze(outcome.path)
-    if analysis is None:
-        _say(console, f"{outcome.table}\n{_advice(outcome)}")
-    elif table:
-        show(analysis, console)
-    else:
-        from fedcmi_flwr.report.formatting import notes_of
-
-        for note in notes_of(analysis, warnings=True):
-            _say(console, f"Warning: {note.text}")
-    if analysis and report:
-        from fedcmi_flwr.report.files import write_report
-
-        _say(console, f"Report: {write_report(analysis, Path(outcome.path))}")
-    if problem := divergence(analysis) if analysis else outcome.divergence:
-        raise RunError(problem)
-    return analysis
+def recipe_of(job: Job) -> Recipe[Any]:
+    """Return what the job measures."""
+    with quickly():
+        from fedcmi_flwr.engines.model_recipe import ModelRecipe
+        from fedcmi_flwr.sampling.catalog import Catalog
+    return ModelRecipe(Catalog(job.datasets))
 
 
-def _say(console: Console, text: str) -> None:
-    console.out(printable(text), highlight=False)
+def launch(job: Job, listener: Listener) -> Path | FarLedger:
+    """Train what the job's ledger lacks. With real nodes, the ServerApp plans and trains it."""
+    if job.options.superlink:
+        from fedcmi_flwr.engines.deployment import deploy
+
+        return deploy(job, listener)
+    return runner.run_job(recipe_of(job), job, listener)
 
 
-def _advice(outcome: "Outcome") -> str:
-    remote, name = (
-        shlex.quote(f"{outcome.host}:{outcome.path}"),
-        shlex.quote(Path(outcome.path).name),
-    )
-    return (
-        f"The ledger is {outcome.path} on the ServerApp's host, {outcome.host}. For the report:\n"
-        f"  scp -r {remote} . && fedcmi report {name}"
-    )
+def dry_run(job: Job, listener: Listener) -> str:
+    """Check the job, and describe what it would cost."""
+    if job.options.superlink:
+        raise InputError("--dry-run times the work on this machine, which has no node's data")
+    return runner.estimate_job(recipe_of(job), job, listener)
 
 
 def images_of(ledger: Path) -> "Images":
-    """Fetches a ledger's records as images, from the data that it was trained on."""
+    """Make a function that fetches a ledger's records as images, from its data."""
     from fedcmi_flwr.sampling.catalog import Catalog
 
     catalog, datasets = Catalog(), []

@@ -162,12 +162,9 @@ def _run_options(run: argparse.ArgumentParser) -> None:
 
 
 def _run(study: str, out: str | None, set: list[str], dry_run: bool, **options: Any) -> None:
-    work: Callable[..., Any]
-    if dry_run:
-        from fedcmi_flwr.engines.dry_run import dry_run as work
-    else:
-        from fedcmi_flwr.engines.choice import launch as work
-    _launch(work, study, out, set, options)
+    from fedcmi_flwr import api
+
+    _launch(api.dry_run if dry_run else api.launch, study, out, set, options)
 
 
 def _federate(study: str, out: str | None, set: list[str]) -> None:
@@ -191,8 +188,8 @@ def _launch(
 ) -> None:
     from rich.console import Console
 
-    from fedcmi_flwr.api import finish
     from fedcmi_flwr.report.progress import progress_bar
+    from fedcmi_flwr.running.ending import finish
     from fedcmi_flwr.study.file import parse_override, read_study
     from fedcmi_flwr.study.job import make_job, make_options
 
@@ -200,10 +197,12 @@ def _launch(
     job = make_job(file, out, make_options(**options), {})
     with progress_bar(Console(stderr=True)) as listener:
         outcome = work(job, listener)
-    if isinstance(outcome, str):  # of a dry run
-        print(printable(outcome))
-    else:
+    if isinstance(outcome, Path):
         finish(outcome, Console())
+        return
+    print(printable(outcome))  # a dry run's estimate, or a ledger on another host
+    if not isinstance(outcome, str) and outcome.divergence:
+        raise RunError(outcome.divergence)
 
 
 def _analyze(source: str, all_bounds: bool, json: bool, **choices: Any) -> None:
@@ -237,7 +236,7 @@ def _exact(file: str, json: bool) -> None:
     _print(
         fedcmi_flwr.exact(file),
         json,
-        lambda own: print(printable(own.to_frame().to_string(float_format="{:.4f}".format))),
+        lambda toys: print(printable(toys.to_frame().to_string(float_format="{:.4f}".format))),
     )
 
 

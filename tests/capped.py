@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-import fedcmi_flwr.engines.dry_run
+import fedcmi_flwr.engines.model_recipe
 import fedcmi_flwr.results  # noqa: F401
 from fedcmi_flwr.cli import main
 

@@ -16,8 +16,8 @@ import psutil
 import tomli_w
 from studies import job
 
-from fedcmi_flwr.engines.processes import Log, ProcessGroup
-from fedcmi_flwr.engines.superlink import is_listening, private_environment
+from fedcmi_flwr.engines.processes import ProcessGroup, flower_environment
+from fedcmi_flwr.engines.superlink import is_listening
 
 BIN = Path(sysconfig.get_path("scripts"))
 ROOT = Path(__file__).parents[1]
@@ -63,7 +63,7 @@ def named(processes, text):
     found = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            found += [process] if text in " ".join(process.cmdline()[:2]) else []
+            found += [process] if text in " ".join(process.cmdline()[:4]) else []
     return found
 
 
@@ -110,6 +110,13 @@ class Command:
         return self.process.returncode
 
 
+def stock_environment(scratch):
+    """For a Ray that fedcmi does not start, which without this file asks which cloud it is on."""
+    (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    cluster = {"HOME": str(scratch), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "no_proxy": "*"}
+    return flower_environment(scratch) | cluster
+
+
 class Cluster:
     """A Ray head here, and a worker in a network namespace of its own, joined by a veth pair.
 
@@ -121,8 +128,8 @@ class Cluster:
     def __enter__(self):
         assert OFFLINE, "this changes the network, so it runs only inside a namespace"
         self.group = ProcessGroup().__enter__()
-        self.log = Log(Path("cluster.log").absolute())
-        self.log.path.touch()
+        self.log = Path("cluster.log").absolute()
+        self.log.touch()
         try:
             self._start()
         except BaseException:
@@ -131,8 +138,7 @@ class Cluster:
         return self
 
     def _start(self):
-        env = private_environment(self.group.scratch) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-        del env["RAY_ADDRESS"]
+        env = stock_environment(self.group.scratch)
         ray = "ray start --num-cpus=1 --object-store-memory=200000000 --disable-usage-stats --block"
         # The checkout and the environment may themselves lie under /tmp.
         places = ROOT.resolve(), Path(sys.prefix).resolve()
@@ -159,7 +165,7 @@ class Cluster:
         head = f"{ray} --head --port=6379 --node-ip-address=10.77.0.1 --include-dashboard=false"
         self.head = self.group.start(head.split(), env, self.log)
         wait_until(lambda: is_listening("10.77.0.1", 6379))
-        wait_until(lambda: self.log.path.read_text().count("Ray runtime started") == 2)
+        wait_until(lambda: self.log.read_text().count("Ray runtime started") == 2)
 
     def actors(self, host):
         return named(tree(host.pid), "ClientAppActor")

@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 
 import fedcmi_flwr
+from fedcmi_flwr.api import launch
 from fedcmi_flwr.clients.node import Node
-from fedcmi_flwr.engines.choice import launch
 from fedcmi_flwr.engines.local import LocalGrid
-from fedcmi_flwr.engines.plan import plan_simulation
-from fedcmi_flwr.engines.resuming import unfinished
 from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.planning.plan import plan_simulation
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.interface import Task
@@ -40,7 +39,7 @@ def job(keys=None, out=None, **options):
 
 
 def train(keys=None, out="ledger", listener=lambda event: None, **options):
-    return Ledger(launch(job(keys, out, **options), listener).path)
+    return Ledger(launch(job(keys, out, **options), listener))
 
 
 def losses(ledger):
@@ -69,7 +68,9 @@ class Stack:
     def __init__(self, keys=None, *, nodes=1, **options):
         self.job, catalog = job(keys, **options), Catalog()
         self.plan = plan_simulation(self.job, catalog, lambda event: None)
-        self.runs = start_stack(self.plan.points, unfinished(self.plan, None), self.job.code)
+        entries = enumerate(self.plan.manifest.points)
+        runs = [(point, run) for point, entry in entries for run in range(entry.runs)]
+        self.runs = start_stack(self.plan.points, runs, self.job.code)
         self.node = Node(self.job, catalog)
         self.dataset = catalog.population(self.job.studies[0]).dataset
         self.grid = LocalGrid(self.node, nodes)

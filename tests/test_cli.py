@@ -12,9 +12,7 @@ from studies import SMALL, own, train, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr.cli import main
-from fedcmi_flwr.clients import devices
-from fedcmi_flwr.engines.flower_run import Resources
-from fedcmi_flwr.engines.simulation import Simulation
+from fedcmi_flwr.engines.simulation import Actors
 from fedcmi_flwr.study.job import Options
 from fedcmi_flwr.theory.privacy import GaussianDP
 
@@ -54,7 +52,8 @@ def test_a_split_reports_weighted_and_unweighted_gaps_and_no_bounds(capsys):
 def test_analysis_and_help_import_no_torch_flower_or_ray():
     train()
     code = (
-        "import sys; from fedcmi_flwr.cli import main; assert main(['analyze', 'ledger']) == 0; "
+        "import sys, fedcmi_flwr.running.runner, fedcmi_flwr.api; "
+        "from fedcmi_flwr.cli import main; assert main(['analyze', 'ledger']) == 0; "
         "assert not {'torch', 'flwr', 'ray', 'matplotlib'} & set(sys.modules); "
         "main(['run', '--help'])"
     )
@@ -120,7 +119,7 @@ def test_exact_and_studies(capsys):
 def test_bad_input_exits_with_2_before_training_and_leaves_nothing(
     arguments, message, capsys, monkeypatch
 ):
-    monkeypatch.setattr("fedcmi_flwr.engines.flower_run.FlowerRun.send", pytest.fail)
+    monkeypatch.setattr("fedcmi_flwr.engines.simulation.train", pytest.fail)
     before = set(psutil.Process().children(recursive=True))
     assert main(["run", *arguments]) == 2
     assert message in capsys.readouterr().err
@@ -128,13 +127,14 @@ def test_bad_input_exits_with_2_before_training_and_leaves_nothing(
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-def test_each_gpu_is_shared_by_as_many_actors_as_fit(monkeypatch):
-    monkeypatch.setattr(devices, "usable_gpus", lambda: devices.Gpus(2))
-    resources = Simulation().resources
-    assert resources(Options(gpus_per_client=0.3)) == Resources(6, 1, 0.3, 2)
-    assert resources(Options(gpus_per_client=0.3, nodes=4)).nodes == 4
-    assert resources(Options()) == Resources(2, 1, 1.0, 2)
-    assert resources(Options(device="cpu")).gpus_each == 0
+def test_actors_share_the_gpus_or_the_cores(monkeypatch):
+    monkeypatch.setattr("fedcmi_flwr.engines.simulation.usable_cores", lambda: 64)
+    assert Actors.of(Options(gpus_per_client=0.3), 2) == Actors(6, 1, 0.3, 2)
+    assert Actors.of(Options(gpus_per_client=0.3, nodes=4), 2).count == 4
+    assert Actors.of(Options(), 2) == Actors(2, 1, 1.0, 2)
+    assert Actors.of(Options(), 0) == Actors(32, 2, 0, 0)
+    assert Actors.of(Options(), 0, work=1000).count == 1
+    assert Actors.of(Options(gpus_per_client=0.4, ray_address="head:1"), 0).gpus_each == 0.5
 
 
 def test_declaring_a_pool_independent_gives_a_certificate_without_retraining():

@@ -1,125 +1,89 @@
-"""A simulation on a Ray cluster, whose hosts must all hold the same code and data."""
+"""Checks of a Ray cluster, whose hosts must all hold the same code and data."""
 
 import hashlib
-from dataclasses import replace
-from typing import Any
-
-from flwr.serverapp import Grid
+from typing import TYPE_CHECKING, Any
 
 from fedcmi_flwr import __version__
-from fedcmi_flwr.engines.flower_run import Resources
-from fedcmi_flwr.engines.plan import Plan
-from fedcmi_flwr.engines.simulation import Simulation
 from fedcmi_flwr.engines.submit import source_files
 from fedcmi_flwr.engines.superlink import is_listening
 from fedcmi_flwr.errors import InputError, NodeLostError
-from fedcmi_flwr.strategies.placement import SimulatedNodes
-from fedcmi_flwr.strategies.rounds import Connection
-from fedcmi_flwr.study.job import Job, Options
+from fedcmi_flwr.sampling.catalog import Catalog
+from fedcmi_flwr.sampling.summaries import digest
+from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.wire.events import Event, Listener
 
-CLUSTER_NODES = 256  # the ServerApp uses as many of them as there turn out to be actors
-Host = dict[str, Any]  # as `ray.nodes()` has them
+if TYPE_CHECKING:
+    from fedcmi_flwr.planning.plan import ModelPlan
 
 
-class Cluster(Simulation):
-    def check(self, job: Job) -> None:
-        address = job.options.ray_address or ""
-        host, _, port = address.rpartition(":")
-        if not host or not port.isdecimal() or int(port) > 65535:
-            raise InputError(f"--ray-address: expected HOST:PORT, not {address}")
-        if not is_listening(host, int(port)):
-            raise InputError(f"--ray-address: nothing answers at {address}")
-
-    def resources(self, options: Options) -> Resources:
-        # At 0.4, Flower would make five actors for two GPUs, and Ray could place only four.
-        fraction = options.gpus_per_client
-        share = 1 / int(1 / fraction) if fraction else float(options.device == "cuda")
-        return Resources(options.nodes or CLUSTER_NODES, 1, share, None)
-
-    def environment(self, options: Options) -> dict[str, str]:
-        return {"RAY_ADDRESS": options.ray_address or "", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-
-    def connect(self, given: Plan, grid: Grid, listener: Listener) -> tuple[Plan, Connection]:
-        import ray
-
-        plan, connection = super().connect(given, grid, listener)
-        hosts = [host for host in ray.nodes() if host["Alive"] and host["Resources"].get("CPU")]
-        listener(Event("status", f"Checking the code and data on {len(hosts)} hosts"))
-        _check_hosts(plan, hosts)
-        options = plan.job.options
-        gpus_each = self.resources(options).gpus_each
-        if options.device == "auto" and not gpus_each and _count_actors(hosts, 1):
-            listener(Event("note", "The cluster has GPUs. To use them, add --gpus-per-client."))
-        if not (actors := _count_actors(hosts, gpus_each)):
-            raise InputError("the Ray cluster has no GPU to give a client")
-        nodes = sorted(grid.get_node_ids())[:actors]
-        return plan, replace(connection, placement=SimulatedNodes(nodes))
+def check_address(address: str) -> None:
+    """Refuse an address that Flower would try to join for ever."""
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise InputError(f"--ray-address: expected HOST:PORT, not {address}")
+    if not is_listening(host, int(port)):
+        raise InputError(f"--ray-address: nothing answers at {address}")
 
 
-def code_hash() -> str:
-    digest = hashlib.sha256()
-    for name, file in source_files().items():
-        digest.update(name.encode() + file.read_bytes())
-    return digest.hexdigest()[:12]
+def check_hosts(plan: "ModelPlan", gpus_each: float, listener: Listener) -> int:
+    """Refuse hosts with other code or data, and return how many actors Flower makes on them.
 
-
-def _count_actors(hosts: list[Host], gpus_each: float) -> int:
-    """How many actors Flower makes, at one CPU and `gpus_each` apiece."""
-
-    def on(has: dict[str, float]) -> int:
-        return int(min(has["CPU"], has.get("GPU", 0) / gpus_each) if gpus_each else has["CPU"])
-
-    return sum(on(host["Resources"]) for host in hosts)
-
-
-def _check_hosts(plan: Plan, hosts: list[Host]) -> None:
-    """Flower ships no code to a worker, and a message cannot address one. A pinned task can."""
+    Flower ships no code to a host, and a message cannot address one. A pinned task can.
+    """
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    # Nested, so that Ray sends the function itself to a host that may lack this package.
-    def inspect_host(wanted_code: str, wanted_data: list[tuple[str, str]]) -> tuple[str, str]:
-        try:
-            from fedcmi_flwr.engines.cluster import code_hash
-        except ImportError as error:
-            return "code", f"cannot import fedcmi ({error})"
-        if code_hash() != wanted_code:
-            return "code", f"has other fedcmi code ({code_hash()}, not {wanted_code})"
-        from fedcmi_flwr.errors import InputError
-        from fedcmi_flwr.sampling.catalog import Catalog
-        from fedcmi_flwr.sampling.summaries import digest
-        from fedcmi_flwr.study.keys import Study
-
-        catalog = Catalog()
-        for text, wanted in wanted_data:
-            catalog.keep([study := Study.model_validate_json(text)])
-            try:
-                if digest(catalog.population(study)) != wanted:
-                    return study.data.source, "has other data"
-            except InputError as error:
-                return study.data.source, f"cannot read the data ({error})"
-        return "", ""
-
-    task: Any = ray.remote(inspect_host)
-    # Data from Python comes with the job, so no host needs a copy.
-    from_files = [] if plan.job.datasets else plan.points
+    hosts = [host for host in ray.nodes() if host["Alive"] and host["Resources"].get("CPU")]
+    listener(Event("status", f"Checking the code and data on {len(hosts)} hosts"))
+    code, remedy = code_hash(), f"Install the same fedcmi-flwr {__version__}, and restart its Ray."
+    from_files = [] if plan.job.datasets else plan.points  # data from Python comes with the job
     data = [(point.study.model_dump_json(), point.setup.data) for point in from_files]
-    wanted = code_hash(), data
-    pinned = [NodeAffinitySchedulingStrategy(host["NodeID"], soft=False) for host in hosts]
-    # The actors already hold every CPU, so the tasks ask for none.
-    tasks = [task.options(num_cpus=0, scheduling_strategy=p).remote(*wanted) for p in pinned]
+
+    def inspect_host() -> str:  # nested, so that Ray sends it to a host that lacks this package
+        try:
+            from fedcmi_flwr.engines.cluster import code_hash, find_other_data
+        except ImportError as error:
+            return f"cannot import fedcmi ({error}). {remedy}"
+        return find_other_data(data) if code_hash() == code else f"has other fedcmi code. {remedy}"
+
+    task: Any = ray.remote(num_cpus=0)(inspect_host)  # the actors already hold every CPU
+    pins = [NodeAffinitySchedulingStrategy(host["NodeID"], soft=False) for host in hosts]
     try:
-        found = ray.get(tasks)
+        problems = ray.get([task.options(scheduling_strategy=pin).remote() for pin in pins])
     except ray.exceptions.RayError as error:
         raise NodeLostError(f"a host was lost while it was being checked: {error}") from error
-    problems = []
-    for host, (subject, problem) in zip(hosts, found, strict=True):
-        remedy = f"Copy {subject} to the same place there."
-        if subject == "code":
-            remedy = f"Install the same fedcmi-flwr {__version__} there, and restart its Ray."
-        if problem:
-            name = f"{host['NodeManagerHostname']} ({host['NodeManagerAddress']})"
-            problems.append(f"host {name} {problem}. {remedy}")
-    if problems:
-        raise InputError("\n".join(problems))
+    if lines := [
+        f"host {host['NodeManagerHostname']} ({host['NodeManagerAddress']}) {problem}"
+        for host, problem in zip(hosts, problems, strict=True)
+        if problem
+    ]:
+        raise InputError("\n".join(lines))
+
+    sizes = [(host["Resources"]["CPU"], host["Resources"].get("GPU", 0)) for host in hosts]
+    has_gpus = any(gpus for _, gpus in sizes)
+    if gpus_each and not has_gpus:
+        raise InputError("the Ray cluster has no GPU to give a client")
+    if has_gpus and not gpus_each and plan.job.options.device == "auto":
+        listener(Event("note", "The cluster has GPUs. To use them, add --gpus-per-client."))
+    return sum(int(min(cpus, gpus / gpus_each) if gpus_each else cpus) for cpus, gpus in sizes)
+
+
+def code_hash() -> str:
+    """Hash this package's source."""
+    files = (name.encode() + file.read_bytes() for name, file in source_files().items())
+    return hashlib.sha256(b"".join(files)).hexdigest()
+
+
+def find_other_data(data: list[tuple[str, str]]) -> str:
+    """Describe where this host differs from pairs of a study's JSON and its data's digest."""
+    catalog = Catalog()
+    for text, wanted in data:
+        study = Study.model_validate_json(text)
+        remedy = f"Copy {study.data.source} to the same place there."
+        catalog.keep([study])
+        try:
+            if digest(catalog.population(study)) != wanted:
+                return f"has other data. {remedy}"
+        except InputError as error:
+            return f"cannot read the data ({error}). {remedy}"
+    return ""

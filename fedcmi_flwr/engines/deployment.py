@@ -1,24 +1,28 @@
 """The `flower` engine on a SuperLink whose nodes hold their own data."""
 
+import io
 import json
 import os
-from dataclasses import replace
+import socket
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
+from rich.console import Console
 
 from fedcmi_flwr.data.cache import cache_folder
 from fedcmi_flwr.data.dataset import Schema
-from fedcmi_flwr.engines.engine import Outcome
-from fedcmi_flwr.engines.plan import Plan, plan_for_nodes
-from fedcmi_flwr.engines.processes import Log, ProcessGroup
-from fedcmi_flwr.engines.submit import Submission
-from fedcmi_flwr.engines.superlink import QUIET, Link, wait_for_nodes
+from fedcmi_flwr.engines.processes import QUIET, ProcessGroup
+from fedcmi_flwr.engines.serving import serve, wait_for_nodes
+from fedcmi_flwr.engines.submit import submit
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.helpers.digests import text_digest
 from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.planning.plan import ModelPlan, plan_for_nodes
 from fedcmi_flwr.remarks import Remark
+from fedcmi_flwr.running.ending import FarLedger, finish
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import drops_most, least_clients, least_records
 from fedcmi_flwr.strategies.exchange import exchange
@@ -30,93 +34,108 @@ from fedcmi_flwr.wire.events import Event, Listener
 from fedcmi_flwr.wire.internals import check_connection
 
 PATIENCE = 600.0  # seconds, unless --timeout says otherwise
+TABLE_WIDTH = 100  # a log has no terminal to ask
 
 
-class Deployment:
-    def check(self, job: Job) -> None:
-        if not Path(job.out).is_absolute():
-            raise InputError("--superlink needs --out, as an absolute path on the ServerApp's host")
-        for study in job.studies:
-            if study.population.partition != "natural":
-                raise InputError(
-                    '--superlink: each node is a client, so set population.partition = "natural"'
-                )
-            if study.train.centralized:
-                raise InputError(
-                    "--superlink: train.centralized would need records to leave their nodes"
-                )
-            if study.data.classes is None and study.data.task in (None, "classes"):
-                raise InputError(
-                    "--superlink: the server sees no labels, so declare data.classes, or a "
-                    'data.task such as "regression"'
-                )
-
-    def launch(self, job: Job, listener: Listener) -> Outcome:
-        """Run on the connection that the user's own Flower config has under that name."""
-        link = Link(job.options.superlink or "", {**QUIET, **os.environ}, {})
-        if problem := check_connection(link.connection):
-            raise InputError(f"--superlink: {problem}")
-        if "FLWR_HOME" in link.env:  # `flwr` is started in another folder
-            link.env["FLWR_HOME"] = str(Path(link.env["FLWR_HOME"]).absolute())
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        log = cache_folder() / "superlink.log"
-        log.unlink(missing_ok=True)
-        with ProcessGroup() as group:
-            return run_on(Submission(group, link, Log(log)), job, listener)
-
-    def connect(self, given: Job, grid: Grid, listener: Listener) -> tuple[Plan, Connection]:
-        """Each point's pool is the nodes in order of their names."""
-        listener(Event("status", "Asking the nodes what they hold"))
-        timeout = given.options.timeout or PATIENCE
-        # A ledger goes on with the nodes that it started with, and with no others.
-        ledger = Ledger.find(given.out)
-        known = (ledger.manifest.points[0].facts.pool if ledger else None) or []
-        needed = max(*map(least_clients, given.studies), given.options.nodes or 0, len(known))
-        try:
-            nodes = wait_for_nodes(grid, needed, timeout)
-        except RunError:
-            if not known:
-                raise
-            nodes = sorted(grid.get_node_ids())  # asking those who are here tells who is not
-        own, ids = _ask(grid, nodes, timeout)
-        if absent := [name for name in known if name not in own]:
-            raise RunError(
-                f"the ledger was started with nodes that have not joined: {', '.join(absent)}"
+def check_job(job: Job) -> None:
+    """Refuse what real nodes cannot do, before anything is started."""
+    if not Path(job.out).is_absolute():
+        raise InputError("--superlink needs --out, as an absolute path on the ServerApp's host")
+    for study in job.studies:
+        if study.population.partition != "natural":
+            raise InputError(
+                '--superlink: each node is a client, so set population.partition = "natural"'
             )
-        pools = [
-            _pool(study, [own[name][point] for name in known or sorted(own)])
-            for point, study in enumerate(given.studies)
-        ]
-        digests = {name: [pool.data_hash for pool in each] for name, each in own.items()}
-        connection = Connection(grid, RealNodes(ids, digests), timeout=timeout)
-        return plan_for_nodes(given, pools, listener), connection
+        if study.train.centralized:
+            raise InputError("--superlink: train.centralized would take records from their nodes")
+        if study.data.classes is None and study.data.task in (None, "classes"):
+            raise InputError(
+                "--superlink: the server sees no labels, so declare data.classes, or a "
+                'data.task such as "regression"'
+            )
 
 
-def run_on(submission: Submission, job: Job, listener: Listener) -> Outcome:
+def deploy(job: Job, listener: Listener) -> Path | FarLedger:
+    """Run a job on the connection that the user's Flower config has under its name."""
+    check_job(job)
+    if problem := check_connection(job.options.superlink or ""):
+        raise InputError(f"--superlink: {problem}")
+    env = {**QUIET, **os.environ}
+    if "FLWR_HOME" in env:  # `flwr` is started in another folder
+        env["FLWR_HOME"] = str(Path(env["FLWR_HOME"]).absolute())
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    log = cache_folder() / "superlink.log"
+    log.unlink(missing_ok=True)
+    with ProcessGroup() as group:
+        return run_on_nodes(job, group, env, log, listener)
+
+
+def run_on_nodes(
+    job: Job, group: ProcessGroup, env: Mapping[str, str], log: Path, listener: Listener
+) -> Path | FarLedger:
+    """Submit a job, and return its ledger's folder, or what is known of one on another host."""
     listener(Event("status", "Submitting the study"))
-    far = Outcome(**json.loads(submission.start(job, []).follow(listener).text))
+    far = FarLedger(**json.loads(submit(job, group, env, log, listener).text))
     here = Ledger.find(job.out)
-    return Outcome(job.out) if here and here.digest == far.digest else far
+    return here.path if here and here.digest == far.digest else far
+
+
+def serve_nodes(job: Job, grid: Grid, listener: Listener) -> str:
+    """Train a job in the ServerApp, and return a `FarLedger` as JSON."""
+    serve(*connect(job, grid, listener), listener)
+    table, divergence = io.StringIO(), ""
+    try:
+        finish(Path(job.out), Console(file=table, width=TABLE_WIDTH), report=False)
+    except RunError as error:
+        divergence = str(error)
+    host, digest = socket.gethostname(), Ledger(job.out).digest
+    return json.dumps(asdict(FarLedger(job.out, host, digest, table.getvalue(), divergence)))
+
+
+def connect(job: Job, grid: Grid, listener: Listener) -> tuple[ModelPlan, Connection]:
+    """Wait for the nodes, and plan for a pool of them in the order of their names."""
+    listener(Event("status", "Asking the nodes what they hold"))
+    timeout = job.options.timeout or PATIENCE
+    # A ledger goes on with the nodes that it started with, and with no others.
+    ledger = Ledger.find(job.out)
+    known = (ledger.manifest.points[0].facts.pool if ledger else None) or []
+    needed = max(*map(least_clients, job.studies), job.options.nodes or 0, len(known))
+    try:
+        nodes = wait_for_nodes(grid, needed, timeout)
+    except RunError:
+        if not known:
+            raise
+        nodes = sorted(grid.get_node_ids())  # asking those who are here tells who is not
+    holdings, ids = _ask(grid, nodes, timeout)
+    if absent := ", ".join(name for name in known if name not in ids):
+        raise RunError(f"the ledger was started with nodes that have not joined: {absent}")
+    pools = [
+        _pool(study, [holdings[name][point] for name in known or sorted(ids)])
+        for point, study in enumerate(job.studies)
+    ]
+    digests = {name: [pool.data_hash for pool in held] for name, held in holdings.items()}
+    connection = Connection(grid, RealNodes(ids, digests), timeout=timeout)
+    return plan_for_nodes(job, pools, listener), connection
 
 
 def _ask(
     grid: Grid, nodes: list[int], timeout: float
 ) -> tuple[dict[str, list[PoolInfo]], dict[str, int]]:
-    """By each node's name: what it holds at each point, and its id."""
+    """Return, by each node's name, what it holds at each point, and its id."""
     queries = [Message(RecordDict(), node, MessageType.QUERY) for node in nodes]
-    own, ids = {}, {}
+    holdings, ids = {}, {}
     for reply in exchange(grid, queries, "node {}".format, timeout):
         pools = []
         for keys in json.loads(str(reply.content.config_records["pools"]["json"])):
             keys = {key: tuple(v) if isinstance(v, list) else v for key, v in keys.items()}
             pools.append(PoolInfo(Schema.from_keys(keys.pop("schema")), **keys))
         (name,) = pools[0].names
-        if name in own:
+        if name in ids:
             raise RunError(
                 f"""two nodes are called {name}: add name="..." to their --node-config"""
             )
-        own[name], ids[name] = pools, reply.metadata.src_node_id
-    return own, ids
+        holdings[name], ids[name] = pools, reply.metadata.src_node_id
+    return holdings, ids
 
 
 def _pool(study: Study, nodes: list[PoolInfo]) -> PoolInfo:

@@ -9,6 +9,7 @@ its leader's id, which is free for a stranger once the leader is reaped, so it e
 import contextlib
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sys
@@ -16,74 +17,32 @@ import sysconfig
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Self
 
 import psutil
 
-
-class Log:
-    """Where processes' output goes. It passes through here so that a full disk cannot stop them."""
-
-    def __init__(self, path: Path | None = None) -> None:
-        self.path = path
-        self._early: list[str] = []  # from before the ledger was chosen
-
-    def write_to(self, path: Path) -> None:
-        self.path = path
-        for line in self._early:
-            self.write(line)
-
-    def write(self, line: str) -> None:
-        if self.path is None:
-            self._early.append(line)
-        elif "[uvicorn.access]" not in line:  # one for every poll
-            with contextlib.suppress(OSError), self.path.open("a", encoding="utf-8") as file:
-                file.write(plain(line))
-
-
-def plain(line: str) -> str:
-    """Without colours."""
-    return re.sub(r"\x1b\[[\d;]*m", "", line)
-
-
-def follow(process: "subprocess.Popen[str]", take: Callable[[str], None]) -> threading.Thread:
-    """Hand each line of a process's output to `take`, in a thread that ends with the output."""
-
-    def read() -> None:
-        assert process.stdout
-        with process.stdout:
-            for line in process.stdout:
-                take(line)
-
-    thread = threading.Thread(target=read, daemon=True)
-    thread.start()
-    return thread
-
-
-class _Leader(subprocess.Popen[str]):
-    """Says when it has been reaped."""
-
-    on_reaped: Callable[[int], None]
-
-    def poll(self) -> int | None:
-        if (status := super().poll()) is not None:
-            self.on_reaped(self.pid)
-        return status
-
-    def wait(self, timeout: float | None = None) -> int:
-        status = super().wait(timeout)
-        self.on_reaped(self.pid)
-        return status
+QUIET = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+# glibc hands large blocks back to the system, and training would fault them in again every step.
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**28), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
 
 
 class ProcessGroup:
-    def __init__(self) -> None:
+    """Processes and a private scratch folder, made inside `parent`, that all end together."""
+
+    def __init__(self, parent: Path | None = None) -> None:
         # Ray puts sockets under it, and a socket's path has at most about 100 characters.
-        short = None if len(tempfile.gettempdir()) <= 16 else "/tmp"
-        self.scratch = Path(tempfile.mkdtemp(prefix="fedcmi-", dir=short))
-        self._children: dict[int, _Leader] = {}  # those not yet reaped
+        if parent is None and os.name == "posix" and len(tempfile.gettempdir()) > 16:
+            parent = Path("/tmp")
+        self.scratch = Path(tempfile.mkdtemp(prefix="fedcmi-", dir=parent))
+        self._leaders: set[int] = set()
+        self._lock = threading.Lock()
         self._watcher = subprocess.Popen(
             [sys.executable, "-P", __file__, self.scratch],
             stdin=subprocess.PIPE,
@@ -91,71 +50,101 @@ class ProcessGroup:
             start_new_session=True,
             text=True,
         )
-        self._lock, self._has_ended = threading.Lock(), False
 
     def __enter__(self) -> Self:
         return self
 
     def start(
-        self, command: list[str], env: Mapping[str, str], log: Log | None
+        self, command: list[str], env: Mapping[str, str], log: Path | None, stdin: int | None = None
     ) -> "subprocess.Popen[str]":
-        """Start one of this environment's programs, in a folder with nothing to import."""
+        """Start a program in the scratch folder. Without a `log`, the caller reads its output."""
         path = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", os.defpath)])
-        with self._lock:  # another thread may be ending the group
-            if self._has_ended:
-                raise ProcessLookupError("the group has ended")
-            child = _Leader(
-                command,
-                env={**env, "PATH": path, "PYTHONUNBUFFERED": "1"},
-                cwd=self.scratch,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                encoding="utf-8",
-                errors="replace",
-            )
-            self._children[child.pid], child.on_reaped = child, self._end_session
+        child = subprocess.Popen(
+            command,
+            env={**env, "PATH": path, "PYTHONUNBUFFERED": "1"},
+            cwd=self.scratch,
+            stdin=stdin or subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+        with self._lock:
+            self._leaders.add(child.pid)
             self._tell_watcher()
-        if log:  # otherwise the caller reads the output
-            follow(child, log.write)
+        threading.Thread(target=self._end_session_after, args=[child], daemon=True).start()
+        if log:
+            threading.Thread(target=_copy_output, args=[child, log], daemon=True).start()
         return child
 
-    def _end_session(self, leader: int) -> None:
+    def _end_session_after(self, child: "subprocess.Popen[str]") -> None:
+        child.wait()
         with self._lock:
-            if not self._has_ended and leader in self._children:
-                del self._children[leader]
-                kill_sessions([leader])
+            if child.pid in self._leaders:
+                kill_sessions([child.pid])
+                self._leaders.remove(child.pid)
                 self._tell_watcher()
 
     def _tell_watcher(self) -> None:
         with contextlib.suppress(BrokenPipeError):  # someone has killed it
-            print(*self._children, file=self._watcher.stdin, flush=True)
+            print(*self._leaders, file=self._watcher.stdin, flush=True)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            if self._has_ended:
-                return
-            self._has_ended = True
-            kill_sessions(self._children)
-            with contextlib.suppress(BrokenPipeError):
-                self._watcher.communicate("\n")
-        for child in (self._watcher, *self._children.values()):
-            child.wait()
+            kill_sessions(self._leaders)
+            self._leaders.clear()
+        with contextlib.suppress(BrokenPipeError):
+            self._watcher.communicate("\n")
         shutil.rmtree(self.scratch, ignore_errors=True)  # in case the watcher was killed
 
 
-def kill_sessions(sessions: Iterable[int]) -> None:
+def flower_environment(scratch: Path) -> dict[str, str]:
+    """Return the user's environment, in which Flower reports to nobody and writes to `scratch`."""
+    # A user's `module:build` must be found wherever the launcher found it.
+    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    private = {"FLWR_HOME": str(scratch / "flwr"), "RAY_TMPDIR": str(scratch), "PYTHONPATH": path}
+    return {**KEEP_MEMORY, **os.environ, **QUIET, **private}
+
+
+def ray_environment(address: str | None) -> dict[str, str]:
+    """Return the variables that join a cluster, or else start a Ray that only we can use."""
+    if address:
+        return {"RAY_ADDRESS": address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    return {
+        "RAY_ADDRESS": "local",  # otherwise Ray joins any cluster that it finds on this machine
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+
+
+def append_to_log(log: Path, line: str) -> str:
+    """Append a line without its colours, and return it so. A full disk must not stop a process."""
+    line = re.sub(r"\x1b\[[\d;]*m", "", line)
+    with contextlib.suppress(OSError), log.open("a", encoding="utf-8") as file:
+        file.write(line)
+    return line
+
+
+def _copy_output(child: "subprocess.Popen[str]", log: Path) -> None:
+    assert child.stdout
+    with child.stdout:
+        for line in child.stdout:
+            if "[uvicorn.access]" not in line:  # one for every poll
+                append_to_log(log, line)
+
+
+def kill_sessions(sessions: Collection[int]) -> None:
     """Kill without warning. Ledgers are written atomically, and nothing else needs to be kept."""
-    wanted = set(sessions)
-    while members := [process for process in psutil.process_iter() if _is_in(process, wanted)]:
+    while sessions and (members := [p for p in psutil.process_iter() if _is_in(p, sessions)]):
         for process in members:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         time.sleep(0.05)
 
 
-def _is_in(process: psutil.Process, sessions: set[int]) -> bool:
+def _is_in(process: psutil.Process, sessions: Collection[int]) -> bool:
     try:
         return os.getsid(process.pid) in sessions and process.status() != psutil.STATUS_ZOMBIE
     except (OSError, psutil.Error):
@@ -163,5 +152,6 @@ def _is_in(process: psutil.Process, sessions: set[int]) -> bool:
 
 
 if __name__ == "__main__":
-    kill_sessions(map(int, ["", *sys.stdin][-1].split()))  # each line names all that are left
+    last_line = ["", *sys.stdin][-1]  # each names all the sessions that are left
+    kill_sessions(set(map(int, last_line.split())))
     shutil.rmtree(sys.argv[1], ignore_errors=True)

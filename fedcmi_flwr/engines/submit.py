@@ -1,144 +1,77 @@
-"""One `flwr run`: its app, and following it through its log to its real outcome."""
+"""Submitting a job to a SuperLink, and following a ServerApp through its output."""
 
-import json
-import queue
 import re
 import subprocess
-import time
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
-import psutil
 import tomli_w
 
 import fedcmi_flwr
-from fedcmi_flwr.engines.processes import Log, ProcessGroup, follow, plain
-from fedcmi_flwr.engines.superlink import Link
-from fedcmi_flwr.errors import InputError, NodeLostError, RunError
+from fedcmi_flwr.engines.processes import ProcessGroup, append_to_log
+from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.study.job import Job
-from fedcmi_flwr.wire.events import Event, Listener, from_line
+from fedcmi_flwr.wire.events import ERRORS, Event, Listener, from_line
 from fedcmi_flwr.wire.job_delivery import JOB_FILE
 
-_ERRORS = {"bad-input": InputError, "node-lost": NodeLostError, "failed": RunError}
-# After a process ends, its last words may still be on their way through the SuperLink.
-GRACE_SECONDS = 3
-TAIL_LINES = 1000  # enough for the chained tracebacks with which Flower ends
 LARGEST_JOB = 9 * 2**20  # compressed
 
 
-class Submission:
-    """`flwr run` exits with 0 whatever happened, so the ServerApp's events are what counts."""
+def follow(
+    process: "subprocess.Popen[str]",
+    log: Path,
+    listener: Listener,
+    on_line: Callable[[str], None] = lambda line: None,
+) -> Event | None:
+    """Pass on a ServerApp's events, raise its error, and log the process's other lines.
 
-    def __init__(self, group: ProcessGroup, link: Link, log: Log) -> None:
-        self._group, self._link, self._log = group, link, log
-        self._run_id: str | None = None
-        self._server: int | None = None
-        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
-
-    def start(self, job: Job | None, flags: list[str]) -> Self:
-        app = write_app(job, self._group.scratch / "fedcmi-app")
-        command = ["flwr", "run", str(app), self._link.connection, "--stream", *flags]
-        self._stream = self._group.start(command, self._link.env, None)
-        return self
-
-    def follow(self, listener: Listener) -> Event:
-        """Return the `done` event, or raise what went wrong."""
-        try:
-            for event in self._events(self._stream):
-                if event.kind in _ERRORS:
-                    raise _ERRORS[event.kind](event.text)
-                if event.kind == "done":
-                    return event
-                if event.kind == "started" and self._link.processes:
-                    self._server = int(event.value)
-                listener(event)
-        except KeyboardInterrupt:
-            if self._run_id and not self._link.processes:  # on someone else's SuperLink
-                self._flwr("stop", self._run_id, self._link.connection)
-            raise
-        raise RunError(f"{self._cause()}. See {self._log.path}")
-
-    def _events(self, stream: "subprocess.Popen[str]") -> Iterator[Event]:
-        lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-        reader = follow(stream, lines.put)
-        deadline = None
-        while deadline is None or time.monotonic() < deadline:
-            if deadline is None and self._ended():
-                deadline = time.monotonic() + GRACE_SECONDS
-            try:
-                line = lines.get(timeout=0.5)
-            except queue.Empty:
-                if reader.is_alive() or not lines.empty():
-                    continue
-                return
-            if event := from_line(line):
-                yield event
+    Returns:
+        The `done` event, or None if the process ended without one.
+    """
+    assert process.stdout
+    with process.stdout:
+        for line in process.stdout:
+            if (event := from_line(line)) is None:
+                on_line(append_to_log(log, line))
+            elif event.kind in ERRORS:
+                raise ERRORS[event.kind](event.text)
+            elif event.kind == "done":
+                return event
             else:
-                self._remember(line)
-
-    def _remember(self, line: str) -> None:
-        if started := re.search(r"Successfully started run (\d+)", line):
-            self._run_id = started[1]
-        self._tail.append(plain(line))
-        self._log.write(line)  # nowhere else does Flower put the ServerApp's and Ray's output
-
-    def _ended(self) -> str | None:
-        """The first of our processes that is gone."""
-        for name, process in self._link.processes.items():
-            if process.poll() is not None:
-                return name
-        try:
-            dead = self._server and psutil.Process(self._server).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            dead = True
-        return "ServerApp" if dead else None
-
-    def _cause(self) -> str:
-        ended, lines = self._ended(), (line.strip(" \n│╭╮╰╯─") for line in self._tail)
-        last_words = " ".join([*filter(None, lines)][-5:])
-        if ended in self._link.processes:
-            return f"Flower's {ended} died"
-        if self._run_id is None:
-            return f"flwr run did not start: {last_words}"
-        listed = self._flwr(
-            "list", self._link.connection, "--run-id", self._run_id, "--format", "json"
-        )
-        try:
-            run = json.JSONDecoder().raw_decode(listed[listed.index("{") :])[0]["runs"][0]
-        except (ValueError, LookupError):
-            return f"the SuperLink no longer answers: {last_words}"
-        if ended and not run["status"].startswith("finished"):
-            return "the ServerApp died, perhaps killed for lack of memory"
-        if "failed" in run["status"] and (root := root_exception("".join(self._tail))):
-            return f"the Flower run failed: {root}"
-        return f"the Flower run is {run['status']}: {run['status-details']}"
-
-    def _flwr(self, *arguments: str) -> str:
-        process = self._group.start(["flwr", *arguments], self._link.env, None)
-        try:
-            return process.communicate(timeout=30)[0]
-        except subprocess.TimeoutExpired:
-            return ""
+                listener(event)
+    return None
 
 
-def root_exception(log: str) -> str:
-    """What began a log's last chain of tracebacks, whose end says only that there was an error."""
-    before, *tracebacks = log.split("Traceback (most recent call last):\n")
-    root = ""
-    for traceback in tracebacks:
-        if not re.search(r"(following exception|another exception occurred):\s*$", before):
-            root = traceback
-        before = traceback
-    # It starts at the first line that is not indented, and ends at a blank one or a log's own.
-    found = re.search(r"^\S.*?(?=\n\s*\n|\n[A-Z]+ ?: {3}|\Z)", root, re.DOTALL | re.MULTILINE)
-    return " ".join(found[0].split())[:1000].rstrip(".") if found else ""
+def submit(
+    job: Job, group: ProcessGroup, env: Mapping[str, str], log: Path, listener: Listener
+) -> Event:
+    """Run a job on its SuperLink. `flwr run` exits with 0 whatever happened, so events count."""
+    connection, run_ids, tail = job.options.superlink or "", list[str](), deque[str](maxlen=5)
+
+    def remember(line: str) -> None:
+        run_ids.extend(re.findall(r"Successfully started run (\d+)", line))
+        if words := line.strip(" \n│╭╮╰╯─"):
+            tail.append(words)
+
+    app = write_app(job, group.scratch / "fedcmi-app")
+    stream = group.start(["flwr", "run", str(app), connection, "--stream"], env, None)
+    try:
+        if done := follow(stream, log, listener, remember):
+            return done
+    except KeyboardInterrupt:
+        for run_id in run_ids:
+            with suppress(subprocess.TimeoutExpired):
+                group.start(["flwr", "stop", run_id, connection], env, log).wait(30)
+        raise
+    what = "the Flower run broke off" if run_ids else "flwr run did not start"
+    raise RunError(f"{what}: {' '.join(tail)}. See {log}")
 
 
 def source_files() -> dict[str, Path]:
-    """The package's modules by their installed path, in a wheel, a checkout or a bundle."""
+    """Return the package's modules by their installed path, in a wheel, a checkout or a bundle."""
     package = Path(fedcmi_flwr.__file__).parent
     files = {file.relative_to(package).as_posix(): file for file in package.rglob("*.py")}
     for name in ("strategies", "clients", "experiments"):
@@ -147,28 +80,19 @@ def source_files() -> dict[str, Path]:
     return dict(sorted(files.items()))
 
 
-def write_app(job: Job | None, folder: Path) -> Path:
-    """The Flower app to submit. For real nodes it holds this package's code, and the job.
-
-    A simulation imports the package from where it is installed, which has it compiled.
-    """
-    package = folder / "fedcmi_flwr"
-    folder.mkdir(parents=True, exist_ok=True)
-    if job:
-        for name, file in source_files().items():
-            (package / name).parent.mkdir(parents=True, exist_ok=True)
-            (package / name).write_bytes(file.read_bytes())
-        text = job.model_dump_json().encode()
-        if len(zlib.compress(text, 1)) > LARGEST_JOB:
-            raise InputError(
-                "your code and the values that it uses take over 9 MiB, and Flower sends real "
-                "nodes at most 10. Let it load its weights from a file that every node has."
-            )
-        (package / JOB_FILE.parent.name / JOB_FILE.name).write_bytes(text)
-    components = {
-        "serverapp": "fedcmi_flwr.server_app:app",
-        "clientapp": "fedcmi_flwr.client_app:app",
-    }
+def write_app(job: Job, folder: Path) -> Path:
+    """Write the Flower app that real nodes are sent: this package's code, and the job."""
+    package, text = folder / "fedcmi_flwr", job.model_dump_json().encode()
+    if len(zlib.compress(text, 1)) > LARGEST_JOB:
+        raise InputError(
+            "your code and the values that it uses take over 9 MiB, and Flower sends real "
+            "nodes at most 10. Let it load its weights from a file that every node has."
+        )
+    for name, file in source_files().items():
+        (package / name).parent.mkdir(parents=True, exist_ok=True)
+        (package / name).write_bytes(file.read_bytes())
+    (package / JOB_FILE.parent.name / JOB_FILE.name).write_bytes(text)
+    components = {f"{side}app": f"fedcmi_flwr.{side}_app:app" for side in ("server", "client")}
     project = {
         "project": {"name": "fedcmi-flwr", "version": fedcmi_flwr.__version__, "dependencies": []},
         "tool": {"flwr": {"app": {"publisher": "fedcmi", "components": components}}},

@@ -1,115 +1,116 @@
-"""A private SuperLink on loopback, and the environment that keeps Flower and Ray to themselves."""
+"""A SuperLink and real SuperNodes on loopback, with a throwaway certificate and node keys."""
 
-import os
-import shutil
+import ipaddress
 import socket
 import subprocess
-import sys
-import sysconfig
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import tomli_w
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 
-from fedcmi_flwr.data.cache import cache_folder
-from fedcmi_flwr.engines.processes import Log, ProcessGroup
+from fedcmi_flwr.engines.processes import ProcessGroup, flower_environment
 from fedcmi_flwr.errors import RunError
 
-if TYPE_CHECKING:
-    from flwr.serverapp import Grid
-
-QUIET = {
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "FLWR_DISABLE_UPDATE_CHECK": "1",
-    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-}
-# glibc hands large blocks back to the system, and training would fault them in again every step.
-KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**28), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
-START_SECONDS = 120
+CONNECTION, LOOPBACK, START_SECONDS = "fedcmi", "127.0.0.1", 120
 
 
-@dataclass(frozen=True)
-class Link:
-    """How to reach a SuperLink, and its processes if they are ours."""
+class Federation:
+    """A SuperLink with TLS, which `flwr` knows as CONNECTION under `env`, and its nodes."""
 
-    connection: str
-    env: dict[str, str]
-    processes: "dict[str, subprocess.Popen[str]]"
+    def __init__(self, group: ProcessGroup, log: Path) -> None:
+        self._group, self._log, port = group, log, free_port()
+        self._address, self.env = f"{LOOPBACK}:{port}", flower_environment(group.scratch)
+        unproxied = self.env.get("no_proxy", self.env.get("NO_PROXY", ""))
+        self.env["no_proxy"] = self.env["NO_PROXY"] = f"{unproxied},{LOOPBACK}".lstrip(",")
+        certificate, key = map(str, _make_certificate(group.scratch))
+        self._trust = ["--root-certificates", certificate]
+
+        config = Path(self.env["FLWR_HOME"], "config.toml")
+        config.parent.mkdir()
+        connection = {"address": self._address, "root-certificates": certificate}
+        connections = {"default": CONNECTION, CONNECTION: connection}
+        config.write_text(tomli_w.dumps({"superlink": connections}), encoding="utf-8")
+
+        # Left to itself the SuperLink would detach its SuperExec, out of the watcher's sight.
+        link = self._start(
+            *("flower-superlink", "--host", LOOPBACK, "--port", port, "--isolation", "process"),
+            *("--ssl-ca-certfile", certificate, "--ssl-certfile", certificate),
+            *("--ssl-keyfile", key, "--enable-supernode-auth", "--database", "state.db"),
+        )
+        deadline = time.monotonic() + START_SECONDS
+        while not is_listening(LOOPBACK, port):
+            if link.poll() is not None or time.monotonic() > deadline:
+                raise RunError(f"Flower's SuperLink did not start. See {log}")
+            time.sleep(0.05)
+        self._start("flower-superexec", *self._trust, "--runtime-api-address", self._address)
+
+    def new_keys(self, count: int) -> list[Path]:
+        """Make private keys, and register their public halves with the SuperLink."""
+        keys = [self._group.scratch / f"node-{number}" for number in range(count)]
+        started = [self._start("flwr", "supernode", "register", make_node_key(k)) for k in keys]
+        if any(process.wait() for process in started):
+            raise RunError(f"a node's key could not be registered. See {self._log}")
+        return keys
+
+    def start_node(
+        self, config: Mapping[str, str], key: Path, **env: str
+    ) -> "subprocess.Popen[str]":
+        """Start a SuperNode with this node config and private key, and any more variables."""
+        file = key.with_suffix(".toml")
+        file.write_text(tomli_w.dumps(config), encoding="utf-8")
+        return self._start(
+            *("flower-supernode", "--superlink", self._address, "--port", free_port()),
+            *(*self._trust, "--auth-supernode-private-key", key, "--node-config", file),
+            **{"FLWR_HOME": f"{key}-home", "OMP_NUM_THREADS": "1", **env},
+        )
+
+    def _start(self, *command: object, **env: str) -> "subprocess.Popen[str]":
+        try:
+            return self._group.start(list(map(str, command)), self.env | env, self._log)
+        except FileNotFoundError:
+            raise RunError(f"Flower's command {command[0]} is not on PATH") from None
 
 
-def private_environment(scratch: Path) -> dict[str, str]:
-    home = scratch / "home"
-    home.mkdir(exist_ok=True)
-    # Without this file Ray asks the cloud providers' metadata addresses which of them it runs on.
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    return {
-        "XDG_CACHE_HOME": str(Path.home() / ".cache"),  # torch's and Hugging Face's models
-        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.3",
-        **KEEP_MEMORY,
-        **inherited,
-        **QUIET,
-        "HOME": str(home),
-        "FLWR_HOME": str(home / "flwr"),
-        # Unless it is told "local", Ray joins any cluster that it finds on this machine.
-        "RAY_ADDRESS": "local",
-        "RAY_TMPDIR": str(scratch),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
-        "FEDCMI_CACHE": str(cache_folder().absolute()),
-        # A user's `module:build` must be found wherever the launcher found it.
-        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
-    }
-
-
-def start_link(
-    group: ProcessGroup,
-    env: dict[str, str],
-    log: Log,
-    link_flags: list[str],
-    root_certificates: Path | None = None,
-) -> tuple[Link, str]:
-    """Start a SuperLink and its SuperExec, and give the link and its address."""
-    places = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", "")])
-    if not shutil.which("flower-superlink", path=places):
-        raise RunError("Flower's commands are not on PATH. Add them, or use --engine local.")
-    port = free_port()
-    address = f"127.0.0.1:{port}"
-    security = (
-        {"root-certificates": str(root_certificates)} if root_certificates else {"insecure": True}
+def _make_certificate(folder: Path) -> tuple[Path, Path]:
+    """Write a certificate that signs itself, and its private key."""
+    key = ec.generate_private_key(ec.SECP384R1())
+    name, now = x509.Name.from_rfc4514_string("CN=fedcmi local federation"), datetime.now(UTC)
+    loopback = x509.IPAddress(ipaddress.ip_address(LOOPBACK))
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        .not_valid_before(now - timedelta(minutes=5))
+        .not_valid_after(now + timedelta(days=30))
+        .add_extension(x509.SubjectAlternativeName([loopback]), critical=False)
+        .sign(key, hashes.SHA256())
     )
-    config = Path(env["FLWR_HOME"], "config.toml")
-    config.parent.mkdir(exist_ok=True)
-    connections = {"default": "fedcmi", "fedcmi": {"address": address, **security}}
-    config.write_text(tomli_w.dumps({"superlink": connections}), encoding="utf-8")
-
-    # Left to itself the SuperLink would detach its SuperExec, out of the watcher's sight.
-    where = ["--host", "127.0.0.1", "--port", str(port), "--isolation", "process"]
-    link = group.start(["flower-superlink", *where, *link_flags], env, log)
-    deadline = time.monotonic() + START_SECONDS
-    while not is_listening("127.0.0.1", port):
-        if link.poll() is not None or time.monotonic() > deadline:
-            raise RunError(f"Flower's SuperLink did not start. See {log.path}")
-        time.sleep(0.05)
-    trust = ["--root-certificates", str(root_certificates)] if root_certificates else ["--insecure"]
-    executor = group.start(["flower-superexec", *trust, "--runtime-api-address", address], env, log)
-    return Link("fedcmi", env, {"SuperLink": link, "SuperExec": executor}), address
+    public, private = folder / "superlink.pem", folder / "superlink.key"
+    public.write_bytes(certificate.public_bytes(Encoding.PEM))
+    _write_private(key, PrivateFormat.PKCS8, private)
+    return public, private
 
 
-def wait_for_nodes(grid: "Grid", count: int, timeout: float) -> list[int]:
-    deadline = time.monotonic() + timeout
-    while len(nodes := sorted(grid.get_node_ids())) < count:
-        if time.monotonic() > deadline:
-            raise RunError(f"only {len(nodes)} of {count} nodes joined within {timeout:g} s")
-        time.sleep(0.2)
-    return nodes
+def make_node_key(private: Path) -> Path:
+    """Write a key as Flower wants it (P-384, OpenSSH), and return its public half's file."""
+    key = ec.generate_private_key(ec.SECP384R1())
+    _write_private(key, PrivateFormat.OpenSSH, private)
+    public = private.with_suffix(".pub")
+    public.write_bytes(key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))
+    return public
+
+
+def _write_private(key: ec.EllipticCurvePrivateKey, form: PrivateFormat, file: Path) -> None:
+    file.touch(mode=0o600)
+    file.write_bytes(key.private_bytes(Encoding.PEM, form, serialization.NoEncryption()))
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    with socket.create_server((LOOPBACK, 0)) as probe:
         return probe.getsockname()[1]
 
 

@@ -82,7 +82,6 @@ def make_options(**given: Any) -> Options:
 class Job(Section):
     study_file: StudyFile
     code: dict[str, Code]  # by the key's value that refers to it
-    warnings: list[list[str]]  # each point's, of keys that it ignores
     out: str  # empty until a default is chosen
     options: Options
     folder: str = Field(default_factory=os.getcwd)
@@ -122,7 +121,7 @@ def make_job(
     is_here = out and not options.superlink
     where = str(usable_path(out, "--out").absolute() if out and is_here else out or "")
     code = code | read_code(references)
-    job = Job(study_file=file, code=code, warnings=[], out=where, options=options)
+    job = Job(study_file=file, code=code, out=where, options=options)
     if options.superlink:
         job = job.with_studies(lambda study: study.changed(data={"source": ON_NODES}))
     for source in (Path(study.data.source) for study in job.studies):
@@ -133,7 +132,7 @@ def make_job(
         ):
             raise InputError(f"{file.name} needs data that does not come with it.\n{file.about}")
     _check_keys_have_effect(job.study_file)
-    return job.model_copy(update={"warnings": [[] for _ in job.studies]})
+    return job
 
 
 def _check_keys_have_effect(file: StudyFile) -> None:

@@ -77,11 +77,10 @@ def tune_simulation() -> None:
     RayBackend.process_message = _on_own_actor  # type: ignore[method-assign]
 
 
-def start_ray_lightly(cores: Callable[[], int | None], prepare: Callable[[], object]) -> None:
+def start_ray_lightly(prepare: Callable[[], object]) -> None:
     """Have a simulation's own Ray start no process that a study has no use for.
 
     Args:
-        cores: How many the study needs, if it is known by then.
         prepare: What each actor does first, while the ServerApp is still starting.
     """
     import ray
@@ -89,16 +88,16 @@ def start_ray_lightly(cores: Callable[[], int | None], prepare: Callable[[], obj
     from ray._private.node import Node
 
     def start(_: Any, config: Any) -> None:
-        given = config["init_args"]
         # Flower adds a runtime environment, for which the workers that Ray has ready are no use.
-        changes = {"num_cpus": cores() or given["num_cpus"], "include_dashboard": False}
         # The store may hold records. If it fills, Ray then uses only files that have no name.
-        ray.init(**given | changes, _system_config={"automatic_object_spilling_enabled": False})
+        no_spilling = {"automatic_object_spilling_enabled": False}
+        ray.init(**config["init_args"], include_dashboard=False, _system_config=no_spilling)
 
     changed: dict[tuple[type, str], Callable[..., Any]] = {
         (RayBackend, "init_ray"): start,
         (RayBackend, "_validate_actor_arguments"): lambda _, config: {"on_actor_init_fn": prepare},
         # The autoscaler, and the dashboard's server, which starts even without a dashboard.
+        # It is that server which asks the clouds' metadata addresses where it runs.
         (Node, "start_monitor"): lambda _: None,
         (Node, "start_api_server"): lambda _, **options: None,
     }

@@ -7,7 +7,7 @@ from studies import MODELS, Stack, train, weights, write_clients, write_images
 from benchmarks.operations import count
 from fedcmi_flwr import InputError
 from fedcmi_flwr.clients import devices
-from fedcmi_flwr.engines.simulation import Simulation
+from fedcmi_flwr.engines.simulation import Actors
 from fedcmi_flwr.study.job import Options
 
 OWN = {"model.name": f"{MODELS}:plain"}
@@ -75,7 +75,7 @@ def test_a_gpu_that_runs_no_kernel_is_no_gpu_to_the_launcher_or_the_node():
     events = []
     train(listener=events.append)
     assert any("(the driver is too old)" in own.text for own in events if own.kind == "note")
-    assert Simulation().resources(Options()) == Simulation().resources(Options(device="cpu"))
+    assert Actors.of(Options(), devices.gpus_for(Options()).count).gpus_each == 0
     for options in {"device": "cuda"}, {"gpus_per_client": 0.5}:
         with pytest.raises(InputError, match="the driver is too old"):
             train(**options)

@@ -3,7 +3,7 @@ import pytest
 from opacus.accountants import RDPAccountant
 from studies import Stack, job, train, weights
 
-from fedcmi_flwr.engines.accounting import account
+from fedcmi_flwr.planning.accounting import account
 from fedcmi_flwr.theory.privacy import limits
 
 ONE_STEP = {"train.epochs": 1, "train.lr": 1.0, "model.name": "linear"}

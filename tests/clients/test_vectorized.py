@@ -12,11 +12,11 @@ from torch import nn
 from torch.func import vmap
 
 from fedcmi_flwr import InputError, RunError
+from fedcmi_flwr.api import dry_run
 from fedcmi_flwr.clients import sizing
 from fedcmi_flwr.clients.trainers import group, vectorized
 from fedcmi_flwr.clients.trainers.descent import ELEMENTWISE
 from fedcmi_flwr.clients.trainers.rewrites import Rewrites
-from fedcmi_flwr.engines.dry_run import dry_run
 from fedcmi_flwr.strategies.interface import Task
 from fedcmi_flwr.study.traits import Key
 

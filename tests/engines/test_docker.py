@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from processes import OFFLINE, ROOT, Command, ip, wait_until, write_study
+from processes import OFFLINE, ROOT, Command, ip, stock_environment, wait_until, write_study
 from studies import losses, train
 
-from fedcmi_flwr.engines.processes import Log, ProcessGroup
-from fedcmi_flwr.engines.superlink import is_listening, private_environment
+from fedcmi_flwr.engines.processes import ProcessGroup
+from fedcmi_flwr.engines.superlink import is_listening
 from fedcmi_flwr.ledger import Ledger
 
 DOCKER = ROOT / "docker"
@@ -54,12 +54,11 @@ def up():
         return re.sub("|".join(map(re.escape, places)), lambda found: places[found[0]], word)
 
     with ProcessGroup() as group:
-        env = private_environment(group.scratch) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-        del env["RAY_ADDRESS"]
+        env = stock_environment(group.scratch)
 
         def start(file, service, *more):
-            log = Log(Path(f"{service}.log").absolute())
-            log.path.touch()
+            log = Path(f"{service}.log").absolute()
+            log.touch()
             described = services(file)[service]
             command = [*map(local, described["command"]), *more]
             own = {"FLWR_HOME": f"{group.scratch}/{service}", **described.get("environment", {})}

@@ -24,6 +24,7 @@ from processes import (
     kill,
     named,
     overlay,
+    stock_environment,
     tree,
     wait_until,
     write_node_files,
@@ -34,10 +35,8 @@ from studies import MODELS, SMALL, losses, own, train, write_clients
 import fedcmi_flwr
 from fedcmi_flwr import RunError
 from fedcmi_flwr.clients import devices
-from fedcmi_flwr.engines.credentials import make_node_key
-from fedcmi_flwr.engines.federation import Federation
-from fedcmi_flwr.engines.processes import Log, ProcessGroup
-from fedcmi_flwr.engines.superlink import free_port, private_environment
+from fedcmi_flwr.engines.processes import ProcessGroup
+from fedcmi_flwr.engines.superlink import Federation, free_port, make_node_key
 from fedcmi_flwr.ledger import Ledger
 
 pytestmark = pytest.mark.processes
@@ -101,7 +100,7 @@ def test_a_killed_study_resumes_to_the_same_losses_and_leaves_no_process(victims
         command = Command(*arguments).wait_for("Training")
         processes = command.processes()
         if victim == "launcher":
-            (server, *_) = named(processes, "flwr-simulation")
+            (server, *_) = named(processes, "engines.simulation")
             server.suspend()  # or it might finish first
             with pytest.raises(fedcmi_flwr.InputError, match="another fedcmi"):
                 train(keys)
@@ -110,7 +109,7 @@ def test_a_killed_study_resumes_to_the_same_losses_and_leaves_no_process(victims
         elif victim == "Ctrl-C":
             command.process.send_signal(signal.SIGINT)
         else:
-            kill(processes if victim == "everything" else named(processes, "flwr-simulation"))
+            kill(processes if victim == "everything" else named(processes, "engines.simulation"))
         assert command.finish(60) == {"ServerApp": 1, "Ctrl-C": 130}.get(victim, -signal.SIGKILL)
         assert ("ServerApp died" in command.output) == (victim == "ServerApp")
         assert "Traceback" not in command.output
@@ -151,7 +150,8 @@ def test_plain_flwr_run_works_in_a_checkout():
     config = f'study="{study}" out="{Path("ledger").absolute()}"'
     with ProcessGroup() as group:
         port = str(free_port())
-        env = private_environment(group.scratch) | {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": port}
+        env = stock_environment(group.scratch) | {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": port}
+        env |= {"RAY_ADDRESS": "local", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         env |= {"PATH": f"{BIN}{os.pathsep}{env['PATH']}", "PYTHONPATH": ""}
         command = Command(
             "run", checkout, "--stream", "-c", config, env=env, program=[BIN / "flwr"]
@@ -196,18 +196,19 @@ def test_real_nodes_agree_with_a_simulation_on_their_files(nodes):
 def test_a_superlink_refuses_an_unknown_key_and_says_where_an_unseen_ledger_lies():
     keys = write_node_files(2)
     with ProcessGroup() as group:
-        log = Log(Path("nodes.log").absolute())
+        log = Path("nodes.log").absolute()
         federation, files = Federation(group, log), sorted(Path("nodes").absolute().iterdir())
         make_node_key(group.scratch / "stranger")
-        assert federation.start_node(files[0], group.scratch / "stranger").wait(120) == 1
+        assert (
+            federation.start_node({"data": str(files[0])}, group.scratch / "stranger").wait(120)
+            == 1
+        )
         for file, key in zip(files, federation.new_keys(2), strict=True):
-            federation.start_node(file, key)
+            federation.start_node({"data": str(file)}, key)
         # Through /proc, the launcher and the ServerApp mean different folders by one path.
         study = write_study(keys | {"data.source": "not-here.npz"})
         arguments = ["--superlink", "fedcmi", "--out", "/proc/self/cwd/far"]
-        command = Command(
-            "run", study, *arguments, env={"FLWR_HOME": federation.link.env["FLWR_HOME"]}
-        )
+        command = Command("run", study, *arguments, env={"FLWR_HOME": federation.env["FLWR_HOME"]})
         assert command.finish() == 0, command.output
         assert Ledger(group.scratch / "far").finished(0) == [0, 1, 2, 3]
     assert "participation" in command.output
@@ -272,5 +273,4 @@ def test_a_ray_that_cannot_start_is_quoted_and_its_output_is_in_the_log(monkeypa
     with pytest.raises(RunError, match=r"Flower run failed: .*JSONDecodeError: Expecting"):
         train(engine="flower")
     log = Path("ledger/flower.log").read_text()
-    assert "Starting Flower Simulation" in log
     assert "JSONDecodeError" in log

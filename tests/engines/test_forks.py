@@ -14,7 +14,7 @@ from processes import Command, wait_until, write_study
 from studies import Stack, losses, own, train
 
 from fedcmi_flwr import RunError
-from fedcmi_flwr.engines import local, shares
+from fedcmi_flwr.engines import local
 from fedcmi_flwr.engines.forks import can_fork
 from fedcmi_flwr.helpers.machine import usable_cores
 
@@ -91,11 +91,11 @@ def test_a_busy_fork_ends_with_a_killed_launcher():
 
 def test_the_number_of_processes_follows_the_work_the_memory_and_the_threads():
     large = {"design.runs": 16}
-    assert shares.local_processes(Stack().plan) == 1
-    assert shares.local_processes(Stack(large).plan) == 2
-    assert shares.local_processes(Stack(large, memory=0.4).plan) == 1
+    assert local.count_processes(Stack().plan) == 1
+    assert local.count_processes(Stack(large).plan) == 2
+    assert local.count_processes(Stack(large, memory=0.4).plan) == 1
     torch.set_num_threads(1)
-    assert shares.local_processes(Stack(large).plan) == 1
+    assert local.count_processes(Stack(large).plan) == 1
     torch.set_num_threads(2)
 
 
@@ -120,7 +120,7 @@ def test_when_memory_runs_out_no_fork_answers_the_round_that_was_given_up(where,
             notes.append(event)
             Path(where).unlink()
 
-    monkeypatch.setattr(local, "local_processes", lambda plan: 3)
+    monkeypatch.setattr(local, "count_processes", lambda plan: 3)
     found = losses(train(study, listener=listener))
     assert len(notes) == 1
     np.testing.assert_allclose(found, whole, atol=1e-6)

@@ -10,8 +10,8 @@ from studies import job, losses, own, train
 
 from fedcmi_flwr import InputError, RunError
 from fedcmi_flwr.clients import app
-from fedcmi_flwr.engines.deployment import Deployment
-from fedcmi_flwr.engines.engine import serve
+from fedcmi_flwr.engines import deployment
+from fedcmi_flwr.engines.serving import serve
 from fedcmi_flwr.sampling.catalog import NodeCatalog
 from fedcmi_flwr.wire import job_delivery
 from fedcmi_flwr.wire.internals import StandInGrid, stamp
@@ -49,7 +49,7 @@ def deployed(monkeypatch):
 
 
 def connect(sent, grid):
-    return Deployment().connect(sent, grid, lambda event: None)
+    return deployment.connect(sent, grid, lambda event: None)
 
 
 def test_a_node_opens_only_its_own_file_whatever_a_message_says(deployed):
@@ -131,7 +131,8 @@ def test_real_nodes_give_a_simulations_losses_and_upload_float32(deployed, kind)
     sent, files = deployed(keys)
     Path("own.py").unlink(missing_ok=True)  # the nodes do not have it
     grid = Nodes(files)
-    np.testing.assert_allclose(losses(serve(*connect(sent, grid), print)), simulated, atol=1e-5)
+    serve(*connect(sent, grid), print)
+    np.testing.assert_allclose(losses(sent.out), simulated, atol=1e-5)
     replies = [own for m in grid.replies[len(files) :] for own in unpack_replies(m.content)]
     assert {own.arrays["update"].dtype.name for own in replies if "update" in own.arrays} == {
         "float32"

@@ -34,7 +34,6 @@ GROUPS = {
     ),
     "server": fixed(
         {
-            "SuperLink killed": simulated.superlink_killed,
             "ServerApp killed in a write": simulated.serverapp_killed_while_writing,
             "killed under a margin": simulated.killed_under_a_margin,
             f"{simulated.KILLS} kills at random moments": simulated.many_kills,

@@ -13,8 +13,8 @@ from studies import losses, train
 
 from faults.checks import finishes, sabotaged, stops
 from faults.held import Orders
-from fedcmi_flwr.engines.federation import Federation
-from fedcmi_flwr.engines.processes import Log, ProcessGroup, kill_sessions
+from fedcmi_flwr.engines.processes import ProcessGroup, kill_sessions
+from fedcmi_flwr.engines.superlink import Federation
 
 
 class Clinics:
@@ -30,9 +30,9 @@ class Clinics:
 
     @functools.cached_property
     def federation(self):
-        federation = Federation(self.group, Log(self.folder / "nodes.log"))
+        federation = Federation(self.group, self.folder / "nodes.log")
         self.keys = federation.new_keys(2)
-        federation.start_node(self.files[0], self.keys[0])
+        federation.start_node({"data": str(self.files[0])}, self.keys[0])
         return federation
 
     def run(self, *flags, fault="", out="ledger"):
@@ -40,9 +40,10 @@ class Clinics:
         self.fault.with_suffix(".seen").unlink(missing_ok=True)
         federation = self.federation
         if fault != "absent" and not self.second:
-            self.second = federation.start_node(self.files[1], self.keys[1], sabotaged(self.fault))
+            config = {"data": str(self.files[1])}
+            self.second = federation.start_node(config, self.keys[1], **sabotaged(self.fault))
         arguments = [self.study, "--superlink", "fedcmi", "--out", self.folder / out, *flags]
-        return Command("run", *arguments, env={"FLWR_HOME": federation.link.env["FLWR_HOME"]})
+        return Command("run", *arguments, env={"FLWR_HOME": federation.env["FLWR_HOME"]})
 
     def never_joins(self):
         return stops(self.run("--timeout", "10", fault="absent"), "only 1 of 2 nodes joined", 90)

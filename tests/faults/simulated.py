@@ -5,7 +5,7 @@ import signal
 import time
 from pathlib import Path
 
-from processes import Cluster, Command, ip, is_alive, kill, named, tree, wait_until, write_study
+from processes import Cluster, Command, ip, is_alive, kill, tree, wait_until, write_study
 from studies import losses, train
 
 from faults.checks import finishes, sabotaged, stops
@@ -56,15 +56,6 @@ def ray_cannot_start():
         text = stops(command, cause, 100)
     assert cause in Path("ledger/flower.log").read_text(), "flower.log lacks the cause"
     return f"{text}, which is also in flower.log"
-
-
-def superlink_killed():
-    study = HeldStudy()
-    with study.running("--checkpoint-every", "0") as command:
-        study.held(command)
-        (link,) = named(command.processes(), "flower-superlink")
-        link.kill()
-        return stops(command, "Flower's SuperLink died", 30) + study.resumes()
 
 
 def serverapp_killed_while_writing():

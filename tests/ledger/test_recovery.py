@@ -10,8 +10,8 @@ from studies import job, losses, train
 
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
+from fedcmi_flwr.api import dry_run
 from fedcmi_flwr.clients.node import Node
-from fedcmi_flwr.engines.dry_run import dry_run
 from fedcmi_flwr.errors import NodeLostError
 from fedcmi_flwr.strategies import loop
 

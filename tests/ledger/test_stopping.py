@@ -10,7 +10,7 @@ from studies import SMALL, job, losses, own, train, write_clients
 import fedcmi_flwr
 from fedcmi_flwr import InputError
 from fedcmi_flwr.analysis.stopping import first_count, next_count
-from fedcmi_flwr.engines.dry_run import dry_run
+from fedcmi_flwr.api import dry_run
 from fedcmi_flwr.results.stopping import stopping_of
 
 QUICK = {"train.rounds": 2, "train.epochs": 1, "evaluate.count": 1}

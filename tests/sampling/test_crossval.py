@@ -11,8 +11,8 @@ from studies import job, losses, train, write_clients
 
 from fedcmi_flwr import InputError
 from fedcmi_flwr.clients import app
-from fedcmi_flwr.engines.deployment import Deployment
-from fedcmi_flwr.engines.engine import serve
+from fedcmi_flwr.engines.deployment import connect
+from fedcmi_flwr.engines.serving import serve
 from fedcmi_flwr.ledger import Role
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import design_of
@@ -78,8 +78,8 @@ def test_real_nodes_give_a_simulations_losses(monkeypatch):
             config = {"data": f"nodes/clinic-{node - 2}.npz"}
             return app.make_app(app.find_node)(message, Context(1, node, config, RecordDict(), {}))
 
-    served = serve(*Deployment().connect(sent, Nodes([2, 3, 4]), print), print)
-    np.testing.assert_allclose(losses(served), simulated, atol=1e-5)
+    serve(*connect(sent, Nodes([2, 3, 4]), print), print)
+    np.testing.assert_allclose(losses(sent.out), simulated, atol=1e-5)
 
 
 @pytest.mark.parametrize(

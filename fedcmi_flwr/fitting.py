@@ -1,17 +1,17 @@
 """`fedcmi fit`: one training of a study's recipe, with nothing held out, and its model's file."""
 
 import shutil
-import tempfile
 from pathlib import Path
 
-from fedcmi_flwr.engines.choice import launch
-from fedcmi_flwr.engines.resuming import KEPT
+from fedcmi_flwr.engines.model_recipe import ModelRecipe
+from fedcmi_flwr.engines.processes import ProcessGroup
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.helpers.disk import atomic
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.ledger.outputs import check_outside_ledgers
 from fedcmi_flwr.models.model_file import read_description
 from fedcmi_flwr.results.selection import select
+from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.study.display_names import Names
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import Listener
@@ -24,12 +24,14 @@ def fit(job: Job, file: Path, point: int | None, listener: Listener) -> str:
     check_outside_ledgers(file)
     if file.exists() and file.stat().st_size and not _is_model(file):
         raise InputError(f"{file} exists, and is not a model that fedcmi wrote. Name another file.")
-    with tempfile.TemporaryDirectory(prefix="fedcmi-") as folder:
-        try:
-            launch(_on_everything(job, point, folder), listener)
-        except RunError as error:  # without the advice on resuming, since the folder goes
-            raise RunError(str(error).partition(f"\n{KEPT}")[0]) from error
-        ledger = Ledger(folder)
+    # The ledger goes when this process does. It lies beside the model, so that if everything is
+    # killed at once, it is left where its owner sees it.
+    with ProcessGroup(
+        file.absolute().parent if file.is_file() or not file.exists() else None
+    ) as group:
+        recipe = ModelRecipe(Catalog(job.datasets))
+        recipe.train(recipe.plan(_on_everything(job, point, group.scratch), listener), listener)
+        ledger = Ledger(group.scratch)
         if diverged := select(ledger, 0, None, None).diverged:
             raise RunError(f"training diverged: {diverged[0].diverged}. Try a lower train.lr.")
         with atomic(file, RunError) as target, ledger.model_file(0, 0).open("rb") as model:
@@ -52,15 +54,15 @@ def _is_model(file: Path) -> bool:
     return True
 
 
-def _on_everything(job: Job, point: int | None, out: str) -> Job:
+def _on_everything(job: Job, point: int | None, out: Path) -> Job:
+    """Reduce a job to one run of one point, which holds nothing out."""
     points = job.study_file.points
-    at = 0 if point is None and len(points) == 1 else point
-    if at is None or not 0 <= at < len(points):
-        choices = "".join(
-            f"\n  {at}: {Names().describe(own.settings)}" for at, own in enumerate(points)
-        )
-        raise InputError(f"choose one of the study's points with --point:{choices}")
-    study = points[at].study
+    if point is None and len(points) == 1:
+        point = 0
+    if point is None or not 0 <= point < len(points):
+        choices = (f"\n  {n}: {Names().describe(p.settings)}" for n, p in enumerate(points))
+        raise InputError(f"choose one of the study's points with --point:{''.join(choices)}")
+    study = points[point].study
     if study.privacy.level != "none":
         raise InputError("privacy.level: its noise is seeded, so the model would not be private")
     if study.train.alone:
@@ -71,6 +73,6 @@ def _on_everything(job: Job, point: int | None, out: str) -> Job:
         population={} if is_given else {"min_records": None},
         evaluate={"count": 1, "weights": "first", "scores": False},
     )
-    only = [points[at].model_copy(update={"study": study})]
+    only = [points[point].model_copy(update={"study": study})]
     file = job.study_file.model_copy(update={"points": only, "panels": []})
-    return job.model_copy(update={"study_file": file, "warnings": [job.warnings[at]], "out": out})
+    return job.model_copy(update={"study_file": file, "out": str(out)})

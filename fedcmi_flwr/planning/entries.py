@@ -4,17 +4,17 @@ import functools
 from collections.abc import Iterator
 
 from fedcmi_flwr.clients.preflight import Preflight
-from fedcmi_flwr.engines.accounting import account
-from fedcmi_flwr.engines.margins import first_runs
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Facts, PointEntry
 from fedcmi_flwr.models.losses import BY_TASK
+from fedcmi_flwr.planning.accounting import account
+from fedcmi_flwr.running.recipe import make_entry
 from fedcmi_flwr.sampling import summaries
 from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.stack import PointPlan
 from fedcmi_flwr.study.directions import check_directions
-from fedcmi_flwr.study.identity import digest_of, identity_of
+from fedcmi_flwr.study.identity import identity_of
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study
 
@@ -55,9 +55,7 @@ def entry(
         warnings=warnings,
     )
     identity = identity_of(study, job.code, pool.data_hash)
-    runs = first_runs(study, facts.design) if study.design.margin else plan.runs
-    settings = job.study_file.points[index].settings
-    return PointEntry(settings, study.model_dump(), identity, runs, facts, digest_of(identity))
+    return make_entry(job, index, facts, identity, plan.runs)
 
 
 def notes(point: PointEntry) -> Iterator[str]:

@@ -1,26 +1,24 @@
 """A job's plan: everything that can be checked and written down before the first round."""
 
 import math
-import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from importlib import metadata
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from fedcmi_flwr import __version__
 from fedcmi_flwr.clients.preflight import Preflight, run_preflight, sample_size
 from fedcmi_flwr.data.dataset import Schema
-from fedcmi_flwr.engines.entries import entry, notes
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.digests import tensor_digest
-from fedcmi_flwr.ledger import Manifest, PointEntry
+from fedcmi_flwr.ledger import Ledger, Manifest, PointEntry
 from fedcmi_flwr.models import losses
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model, model_key
 from fedcmi_flwr.models.model_file import describe
 from fedcmi_flwr.models.records import Records, passes_labels
+from fedcmi_flwr.planning.entries import entry, notes
+from fedcmi_flwr.running.recipe import Plan, make_manifest
 from fedcmi_flwr.sampling import summaries
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import Assignment, design_of
@@ -28,7 +26,7 @@ from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.strategies.preflight import first_request, try_strategy
-from fedcmi_flwr.strategies.stack import PointPlan
+from fedcmi_flwr.strategies.stack import PointPlan, less_memory
 from fedcmi_flwr.study.data_keys import CHARACTERS
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study
@@ -37,18 +35,40 @@ from fedcmi_flwr.wire.requests import Request, Setup, Vector
 
 # A run's weights are held by the server, its messages, Ray's store and the node, on both ways.
 COPIES = 10
+WORK_OF_A_STEP = 2 * 10**6  # Python's part, in records x weights
 UNBOUNDED: list[float | None] = [None, None]
 
 
 @dataclass(frozen=True)
-class Plan:
-    job: Job
+class ModelPlan(Plan):
+    """A plan whose `work` is counted in records x weights."""
+
     points: list[PointPlan]
     trials: list[Preflight]
-    manifest: Manifest
+
+    @property
+    def total_work(self) -> list[float]:
+        return [runs * work for runs, work in zip(self.most_runs, self.work, strict=True)]
+
+    def why_not_resumed(self, point: int, stored: PointEntry) -> str:
+        trainer = stored.facts.trainer
+        why = self.trials[point].choice.reasons.get(trainer, "this fedcmi has no such trainer")
+        return f"began with the {trainer} trainer, which now declines: {why}" if why else ""
+
+    def less_memory(self, ledger: Ledger) -> str:
+        return less_memory(self.points, ledger.checkpoint_runs(), self.job.options.memory)
+
+    def with_trainers_of(self, manifest: Manifest) -> Self:
+        """Keep to a ledger's trainers, since another would round and drop out otherwise."""
+        points, trials = [], []
+        for point, trial, stored in zip(self.points, self.trials, manifest.points, strict=True):
+            choice = trial.choice.kept_to(stored.facts.trainer)
+            points.append(replace(point, setup=replace(point.setup, trainer=choice.trainer)))
+            trials.append(replace(trial, choice=choice))
+        return replace(self, points=points, trials=trials)
 
 
-def plan_simulation(job: Job, catalog: Catalog, listener: Listener) -> Plan:
+def plan_simulation(job: Job, catalog: Catalog, listener: Listener) -> ModelPlan:
     """It builds every draw, so too little data shows now. Nothing is started or written."""
     listener(Event("status", "Building the draws"))
     planned, known = [], dict[Any, Any]()
@@ -68,25 +88,31 @@ def plan_simulation(job: Job, catalog: Catalog, listener: Listener) -> Plan:
     return _plan(job, planned, listener)
 
 
-def plan_for_nodes(job: Job, pools: list[PoolInfo], listener: Listener) -> Plan:
+def plan_for_nodes(job: Job, pools: list[PoolInfo], listener: Listener) -> ModelPlan:
     """The plan of a server that sees no record."""
     return _plan(job, [_plan_point(job, at, pool, None) for at, pool in enumerate(pools)], listener)
 
 
 def _plan(
     job: Job, planned: list[tuple[PointPlan, Preflight, PointEntry]], listener: Listener
-) -> Plan:
+) -> ModelPlan:
     points, trials, entries = (list(own) for own in zip(*planned, strict=True))
-    versions = {"fedcmi": __version__, "python": platform.python_version()}
-    versions |= {name: metadata.version(name) for name in ("flwr", "torch", "numpy")}
-    panels = [panel.model_dump() for panel in job.study_file.panels]
     lines = [note for point in entries for note in notes(point)]
     for names in filter(None, (trial.layout.names("personal") for trial in trials)):
         lines.append(f"Personal tensors ({len(names)}): {', '.join(names)}")
     for note in dict.fromkeys(lines):
         listener(Event("note", note))
-    manifest = Manifest(job.study_file.name, entries, panels, versions, names=job.study_file.names)
-    return Plan(job, points, trials, manifest)
+    manifest = make_manifest(job, entries, ("flwr", "torch", "numpy"))
+    runs, work = [point.runs for point in points], list(map(_work_of_a_run, points))
+    return ModelPlan(job, manifest, runs, work, points, trials)
+
+
+def _work_of_a_run(point: PointPlan) -> int:
+    train, assignment = point.study.train, design_of(point.study).assign(point.pool, 0)
+    sizes = assignment.trained[assignment.takes_part]
+    records, weights = int(sizes.sum()), point.layout.size("shared", "personal", "frozen")
+    steps = len(sizes) if train.batch_size == "full" else records // train.batch_size
+    return train.rounds * train.epochs * (records * weights + steps * WORK_OF_A_STEP)
 
 
 def _plan_point(

@@ -1,0 +1,1 @@
+"""The plan for our federation of a torch model: all that is known before the first round."""
