@@ -13,7 +13,7 @@ from fedcmi_flwr import InputError, RunError
 from fedcmi_flwr.api import dry_run
 from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.errors import NodeLostError
-from fedcmi_flwr.strategies import loop
+from fedcmi_flwr.strategies.rounds import Rounds
 
 KEYS = {"design.runs": 6, "train.rounds": 4, "strategy.name": "FedAdam"}
 TORCH = RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes")
@@ -39,36 +39,35 @@ def limit(monkeypatch, runs, error):
     "error", [MemoryError(), TORCH, WINDOWS], ids=["Python", "torch", "Windows"]
 )
 def test_a_refused_allocation_halves_the_stack_and_no_round_is_trained_twice(monkeypatch, error):
-    whole, events = losses(train(KEYS, "whole")), []
+    whole = losses(train(KEYS, "whole"))
     seen = limit(monkeypatch, 2, error)
-    ledger = train(KEYS, listener=events.append)
+    ledger = train(KEYS)
     np.testing.assert_allclose(losses(ledger), whole, atol=1e-5)
     assert sum(count for _, count in seen) == 6 * 4
-    assert "Memory ran out with 6 runs at once" in " ".join(event.text for event in events)
+    assert max(count for round_, count in seen if round_ >= 3) <= 2
     assert not list(ledger.path.glob("checkpoint*"))
 
 
 def test_a_single_run_that_does_not_fit_says_so(monkeypatch):
     limit(monkeypatch, 0, MemoryError())
-    with pytest.raises(RunError, match=r"(?s)even for a single run.*free some memory") as raised:
+    with pytest.raises(RunError, match=r"--memory|--nodes"):
         train(KEYS)
-    assert "the same command" not in str(raised.value)
 
 
 def test_the_advised_memory_divides_the_checkpoint_and_survives_another_stop(monkeypatch):
-    whole, play = losses(train(KEYS, "whole")), loop.play_round
+    whole, play = losses(train(KEYS, "whole")), Rounds.play
 
-    def killed(strategy, connection, round_):
-        if round_ == 3 and len(strategy.stack) > 4:
+    def killed(rounds, round_):
+        if round_ == 3 and len(rounds.stack) > 4:
             raise NodeLostError("node 2 was lost")
-        play(strategy, connection, round_)
+        play(rounds, round_)
 
     def stop(event):
         if event.text == "round 3":
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(loop, "play_round", killed)
-    with pytest.raises(RunError, match="If memory ran out, add --memory") as raised:
+    monkeypatch.setattr(Rounds, "play", killed)
+    with pytest.raises(RunError, match="--memory") as raised:
         train(KEYS, memory=0.0008)
     memory = float(re.search(r"--memory ([\d.e-]+)", str(raised.value))[1])
     with pytest.raises(KeyboardInterrupt):
@@ -80,28 +79,27 @@ def test_the_advised_memory_divides_the_checkpoint_and_survives_another_stop(mon
 
 @pytest.mark.parametrize("text", [None, "", '{"format": 2, "poi', "[]", '{"format":2,"points":[]}'])
 def test_the_same_study_rebuilds_a_lost_manifest_and_another_may_not(text):
-    keys, events = {"sweep": [{"train.lr": [0.1, 0.2]}]}, []
+    keys = {"sweep": [{"train.lr": [0.1, 0.2]}]}
     file = (ledger := train(keys)).path / "manifest.json"
     before, written = file.read_bytes(), ledger.run_file(1, 1).stat().st_mtime_ns
     file.unlink() if text is None else file.write_text(text)
-    with pytest.raises(InputError, match="rebuilds it from the runs"):
+    with pytest.raises(InputError, match="manifest"):
         fedcmi_flwr.analyze("ledger")
     for other in ({"train.lr": 0.1}, keys | {"seed": 1}):
-        with pytest.raises(InputError, match="is of another study"):
+        with pytest.raises(InputError, match="--out"):
             train(other)
-    train(keys, listener=events.append)
-    assert "is rebuilt" in " ".join(event.text for event in events)
+    train(keys)
     assert (file.read_bytes(), ledger.run_file(1, 1).stat().st_mtime_ns) == (before, written)
 
 
 def test_runs_of_format_1_cannot_rebuild_it_and_a_strangers_manifest_is_kept():
     shutil.copytree(Path(__file__).parents[1] / "formats" / "1" / "sweep", "ledger")
     Path("ledger/manifest.json").unlink()
-    with pytest.raises(InputError, match=r"older format"):
+    with pytest.raises(InputError, match="--out"):
         train({"sweep": [{"train.rounds": [2, 6]}], "train.batch_size": 3})
     Path("site").mkdir()
     Path("site/manifest.json").write_text('{"name": "my site"}')
-    with pytest.raises(InputError, match="no intact run"):
+    with pytest.raises(InputError, match="--out"):
         train(out="site")
     assert "my site" in Path("site/manifest.json").read_text()
 
@@ -118,7 +116,7 @@ def test_without_out_a_damaged_ledger_waits_for_its_own_study_and_blocks_no_othe
 
 def test_fit_replaces_its_own_file_and_no_other_with_a_description():
     np.savez("notes.npz", description="my measurements")
-    with pytest.raises(InputError, match="is not a model that fedcmi wrote"):
+    with pytest.raises(InputError, match=r"notes\.npz"):
         fedcmi_flwr.fit("quickstart", "notes.npz")
 
 

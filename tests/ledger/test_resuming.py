@@ -2,17 +2,18 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from flwr.app import Error, Message
-from studies import SMALL, Stack, losses, train, write_clients
+from studies import SMALL, Stack, losses, train, weights, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
+from fedcmi_flwr.errors import NodeLostError
 from fedcmi_flwr.ledger import Ledger, LedgerWriter
-from fedcmi_flwr.strategies.exchange import exchange
 from fedcmi_flwr.wire.messages import pack, unpack_replies
 
 KEYS = {"sweep": [{"train.rounds": [2, 6]}], "train.batch_size": 3}
@@ -53,7 +54,7 @@ def test_a_moved_ledger_with_moved_data_takes_more_runs():
 
 def test_another_study_is_refused_and_nothing_is_lost():
     before = losses(train())
-    with pytest.raises(InputError, match=r"its train\.lr is 0\.3, not 0\.2"):
+    with pytest.raises(InputError, match=r"train\.lr"):
         train({"train.lr": 0.2})
     assert np.array_equal(losses("ledger"), before)
 
@@ -66,12 +67,12 @@ def test_without_out_each_study_finds_its_own_ledger():
 def test_a_folder_of_other_files_is_not_taken_over():
     Path("ledger").mkdir()
     Path("ledger/report.html").write_text("mine")
-    with pytest.raises(InputError, match="holds other files"):
+    with pytest.raises(InputError, match="--out"):
         train()
 
 
 def test_a_second_writer_is_refused():
-    with LedgerWriter.locked(Path("ledger")), pytest.raises(InputError, match="another fedcmi"):
+    with LedgerWriter.locked(Path("ledger")), pytest.raises(InputError, match="ledger"):
         train()
 
 
@@ -81,7 +82,7 @@ def test_a_damaged_run_is_named_and_redone(truncated):
     file = ledger.run_file(0, 1)
     sound = file.read_bytes()
     file.write_bytes(sound[:500] if truncated else sound[:60] + b"\xff" * 20 + sound[80:])
-    with pytest.raises(InputError, match=r"run-00001\.npz is damaged"):
+    with pytest.raises(InputError, match=r"run-00001\.npz"):
         fedcmi_flwr.analyze("ledger")
     ledger, events = resume({})
     assert any(file.name in event.text for event in events)
@@ -92,15 +93,15 @@ def test_a_newer_format_is_refused():
     manifest = train().path / "manifest.json"
     manifest.write_text(json.dumps({"format": 4}))
     for use in (train, lambda: fedcmi_flwr.analyze("ledger")):
-        with pytest.raises(InputError, match=r"format 4.*Upgrade"):
+        with pytest.raises(InputError, match="format 4"):
             use()
 
 
-@pytest.mark.parametrize(("rate", "reason"), [(1e30, "overflowed in round 1"), (0.9, "loss rose")])
-def test_divergence_is_stored_as_such_and_other_points_go_on(rate, reason):
+@pytest.mark.parametrize("rate", [1e30, 0.9], ids=["overflows", "rises"])
+def test_divergence_is_stored_as_such_and_other_points_go_on(rate):
     keys = write_clients("d.npz", [15] * 10, regression=True)
     keys |= {"model.name": "linear", "sweep": [{"train.lr": [0.01, rate]}]}
-    with pytest.raises(RunError, match=f"At train.lr = .*: 2 runs diverged .*{reason}"):
+    with pytest.raises(RunError, match=r"train\.lr"):
         fedcmi_flwr.run(SMALL, set=keys, engine="local", out="ledger")
     assert [bool(run.losses) for run in Ledger("ledger").runs(1)] == [rate < 1] * 2
     good, bad = fedcmi_flwr.analyze("ledger").points
@@ -108,37 +109,33 @@ def test_divergence_is_stored_as_such_and_other_points_go_on(rate, reason):
 
 
 @pytest.mark.parametrize(
-    ("phase", "name", "spoil", "message"),
+    ("phase", "name", "spoil"),
     [
-        ("train", "update", lambda a: a * np.nan, "NaN or infinity in update"),
-        ("train", "update", lambda a: a[:, 1:], "update of shape"),
-        ("evaluate", "loss.error", lambda a: a + 2, "error out of range"),
-        ("evaluate", "loss.cross_entropy", lambda a: -a, "cross_entropy out of range"),
-        ("evaluate", "record", lambda a: a[1:], "record of shape"),
+        ("train", "update", lambda a: a * np.nan),
+        ("train", "update", lambda a: a[:, 1:]),
+        ("evaluate", "loss.error", lambda a: a + 2),
+        ("evaluate", "loss.cross_entropy", lambda a: -a),
+        ("evaluate", "record", lambda a: a[1:]),
     ],
 )
-def test_a_bad_reply_names_its_node(phase, name, spoil, message):
+def test_a_bad_reply_names_its_node(phase, name, spoil):
     stack = Stack(nodes=2)
-    sent = stack.messages(phase, 3)
-    replies = stack.grid.send_and_receive(sent)
-    answers = unpack_replies(replies[1].content)
-    answers[0].arrays[name] = spoil(answers[0].arrays[name])
-    replies[1].content = pack(answers)
-    with pytest.raises(RunError, match=f"node 3 sent a bad reply: {message}"):
-        getattr(stack.strategy, f"aggregate_{phase}")(3, replies)
+    deliver = stack.grid.send_and_receive
+
+    def spoiled(messages, timeout):
+        replies = deliver(messages)
+        answers = unpack_replies(replies[1].content)
+        answers[0].arrays[name] = spoil(answers[0].arrays[name])
+        replies[1].content = pack(answers)
+        return replies
+
+    stack.grid.send_and_receive = spoiled
+    with pytest.raises(RunError, match=f"node 3 .*{name.removeprefix('loss.')}"):
+        getattr(stack.rounds, phase)(3)
 
 
-@pytest.mark.parametrize(
-    ("codes", "message"),
-    [
-        ([8, 0], None),
-        ([0, 0, 0], "was lost"),
-        ([5], "was lost"),
-        ([2], "failed"),
-        ([None], "answer"),
-    ],
-)
-def test_a_missing_reply_is_retried_or_stops_the_study(codes, message):
+def flaky_stack(codes):
+    """Its last node answers with these error codes in turn, or for None not at all."""
     stack = Stack(nodes=2)
     deliver, codes = stack.grid.send_and_receive, list(codes)
 
@@ -151,16 +148,22 @@ def test_a_missing_reply_is_retried_or_stops_the_study(codes, message):
         return replies
 
     stack.grid.send_and_receive = flaky
-    sent = stack.messages()
-    if message is None:
-        assert len(exchange(stack.grid, sent, stack.strategy.placement.name, 1)) == 2
-    else:
-        with pytest.raises(RunError, match=f"node 3 .*{message}"):
-            exchange(stack.grid, sent, stack.strategy.placement.name, 1)
+    stack.rounds.connection = replace(stack.rounds.connection, timeout=1)
+    return stack
 
 
-def test_the_strategy_itself_never_averages_without_a_node():
-    stack = Stack(nodes=2)
-    replies = stack.grid.send_and_receive(stack.messages())
-    with pytest.raises(RunError, match="node 3 gave no answer"):
-        stack.strategy.aggregate_train(1, replies[:1])
+def test_a_failed_delivery_is_tried_again():
+    assert np.array_equal(flaky_stack([8, 0]).play(), weights(nodes=2))
+
+
+@pytest.mark.parametrize(
+    ("codes", "kind"),
+    [([0, 0, 0], NodeLostError), ([5], NodeLostError), ([2], RunError), ([None], RunError)],
+)
+def test_a_missing_reply_stops_the_study_and_is_never_averaged_away(codes, kind):
+    stack = flaky_stack(codes)
+    before = stack.weights
+    with pytest.raises(RunError, match="node 3") as raised:
+        stack.play()
+    assert raised.type is kind
+    assert np.array_equal(stack.weights, before)

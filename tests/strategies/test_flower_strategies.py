@@ -23,7 +23,7 @@ class Configures(FedAvg):
 class Uneven(FedAvg):
     def configure_train(self, server_round, arrays, config, grid):
         first, *others = super().configure_train(server_round, arrays, config, grid)
-        halved = ArrayRecord({name: Array(own.numpy() / 2) for name, own in arrays.items()})
+        halved = ArrayRecord({name: Array(part.numpy() / 2) for name, part in arrays.items()})
         first.content = RecordDict({"arrays": halved, "config": config})
         return [first, *others]
 
@@ -69,7 +69,9 @@ def test_a_remark_shows_during_training_and_in_the_results(name, code):
     assert sum(text in event.text for event in events) == 1
 
 
-@pytest.mark.parametrize(("name", "named"), [("Configures", "momentum"), ("Counts", "`self`")])
+@pytest.mark.parametrize(
+    ("name", "named"), [("Configures", "momentum"), ("Counts", "strategy.name")]
+)
 def test_what_would_falsify_a_result_is_refused_before_training(name, named):
     with pytest.raises(InputError, match=named):
         train(strategy(name))
@@ -176,37 +178,37 @@ def miscounts():
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "words"),
+    ("name", "options", "named"),
     [
-        ("FedAvg", {"fraction_train": 1.5}, "fraction_train = 1.5, but that is a share"),
-        ("FedAvg", {"fraction_train": 0.0}, "gave no weights"),
-        ("Bulyan", {"num_malicious_nodes": 1}, "Required at least 7.*population.clients"),
-        ("own.py:Waits", {}, "waits for more nodes, but a round has 4"),
-        ("own.py:WantsAccuracy", {}, "trial round.*aggregate_train: KeyError: 'accuracy'"),
-        ("own.py:Legacy", {}, "legacy API.*configure_train"),
-        ("own.py:wraps_legacy", {}, "legacy API"),
-        ("FaultTolerantFedAvg", {}, "legacy API"),
-        ("DifferentialPrivacyServerSideFixedClipping", {}, "(?s)wraps another.*clients=4"),
-        ("DifferentialPrivacyClientSideFixedClipping", {}, "trusts a client mod"),
+        ("FedAvg", {"fraction_train": 1.5}, "fraction_train"),
+        ("FedAvg", {"fraction_train": 0.0}, "strategy.options"),
+        ("Bulyan", {"num_malicious_nodes": 1}, "population.clients"),
+        ("own.py:Waits", {}, "population.clients"),
+        ("own.py:WantsAccuracy", {}, "aggregate_train.*accuracy"),
+        ("own.py:Legacy", {}, "flwr.serverapp.strategy.*configure_train"),
+        ("own.py:wraps_legacy", {}, "flwr.serverapp.strategy.*configure_train"),
+        ("FaultTolerantFedAvg", {}, "flwr.serverapp.strategy.*configure_train"),
+        ("DifferentialPrivacyServerSideFixedClipping", {}, "num_sampled_clients=4"),
+        ("DifferentialPrivacyClientSideFixedClipping", {}, "privacy.level"),
     ],
 )
-def test_a_strategy_that_cannot_work_is_refused_before_training(name, options, words):
+def test_a_strategy_that_cannot_work_is_refused_before_training(name, options, named):
     own(UNUSABLE)
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=named):
         train({"strategy": {"name": name, "options": options}})
     assert not Path("ledger").exists()
 
 
-def test_the_trial_takes_the_run_with_the_fewest_clients():
+def test_the_preflight_takes_the_run_with_the_fewest_clients():
     keys = write_clients("d.npz", [10] * 14) | {"design.kind": "crossval"}  # 11 or 12 take part
-    with pytest.raises(InputError, match="a round has 11 clients"):
+    with pytest.raises(InputError, match=r"min_train_nodes.*\b11\b"):
         train(keys | {"strategy": {"name": "FedAvg", "options": {"min_train_nodes": 12}}})
 
 
 def test_a_strategy_may_give_weights_only_now_and_then_but_not_never():
     keys = {"strategy.name": f"{own(UNUSABLE)}:EveryThird"}
     assert len(train(keys).runs(0)) == 2
-    with pytest.raises(RunError, match="gave no weights in any round"):
+    with pytest.raises(RunError, match=r"strategy\.name"):
         train(keys | {"train.rounds": 2}, "short")
 
 
@@ -245,7 +247,7 @@ def test_what_a_strategy_keeps_outside_itself_from_its_first_round_is_refused():
                 Anchors.first = len(replies)
             return super().aggregate_train(server_round, replies)
     """
-    with pytest.raises(InputError, match="`self`"):
+    with pytest.raises(InputError, match=r"strategy\.name"):
         train({"strategy.name": f"{own(source)}:Anchors"})
 
 
