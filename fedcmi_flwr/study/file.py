@@ -93,18 +93,22 @@ def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, An
     """Expand a study into its points.
 
     Args:
-        study: A TOML file, a ready study's name, or the same keys as nested dictionaries.
+        study: A TOML file, its keys as nested dictionaries, a ready study's name, or the folder
+            of a Flower app.
         overrides: Dotted keys that replace the study's, as `--set` gives them.
     """
     if isinstance(study, Mapping):
         return _read_keys(dict(study), overrides, Path.cwd())
     file, ready = usable_path(study, "the study").absolute(), ready_studies()
+    if (file / "pyproject.toml").is_file():
+        expanded = _read_keys({"app": {"path": "."}}, overrides, file)
+        return expanded.model_copy(update={"name": _text_of(file.resolve().name)})
     if not file.is_file():
         if str(study) not in ready:
             raise InputError(f"{study} is neither a file nor a ready study ({', '.join(ready)})")
         file = ready[str(study)]
     expanded = _read_keys(_read_toml(file), overrides, file.parent)
-    description = {"name": file.stem.encode(errors="replace").decode()}  # it need not be UTF-8
+    description = {"name": _text_of(file.stem)}
     if file in ready.values():
         expanded = ready_keys_as_defaults(expanded, overrides)
         description["about"] = opening_comment(file)
@@ -120,6 +124,11 @@ def ready_keys_as_defaults(ready: StudyFile, overrides: Mapping[str, Any]) -> St
         study = point.study.model_copy(update={"given": given})
         points.append(Point(settings=point.settings, study=study))
     return ready.model_copy(update={"points": points})
+
+
+def _text_of(name: str) -> str:
+    """Return a file's name as text that can be stored, since it need not be UTF-8."""
+    return name.encode(errors="replace").decode()
 
 
 def _read_toml(file: Path) -> Keys:

@@ -7,6 +7,7 @@ is a `Section` that `Study` has as a field. `KEYS` follows from these, and all e
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import Field, JsonValue, model_validator
@@ -37,6 +38,12 @@ POOLS = only_with("population.partition", "natural", "semantic")
 SEMANTIC = only_with("population.partition", "semantic")
 PRIVATE = only_with("privacy.level", "record", "client")
 BUILT_IN_MODELS = ("linear", "mlp", "mnist-cnn", "cifar-cnn", "char-lstm")
+# An app brings its own data, model and training, so its study has only keys that start so.
+FOR_APPS = (
+    *("seed", "app.", "design."),
+    *("population.clients", "population.samples", "population.independent"),
+    *("evaluate.count", "evaluate.higher_is_better", "evaluate.ranges"),
+)
 OUR_STEPS = Key(
     applies=lambda study: (
         not is_reference(study.method.name) or (type(study.adapt) is int and study.adapt > 0)
@@ -50,6 +57,19 @@ _NO_MARGIN = {
     "crossval": "more blocks do not narrow its intervals beyond the pool; only more clients do. "
     'For the gaps of the pool itself, use design.kind = "split".',
 }
+
+
+class AppKeys(Section):
+    path: Annotated[str, Key("path", identity=False)] = "."
+    """The folder of a Flower app, whose pyproject.toml has `[tool.flwr.app]`."""
+    partitions: Annotated[Annotated[int, Field(ge=3)] | None, Key(most=10**6)] = None
+    """The number of clients in the app's federation. By default it is the app's `num-supernodes`,
+    or else 10."""
+    config: dict[str, JsonValue] = {}
+    """Values that replace those of the app's run config, such as `{ num-server-rounds = 5 }`."""
+    data: str | None = None
+    """The app's function that returns a client's training and test data, as
+    `pkg/task.py:load_data`. By default it is the ClientApp's `load_data`."""
 
 
 class PopulationKeys(Section):
@@ -99,7 +119,8 @@ class DesignKeys(Section):
     """How runs differ. "fresh" draws new clients and records for each run, and "mirror" also trains
     each draw with the other half of its clients. "paper" reproduces the CMI paper, and "audit"
     repeats one draw to find who leaks. "split" and "crossval" use every client and record, and give
-    gaps but no bounds. The default is "mirror" for natural clients, and otherwise "fresh"."""
+    gaps but no bounds. The default is "mirror" for natural clients, and otherwise "fresh".
+    For an app it is "crossval", unless the study gives sizes, runs or a margin."""
     runs: Annotated[
         Count,
         Key(
@@ -297,7 +318,11 @@ class EvaluateKeys(Section):
     0."""
     higher_is_better: Annotated[
         list[str] | None,
-        Key(identity=False, applies=lambda study: bool(study.model.losses), needs="model.losses"),
+        Key(
+            identity=False,
+            applies=lambda study: bool(study.model.losses or study.app),
+            needs="model.losses or an app",
+        ),
     ] = None
     """The names of your losses in which higher is better, such as an accuracy. `[]` declares that
     lower is better in all."""
@@ -325,6 +350,7 @@ class Study(Section):
 
     seed: Annotated[int, Field(ge=0)] = 0
     """Decides every draw, initial weight and batch."""
+    app: AppKeys | None = None
     data: DataKeys = DataKeys()
     population: PopulationKeys
     design: DesignKeys
@@ -344,11 +370,14 @@ class Study(Section):
         data, population, design = (keys.get(name, {}) for name in ("data", "population", "design"))
         if not all(isinstance(table, dict) for table in (data, population, design)):
             return keys
-        synthetic = data.get("source", "digits") in SOURCES_WITHOUT_CLIENTS
+        is_app = keys.get("app") is not None
+        synthetic = not is_app and data.get("source", "digits") in SOURCES_WITHOUT_CLIENTS
         population = {"partition": "shards" if synthetic else "natural", **population}
         # Mirrored pairs cancel natural clients' own difficulty, for about a tenth of the runs.
-        design = {"kind": "mirror" if population["partition"] == "natural" else "fresh", **design}
-        return {**keys, "population": population, "design": design}
+        kind = "mirror" if population["partition"] == "natural" else "fresh"
+        if is_app and {*population, *design}.isdisjoint(("clients", "samples", "runs", "margin")):
+            kind = "crossval"
+        return {**keys, "population": population, "design": {"kind": kind, **design}}
 
     @model_validator(mode="after")
     def _compatible(self) -> Self:
@@ -396,9 +425,10 @@ class Study(Section):
         return self
 
     def gives(self, key: str) -> bool:
-        """Return whether a key of `[train]` or `[optimizer]` was written, and is no mere default.
+        """Return whether a key was written, where a user's code has a default that stands if not.
 
-        It is kept only where a user's function trains or adapts, whose own defaults then stand.
+        That is known of `[train]` and `[optimizer]` if a user's function trains or adapts, and of
+        `population.clients` and `population.samples` for an app.
         """
         return key in self.given
 
@@ -443,14 +473,24 @@ class Study(Section):
 def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Key]]:
     """Yield the dotted name and the traits of each key in a table and in those below it."""
     for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _keys(field.annotation, f"{prefix}{name}.")
+        types = field.annotation, *get_args(field.annotation)  # a table may be optional
+        if tables := [t for t in types if isinstance(t, type) and issubclass(t, Section)]:
+            yield from _keys(tables[0], f"{prefix}{name}.")
         elif prefix + name != "given":
             key = next((trait for trait in field.metadata if isinstance(trait, Key)), Key())
-            choices = (*key.choices, *_literals(field.annotation))
-            default = None if field.is_required() else field.default
-            text = " ".join((field.description or "").split())
-            yield prefix + name, replace(key, choices=choices, default=default, description=text)
+            key = replace(
+                key,
+                applies=partial(_applies, prefix + name, key),
+                choices=(*key.choices, *_literals(field.annotation)),
+                default=None if field.is_required() else field.default,
+                description=" ".join((field.description or "").split()),
+            )
+            yield prefix + name, key
+
+
+def _applies(name: str, key: Key, study: Study) -> bool:
+    is_for_study = name.startswith(FOR_APPS) if study.app else not name.startswith("app.")
+    return is_for_study and key.applies(study)
 
 
 def _literals(annotation: Any) -> Iterator[str]:

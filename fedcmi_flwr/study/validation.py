@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.nesting import dig
-from fedcmi_flwr.study.keys import KEYS, MOST_RUNS, Study, is_reference
+from fedcmi_flwr.study.keys import FOR_APPS, KEYS, MOST_RUNS, Study, is_reference
 
 MOST_LEVELS = 100  # of tables and lists
 
@@ -60,10 +60,19 @@ def validate(keys: dict[str, Any]) -> Study:
         _check_size(name, dig(keys, name))
     if study.design.kind == "paper" and study.design.draws * study.design.repeats > MOST_RUNS:
         raise InputError(f"design.draws x design.repeats: at most {MOST_RUNS:,} runs")
-    if not any(map(is_reference, (study.method.name, study.optimizer.name, study.adapt))):
+    if study.app:
+        if idle := [name for name in given if not name.startswith(FOR_APPS)]:
+            raise InputError(
+                f"{idle[0]} has no effect: an app brings its own data, model and training. "
+                "Change its run config with app.config."
+            )
+        noted = ("population.clients", "population.samples")
+    elif any(map(is_reference, (study.method.name, study.optimizer.name, study.adapt))):
+        noted = ("train.", "optimizer.")
+    else:
         return study
-    training = [name for name in given if name.startswith(("train.", "optimizer."))]
-    return study.model_copy(update={"given": [name for name in training if KEYS[name].identity]})
+    given = [name for name in given if name.startswith(noted) and KEYS[name].identity]
+    return study.model_copy(update={"given": given})
 
 
 def _check_size(name: str, value: Any) -> None:

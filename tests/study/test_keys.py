@@ -81,3 +81,22 @@ def test_a_study_knows_which_keys_were_given_for_a_users_function():
     study = study_of({"method": method, "train": {"lr": 0.1}})
     assert study.gives("train.lr")
     assert not study.gives("train.epochs")
+
+
+def test_an_apps_folder_is_a_study_whose_run_config_can_be_swept():
+    Path("mine").mkdir()
+    Path("mine/pyproject.toml").write_text("[tool.flwr.app]")
+    file = read_study("mine", {"sweep": [{"app.config.lr": [0.1, 0.2]}]})
+    assert (file.name, file.idle_keys()) == ("mine", [])
+    assert [point.study.app.config for point in file.points] == [{"lr": 0.1}, {"lr": 0.2}]
+    study = file.points[0].study
+    assert (study.app.path, study.design.kind) == (str(Path("mine").absolute()), "crossval")
+
+
+def test_an_app_takes_sizes_but_no_keys_of_training():
+    study = study_of({"app": {"path": "."}, "population": {"clients": 2}})
+    assert study.design.kind == "mirror"
+    assert study.gives("population.clients")
+    assert not study.gives("population.samples")
+    with pytest.raises(InputError, match=r"train\.lr"):
+        study_of({"app": {"path": "."}, "train": {"lr": 0.1}})
