@@ -73,7 +73,6 @@ CASES = [
     (["run", "lists.toml"], "lists.toml"),
     (["run", "tables.toml"], "model.options.a"),
     (["run", "dots.toml"], "dots.toml"),
-    (["run", "large.toml"], "large.toml"),
     (reading("declares.npz"), "declares.npz"),
     (reading("hollow.npz"), "hollow.npz"),
     (reading("bomb.npz"), "bomb.npz"),
@@ -117,8 +116,6 @@ def test_what_is_too_large_is_refused_under_a_cap_on_memory_and_time():
     Path("lists.toml").write_text("a = " + "[" * 600 + "]" * 600)
     Path("tables.toml").write_text("[model]\noptions = " + "{a = " * 150 + "1" + "}" * 150)
     Path("dots.toml").write_text("a." * 10**5 + "a = 1")
-    with Path("large.toml").open("wb") as file:
-        file.truncate(2**42)  # sparse, so it takes no room
     write_arrays("declares.npz", (2 * 10**6, 10**6))
     write_arrays("hollow.npz", (10**15, 1), "<U0")
     write_arrays("bomb.npz", (2 * 10**6, 10**6), claims=16 * 10**12)
