@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +26,11 @@ from fedcmi_flwr.analysis.intervals import Estimate, best_of
 from fedcmi_flwr.analysis.pooled import pooled
 from fedcmi_flwr.analysis.records import ByClient
 from fedcmi_flwr.analysis.stopping import FIRST_LOOK, first_count, next_count
-from fedcmi_flwr.ledger import DesignFacts
+from fedcmi_flwr.ledger import DesignFacts, Role
 from fedcmi_flwr.results import beyond
 from fedcmi_flwr.results.clients import percentiles
 from fedcmi_flwr.results.comparisons import paired_risks
-from fedcmi_flwr.results.records import site_risks
+from fedcmi_flwr.results.records import all_records, by_client, site_risks
 from fedcmi_flwr.results.risks import ClientMeans, risks_of
 from fedcmi_flwr.results.selection import Selection
 from fedcmi_flwr.results.stopping import reach_of
@@ -39,6 +39,7 @@ from fedcmi_flwr.results.worst import worst_tenth
 EVERYWHERE, MOSTLY = 0.90, 0.93
 TRIALS, COSTLY_TRIALS = 400, 200
 RUNS, RUNS_TO_RESAMPLE = 16, 800
+FOUR_SITES = (10, 30, 120, 300)
 UNEVEN_SITES = (20, 21, 23, 29, 38, 54, 84, 140, 254, 500)
 # The sizes at which the real pools' clients are sampled, as a wider population.
 REAL_SITES = {"patients": 100, "schools": 30, "writers": 40, "documents": 20}
@@ -164,7 +165,7 @@ def of_draws(name: str, population: Endless | Pool) -> Iterator[Case]:
     yield "mirror", resampled(gaps, mirror)
     yield "2 draws", resampled(gaps, fresh, runs=2)
     yield "4 draws", resampled(gaps, mirror, runs=8)
-    yield "stopping", stopping_coverage(fresh, COSTLY_TRIALS)
+    yield "stopping", stopping_coverage(fresh, TRIALS)
     yield "best of a sweep", best_coverage(fresh, TRIALS)
     yield "bounds", bound_coverage(fresh, has_no_gap=population.has_no_gap, trials=COSTLY_TRIALS)
     yield "percentiles", resampled(spread, fresh, trials=COSTLY_TRIALS)
@@ -179,6 +180,16 @@ def of_draws(name: str, population: Endless | Pool) -> Iterator[Case]:
                 yield metric, resampled(gaps, replace(every, loss=metric), trials=COSTLY_TRIALS)
 
 
+def of_repeats(population: Endless | Pool) -> Iterator[Case]:
+    """Yield the coverage where the runs share their records: over blocks, or over one draw."""
+    if isinstance(population, Pool):
+        every = population.runs("crossval", 1000)
+        runs = 2 * every.facts.design.block
+        yield "2 blocks", resampled(gaps, every, runs=runs, trials=COSTLY_TRIALS)
+    else:
+        yield "audit", resampled(gaps, population.runs("audit", 400), runs=32)
+
+
 def of_pairs(with_penalty: Callable[[float], Endless | Pool]) -> Iterator[Case]:
     """Yield the coverage of paired comparisons between ridge regressions."""
     old, close, far = (with_penalty(p).runs("mirror", RUNS_TO_RESAMPLE) for p in (1, 1.02, 30))
@@ -186,21 +197,24 @@ def of_pairs(with_penalty: Callable[[float], Endless | Pool]) -> Iterator[Case]:
     yield "paired, nearly equal", resampled(paired, close, old)
 
 
-def _crossval(sizes: Shape) -> Selection:
-    return populations.layout("crossval", 5 * len(sizes) if len(sizes) <= 10 else 25, 1, 1, sizes)
+def _layout(design: str, sizes: Shape) -> Selection:
+    """Return a default study's runs on a pool: one block, or 16 runs."""
+    block = 5 * len(sizes) if len(sizes) <= 10 else 25
+    runs = block if design == "crossval" else RUNS
+    return populations.layout(design, runs, len(sizes) // 2, min(sizes) // 2, sizes)
 
 
-def beyond_pools(sites: Sites | Pool, sizes: Shape, trials: int) -> Iterator[Case]:
-    """Yield the coverage for the wider population. Each trial has new sites, and one block."""
-    study, rng, results, changes = _crossval(sizes), default_rng(0), [], []
+def beyond_pools(sites: Sites | Pool, design: str, sizes: Shape, trials: int) -> Iterator[Case]:
+    """Yield the coverage for the wider population. Each trial has new sites."""
+    study, rng, results, changes = _layout(design, sizes), default_rng(0), [], []
     for _ in range(trials):
         pool = sites.sample(sizes, rng, rng)
         new, old = pool.train(study), pool.with_penalty(len(pool.y) / 2).train(study)
         means = ClientMeans.of(new)
-        risks, by_client = risks_of(new, means, weighted=False), means.of_pool(len(sizes))
-        wider = beyond.beyond_pool(new, by_client, risks)
+        risks, clients = risks_of(new, means, weighted=False), means.of_pool(len(sizes))
+        wider = beyond.beyond_pool(new, clients, risks)
         results.append(wider.risk | wider.gap)
-        difference = by_client - ClientMeans.of(old).of_pool(len(sizes))
+        difference = clients - ClientMeans.of(old).of_pool(len(sizes))
         change = beyond.change(difference, paired_risks(new, old))
         changes.append(change["risk"] | change["gap"])
     yield f"beyond {len(sizes)} sites", coverage(results)
@@ -209,7 +223,7 @@ def beyond_pools(sites: Sites | Pool, sizes: Shape, trials: int) -> Iterator[Cas
 
 def these_sites(sites: Sites | Pool, sizes: Shape, loss: str, trials: int) -> Iterator[Case]:
     """Yield the coverage for fixed sites. Each trial has new records, and trains again."""
-    study, rng = replace(_crossval(sizes), loss=loss), default_rng(0)
+    study, rng = replace(_layout("crossval", sizes), loss=loss), default_rng(0)
     overall, changes, each = [], [], []
     for _ in range(trials):
         pool = sites.sample(sizes, default_rng(1), rng)
@@ -226,6 +240,17 @@ def these_sites(sites: Sites | Pool, sizes: Shape, loss: str, trials: int) -> It
     yield "these sites", coverage(overall)
     yield "these sites, paired", coverage(changes)
     yield "one site", coverage(each)
+
+
+def one_site(sites: Sites | Pool, design: str, sizes: Shape, trials: int) -> Iterator[Case]:
+    """Yield the coverage of each site's intervals in a design without blocks."""
+    layout, rng, results = _layout(design, sizes), default_rng(0), []
+    for _ in range(trials):
+        study = sites.sample(sizes, default_rng(1), rng).train(layout)
+        roles = {"left out": Role.UNSEEN, "federated": Role.VAL}
+        columns = {name: by_client(study, role, all_records(study)) for name, role in roles.items()}
+        results.append(_flat({name: _each(columns[name], study.ends) for name in columns}))
+    yield "one site", coverage(results)
 
 
 def _each(sites: ByClient, ends: tuple[float, float]) -> Estimates:
@@ -249,28 +274,35 @@ def of_attack(shift: float, runs: int, trials: int) -> Iterator[Case]:
     yield "attack", coverage([trial(default_rng(seed)) for seed in range(trials)])
 
 
-def experiments(data: Path | None) -> Iterator[tuple[str, Callable[[], Iterator[Case]]]]:
-    """Yield each experiment's name, with the function that runs it."""
-    real = populations.real(data)
-    for name, population in (populations.simulated() | real).items():
-        yield f"draws: {name}", partial(of_draws, name, population)
-    yield "pairs: digit shards", partial(of_pairs, populations.digit_shards)
+def experiments(data: Path | None) -> Iterator[tuple[str, Iterator[Case]]]:
+    """Yield each experiment's name with its cases, which run when they are asked for."""
+    real, trials = populations.real(data), COSTLY_TRIALS
+    every = populations.simulated() | real
+    for name, population in every.items():
+        yield f"draws: {name}", of_draws(name, population)
+        if name in ("stable", "lognormal", "pool of 10", "hospitals"):
+            yield f"repeats: {name}", of_repeats(population)
+    yield "pairs: digit shards", of_pairs(populations.digit_shards)
     for name, pool in real.items():
-        yield f"pairs: {name}", partial(of_pairs, pool.with_penalty)
+        yield f"pairs: {name}", of_pairs(pool.with_penalty)
+
+    wider = {name: (sites, UNEVEN_SITES) for name, sites in populations.SITES.items()}
+    wider |= {name: (real[name], (size,) * 10) for name, size in REAL_SITES.items() if name in real}
+    for name, (sites, sizes) in wider.items():
+        yield f"beyond: {name}", beyond_pools(sites, "crossval", sizes, trials)
+        for design in ("split", "mirror") if name in ("Pareto drift", "patients") else ():
+            yield f"{design}: beyond {name}", beyond_pools(sites, design, sizes, trials)
     for name, sites in populations.SITES.items():
-        yield f"beyond: {name}", partial(beyond_pools, sites, UNEVEN_SITES, COSTLY_TRIALS)
-        yield f"beyond: {name}", partial(beyond_pools, sites, UNEVEN_SITES * 3, COSTLY_TRIALS)
+        yield f"beyond: {name}", beyond_pools(sites, "crossval", UNEVEN_SITES * 3, trials)
         for loss in ("loss", "auc"):
-            sizes = 10, 30, 120, 300
-            yield f"sites: {name}, {loss}", partial(these_sites, sites, sizes, loss, COSTLY_TRIALS)
-    for name, size in REAL_SITES.items():
-        if name in real:
-            yield f"beyond: {name}", partial(beyond_pools, real[name], (size,) * 10, COSTLY_TRIALS)
+            yield f"sites: {name}, {loss}", these_sites(sites, FOUR_SITES, loss, trials)
+        for design in ("split", "mirror"):
+            yield f"{design}: sites {name}", one_site(sites, design, FOUR_SITES, trials)
     for name, sizes in {"countries": (30, 60, 100, 150), "patients": (15, 20, 25, 30) * 3}.items():
         if name in real:
-            yield f"sites: {name}", partial(these_sites, real[name], sizes, "loss", COSTLY_TRIALS)
+            yield f"sites: {name}", these_sites(real[name], sizes, "loss", trials)
     for shift, runs in ((1, 16), (1, 128), (4, 128)):
-        yield f"attack: shift {shift}, {runs} runs", partial(of_attack, shift, runs, COSTLY_TRIALS)
+        yield f"attack: shift {shift}, {runs} runs", of_attack(shift, runs, trials)
 
 
 def summary(cells: pd.DataFrame) -> pd.DataFrame:
@@ -285,10 +317,10 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the experiments' names")
     parser.add_argument("--csv", type=Path, help="a file for the coverage of every quantity")
     options, tables = parser.parse_args(), []
-    for name, experiment in experiments(options.data):
+    for name, cases in experiments(options.data):
         if not any(part in name for part in options.only):
             continue
-        for interval, table in experiment():
+        for interval, table in cases:
             if len(table):
                 least = f"{table.coverage.min():.1%} ({table.coverage.idxmin()})"
                 print(f"{name:32}{interval:26}at least {least}", flush=True)

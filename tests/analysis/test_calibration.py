@@ -67,12 +67,12 @@ def test_bounds_and_information_are_covered(name):
 def test_intervals_beyond_a_pool_for_its_sites_and_for_the_attack_cover():
     sites = populations.SITES["Pareto drift"]
     cases = [
-        *calibrate.beyond_pools(sites, calibrate.UNEVEN_SITES, trials=100),
+        *calibrate.beyond_pools(sites, "crossval", calibrate.UNEVEN_SITES, trials=100),
         *calibrate.of_attack(shift=1, runs=32, trials=100),
     ]
     assert all(holds(table) for _, table in cases)
     # Of so many quantities in so few trials, one may fall short by chance.
-    for _, table in calibrate.these_sites(sites, (10, 30, 120, 300), "loss", trials=60):
+    for _, table in calibrate.these_sites(sites, calibrate.FOUR_SITES, "loss", trials=60):
         assert table.coverage.mean() >= calibrate.MOSTLY
 
 
@@ -114,6 +114,6 @@ def test_only_intervals_that_are_shown_count():
 )
 def test_the_exit_status_says_whether_the_rule_is_met(monkeypatch, coverages, status):
     cases = [("fresh", pd.DataFrame({"coverage": coverages}))]
-    monkeypatch.setattr(calibrate, "experiments", lambda data: [("planted", lambda: cases)])
+    monkeypatch.setattr(calibrate, "experiments", lambda data: [("planted", cases)])
     monkeypatch.setattr("sys.argv", ["calibrate"])
     assert calibrate.main() == status
