@@ -70,7 +70,9 @@ def resample(every: Selection, runs: int, seed: int | Sequence[int]) -> Selectio
     if not design.supersample and not design.block:  # a cycle of the rotation stays together
         unseen = np.unique(table.client[table.role >= 2])
         group = math.ceil(len(np.unique(table.client)) / len(unseen))
-    starts = group * default_rng(seed).integers(len(every.runs) // group, size=-(-runs // group))
+    # Blocks are too few to draw with replacement: two that are the same would show no spread.
+    groups = len(every.runs) // group
+    starts = group * default_rng(seed).choice(groups, -(-runs // group), replace=not design.block)
     rows = (starts[:, None] + np.arange(group)).ravel()[:runs]
     chosen = [replace(every.runs[row], index=i, draw=i // size) for i, row in enumerate(rows)]
     return replace(every, runs=chosen)
