@@ -16,7 +16,7 @@ BySeat = Mapping[int, Arrays]
 def updated(by_seat: BySeat, replied: list[tuple[Request, Reply]]) -> BySeat:
     """Return the state after a round. A client that sent nothing keeps what it last sent."""
     if not (by_seat or any(reply.by_seat for _, reply in replied)):
-        return by_seat
+        return {}
     after = dict(by_seat)
     for request, reply in replied:
         for seat in request.seats:

@@ -56,14 +56,20 @@ class FlowerAggregator(FedAvg):
         self._ends = np.cumsum([0, *map(math.prod, shapes.values())])
         with seeded(integer(study.seed, Purpose.STRATEGY, assignment.draw)):
             self.strategy = make_strategy(study, code, len(select_clients(study, assignment, 1)))
-        self.has_moved = False  # whether the strategy has given weights in any round
+        self._has_moved = False  # whether the strategy has given weights in any round
         self._config = ConfigRecord({"lr": study.train.lr})
         self._codec, self._globals = StrategyCodec(self.strategy), self._hash_globals()
         self._sent: dict[int, tuple[Message, Task]] | None = None  # this round's, by client
 
+    @property
+    def is_stuck(self) -> bool:
+        """Whether Flower's code has given no weights so far. A user's may give them later."""
+        modules = [layer.aggregate_train.__module__ for layer in layers(self.strategy)]
+        return not self._has_moved and all(module.startswith("flwr.") for module in modules)
+
     def configure(self, state: State, clients: list[int]) -> Sequence[Task]:
         if self._sent is None and state.server:  # the run is resumed
-            self.strategy, self._config, self.has_moved = self._codec.from_arrays(state.server)
+            self.strategy, self._config, self._has_moved = self._codec.from_arrays(state.server)
         nodes, self._sent = [FIRST_NODE + client for client in clients], {}
         tasks: dict[tuple[int, str], Task] = {}
         with self._calling("configure_train", state.round):
@@ -97,13 +103,13 @@ class FlowerAggregator(FedAvg):
         with self._calling("aggregate_train", state.round):
             record, _ = self.strategy.aggregate_train(state.round, replies)
             weights = state.weights if record is None else self._to_vector(record, buffers)
-        self.has_moved |= record is not None
-        server = self._codec.to_arrays((self.strategy, self._config, self.has_moved))
+        self._has_moved |= record is not None
+        server = self._codec.to_arrays((self.strategy, self._config, self._has_moved))
         warnings = list(dict.fromkeys(warnings))
         return replace(state, weights=weights, server=server, warnings=tuple(warnings))
 
     def configure_evaluate(self, state: State) -> Sequence[Task]:
-        if state.round == self._study.train.rounds and not self.has_moved:
+        if state.round == self._study.train.rounds and not self._has_moved:
             raise RunError(
                 f"strategy.name: {self._study.strategy.name} gave no weights in any round, perhaps "
                 "for too few clients"

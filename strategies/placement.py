@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcmi_flwr.strategies.stack import StackedRun
 from fedcmi_flwr.wire.requests import Request
@@ -14,14 +14,6 @@ Tiles = dict[int, Requests]  # by node
 
 # A run with fewer records x weights takes less time than an exchange, so it is never split.
 SPLIT_ABOVE = 2 * 10**7
-
-
-class Placement(Protocol):
-    def tile(self, requests: Requests) -> Tiles:
-        """Share the requests among the nodes, cutting them by seat where that is needed."""
-
-    def name(self, node: int) -> str:
-        """Return a node's name for an error message."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +28,8 @@ class SimulatedNodes:
     split_above: int = SPLIT_ABOVE
 
     def tile(self, requests: Requests) -> Tiles:
-        costs = [
-            run.assignment.sizes[request.seats]
-            * float(run.plan.layout.size("shared", "personal", "frozen"))
-            for run, request in requests
-        ]
+        """Share the requests among the nodes, cutting large ones by seat."""
+        costs = [_costs(run, request) for run, request in requests]
         share = sum(cost.sum() for cost in costs) / len(self.nodes)
         tiles: Tiles = defaultdict(list)
         before = 0.0
@@ -71,6 +60,7 @@ class RealNodes:
     digests: dict[str, list[str]]  # of each one's data at each point, when it joined
 
     def tile(self, requests: Requests) -> Tiles:
+        """Give each client's node its part of the requests."""
         tiles: Tiles = defaultdict(list)
         for run, request in requests:
             for seat in request.seats:
@@ -83,3 +73,9 @@ class RealNodes:
     def name(self, node: int) -> str:
         (name,) = (name for name, number in self.nodes.items() if number == node)
         return f"node {name} ({node})"
+
+
+def _costs(run: StackedRun, request: Request) -> NDArray[np.float64]:
+    """Return the work of each seat, in records x weights."""
+    weights = run.plan.layout.size("shared", "personal", "frozen")
+    return run.assignment.sizes[request.seats] * float(weights)

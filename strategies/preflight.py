@@ -1,7 +1,7 @@
 """Calling an aggregator before training, so that what cannot work is refused in time."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,6 @@ from fedcmi_flwr.sampling.designs import Assignment, design_of
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.strategies.flower import FlowerAggregator
-from fedcmi_flwr.strategies.flower_checks import layers
 from fedcmi_flwr.strategies.interface import State, Task, Update
 from fedcmi_flwr.strategies.registry import make_aggregator
 from fedcmi_flwr.strategies.stack import to_request
@@ -52,48 +51,45 @@ def try_strategy(
     Returns:
         For a user's strategy that repeats, a hash of what it did, by which a ledger knows it.
     """
-    design, is_users = design_of(study), is_reference(study.strategy.name)
+    design = design_of(study)
     block = (design.assign(pool, run) for run in range(design.facts_for(pool).block or 1))
     smallest = min(block, key=lambda assignment: int(assignment.takes_part.sum()))
-    weights = layout.read(build_model(study, pool.schema, code)).cpu().numpy()
+    start = State(layout.read(build_model(study, pool.schema, code)).cpu().numpy())
 
     def play(rounds: int) -> str:
-        with _before_training():
-            aggregator = make_aggregator(study, smallest, layout.optimized, reads, code)
-            if not isinstance(aggregator, FlowerAggregator):
-                return ""
-            return _play(aggregator, study, State(weights), min(rounds, study.train.rounds))
+        aggregator = make_aggregator(study, smallest, layout.optimized, reads, code)
+        state, rng, digest = start, np.random.default_rng(0), ""
+        for round_ in range(1, min(rounds, study.train.rounds) + 1):
+            state = replace(state, round=round_)
+            tasks = aggregator.configure(state, select_clients(study, smallest, round_))
+            state = aggregator.aggregate(state, _made_up(tasks, smallest, rng))
+            digest = callable_digest((digest, [vars(task) for task in tasks], state.weights))
+        if isinstance(aggregator, FlowerAggregator) and aggregator.is_stuck:
+            raise InputError(
+                f"strategy.name: {study.strategy.name} gives no weights. Change strategy.options, "
+                "or give a round more clients, by population.clients or train.fraction."
+            )
+        return digest
 
-    if not is_users:
-        play(1)
-        return {}
-    digest = play(ROUNDS)
-    return computed_here("strategy", digest) if digest == play(ROUNDS) else {}
+    with _before_training():
+        if not is_reference(study.strategy.name):
+            play(1)
+            return {}
+        digest = play(ROUNDS)
+        return computed_here("strategy", digest) if digest == play(ROUNDS) else {}
 
 
-def _play(aggregator: FlowerAggregator, study: Study, state: State, rounds: int) -> str:
-    """Return a hash of what the strategy sends and gives in some rounds."""
-    rng, sizes, digest = np.random.default_rng(0), aggregator.assignment.trained, ""
-    for round_ in range(1, rounds + 1):
-        state = replace(state, round=round_)
-        clients = select_clients(study, aggregator.assignment, round_)
-        tasks, updates = aggregator.configure(state, clients), []
-        for client in sorted(client for task in tasks for client in task.clients):
-            # Like honest clients, they mostly agree.
-            delta = 1e-3 * (1 + rng.standard_normal(len(state.weights), np.float32) / 4)
-            updates.append(Update([client], delta, int(sizes[client]), rng.uniform(0.9, 1)))
-        state = aggregator.aggregate(state, updates)
-        sent = [(task.clients, task.config, task.weights) for task in tasks]
-        digest = callable_digest((digest, sent, state.weights))
-    # A user's class may have reasons to turn these updates down, such as a validation set.
-    modules = [layer.aggregate_train.__module__ for layer in layers(aggregator.strategy)]
-    if not aggregator.has_moved and all(module.startswith("flwr.") for module in modules):
-        raise InputError(
-            f"strategy.name: {study.strategy.name} gave no weights for a round of {len(clients)} "
-            "clients. Change strategy.options, or give a round more clients, by "
-            "population.clients or train.fraction."
+def _made_up(
+    tasks: Sequence[Task], assignment: Assignment, rng: np.random.Generator
+) -> list[Update]:
+    """Return updates that mostly agree, as honest clients' do."""
+    updates = []
+    for client in sorted(client for task in tasks for client in task.clients):
+        delta = 1e-3 * (1 + rng.standard_normal(len(tasks[0].weights), np.float32) / 4)
+        updates.append(
+            Update([client], delta, int(assignment.trained[client]), rng.uniform(0.9, 1))
         )
-    return digest
+    return updates
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from fedcmi_flwr.strategies import client_state
 from fedcmi_flwr.strategies.exchange import check_reply, exchange
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.interface import Update
-from fedcmi_flwr.strategies.placement import Placement, Requests
+from fedcmi_flwr.strategies.placement import RealNodes, Requests, SimulatedNodes
 from fedcmi_flwr.strategies.stack import StackedRun
 from fedcmi_flwr.wire.messages import pack, unpack_replies
 from fedcmi_flwr.wire.requests import Reply, Request
@@ -28,7 +28,7 @@ class Connection:
     """How the server reaches the nodes."""
 
     grid: Grid
-    placement: Placement
+    placement: SimulatedNodes | RealNodes
     config: Mapping[str, Any] = field(default_factory=dict)  # goes with every message
     timeout: float | None = None
 
@@ -73,16 +73,9 @@ class Rounds:
                 self.hook.diverged(run, f"its losses overflowed in round {round_}")
 
     def message(self, node: int, requests: Requests, kind: str) -> Message:
-        """Return a node's message. A client's state goes only to its node, and only if used."""
-        parts = []
-        for run, request in requests:
-            is_used = kind == MessageType.TRAIN or run.study.scored != "shared"
-            if run.state.by_seat and is_used:
-                by_seat = client_state.for_clients(run.state.by_seat, request.seats)
-                parts.append(replace(request, by_seat=by_seat))
-            else:
-                parts.append(request)
-        content, stack = pack(parts), json.dumps([(run.point, run.index) for run in self.stack])
+        """Return a node's message."""
+        content = pack([_with_client_state(run, request, kind) for run, request in requests])
+        stack = json.dumps([(run.point, run.index) for run in self.stack])
         content["config"] = ConfigRecord({**self.connection.config, "stack": stack})
         return Message(content, node, kind)
 
@@ -105,6 +98,13 @@ class Rounds:
         for replied in by_run.values():
             replied.sort(key=lambda pair: pair[0].seats[0])
         return by_run
+
+
+def _with_client_state(run: StackedRun, request: Request, kind: str) -> Request:
+    """Add the state of the request's clients, which an evaluation of the shared model lacks."""
+    if not run.state.by_seat or (kind == MessageType.EVALUATE and run.study.scored == "shared"):
+        return request
+    return replace(request, by_seat=client_state.for_clients(run.state.by_seat, request.seats))
 
 
 def _aggregate(run: StackedRun, replied: Replied, round_: int) -> None:
