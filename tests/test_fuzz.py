@@ -105,8 +105,8 @@ FLAGS = ["nodes", "memory", "checkpoint_every"]
 @cache
 def extremes():
     """Every key with each extreme number that reading a study lets through."""
-    forms = [*WHOLE, *REAL, *([own] for own in WHOLE), *([-own, own] for own in REAL)]
-    return [(key, own) for key in KEYS for own in forms if takes(key, own)]
+    forms = [*WHOLE, *REAL, *([item] for item in WHOLE), *([-item, item] for item in REAL)]
+    return [(key, item) for key in KEYS for item in forms if takes(key, item)]
 
 
 def run_with(keys, flags):
@@ -183,8 +183,8 @@ edits = st.lists(
 
 def edited(content, changes):
     for place, length, piece in changes:
-        at = int(place * len(content))
-        content = content[:at] + piece + content[at + (length or len(piece)) :]
+        start = int(place * len(content))
+        content = content[:start] + piece + content[start + (length or len(piece)) :]
     return content
 
 
@@ -278,7 +278,9 @@ def test_any_problem_to_enumerate(keys):
 
 
 CALCULATORS = [
-    own for name, own in vars(calculators).items() if name.startswith(("thm", "cor", "gau", "com"))
+    item
+    for name, item in vars(calculators).items()
+    if name.startswith(("thm", "cor", "gau", "com"))
 ]
 
 
@@ -286,9 +288,9 @@ CALCULATORS = [
 @given(st.sampled_from(CALCULATORS), st.lists(numbers, min_size=2, max_size=2), st.randoms())
 def test_a_calculator_gives_a_number_for_any_constants(calculator, extreme, random):
     constants = {
-        name: 2 if own.annotation is int else 0.5
-        for name, own in inspect.signature(calculator).parameters.items()
+        name: 2 if item.annotation is int else 0.5
+        for name, item in inspect.signature(calculator).parameters.items()
     }
     constants |= zip(random.sample(list(constants), 2), extreme, strict=True)
     with refusals:
-        assert not any(own != own for own in vars(calculator(**constants)).values())  # NaN
+        assert not any(item != item for item in vars(calculator(**constants)).values())  # NaN

@@ -37,7 +37,7 @@ def test_every_record_has_every_role_equally_often_in_a_block(clients, folds):
     for run in range(design.runs(pool)):
         seats = design.assign(pool, run)
         chosen = [design.split(study.seed, run, seat, size) for seat, size in enumerate(sizes)]
-        assert [own.sum() for own in chosen] == seats.trained.tolist()
+        assert [mask.sum() for mask in chosen] == seats.trained.tolist()
         assert seats.trained.min() >= 1
         assert seats.draw == run // (5 * folds)
         roles.append(Role.of(seats.takes_part.repeat(sizes), np.concatenate(chosen)))

@@ -46,7 +46,7 @@ def test_no_record_appears_twice_in_a_draw(name, clients, samples, seed):
 
 def test_label_mixes_are_what_each_partition_promises():
     def labels_each(rows):
-        return np.array([len(set(LABELS[own])) for own in rows])
+        return np.array([len(set(LABELS[client])) for client in rows])
 
     assert labels_each(draw("classes")).max() == 2
     assert labels_each(draw("shards")).max() <= 4
@@ -89,21 +89,21 @@ def test_a_sweep_keeps_the_same_clients_eligible():
 
 
 def test_a_natural_seat_holds_one_clients_records():
-    own = population(write_clients("d.npz", [15] * 12))
-    clients = design_of(own.study).assign(own.pool_info, run=2).clients
+    built = population(write_clients("d.npz", [15] * 12))
+    clients = design_of(built.study).assign(built.pool_info, run=2).clients
     assert len(set(clients)) == 8
-    for client, rows in zip(clients, own.records(1, range(8)), strict=True):
-        assert set(own.dataset.client[rows]) == {own.pool_info.names[client]}
+    for client, rows in zip(clients, built.records(1, range(8)), strict=True):
+        assert set(built.dataset.client[rows]) == {built.pool_info.names[client]}
         assert len(set(rows)) == 12
 
 
 def bits(keys):
-    own = population({"population.clients": 20, **keys})
-    runs = range(design_of(own.study).runs(own.pool_info))
-    rosters = [design_of(own.study).assign(own.pool_info, run) for run in runs]
+    built = population({"population.clients": 20, **keys})
+    runs = range(design_of(built.study).runs(built.pool_info))
+    rosters = [design_of(built.study).assign(built.pool_info, run) for run in runs]
     U = np.array(
         [
-            [design_of(own.study).split(own.study.seed, run, seat, 12) for seat in range(40)]
+            [design_of(built.study).split(built.study.seed, run, seat, 12) for seat in range(40)]
             for run in runs
         ]
     )
@@ -136,9 +136,9 @@ def test_paper_has_one_v_a_draw_and_audit_one_draw():
 
 
 def test_a_fraction_is_chosen_anew_among_those_who_take_part():
-    own = population({"population.clients": 10, "train.fraction": 0.3})
-    seats = design_of(own.study).assign(own.pool_info, 0)
-    chosen = np.array([select_clients(own.study, seats, round_) for round_ in range(1, 40)])
+    built = population({"population.clients": 10, "train.fraction": 0.3})
+    seats = design_of(built.study).assign(built.pool_info, 0)
+    chosen = np.array([select_clients(built.study, seats, round_) for round_ in range(1, 40)])
     assert chosen.shape == (39, 3)
     assert set(chosen.ravel()) == set(np.flatnonzero(seats.takes_part))
 
@@ -151,11 +151,11 @@ def write_table(rows_each):
 
 
 def test_scaling_is_fitted_on_records_that_no_draw_uses():
-    own = population(write_table(40))
-    drawn = np.concatenate([np.concatenate(own.records(d, range(8))) for d in range(60)])
+    built = population(write_table(40))
+    drawn = np.concatenate([np.concatenate(built.records(d, range(8))) for d in range(60)])
     aside = np.setdiff1d(np.arange(400), drawn)
-    assert (own.scaling, len(aside)) == ("set-aside", 40)
-    assert own.dataset.x[aside].mean() == pytest.approx(0, abs=1e-6)
+    assert (built.scaling, len(aside)) == ("set-aside", 40)
+    assert built.dataset.x[aside].mean() == pytest.approx(0, abs=1e-6)
 
 
 def test_scaling_says_when_it_took_the_whole_file():
@@ -179,9 +179,9 @@ def test_cifar10_comes_channels_first_with_both_parts(monkeypatch):
     for label, name in enumerate([*(f"data_batch_{k}" for k in range(1, 6)), "test_batch"]):
         (folder / name).write_bytes(pickle.dumps({"data": image[None], "labels": [label]}))
     (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": [*"abcdefghij"]}))
-    found = load_dataset(DataKeys(source="cifar10", root="."))
-    assert (found.y.tolist(), found.classes[9]) == ([0, 1, 2, 3, 4, 5], "j")
-    assert np.array_equal(found.x[5], image.reshape(3, 32, 32))
+    dataset = load_dataset(DataKeys(source="cifar10", root="."))
+    assert (dataset.y.tolist(), dataset.classes[9]) == ([0, 1, 2, 3, 4, 5], "j")
+    assert np.array_equal(dataset.x[5], image.reshape(3, 32, 32))
 
 
 def test_torchvision_sources_are_read_from_data_root():
@@ -192,12 +192,12 @@ def test_torchvision_sources_are_read_from_data_root():
         Path(f"{file}.gz").write_bytes(gzip.compress(b""))
 
     images, labels = np.full((3, 28, 28), 7, np.uint8), np.array([4, 5, 6], np.uint8)
-    for part, own in (("train", "train"), ("t10k", "test")):
+    for part, half in (("train", "train"), ("t10k", "test")):
         write(f"MNIST/raw/{part}-images-idx3-ubyte", images)
         write(f"MNIST/raw/{part}-labels-idx1-ubyte", labels)
-        write(f"QMNIST/raw/qmnist-{own}-images-idx3-ubyte", images)
+        write(f"QMNIST/raw/qmnist-{half}-images-idx3-ubyte", images)
         columns = np.c_[labels, [0] * 3, [11, 11, 12], np.zeros((3, 5))].astype(">i4")
-        write(f"QMNIST/raw/qmnist-{own}-labels-idx2-int", columns, code=12)
+        write(f"QMNIST/raw/qmnist-{half}-labels-idx2-int", columns, code=12)
     mnist, qmnist = (load_dataset(DataKeys(source=name, root=".")) for name in ("mnist", "qmnist"))
     assert mnist.x.shape == qmnist.x.shape == (6, 1, 28, 28)
     assert mnist.y.tolist() == qmnist.y.tolist() == [4, 5, 6] * 2

@@ -31,8 +31,8 @@ def clients(dataset, seed=0, **keys):
     )
 
 
-def are_the_writers(found):
-    return set(found) == set(range(5)) and len(set(zip(found, WRITER, strict=True))) == 5
+def are_the_writers(actual):
+    return set(actual) == set(range(5)) and len(set(zip(actual, WRITER, strict=True))) == 5
 
 
 @pytest.mark.parametrize("clustering", ["kmeans", "gmm"])
@@ -64,8 +64,8 @@ def test_pca_on_a_sample_keeps_the_distances_of_a_plane(monkeypatch):
     plane = STYLE[:, :2]
     dataset = replace(WRITTEN, x=np.float32(plane @ np.linalg.qr(STYLE[:8, :2])[0].T + 3))
     points = embeddings.embed(dataset, "pca", 2, np.random.default_rng(0))
-    found, expected = (np.linalg.norm(p - p[0], axis=1) for p in (points, plane))
-    np.testing.assert_allclose(found, expected, atol=1e-3)
+    actual, expected = (np.linalg.norm(p - p[0], axis=1) for p in (points, plane))
+    np.testing.assert_allclose(actual, expected, atol=1e-3)
 
 
 def test_the_seed_decides_and_the_cache_remembers(monkeypatch):

@@ -19,9 +19,9 @@ def test_gaussian_closed_forms_match_a_simulation():
     )
     model = train.mean(axis=(1, 2), keepdims=True)
     risks = [((records - model) ** 2).sum(axis=-1).mean() for records in (train, val, unseen)]
-    found = calc.gaussian_averaging(clients=4, samples=3, dimensions=2, between=1.5, within=2)
-    assert [found.train, found.val, found.unseen] == pytest.approx(risks, rel=0.01)
-    assert (found.participation, found.out_of_sample) == pytest.approx((2.25, 4 / 3))
+    result = calc.gaussian_averaging(clients=4, samples=3, dimensions=2, between=1.5, within=2)
+    assert [result.train, result.val, result.unseen] == pytest.approx(risks, rel=0.01)
+    assert (result.participation, result.out_of_sample) == pytest.approx((2.25, 4 / 3))
 
 
 @pytest.mark.parametrize("toy", TOYS, ids=lambda toy: toy["name"])
@@ -47,9 +47,9 @@ def test_high_probability_bounds():
 
 
 def test_more_bits_than_samples_say_no_more():
-    found = calc.communication_limit(bits=1e6, samples=10)
-    assert found.value == pytest.approx(math.sqrt(2 * math.log(2)))
-    assert found.label == "formula on declared constants"
+    result = calc.communication_limit(bits=1e6, samples=10)
+    assert result.value == pytest.approx(math.sqrt(2 * math.log(2)))
+    assert result.label == "formula on declared constants"
 
 
 @pytest.mark.parametrize(

@@ -49,35 +49,35 @@ def test_groups():
 
 
 def test_record_level_privacy_limits_the_outer_gaps_through_a_group_of_n():
-    found = limits({"level": "record", "delta": 1e-5, "mu": 0.2}, samples=5)
-    assert found.out_of_sample == pytest.approx(GOLDEN["gdp"][0]["tv"])
-    assert found.participation == found.total == pytest.approx(GOLDEN["gdp"][1]["tv"])
+    result = limits({"level": "record", "delta": 1e-5, "mu": 0.2}, samples=5)
+    assert result.out_of_sample == pytest.approx(GOLDEN["gdp"][0]["tv"])
+    assert result.participation == result.total == pytest.approx(GOLDEN["gdp"][1]["tv"])
 
 
 def test_client_level_privacy_limits_every_gap_alike():
-    found = limits({"level": "client", "delta": 1e-5, "mu": 1.0}, samples=500)
-    assert found.out_of_sample == found.total == pytest.approx(GOLDEN["gdp"][1]["tv"])
+    result = limits({"level": "client", "delta": 1e-5, "mu": 1.0}, samples=500)
+    assert result.out_of_sample == result.total == pytest.approx(GOLDEN["gdp"][1]["tv"])
 
 
 def test_an_accountants_epsilon_is_doubled_for_a_replacement():
-    found = limits(
+    result = limits(
         {"level": "record", "delta": 1e-5 / (1 + math.e**0.5), "epsilon": 0.5}, samples=3
     )
-    assert (found.epsilon, found.delta) == pytest.approx((1, 1e-5))
-    assert found.out_of_sample == pytest.approx(GOLDEN["dp"][2]["tv"])
+    assert (result.epsilon, result.delta) == pytest.approx((1, 1e-5))
+    assert result.out_of_sample == pytest.approx(GOLDEN["dp"][2]["tv"])
 
 
 @pytest.mark.parametrize("guarantee", [{"epsilon": 5000.0}, {"mu": 1e9}])
 def test_almost_no_noise_limits_nothing_and_does_not_overflow(guarantee):
-    found = limits({"level": "record", "delta": 1e-5, **guarantee}, samples=1000)
-    assert (found.out_of_sample, found.total) == (1, 1)
-    assert 1000 < found.epsilon < math.inf
-    assert found.delta <= 1
+    result = limits({"level": "record", "delta": 1e-5, **guarantee}, samples=1000)
+    assert (result.out_of_sample, result.total) == (1, 1)
+    assert 1000 < result.epsilon < math.inf
+    assert result.delta <= 1
 
 
 def test_perfect_privacy_leaves_no_gap():
-    found = limits({"level": "record", "delta": 1e-5, "mu": 0.0}, samples=10)
-    assert (found.epsilon, found.total) == (0, 0)
+    result = limits({"level": "record", "delta": 1e-5, "mu": 0.0}, samples=10)
+    assert (result.epsilon, result.total) == (0, 0)
 
 
 @pytest.mark.parametrize(
