@@ -483,7 +483,7 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Key]]
                 applies=partial(_applies, prefix + name, key),
                 choices=(*key.choices, *_literals(field.annotation)),
                 default=None if field.is_required() else field.default,
-                description=" ".join((field.description or "").split()),
+                field=(section, name),
             )
             yield prefix + name, key
 

@@ -1,8 +1,11 @@
 """How a study key declares its own traits, so that no other code keeps a list of keys."""
 
+import ast
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -16,9 +19,7 @@ Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
 class Section(BaseModel):
     """A frozen table that refuses unknown keys, other types, and numbers that are not finite."""
 
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Key:
         needs: What it takes to apply, for that error.
         choices: Names that match in any letter case. Those of a `Literal` need not be listed.
         default: Filled in from the field. It is None where it depends on other keys.
-        description: Filled in from the field's docstring.
+        field: Filled in with the table that defines it, and its name there.
 
     Example:
         alpha: Annotated[float, Key(applies=is_dirichlet, needs='partition = "dirichlet"')] = 0.5
@@ -52,7 +53,18 @@ class Key:
     needs: str = ""
     choices: tuple[str, ...] = ()
     default: Any = None
-    description: str = ""
+    field: tuple[type[Section], str] = (Section, "")
+
+    @property
+    def description(self) -> str:
+        """The docstring below the field. pydantic would read them all at each start, in 60 ms."""
+        table, name = self.field
+        definition: Any = ast.parse(inspect.getsource(table)).body[0]
+        for line, below in pairwise(definition.body):
+            is_field = isinstance(line, ast.AnnAssign) and ast.unparse(line.target) == name
+            if is_field and isinstance(below, ast.Expr):
+                return " ".join(ast.literal_eval(below.value).split())
+        return ""
 
 
 def only_with(key: str, *values: Any, **traits: Any) -> Key:
