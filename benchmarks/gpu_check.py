@@ -47,7 +47,7 @@ CASES = {
     "own-mlp": case("own-mlp", "vectorized"),
     "own-mlp, private": case("own-mlp", "vectorized", PRIVATE, runs=4),
     "own-transformer": case("own-transformer", "vectorized", STEADY, runs=4),
-    "own-logistic": case("own-logistic", "padded"),
+    "own-logistic": case("own-logistic", "vectorized"),
     # A plan would decline this one. Beside the next, it shows whether a GPU should not.
     "own-lenet, forced": case("own-lenet", "vectorized"),
     "own-lenet": case("own-lenet", "sequential"),

@@ -10,7 +10,7 @@ import tomli_w
 from numpy.typing import NDArray
 
 from benchmarks.rivals import modules
-from fedcmi_flwr.clients.methods.local import epoch
+from fedcmi_flwr.clients.batches import epoch
 from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.engines.local import LocalGrid
 from fedcmi_flwr.models.records import Records

@@ -1,1 +1,1 @@
-"""Local training and per-sample losses. Only `app` knows of Flower."""
+"""What a node does for its clients: local training, and losses on each record."""

@@ -21,10 +21,14 @@ class Gpus:
     count: int
     fault: str = ""  # why those that the machine lists cannot be used
 
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda:0" if self.count else "cpu")
+
 
 @functools.cache
 def usable_gpus() -> Gpus:
-    """It runs a kernel, since a driver that is too old for torch still lists its GPUs."""
+    """Count them by running a kernel, since a driver that is too old still lists its GPUs."""
     try:
         with warnings.catch_warnings(action="ignore"):
             if count := torch.cuda.device_count():
@@ -35,7 +39,7 @@ def usable_gpus() -> Gpus:
 
 
 def gpus_for(options: Options) -> Gpus:
-    """Those that a job uses here, which may be none unless its options ask for one."""
+    """Return those that a job uses here, which may be none unless its options ask for one."""
     gpus = Gpus(0) if options.device == "cpu" else usable_gpus()
     if options.device == "cuda" and not gpus.count:
         raise InputError(f"--device cuda: {no_gpu(gpus)}. Use --device cpu.")
@@ -43,9 +47,10 @@ def gpus_for(options: Options) -> Gpus:
 
 
 def no_gpu(gpus: Gpus) -> str:
-    return (
-        f"torch cannot use the GPU here ({gpus.fault})" if gpus.fault else "torch finds no GPU here"
-    )
+    """Say why there is no GPU to use."""
+    if gpus.fault:
+        return f"torch cannot use the GPU here ({gpus.fault})"
+    return "torch finds no GPU here"
 
 
 def claim_gpu(fraction: float) -> int:
@@ -57,7 +62,7 @@ def claim_gpu(fraction: float) -> int:
 
 @contextmanager
 def within_cores() -> Iterator[None]:
-    """torch starts a thread for each of the host's cores, whatever a container's quota is."""
+    """Hold torch to a container's quota, where it would start a thread for each host core."""
     threads = torch.get_num_threads()
     with ExitStack() as undo:
         if threads > 1 and threads > (cores := usable_cores()):
@@ -68,7 +73,7 @@ def within_cores() -> Iterator[None]:
 
 @contextmanager
 def exact_convolutions() -> Iterator[None]:
-    """Otherwise they round to 10 bits and differ between runs. The caller's settings come back."""
+    """Keep cuDNN from rounding to 10 bits and from differing between runs, for a while."""
     cudnn = torch.backends.cudnn
     with ExitStack() as undo:
         # Since torch 2.9, TF32 may be set by operation, and then the older switch cannot be read.

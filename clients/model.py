@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.global_state import reseed, seeded
-from fedcmi_flwr.models.layout import Kind, Layout, write
+from fedcmi_flwr.models.layout import Layout, write
 from fedcmi_flwr.models.snapshot import Snapshot, are_identical
 
 
@@ -32,21 +32,21 @@ class NodeModel:
         device: torch.device,
     ) -> None:
         self.module, self.device = module.to(device), device
-        self.layout = Layout.of(module, personal, moving)
-        sent: tuple[Kind, ...] = ("shared", "personal")
-        self.built = {kind: self.layout.read(module, kind) for kind in sent}
-        self._shared, self._personal, self._frozen = (
-            self.layout.tensors(module, kind) for kind in ("shared", "personal", "frozen")
-        )
-        # Only a copy shows every change: torch does not count writes through `.data`.
-        self._frozen_copies = [tensor.detach().clone() for tensor in self._frozen]
-        # `built` is float32, and so cannot put these back.
-        doubles = [t for t in (*self._shared, *self._personal) if t.dtype == torch.float64]
-        self._doubles = [(tensor, tensor.detach().clone()) for tensor in doubles]
+        self.layout = layout = Layout.of(module, personal, moving)
+        self.weights, self.personal = layout.read(module), layout.read(module, "personal")
+        self._shared = layout.tensors(module, "shared")
+        self._personal = layout.tensors(module, "personal")
+        self._frozen = layout.tensors(module, "frozen")
+        # Only a copy shows every change, since torch does not count writes through `.data`.
+        # And only a copy can put back float64, since the vectors are float32.
+        doubles = [t for t in self._shared + self._personal if t.dtype == torch.float64]
+        self._copies = [(tensor, tensor.detach().clone()) for tensor in self._frozen + doubles]
+        self._snapshot = Snapshot(module, self._shared + self._personal + self._frozen)
         self._layers = list(module.modules())
-        written = (*self._shared, *self._personal, *self._frozen)
-        self.snapshot = Snapshot(module, but_not_values_of=written)
-        self._check_mode()
+        trains = {getattr(layer.train, "__func__", None) for layer in self._layers}
+        self._overrides_train = trains != {nn.Module.train}
+        if not all(layer.training for layer in self._layers):
+            self._check_training_mode()
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -55,13 +55,18 @@ class NodeModel:
             with seeded(0, self.device):
                 yield
         finally:
-            self.snapshot.restore()
-            self._write(self.built["shared"], self.built["personal"])
-            self._restore_from_copies()
+            self._snapshot.restore()
+            write(self._shared, self.weights)
+            write(self._personal, self.personal)
+            for tensor, copy in self._copies:
+                if not are_identical(tensor, copy):
+                    tensor.data.copy_(copy)
 
     @contextmanager
-    def task(self, shared: Tensor, personal: Tensor | None, seed: int) -> Iterator[nn.Module]:
-        """Give the borrowed model with these weights, and with noise from the seed alone.
+    def task(
+        self, weights: Tensor | None = None, personal: Tensor | None = None, seed: int = 0
+    ) -> Iterator[nn.Module]:
+        """Give the borrowed model with these weights or its first, and noise from the seed alone.
 
         Weights go in and come out in training mode, since a layer may rewrite its weights when
         its mode changes, as LoRA's do that merge their adapters.
@@ -69,10 +74,11 @@ class NodeModel:
         Raises:
             FrozenChangedError: The task changed a weight that does not travel.
         """
-        self.snapshot.restore()
+        self._snapshot.restore()
         self._enter_training_mode()
-        self._write(shared, self.built["personal"] if personal is None else personal)
-        self.snapshot.reseed(seed)
+        write(self._shared, self.weights if weights is None else weights)
+        write(self._personal, self.personal if personal is None else personal)
+        self._snapshot.reseed(seed)
         reseed(seed, self.device)
         with torch.enable_grad():
             yield self.module
@@ -81,44 +87,28 @@ class NodeModel:
             raise FrozenChangedError(changed)
 
     def _enter_training_mode(self) -> None:
-        if not all(layer.training for layer in self._layers):
+        # It is mostly in that mode already, and `train()` costs as much as a small step.
+        if self._overrides_train or not all(layer.training for layer in self._layers):
             self.module.train()
 
-    def _check_mode(self) -> None:
+    def _check_training_mode(self) -> None:
         """Refuse a model whose weights, as built, are not those of training mode."""
-        if all(layer.training for layer in self._layers):
-            return
         with self.borrowed():
             self.module.train()
-            is_same = all(
-                are_identical(self.layout.read(self.module, kind), weights)
-                for kind, weights in self.built.items()
-            )
+            after = [self.layout.read(self.module), self.layout.read(self.module, "personal")]
+            is_same = all(map(are_identical, after, (self.weights, self.personal)))
             if not is_same or self._changed_frozen():
                 raise InputError(
                     "model.name: the model is built in eval mode, and train() changes its "
                     "weights. Return model.train()."
                 )
 
-    def _write(self, shared: Tensor, personal: Tensor) -> None:
-        write(self._shared, shared)
-        if self._personal:
-            write(self._personal, personal)
-
     def _changed_frozen(self) -> list[str]:
         """Name the frozen weights that have other values or a gradient, or were so replaced."""
         current = dict(self.module.named_parameters()) if self._frozen else {}
         changed = []
-        names = self.layout.names("frozen")
-        for name, built, copy in zip(names, self._frozen, self._frozen_copies, strict=True):
+        for name, (built, copy) in zip(self.layout.names("frozen"), self._copies, strict=False):
             tensor = current.get(name, built)
             if tensor.grad is not None or not are_identical(tensor, copy):
                 changed.append(name)
         return changed
-
-    @torch.no_grad()
-    def _restore_from_copies(self) -> None:
-        frozen = zip(self._frozen, self._frozen_copies, strict=True)
-        for tensor, copy in (*frozen, *self._doubles):
-            if not are_identical(tensor, copy):
-                tensor.copy_(copy)

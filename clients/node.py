@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-import torch
-
+from fedcmi_flwr.clients.context import Context
 from fedcmi_flwr.clients.devices import claim_gpu, exact_convolutions, gpus_for, within_cores
 from fedcmi_flwr.clients.model import NodeModel
 from fedcmi_flwr.clients.scoring import SeatRows
-from fedcmi_flwr.clients.sizing import Cache
+from fedcmi_flwr.clients.trainers.group import Cache
 from fedcmi_flwr.clients.worker import Worker
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import RunError
@@ -26,12 +25,17 @@ from fedcmi_flwr.wire.requests import Reply, Request, Setup
 
 
 class Node:
+    """Answers requests, and keeps the models and records that the present stack uses.
+
+    Args:
+        processes: How many share this machine's memory budget.
+    """
+
     def __init__(self, job: Job, catalog: Catalog, processes: int = 1) -> None:
-        """`processes` share this machine's memory budget."""
         self.job, self.catalog, self.gpus = job, catalog, gpus_for(job.options)
-        self.device = torch.device("cuda:0" if self.gpus.count else "cpu")
+        self.device = self.gpus.device
         budget = int(job.options.memory * 2**30 / 2 / processes)  # the server has the other half
-        if self.device.type == "cuda":
+        if self.gpus.count:
             budget = claim_gpu(job.options.gpus_per_client or 1.0)
         self._cache = Cache(budget // 2)  # and as much again for the group in training
         self._stack: Sequence[Sequence[int]] = ()
@@ -43,15 +47,15 @@ class Node:
     @within_cores()
     @exact_convolutions()
     def reply(self, requests: list[Request], *, training: bool) -> list[Reply]:
+        """Train or evaluate, and return a reply to each request."""
         alike = defaultdict(list)
         for request in requests:
             alike[request.point, request.setup.draw].append(request)
         replies: dict[Request, Reply] = {}
         for group in alike.values():
             worker = self.worker(group[0])
-            replies |= dict(
-                zip(group, (worker.train if training else worker.evaluate)(group), strict=True)
-            )
+            answers = worker.train(group) if training else worker.evaluate(group)
+            replies.update(zip(group, answers, strict=True))
         return [replies[request] for request in requests]
 
     def enter(self, stack: Sequence[Sequence[int]]) -> None:
@@ -61,57 +65,43 @@ class Node:
         self._stack, points = stack, {point for point, _ in stack}
         self._cache.clear()
         self._seats.clear()
-        self._workers = {
-            k: kept for k, kept in self._workers.items() if k[0] in points and not k[1]
-        }
         studies = [self.job.studies[point] for point in points]
         self.catalog.keep(studies)
-        populations = list(map(self.catalog.population, studies))
-        wanted = {
-            (model_key(s, Schema.of(p.dataset)), 0)
-            for s, p in zip(studies, populations, strict=True)
-        }
-        self._models = {key: kept for key, kept in self._models.items() if key[:2] in wanted}
-        hashes = {population.dataset.hash for population in populations}
+        datasets = [self.catalog.population(study).dataset for study in studies]
+        hashes = {dataset.hash for dataset in datasets}
+        # Only the first draw's model serves every stack.
+        workers = {(point, 0) for point in points}
+        models = {(key, 0) for key in map(model_key, studies, map(Schema.of, datasets))}
+        self._workers = {key: kept for key, kept in self._workers.items() if key in workers}
+        self._models = {key: kept for key, kept in self._models.items() if key[:2] in models}
         self._records = {key: kept for key, kept in self._records.items() if key[0] in hashes}
 
     def worker(self, request: Request) -> Worker:
-        key, study = (
-            (request.point, request.setup.draw),
-            self.job.study_file.points[request.point].study,
-        )
+        """Return the worker for a request's point and model."""
+        key = request.point, request.setup.draw
         if key not in self._workers:
-            population = self.catalog.population(study)
-            dataset = population.dataset
-            if digest(population) != request.setup.data:
-                raise RunError(
-                    f"its data ({study.data.source}) has changed since the study started"
-                )
-            unscaled = passes_labels(study) and dataset.unscaled_y is not None
-            if (held := (dataset.hash, unscaled)) not in self._records:
-                self._records[held] = Records.of(dataset, self.device, unscaled=unscaled)
-            records = self._records[held]
-            model = self._model(study, records.schema, request.setup)
-            seats_of = partial(self._seats_of, population)
-            self._workers[key] = Worker(
-                study,
-                self.job.code,
-                model,
-                records,
-                seats_of,
-                self._cache,
-                request.setup.trainer,
-                1.0 if unscaled else dataset.label_scale,
-            )
+            self._workers[key] = self._new_worker(self.job.studies[request.point], request.setup)
         return self._workers[key]
+
+    def _new_worker(self, study: Study, setup: Setup) -> Worker:
+        population = self.catalog.population(study)
+        dataset = population.dataset
+        if digest(population) != setup.data:
+            raise RunError(f"its data ({study.data.source}) has changed since the study started")
+        unscaled = passes_labels(study) and dataset.unscaled_y is not None
+        if (key := (dataset.hash, unscaled)) not in self._records:
+            self._records[key] = Records.of(dataset, unscaled=unscaled).to(self.device)
+        records = self._records[key]
+        context = Context(study, self.job.code, self._model(study, records.schema, setup), records)
+        label_scale = 1.0 if unscaled else dataset.label_scale
+        return Worker(context, setup, partial(self._seats_of, population), self._cache, label_scale)
 
     def _model(self, study: Study, schema: Schema, setup: Setup) -> NodeModel:
         key = model_key(study, schema), setup.draw, str(setup.moving)
         if key not in self._models:
             module = build_model(study, schema, self.job.code, setup.draw)
-            if setup.fingerprint and not agree_on_node(
-                fingerprint(module, schema), setup.fingerprint
-            ):
+            planned = setup.fingerprint
+            if planned and not agree_on_node(fingerprint(module, schema), planned):
                 raise RunError(
                     f"{study.model.name} builds another model here than on the server. Its code "
                     "and files must be the same, and so must every bit of its frozen tensors: "
@@ -121,11 +111,9 @@ class Node:
         return self._models[key]
 
     def _seats_of(self, population: Population, request: Request) -> list[SeatRows]:
-        run, design = (request.point, request.run), design_of(population.study)
-        if new := [seat for seat in request.seats if (*run, seat) not in self._seats]:
-            for seat, rows in zip(
-                new, population.records(design.draw(request.run), new), strict=True
-            ):
-                trained = rows[design.split(population.study.seed, request.run, seat, len(rows))]
-                self._seats[*run, seat] = SeatRows(rows, trained)
-        return [self._seats[*run, seat] for seat in request.seats]
+        point, run, design = request.point, request.run, design_of(population.study)
+        if new := [seat for seat in request.seats if (point, run, seat) not in self._seats]:
+            for seat, rows in zip(new, population.records(design.draw(run), new), strict=True):
+                selected = design.split(population.study.seed, run, seat, len(rows))
+                self._seats[point, run, seat] = SeatRows(rows, rows[selected])
+        return [self._seats[point, run, seat] for seat in request.seats]

@@ -1,39 +1,40 @@
-"""The preflight check: a little real training, so that what cannot work is refused early."""
+"""The preflight check: a real round on two clients, so that what cannot work is refused early."""
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fedcmi_flwr.clients.batches import batch_size
+from fedcmi_flwr.clients.checks import BroadcastCheck, BroadcastError, check_fit, mixing_layer
+from fedcmi_flwr.clients.context import Context
+from fedcmi_flwr.clients.devices import Gpus, exact_convolutions, usable_gpus
 from fedcmi_flwr.clients.methods.function import UserFunction
 from fedcmi_flwr.clients.model import FrozenChangedError, NodeModel
 from fedcmi_flwr.clients.scoring import SeatRows
-from fedcmi_flwr.clients.sizing import Cache
-from fedcmi_flwr.clients.trainers.batched import BatchedTrainer
-from fedcmi_flwr.clients.trainers.choice import Choice, choose
+from fedcmi_flwr.clients.trainers.choice import Choice, batched_declines, choose
+from fedcmi_flwr.clients.trainers.group import Cache
 from fedcmi_flwr.clients.worker import Worker
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError, blaming
+from fedcmi_flwr.helpers.digests import tensor_digest
 from fedcmi_flwr.helpers.nesting import prefixed, under
-from fedcmi_flwr.models.check import BroadcastCheck, BroadcastError, check_fit, mixing_layer
-from fedcmi_flwr.models.fingerprint import Fingerprint, agree, fingerprint, outcome_of
+from fedcmi_flwr.models.fingerprint import Fingerprint, agree, computed_here, fingerprint
 from fedcmi_flwr.models.layout import Layout, matching
 from fedcmi_flwr.models.loader import build_model
-from fedcmi_flwr.models.objective import objective_of
 from fedcmi_flwr.models.records import Records, passes_labels
 from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.sampling.partitions import Rows
-from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study, is_reference
-from fedcmi_flwr.wire.requests import Arrays, Reduce, Reply, Request, Setup, Vector
+from fedcmi_flwr.wire.requests import Arrays, Reduce, Request, Setup, Vector
 
-CPU = torch.device("cpu")
 UNREPEATABLE = (
     "Either your code keeps something outside the model and `state`, as in a global or a class "
     "attribute, or it draws from a generator that fedcmi cannot seed. Use the global ones of "
@@ -47,95 +48,63 @@ class Preflight:
 
     layout: Layout
     moving: list[str]  # see `Layout.of`
-    fingerprint: Fingerprint  # empty for a built-in model
+    fingerprint: Fingerprint  # of the untrained model, if it is a user's
     losses: list[str]
     remarks: list[Remark]
-    choice: Choice = field(default_factory=lambda: Choice({"sequential": None}))
-    reduce: Reduce = "sum"
-    asks: tuple[str, ...] | None = None  # the arguments that a user's function names
-    reads: frozenset[str] | None = frozenset({"lr", "proximal-mu"})  # see `UserFunction.reads`
-    outcome: Fingerprint = field(default_factory=dict)  # of what a task gave
-    seat_bytes: int = 0  # that the server keeps for a client
+    choice: Choice
+    reduce: Reduce
+    reads: frozenset[str] | None  # see `UserFunction.reads`
+    outcome: Fingerprint  # of what a task gave
+    seat_bytes: int  # that the server keeps for a client
 
 
 @dataclass(frozen=True)
 class _Round:
-    """One client's round: what its training gave, and the scoring of its new weights."""
+    """One client's training, and the scoring of its new weights."""
 
-    trained: Reply
-    scored: Reply
+    trained: Arrays  # "update", and all of `kept`
+    kept: Arrays  # its state and personal tensors, and what it sent
     scoring: Request  # which holds the new weights
-
-    @property
-    def kept(self) -> Arrays:
-        """The client's state and personal tensors, and what it sent."""
-        return next(iter(self.trained.by_seat.values()), {})
-
-    @property
-    def training_arrays(self) -> Arrays:
-        return {"update": self.trained.arrays["update"], **self.kept}
-
-    @property
-    def arrays(self) -> Arrays:
-        return {**self.training_arrays, **self.scored.arrays}
-
-    @property
-    def is_finite(self) -> bool:
-        return self.trained.finite and self.scored.finite
+    scored: Arrays
+    is_finite: bool
 
 
-@dataclass(frozen=True)
 class _Federation:
     """Two clients that take turns. The first `split` records are client 0's."""
 
-    study: Study
-    code: Mapping[str, Code]
-    model: NodeModel
-    records: Records
-    split: int
-    config: Mapping[str, Any]  # what the strategy sends
+    def __init__(self, context: Context, split: int, config: Mapping[str, Any]) -> None:
+        self.context, self.split, self.config = context, split, config
+        parts = np.split(np.arange(len(context.records)), [split])
+        self._seats = seats = [SeatRows(rows, rows) for rows in parts]
+        self.worker = Worker(context, Setup(""), lambda sent: [seats[sent.seats[0]]], Cache(0))
 
-    def worker(self) -> Worker:
-        parts = np.split(np.arange(len(self.records)), [self.split])
-        seats = [SeatRows(rows, rows) for rows in parts]
-        return Worker(
-            self.study,
-            self.code,
-            self.model,
-            self.records,
-            lambda request: [seats[request.seats[0]]],
-            Cache(0),
-            "sequential",
-        )
-
-    def play(self, worker: Worker, client: int, round_: int, after: _Round | None = None) -> _Round:
+    def play(self, client: int, round_: int, after: _Round | None = None) -> _Round:
         """Train and score one client, from the start or from all that an earlier round left."""
-        shared = {"weights": self.model.built["shared"].numpy()}
-        kept = after.kept if after else {}
+        shared, kept = {"weights": self.context.model.weights.cpu().numpy()}, {}
         if after:
-            shared = {**after.scoring.shared, **prefixed("received.", under("send.", kept))}
-        request = Request(
-            0, 0, round_, [client], Setup(""), shared, by_seat={client: kept}, config=self.config
-        )
-        (trained,) = worker.train([request])
-        size = len(self.records) - self.split if client else self.split
-        weights = request.weights + trained.arrays["update"][0] / size
-        scoring = replace(
-            request,
-            shared={**shared, "weights": weights},
-            by_seat=trained.by_seat,
-            config={"lr": self.study.train.lr},
-        )
-        return _Round(trained, worker.evaluate([scoring])[0], scoring)
+            shared = {**after.scoring.shared, **prefixed("received.", under("send.", after.kept))}
+            kept = {client: after.kept}
+        request = Request(0, 0, round_, [client], Setup(""), shared, kept, self.config)
+        (trained,) = self.worker.train([request])
+        update, left = trained.arrays["update"][0], trained.by_seat.get(client, {})
+        shared = shared | {"weights": request.weights + update / len(self._seats[client].trained)}
+        config = {"lr": self.context.study.train.lr}
+        scoring = replace(request, shared=shared, by_seat=trained.by_seat, config=config)
+        (scored,) = self.worker.evaluate([scoring])
+        is_finite = trained.finite and scored.finite
+        return _Round({"update": update, **left}, left, scoring, scored.arrays, is_finite)
 
     def first_and_last(self) -> Iterator[_Round]:
-        """Yield the larger client's first round, and then its last. They end at any error."""
-        try:
-            worker = self.worker()
-            yield (first := self.play(worker, 1, 1))
-            yield self.play(worker, 1, max(2, self.study.train.rounds), first)
-        except (Exception, SystemExit):  # as from a function that counts on every round
-            return
+        """Yield the larger client's first round, and then its last. They end at any failure."""
+        played = None
+        for round_ in 1, max(2, self.context.study.train.rounds):
+            try:
+                played = self.play(1, round_, played)
+            except (Exception, SystemExit):  # as from a function that counts on every round
+                return
+            if not played.is_finite:
+                return
+            yield played
 
 
 def sample_size(study: Study) -> int:
@@ -150,39 +119,59 @@ def run_preflight(
     first: int,
     sizes: Rows,
     request_for: Callable[[Layout, Vector], Request],
-    moving: tuple[str, ...] = (),
 ) -> Preflight:
-    """Check a point's model and functions on two clients, and choose its trainer.
+    """Check a point's model and functions on the training device, and choose its trainer.
 
     Args:
         records: Two clients' training records, of which the smaller has the `first`.
         sizes: How many records each of a run's tasks has.
         request_for: What the strategy sends with these weights.
-        moving: Frozen parameters that training has been seen to change.
     """
-    code, budget = job.code, job.options.memory * 2**30
-    module, mark = _built_twice(study, records.schema, code, budget)
-    model = NodeModel(module, study.model.personal, moving, CPU)
+    device = (Gpus(0) if job.options.device == "cpu" else usable_gpus()).device
+    # A GPU's fast attention adds in any order, and Adam would magnify that in a repeated task.
+    attention = sdpa_kernel(SDPBackend.MATH) if device.type == "cuda" else nullcontext()
+    moving: list[str] = []
+    with exact_convolutions(), attention, _hinting_at_labels(study, records.schema):
+        while True:
+            module, model_hashes = _build_twice(study, records.schema, job)
+            model = NodeModel(module, study.model.personal, moving, device)
+            context = Context(study, job.code, model, records.to(device))
+            try:
+                with model.borrowed():
+                    losses = check_fit(context, min(3, batch_size(study.train, first)))
+                request = request_for(model.layout, model.weights.cpu().numpy())
+                with blaming("a check before training failed"):
+                    remarks = list(_check_model(context))
+                    federation = _Federation(_brief(context), first, request.config)
+                    outcome, seat_bytes = _check_round(federation, remarks)
+                    choice = choose(context, sizes)
+                break
+            except FrozenChangedError as error:  # they will travel, as a running average must
+                moving += error.names
+    method, reads = federation.context.method, frozenset({"lr", "proximal-mu"})
+    return Preflight(
+        layout=model.layout,
+        moving=moving,
+        fingerprint=model_hashes,
+        losses=losses,
+        remarks=remarks,
+        choice=choice,
+        reduce=request.reduce,
+        reads=method.reads if isinstance(method, UserFunction) else reads,
+        outcome=outcome,
+        seat_bytes=seat_bytes,
+    )
+
+
+@contextmanager
+def _hinting_at_labels(study: Study, schema: Schema) -> Iterator[None]:
+    """Add a likely remedy when a user's function crashes on classes that are not positions."""
     try:
-        losses, remarks = _check_model(study, code, model, records, first)
-        request = request_for(model.layout, model.built["shared"].numpy())
-        trial = Preflight(model.layout, list(moving), mark, losses, remarks, reduce=request.reduce)
-        with blaming("a check before training failed"):
-            # What the built-in models' trainer takes is all ours, and tested.
-            if BatchedTrainer.declines(study, model, records) or study.scored != "shared":
-                brief = _brief(study)
-                federation = _Federation(brief, code, model, records, first, request.config)
-                trial = _check_rounds(trial, federation)
-            return replace(trial, choice=choose(study, code, model, records, sizes))
-    except FrozenChangedError as error:
-        moving = (*moving, *error.names)
-        return run_preflight(study, job, records, first, sizes, request_for, moving)
+        yield
     except InputError as error:
-        _, dtype, values = records.schema.stored_label
-        has_crashed = passes_labels(study) and not isinstance(
-            error.__cause__, BroadcastError | None
-        )
-        if has_crashed and records.schema.task == "classes" and (dtype or values):
+        has_crashed = not isinstance(error.__cause__, BroadcastError | None)
+        are_stored = schema.stored_label.dtype or schema.stored_label.values
+        if has_crashed and passes_labels(study) and schema.task == "classes" and are_stored:
             raise InputError(
                 f"{error}\nYour functions get the labels as they are stored. To get positions "
                 "from 0 instead, list the classes in data.classes."
@@ -190,63 +179,47 @@ def run_preflight(
         raise
 
 
-def _brief(study: Study) -> Study:
-    """Return the study for single clients. A user's function keeps the epochs that it expects."""
+def _brief(context: Context) -> Context:
+    """Shorten a round. A user's function keeps the epochs that it expects."""
+    study = context.study
     has_function = is_reference(study.method.name) or is_reference(study.adapt)
     epochs = study.train.epochs if has_function else min(study.train.epochs, 2)
-    return study.changed(train={"epochs": epochs, "centralized": False})
+    return replace(context, study=study.changed(train={"epochs": epochs}))
 
 
-def _built_twice(
-    study: Study, schema: Schema, code: Mapping[str, Code], budget: float
-) -> tuple[nn.Module, Fingerprint]:
+def _build_twice(study: Study, schema: Schema, job: Job) -> tuple[nn.Module, Fingerprint]:
     """Return the model and its fingerprint, which must be the same each time."""
-    module = build_model(study, schema, code, budget=budget)
+    module = build_model(study, schema, job.code, budget=job.options.memory * 2**30)
     if not is_reference(study.model.name):
         return module, {}
-    mark = fingerprint(module, schema)
+    hashes = fingerprint(module, schema)
     del module  # it may be large
-    module = build_model(study, schema, code)
-    if not agree(fingerprint(module, schema), mark):
-        raise InputError(
-            f"model.name: {study.model.name} is another model each time. {UNREPEATABLE}"
-        )
-    return module, mark
+    module = build_model(study, schema, job.code)
+    if not agree(fingerprint(module, schema), hashes):
+        name = study.model.name
+        raise InputError(f"model.name: {name} is another model each time. {UNREPEATABLE}")
+    return module, hashes
 
 
-def _check_model(
-    study: Study, code: Mapping[str, Code], model: NodeModel, records: Records, fewest: int
-) -> tuple[list[str], list[Remark]]:
-    """Run the untrained model, and return its losses' names and any remarks on it."""
-    objective, module = objective_of(study, records.schema, code), model.module
-    if study.privacy.level == "record":
-        with model.borrowed(), blaming("privacy.level: the model fails on made-up records"):
-            layer = mixing_layer(module, objective, Records.made_up(records.schema, 4))
-        if layer:
+def _check_model(context: Context) -> Iterator[Remark]:
+    """Look for layers that mix a batch's records, and for personal tensors that may surprise."""
+    study, model = context.study, context.model
+    with model.borrowed():
+        if study.privacy.level == "record" and (layer := mixing_layer(context, training=True)):
             raise InputError(
                 f"privacy.level: in training, what {layer} gives for a record depends on the rest "
                 "of the batch, as under BatchNorm, and private training takes each record alone. "
                 "Use GroupNorm or LayerNorm, or override the layer's train() to keep it in eval "
                 "mode."
             )
-    size = fewest if study.train.batch_size == "full" else min(fewest, study.train.batch_size)
-    with model.borrowed():
-        losses = check_fit(module, objective, study, records.take(np.arange(min(size, 3))))
-    remarks = list(_remarks_on_personal(study, model))
-    if (is_reference(study.model.name) or study.model.losses) and len(records) > 3:
-        with model.borrowed(), blaming("the model fails in evaluation"):
-            layer = mixing_layer(module, objective, records, training=False)
-        if layer:
-            text = (
+        is_users = is_reference(study.model.name) or study.model.losses
+        if is_users and (layer := mixing_layer(context, training=False)):
+            yield Remark(
+                "batch-dependent-scoring",
                 f"Even in eval mode, what {layer} gives for a record depends on the rest of its "
                 "batch. The losses are those of batches that hold one client's trained and "
-                "held-out records together."
+                "held-out records together.",
             )
-            remarks.append(Remark("batch-dependent-scoring", text))
-    return losses, remarks
-
-
-def _remarks_on_personal(study: Study, model: NodeModel) -> Iterator[Remark]:
     if study.scored == "personal":
         yield Remark(
             "no-adaptation",
@@ -264,59 +237,61 @@ def _remarks_on_personal(study: Study, model: NodeModel) -> Iterator[Remark]:
         )
 
 
-def _check_rounds(trial: Preflight, federation: _Federation) -> Preflight:
-    """Play client 0, then client 1 in round 2, then client 0 again, which must give the same."""
-    study, worker = federation.study, federation.worker()
-    first = federation.play(worker, 0, 1)
-    with BroadcastCheck(federation.records) if passes_labels(study) else nullcontext():
-        federation.play(worker, 1, 2, first)
-    again = federation.play(worker, 0, 1)
-    if not _are_close(first.arrays, again.arrays):
+def _check_round(federation: _Federation, remarks: list[Remark]) -> tuple[Fingerprint, int]:
+    """Play client 0, then client 1 in round 2, then client 0 again, which must give the same.
+
+    Add to the remarks, and return a hash of the task's outcome and the bytes that it keeps.
+    """
+    context, study, method = federation.context, federation.context.study, federation.context.method
+    if not batched_declines(context) and study.scored == "shared":  # all of it is ours, and tested
+        return {}, 0
+    sends = "send" in method.asks if isinstance(method, UserFunction) else False
+    if study.train.alone and (sends or study.method.name == "scaffold"):
+        raise InputError("method.name: under train.alone, a client has nobody to send to")
+    if sends and study.privacy.level != "none":
+        raise InputError("privacy.level: what this method sends is neither clipped nor noised")
+    first = federation.play(0, 1)
+    with BroadcastCheck(context.records) if passes_labels(study) else nullcontext():
+        federation.play(1, 2, first)
+    again = federation.play(0, 1)
+    before, after = {**first.trained, **first.scored}, {**again.trained, **again.scored}
+    if not _are_close(before, after):
         raise InputError(
             "The same task gave two results, so a run's losses would not depend on its study "
             f"alone. {UNREPEATABLE}"
         )
-    remarks = [*trial.remarks, *_remarks_on_round(trial, study, worker, first)]
-    if isinstance(method := worker.recipe.method, UserFunction):
-        if "send" in method.asks and study.privacy.level != "none":
-            raise InputError("privacy.level: what this method sends is neither clipped nor noised")
+    if first.is_finite:
+        remarks += _remarks_on_round(federation, first)
+    if isinstance(method, UserFunction):
         remarks += _check_function(federation)
-        trial = replace(trial, asks=method.asks, reads=method.reads)
-    # Threads may add in another order, and then no hash can stand for the task.
-    is_exact = _are_equal(first.arrays, again.arrays)
-    computed = [*first.trained.arrays.values(), *first.scored.arrays.values()]
-    return replace(
-        trial,
-        remarks=remarks,
-        outcome=outcome_of(computed) if is_exact else {},
-        seat_bytes=sum(array.nbytes for array in first.kept.values()),
-    )
+    outcome = {}
+    if _are_equal(before, after):  # threads may add in another order, and then no hash holds
+        digest = tensor_digest(map(torch.tensor, [first.trained["update"], *first.scored.values()]))
+        place = "CPU" if context.device.type == "cpu" else torch.cuda.get_device_name()
+        outcome = computed_here(f"outcome by {place}", digest)
+    return outcome, sum(array.nbytes for array in first.kept.values())
 
 
-def _remarks_on_round(
-    trial: Preflight, study: Study, worker: Worker, played: _Round
-) -> Iterator[Remark]:
-    if not played.is_finite:
-        return
-    losses = played.scored.arrays
+def _remarks_on_round(federation: _Federation, played: _Round) -> Iterator[Remark]:
+    study, layout = federation.context.study, federation.context.model.layout
     # In another run, the same weights and records meet other random numbers.
-    (rescored,) = worker.evaluate([replace(played.scoring, run=1)])
+    (rescored,) = federation.worker.evaluate([replace(played.scoring, run=1)])
     prefix = "loss." if study.scored == "shared" else "loss.shared."
-    if not _are_close(under(prefix, losses), under(prefix, rescored.arrays)):
+    shared = under(prefix, played.scored)
+    if not _are_close(shared, under(prefix, rescored.arrays)):
         yield Remark(
             "random-scoring",
             "The model or its losses draw random numbers even in eval mode, so each stored loss "
             "includes that noise. If it is meant only for training, test `model.training` first.",
         )
-    adapted = {name: losses[f"loss.{name}"] for name in trial.losses}
-    if is_reference(study.adapt) and _are_equal(adapted, under("loss.shared.", losses)):
+    adapted = {name: played.scored[f"loss.{name}"] for name in shared}
+    if is_reference(study.adapt) and _are_equal(adapted, shared):
         yield Remark(
             "adaptation-changed-nothing",
             "In the check before training, the function of evaluate.adapt changed no loss. It must "
             "change the model that it is given, or return the weights to score.",
         )
-    buffers = played.trained.arrays["update"][0, trial.layout.optimized_size :]
-    if study.privacy.level == "client" and buffers.any():
+    if study.privacy.level == "client" and played.trained["update"][layout.optimized_size :].any():
         yield Remark(
             "buffers-not-trained",
             "Under client-level privacy, buffers such as BatchNorm's statistics stay as they were "
@@ -327,46 +302,35 @@ def _remarks_on_round(
 def _check_function(federation: _Federation) -> Iterator[Remark]:
     """Refuse a training function that trains nothing, or on which a given key has no effect.
 
-    A key has no effect if another value for it gives the same rounds, to the bit.
+    A key has no effect if another value for it gives the same first and last round, to the bit.
     """
-    study, personal = federation.study, federation.model.built["personal"].numpy()
-    remaining = federation.first_and_last()
-    rounds: list[_Round] = []
-
-    def played(index: int) -> _Round | None:
-        """Return the first round or the last, which is played only if the first settles nothing."""
-        if index == len(rounds):
-            rounds.extend(itertools.islice(remaining, 1))
-        return rounds[index] if index < len(rounds) and rounds[index].is_finite else None
-
-    def has_trained(round_: _Round | None) -> bool:
-        if round_ is None or round_.trained.arrays["update"].any():
-            return True
-        return not np.array_equal(round_.kept.get("personal", personal), personal)
-
-    if not (has_trained(played(0)) or has_trained(played(1))):
-        if study.train.lr == 0 or rounds[-1].kept.keys() - {"personal"}:
+    context, split = federation.context, federation.split
+    usual = list(federation.first_and_last())
+    if len(usual) < 2:
+        return
+    built = context.model.personal.cpu().numpy()
+    changes = [played.trained["update"] for played in usual]
+    changes += [played.kept.get("personal", built) - built for played in usual]
+    if not any(change.any() for change in changes):
+        if context.study.train.lr == 0 or usual[-1].kept.keys() - {"personal"}:
             return  # with its state, it may be waiting for a later round
         raise InputError(
             "method.name: the function leaves the weights as they were. It must train the model "
             "that it is given, or return a module or a state dict."
         )
     idle = []
-    for key, other in _with_other_values(federation):
-        changes_scores, altered = False, other.first_and_last()
-        for index in range(2):
-            usual, changed = played(index), next(altered, None)
-            if not (
-                usual and changed and _are_equal(usual.training_arrays, changed.training_arrays)
-            ):
-                break
-            changes_scores |= not _are_equal(usual.scored.arrays, changed.scored.arrays)
+    for key, study in _with_other_values(context.study, len(context.records) - split):
+        config = {**federation.config, "lr": study.train.lr} if key == "train.lr" else None
+        other = _Federation(replace(context, study=study), split, config or federation.config)
+        pairs = zip(usual, other.first_and_last(), strict=False)
+        same = list(takewhile(lambda pair: _are_equal(pair[0].trained, pair[1].trained), pairs))
+        if len(same) < 2:
+            continue
+        if all(_are_equal(played.scored, altered.scored) for played, altered in same):
+            idle.append(key)
         else:
-            if changes_scores:
-                text = f"{key} has an effect on the adaptation, and none on method.name's training."
-                yield Remark("key-only-adapts", text)
-            else:
-                idle.append(key)
+            text = f"{key} has an effect on the adaptation, and none on method.name's training."
+            yield Remark("key-only-adapts", text)
     if idle:
         raise InputError(
             f"{', '.join(idle)}: no effect on the function of method.name, which trains the same "
@@ -376,17 +340,15 @@ def _check_function(federation: _Federation) -> Iterator[Remark]:
         )
 
 
-def _with_other_values(federation: _Federation) -> Iterator[tuple[str, _Federation]]:
-    """Yield each training key that the study gives, with a federation in which it differs."""
-    study, train = federation.study, federation.study.train
-    size = len(federation.records) - federation.split
-    batch_size = size if train.batch_size == "full" else min(size, train.batch_size)
+def _with_other_values(study: Study, size: int) -> Iterator[tuple[str, Study]]:
+    """Yield each training key that the study gives, with a study in which it differs."""
+    train = study.train
     name = "Adam" if study.optimizer.name == "SGD" else "SGD"
     optimizer: dict[str, Any] = {"name": name, "options": {}}
     decay = 1.0 if train.lr_decay < 1 else 0.5
     others: dict[str, dict[str, dict[str, Any]]] = {
         "train.epochs": {"train": {"epochs": 0 if train.epochs > 1 else 2}},
-        "train.batch_size": {"train": {"batch_size": batch_size // 2 or "full"}},
+        "train.batch_size": {"train": {"batch_size": batch_size(train, size) // 2 or "full"}},
         "train.lr": {"train": {"lr": train.lr / 1024 or 0.1}},
         "train.lr_decay": {"train": {"lr_decay": decay, "lr_decay_every": 1}},
         "train.clip": {"train": {"clip": 1e-9}},
@@ -397,9 +359,7 @@ def _with_other_values(federation: _Federation) -> Iterator[tuple[str, _Federati
         del others["train.batch_size"]
     for key, sections in others.items():
         if study.gives(key) and (train.lr or key == "train.lr"):  # nothing matters at a rate of 0
-            other = study.changed(**sections)
-            config = {"lr": other.train.lr} if key == "train.lr" else {}
-            yield key, replace(federation, study=other, config={**federation.config, **config})
+            yield key, study.changed(**sections)
 
 
 def _are_equal(one: Arrays, other: Arrays) -> bool:

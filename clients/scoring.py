@@ -1,89 +1,74 @@
-"""A run's losses on all the records of some seats, after any adaptation."""
+"""A run's losses on all the records of some clients, after any adaptation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fedcmi_flwr.clients.model import NodeModel
-from fedcmi_flwr.clients.recipe import Recipe
-from fedcmi_flwr.clients.task import local_of, seed_of, tensors
+from fedcmi_flwr.clients.context import Context, seed_of
 from fedcmi_flwr.helpers.nesting import prefixed
 from fedcmi_flwr.models.layout import write
-from fedcmi_flwr.models.records import Records
 from fedcmi_flwr.sampling.partitions import Rows
-from fedcmi_flwr.study.keys import Study, is_reference
 from fedcmi_flwr.study.seeds import Purpose, generator, integer
 from fedcmi_flwr.wire.requests import Request
 
 Losses = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class SeatRows:
+class SeatRows(NamedTuple):
     records: Rows
     trained: Rows  # those that U selects
 
 
 @dataclass(frozen=True)
 class Scorer:
-    study: Study
-    model: NodeModel
-    recipe: Recipe
-    records: Records
-    at_once: Callable[[], int]
-    is_proven: bool  # in eval mode, to draw no noise, keep nothing and take each record by itself
+    context: Context
+    batch_size: int
+    # Whether in eval mode the model draws no noise, keeps nothing and takes each record by itself.
+    is_pure: bool
 
     def __call__(self, request: Request, seats: Sequence[SeatRows]) -> Losses:
-        shared = tensors(request.shared, self.records.device)
-        study = self.study
-        is_built_in = not (is_reference(study.model.name) or study.model.losses)
-        if study.scored == "shared" and (
-            is_built_in or self.is_proven
-        ):  # all the seats go together
-            with self.model.task(shared["weights"], None, 0) as model:
-                return self._losses(model, np.concatenate([rows.records for rows in seats]))
+        """Return each loss on the records of the request's seats, in order."""
+        weights = self.context.tensor(request.weights)
+        if self.context.study.scored == "shared" and self.is_pure:
+            with self.context.model.task(weights):
+                return self._losses(np.concatenate([rows.records for rows in seats]))
         pairs = zip(request.seats, seats, strict=True)
-        return _joined([self._seat(request, shared, seat, rows) for seat, rows in pairs])
+        return _joined([self._score_client(request, weights, seat, rows) for seat, rows in pairs])
 
-    def _seat(self, request: Request, shared: Losses, seat: int, rows: SeatRows) -> Losses:
+    def _score_client(self, request: Request, weights: Tensor, seat: int, rows: SeatRows) -> Losses:
+        context, study, model = self.context, self.context.study, self.context.model
         position = request.run, request.round, seat
-        weights, mean = shared["weights"], shared.get("personal")
-        with self.model.task(
-            weights, mean, integer(self.study.seed, Purpose.NOISE, *position)
-        ) as model:
-            common = self._losses(model, rows.records)
-        if self.study.scored == "shared":
-            return common
-        # Seen or unseen, a client adapts in the same way. Only where it starts from differs.
-        own = tensors(request.by_seat.get(seat, {}), self.records.device).get("personal", mean)
-        rng = generator(self.study.seed, Purpose.ADAPTATION, *position)
-        with self.model.task(weights, own, seed_of(rng)) as model:
-            if self.recipe.adapt:
-                self._adapt(model, request, seat, rows.trained, rng)
-            if self.study.model.personal and isinstance(self.study.adapt, int):
-                # Shared buffers, such as BatchNorm's statistics, move without a gradient.
-                write(self.model.layout.tensors(model, "shared"), weights)
-            return self._losses(model, rows.records) | prefixed("shared.", common)
+        seed = integer(study.seed, Purpose.NOISE, *position)
+        with model.task(weights, context.personal(request, None), seed):
+            shared = self._losses(rows.records)
+        if study.scored == "shared":
+            return shared
 
-    def _adapt(
-        self, model: nn.Module, request: Request, seat: int, rows: Rows, rng: np.random.Generator
-    ) -> None:
-        study, kinds = self.study, self.model.layout.kinds
-        for name, parameter in model.named_parameters() if study.model.personal else ():
-            parameter.requires_grad_(parameter.requires_grad and kinds[name] == "personal")
-        local = local_of(study, self.recipe, model, self.records.subset(rows), request, seat, rng)
-        epochs = study.adapt if isinstance(study.adapt, int) else study.train.epochs
-        assert self.recipe.adapt
-        self.recipe.adapt(replace(local, epochs=epochs, lr=study.train.lr))
+        # Seen or unseen, a client adapts in the same way. Only where it starts from differs.
+        rng = generator(study.seed, Purpose.ADAPTATION, *position)
+        with model.task(weights, context.personal(request, seat), seed_of(rng)) as module:
+            if study.model.personal:
+                for name, parameter in module.named_parameters():
+                    parameter.requires_grad &= model.layout.kinds[name] == "personal"
+            if study.adapt:
+                epochs = study.adapt if isinstance(study.adapt, int) else study.train.epochs
+                local = context.local(request, seat, rows.trained, rng)
+                context.adapt(replace(local, epochs=epochs, lr=study.train.lr))
+            if study.model.personal and isinstance(study.adapt, int):
+                # Shared buffers, such as BatchNorm's statistics, move without a gradient.
+                write(model.layout.tensors(module, "shared"), weights)
+            return self._losses(rows.records) | prefixed("shared.", shared)
 
     @torch.no_grad()
-    def _losses(self, model: nn.Module, rows: Rows) -> Losses:
-        size, model = self.at_once(), model.eval()
-        batches = (self.records.take(rows[at : at + size]) for at in range(0, len(rows), size))
-        return _joined([dict(self.recipe.objective(model, batch)) for batch in batches])
+    def _losses(self, rows: Rows) -> Losses:
+        module = self.context.model.module.eval()
+        parts = np.split(rows, range(self.batch_size, len(rows), self.batch_size))
+        batches = map(self.context.records.take, parts)
+        return _joined([dict(self.context.objective(module, batch)) for batch in batches])
 
 
 def _joined(parts: list[Losses]) -> Losses:

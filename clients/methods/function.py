@@ -9,7 +9,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from fedcmi_flwr.clients.methods.local import Local, cuts
+from fedcmi_flwr.clients.batches import batch_count
+from fedcmi_flwr.clients.methods.local import Local
 from fedcmi_flwr.clients.methods.returned import load_returned
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.models.records import Records, for_user
@@ -46,19 +47,24 @@ class UserFunction:
         self._function, self._options, self._key = function, options, key
         self._looked_up: set[str | None] = set()  # in `config`; None stands for every key
         signature = inspect.signature(function)
-        self._meanings: dict[str, str] = {}  # by argument, its name in OFFERED
-        self._defaults: dict[str, Any] = {}  # by argument, those that the study leaves alone
+        self._meanings: dict[str, str] = {}  # by argument that we fill, its name in OFFERED
+        self._default_rates: dict[str, Any] = {}  # by argument, if the study gives no rate
         for name, parameter in list(signature.parameters.items())[2:]:
             meaning = _SYNONYMS.get(name, name)
             is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             if meaning not in OFFERED or name in options or is_variadic:
                 continue
-            self._meanings[name] = meaning
             has_default = parameter.default is not parameter.empty
-            if has_default and meaning in SETTINGS and not _is_given(meaning, study):
-                self._defaults[name] = parameter.default
+            if not has_default or meaning not in SETTINGS or _is_given(meaning, study):
+                self._meanings[name] = meaning
+            elif meaning == "lr":
+                self._default_rates[name] = parameter.default
         if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
-            self._meanings |= {name: name for name in self._unreached_settings(study)}
+            reached = {*self.asks, *options}
+            if self._has_rate or "config" in reached:
+                reached.add("lr")
+            unreached = (name for name in ("epochs", "lr", "optimizer") if name not in reached)
+            self._meanings |= {name: name for name in unreached if _is_given(name, study)}
         try:
             signature.bind("model", "loader", **self._meanings, **options)
         except TypeError as error:
@@ -68,32 +74,21 @@ class UserFunction:
             ) from None
 
     @property
-    def asks(self) -> tuple[str, ...]:
-        """Those of OFFERED that it has arguments for."""
-        return tuple(self._meanings.values())
+    def asks(self) -> set[str]:
+        """Those of OFFERED that it is given."""
+        return set(self._meanings.values())
 
     @property
     def reads(self) -> frozenset[str] | None:
         """The keys of a strategy's config that have reached it so far, or None if all have."""
         if None in self._looked_up:
             return None
-        keys = {key for key in self._looked_up if key}
-        if self._has_rate:
-            keys.add("lr")
-        return frozenset(keys)
+        keys = frozenset(filter(None, self._looked_up))
+        return keys | {"lr"} if self._has_rate else keys
 
     @property
     def _has_rate(self) -> bool:
-        filled = {self._meanings[name] for name in self._meanings.keys() - self._defaults.keys()}
-        return "lr" in self.asks or "optimizer" in filled
-
-    def _unreached_settings(self, study: Study) -> list[str]:
-        """Return the settings that the study gives, and that only `**kwargs` could take."""
-        reached = {*self.asks, *self._options}
-        if self._has_rate or "config" in self.asks:
-            reached.add("lr")
-        settings = (name for name in ("epochs", "lr", "optimizer") if name not in reached)
-        return [name for name in settings if _is_given(name, study)]
+        return bool(self._default_rates or self.asks & {"lr", "optimizer"})
 
     def __call__(self, local: Local) -> None:
         loader = Loader(local)
@@ -101,16 +96,10 @@ class UserFunction:
             "device": local.records.device,
             "batch_size": loader.batch_size,
             "config": _Config({**local.config, "lr": local.lr}, self._looked_up),
+            "optimizer": local.new_optimizer() if "optimizer" in self.asks else None,
         }
-        arguments = {}
-        for name, meaning in self._meanings.items():
-            if name in self._defaults:
-                if meaning == "lr":
-                    arguments[name] = local.rate(self._defaults[name])
-            elif meaning == "optimizer":
-                arguments[name] = local.new_optimizer()
-            else:
-                arguments[name] = offered[meaning]
+        arguments = {name: offered[meaning] for name, meaning in self._meanings.items()}
+        arguments |= {name: local.rate(rate) for name, rate in self._default_rates.items()}
         # Its options are copied, or a list among them could pass something to the next task.
         returned = self._function(local.model, loader, **arguments, **copy.deepcopy(self._options))
         load_returned(local.model, returned, self._key)
@@ -159,10 +148,10 @@ class Loader(DataLoader[Any]):
         self._local = local
 
     def __len__(self) -> int:
-        return len(cuts(self._local.study.train, len(self._local.records))) + 1
+        return batch_count(self._local.study.train, len(self._local.records))
 
     def __iter__(self) -> Any:
-        for batch in self._local.passes(1):
+        for batch in self._local.batches(1):
             yield for_user(batch, self._local.records.schema)
 
 

@@ -5,91 +5,121 @@ one record moves the sum by at most the clipping norm.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad_and_value, vmap
+from torch.nn import functional
 
+from fedcmi_flwr.clients.batches import poisson_batches
+from fedcmi_flwr.clients.methods.descent import norms
 from fedcmi_flwr.clients.methods.local import Local, Method
 from fedcmi_flwr.helpers.global_state import reseed, seeded
-from fedcmi_flwr.models.objective import Objective
+from fedcmi_flwr.models.objective import Objective, WithLoss
 from fedcmi_flwr.models.records import Batch
 from fedcmi_flwr.models.snapshot import Snapshot
+from fedcmi_flwr.study.keys import Study
 
-# For some records at a time: their losses, and by parameter their flat gradients [record, values].
-Chunks = Iterator[tuple[Tensor, list[Tensor]]]
+# For some records: the task of each, in order; its loss; and by parameter, its gradient.
+Chunk = tuple[Tensor, Tensor, Sequence[Tensor | None]]
 CHUNK_BYTES = 64 * 2**20
 UNBATCHED = "There is a performance drop"  # how vmap warns that it loops over an operation
+
+
+def private_gradients(
+    study: Study, size: int, noise: list[Tensor], chunks: Iterable[Chunk]
+) -> tuple[Tensor, list[Tensor]]:
+    """Return each task's mean loss, and the noised mean of its records' clipped gradients.
+
+    Args:
+        size: How many records each task has.
+        noise: Standard normal values [task, ...] for each parameter. They are overwritten.
+        chunks: All the records of one step. A Poisson batch may be empty, and leave noise alone.
+    """
+    sums = [values.mul_(study.privacy.noise * study.privacy.clip) for values in noise]
+    every_task = torch.arange(len(sums[0]), device=sums[0].device)
+    loss_and_count = torch.zeros(len(every_task), 2, device=every_task.device)
+    for tasks, losses, gradients in chunks:
+        records = torch.arange(len(tasks), device=tasks.device)
+        starts = torch.searchsorted(tasks, every_task)
+        # Unlike those of `index_add`, these sums repeat on a GPU.
+        sum_by_task = partial(functional.embedding_bag, records, offsets=starts, mode="sum")
+        factors = (study.privacy.clip / norms(gradients, len(tasks))).clamp(max=1)
+        for total, gradient in zip(sums, gradients, strict=True):
+            if gradient is not None:
+                flat = gradient.reshape(len(tasks), -1)
+                total += sum_by_task(flat, per_sample_weights=factors.to(flat)).view(total.shape)
+        loss_and_count += sum_by_task(torch.stack([losses, torch.ones_like(losses)], 1))
+    loss, count = loss_and_count.unbind(1)
+    probability, _ = study.train.poisson_batches(size)
+    return loss / count.clamp(min=1), [total.div_(probability * size) for total in sums]
+
+
+def draw_noise(like: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+    """Draw standard normal values like a parameter from each task's generator: [task, ...]."""
+    noise = like.new_empty(len(generators), *like.shape, device=generators[0].device)
+    for values, generator in zip(noise, generators, strict=True):
+        values.normal_(generator=generator)
+    return noise.to(like.device)
+
+
+def dp_sgd(local: Local, per_record: Callable[..., Iterator[Chunk]], frozen: list[Tensor]) -> None:
+    """Step on the private gradients of Poisson batches."""
+    size, seed, parameters = len(local.records), torch.initial_seed(), local.parameters.values()
+    # Users' code may reseed the global generator, and every step would then add the same noise.
+    secret = torch.Generator(local.records.device).manual_seed(seed)
+    reseed(seed ^ 1 << 31, local.records.device)  # so that dropout is not that noise
+
+    def backward(batch: Batch) -> Tensor:
+        # With the weights, since a layer may write into its own, as Embedding's max_norm does.
+        snapshot = Snapshot(local.model, but_not_values_of=frozen)
+        noise = [draw_noise(parameter, [secret]) for parameter in parameters]
+        chunks = per_record(local.model, local.objective, batch, snapshot)
+        loss, gradients = private_gradients(local.study, size, noise, chunks)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(gradient[0])  # in its layout
+        return loss[0]
+
+    for rows in poisson_batches(local.study.train, size, local.rng):
+        local.step(backward, local.take(rows))
 
 
 def private_method(
     model: nn.Module, frozen: list[Tensor], objective: Objective, batch: Batch
 ) -> Method:
     """Return DP-SGD: by `vmap` if that matches autograd on this batch, else record by record."""
-    snapshot = Snapshot(model.train(), but_not_values_of=frozen)
+    snapshot = Snapshot(model, but_not_values_of=frozen)
 
-    def flat_gradients(per_record: Callable[..., Chunks], records: Batch) -> Tensor:
+    def flat_gradients(per_record: Callable[..., Iterator[Chunk]], records: Batch) -> Tensor:
         with seeded(0, batch["y"].device):
             chunks = per_record(model, objective, records, snapshot)
-            return torch.cat([torch.cat(parts, 1) for _, parts in chunks])
+            rows = [
+                torch.cat([part.reshape(len(tasks), -1) for part in parts if part is not None], 1)
+                for tasks, _, parts in chunks
+            ]
+        return torch.cat(rows)
 
-    alone = (
-        {name: t[row : row + 1] for name, t in batch.items()} for row in range(len(batch["y"]))
-    )
-    true = torch.cat([flat_gradients(_one_by_one, record) for record in alone])
-    per_record: Callable[..., Chunks] = _one_by_one
+    true = torch.cat([flat_gradients(_one_by_one, record) for record in _split(batch, 1)])
     with suppress(Exception):  # vmap lacks rules for some layers, such as LSTMs
         # With one dropout mask for all, each record has the mask that it had alone.
         fast = flat_gradients(partial(_together, randomness="same"), batch)
         if ((fast - true).norm(dim=1) <= 1e-4 * true.norm(dim=1)).all():
-            per_record = _together
-    snapshot.restore()
-    return partial(dp_sgd, per_record=per_record, frozen=frozen)
+            return partial(dp_sgd, per_record=_together, frozen=frozen)
+    return partial(dp_sgd, per_record=_one_by_one, frozen=frozen)
 
 
-def dp_sgd(local: Local, per_record: Callable[..., Chunks], frozen: list[Tensor]) -> None:
-    """Step on Poisson batches, with each record's gradient clipped and their sum noised."""
-    privacy, size = local.study.privacy, len(local.records)
-    probability, steps = local.study.train.poisson_batches(size)
-    # Users' code may reseed the global generator, and every step would then add the same noise.
-    secret = torch.Generator(local.records.device).manual_seed(local.seed)
-    reseed(local.seed ^ 1 << 31, local.records.device)  # so that dropout is not that noise
-
-    def backward(batch: Batch) -> Tensor:
-        # With the weights, since a layer may write into its own, as Embedding's max_norm does.
-        snapshot = Snapshot(local.model, but_not_values_of=frozen)
-        parameters = local.parameters.values()
-        sums = [torch.empty_like(tensor).normal_(generator=secret) for tensor in parameters]
-        sums = [noise.mul_(privacy.noise * privacy.clip) for noise in sums]
-        loss = sums[0].new_zeros(())
-        # A Poisson batch may be empty, and then the step is noise alone.
-        for losses, gradients in per_record(local.model, local.objective, batch, snapshot):
-            norms = torch.stack([tensor.norm(dim=1) for tensor in gradients]).norm(dim=0)
-            shrink = (privacy.clip / norms).clamp(max=1)
-            for total, tensor in zip(sums, gradients, strict=True):
-                total += (shrink @ tensor).view(total.shape)
-            loss += losses.sum() / len(batch["y"])
-        for parameter, total in zip(parameters, sums, strict=True):
-            parameter.grad = total / (probability * size)
-        return loss
-
-    for rows in [np.flatnonzero(local.rng.random(size) < probability) for _ in range(steps)]:
-        local.step(backward, local.take(rows))
-
-
-def _one_by_one(model: nn.Module, objective: Objective, batch: Batch, snapshot: Snapshot) -> Chunks:
+def _one_by_one(
+    model: nn.Module, objective: Objective, batch: Batch, snapshot: Snapshot
+) -> Iterator[Chunk]:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for row in range(len(batch["y"])):
-        loss = objective.trained(
-            model, {name: t[row : row + 1].clone() for name, t in batch.items()}
-        )
+    for record in _split(batch, 1):
+        loss = objective.trained(model, {name: values.clone() for name, values in record.items()})
         gradients = torch.autograd.grad(loss.sum(), parameters, materialize_grads=True)
         snapshot.restore()
-        yield loss.detach(), [gradient.to_dense().reshape(1, -1) for gradient in gradients]
+        yield torch.zeros_like(loss).long(), loss.detach(), [part.to_dense() for part in gradients]
 
 
 def _together(
@@ -98,34 +128,24 @@ def _together(
     batch: Batch,
     snapshot: Snapshot,
     randomness: str = "different",
-) -> Chunks:
+) -> Iterator[Chunk]:
     whole = WithLoss(model, objective)
-    weights = {
-        name: tensor.detach() for name, tensor in whole.named_parameters() if tensor.requires_grad
-    }
+    weights = {name: part.detach() for name, part in whole.named_parameters() if part.requires_grad}
 
     def loss(weights: dict[str, Tensor], record: Batch) -> Tensor:
-        alone = {name: tensor[None].clone() for name, tensor in record.items()}
+        alone = {name: values[None].clone() for name, values in record.items()}
         return functional_call(whole, weights, (alone,)).sum()
 
     each = vmap(grad_and_value(loss), in_dims=(None, 0), randomness=randomness)
     size = max(1, CHUNK_BYTES // sum(tensor.nbytes for tensor in weights.values()))
-    for start in range(0, len(batch["y"]), size):
+    for records in _split(batch, size):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", UNBATCHED)
-            gradients, losses = each(
-                weights, {k: t[start : start + size] for k, t in batch.items()}
-            )
+            gradients, losses = each(weights, records)
         snapshot.restore()
-        yield losses, [tensor.reshape(len(losses), -1) for tensor in gradients.values()]
+        yield torch.zeros_like(losses).long(), losses, list(gradients.values())
 
 
-class WithLoss(nn.Module):
-    """`functional_call` swaps weights only for a module's forward, and losses may read them too."""
-
-    def __init__(self, model: nn.Module, objective: Objective) -> None:
-        super().__init__()
-        self.model, self.objective = model, objective
-
-    def forward(self, batch: Batch) -> Tensor:
-        return self.objective.trained(self.model, batch)
+def _split(batch: Batch, size: int) -> Iterator[Batch]:
+    for start in range(0, len(batch["y"]), size):
+        yield {name: values[start : start + size] for name, values in batch.items()}

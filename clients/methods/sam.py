@@ -1,8 +1,11 @@
 """Sharpness-aware minimization (Foret et al. 2021), as FedSAM's clients run it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from fedcmi_flwr.clients.methods.descent import norms
 from fedcmi_flwr.clients.methods.local import Local
 from fedcmi_flwr.models.records import Batch
 from fedcmi_flwr.models.snapshot import Snapshot
@@ -19,19 +22,15 @@ def sam(local: Local, radius: float = 0.05) -> None:
         before = Snapshot(local.model, but_not_values_of=local.model.parameters())
         with torch.random.fork_rng(gpus):
             loss = local.backward({name: values.clone() for name, values in batch.items()})
-        gradients = {
-            parameter: parameter.grad
-            for parameter in local.parameters.values()
-            if parameter.grad is not None
-        }
+        moved = [weight for weight in local.parameters.values() if weight.grad is not None]
+        gradients: list[Any] = [weight.grad for weight in moved]
         before.restore()
-        norm = torch.stack([gradient.norm() for gradient in gradients.values()]).norm()
-        weights = {parameter: parameter.data for parameter in gradients}
-        for parameter, gradient in gradients.items():
-            parameter.data = parameter.data + gradient * (radius / (norm + 1e-12))
+        scale, received = radius / (norms(gradients, 1)[0] + 1e-12), [w.data for w in moved]
+        for weight, gradient in zip(moved, gradients, strict=True):
+            weight.data = weight.data + gradient * scale
         local.backward(batch)
-        for parameter, data in weights.items():
-            parameter.data = data
+        for weight, data in zip(moved, received, strict=True):
+            weight.data = data
         return loss
 
     for batch in local.batches():

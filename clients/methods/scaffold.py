@@ -9,12 +9,10 @@ from fedcmi_flwr.models.records import Batch
 
 
 def scaffold(local: Local) -> None:
-    """`state` is the client's control variate, and `received` the server's: the mean of all."""
+    """Shift each gradient by the control variates: the mean `received`, less one's `state`."""
     # Correcting a personal tensor would pull it towards the other clients' own.
     personal = matching(local.model, local.study.model.personal)
-    shared = {
-        name: parameter for name, parameter in local.parameters.items() if name not in personal
-    }
+    shared = {name: weight for name, weight in local.parameters.items() if name not in personal}
     sums = {name: torch.zeros_like(parameter) for name, parameter in shared.items()}
     shifts = {
         name: local.received.get(name, zero) - local.state.get(name, zero)
@@ -27,11 +25,9 @@ def scaffold(local: Local) -> None:
         steps += 1
         loss = local.backward(batch)
         for name, parameter in shared.items():
-            if parameter.grad is not None:
-                sums[name] += parameter.grad
-            parameter.grad = (
-                shifts[name].clone() if parameter.grad is None else shifts[name] + parameter.grad
-            )
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            sums[name] += gradient
+            parameter.grad = shifts[name] + gradient
         return loss
 
     for batch in local.batches():

@@ -1,12 +1,12 @@
-"""What runs a group of tasks."""
+"""The trainers, which run a group of tasks. `choice` decides which one a point gets."""
 
 from fedcmi_flwr.clients.trainers.batched import BatchedTrainer
 from fedcmi_flwr.clients.trainers.group import Trainer
 from fedcmi_flwr.clients.trainers.sequential import SequentialTrainer
-from fedcmi_flwr.clients.trainers.vectorized import PaddedTrainer, VectorizedTrainer
+from fedcmi_flwr.clients.trainers.vectorized import VectorizedTrainer
 
-# By name, the fastest first. One that pads is only for clients of uneven size.
 TRAINERS: dict[str, type[Trainer]] = {
-    kind.name: kind
-    for kind in (PaddedTrainer, BatchedTrainer, VectorizedTrainer, SequentialTrainer)
+    "batched": BatchedTrainer,
+    "vectorized": VectorizedTrainer,
+    "sequential": SequentialTrainer,
 }

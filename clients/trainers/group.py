@@ -1,111 +1,101 @@
-"""What a trainer is given and gives back."""
+"""What a trainer is given and gives back. A task is one client's training in one run's round."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
-from fedcmi_flwr.clients.model import NodeModel
-from fedcmi_flwr.clients.recipe import Recipe
-from fedcmi_flwr.clients.sizing import Cache, MemoryEstimate
-from fedcmi_flwr.models.records import Records
-from fedcmi_flwr.study.keys import KEYS, Study
+from fedcmi_flwr.clients.context import Context
+from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.seeds import Purpose, generator
 from fedcmi_flwr.wire.requests import Arrays, Request
 
-# The keys that shape a client's training, and those of them that plain SGD needs.
-_SECTIONS = ("model", "optimizer", "method", "train")
-PLAIN_KEYS = {
-    *("model.name", "model.hidden", "train.rounds", "train.epochs", "train.batch_size"),
-    *("train.lr", "train.lr_decay", "train.lr_decay_every", "train.fraction", "train.alone"),
-    *("train.centralized", "train.augment", "train.precision", "train.diverged_above"),
-}
 
+class Part(NamedTuple):
+    """Those tasks of one request that are in a group."""
 
-@dataclass(frozen=True)
-class Group:
-    """Tasks that can train side by side: T of them from R runs, run by run."""
-
-    requests: list[Request]  # [R], alike in round, config and reduce
-    weights: Tensor  # [R, weights]
-    runs: NDArray[np.int64]  # [T], as places in `requests`
-    seats: NDArray[np.int64]  # [T]
-    tasks: list[NDArray[np.int64]]  # [T]: the records that each trains on
-
-    @cached_property
-    def rows(self) -> NDArray[np.int64]:
-        """[R, B, n], unless the trainer is ragged: each run has B clients, with n records each."""
-        return np.concatenate(self.tasks).reshape(len(self.requests), -1, len(self.tasks[0]))
+    request: Request
+    places: Rows  # among the request's seats
+    tasks: list[Rows]  # the records that each trains on
 
     @property
-    def each(self) -> bool:
-        return self.requests[0].reduce == "each"
+    def seats(self) -> list[int]:
+        return [self.request.seats[place] for place in self.places.tolist()]
+
+
+class Group:
+    """Tasks that can train side by side, as their requests have one round, config and reduce."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self.parts, self.request = parts, parts[0].request
+        self.each = self.request.reduce == "each"
+        self.tasks = [rows for part in parts for rows in part.tasks]
+        self.counts = [len(part.tasks) for part in parts]
+
+    def weights(self, device: torch.device) -> Tensor:
+        """Return the weights that each part starts from: [part, weight]."""
+        return torch.from_numpy(np.stack([part.request.weights for part in self.parts])).to(device)
 
     def generators(self, seed: int) -> list[np.random.Generator]:
         """Make each task's generator, which does not depend on how tasks were grouped."""
         return [
-            generator(seed, Purpose.TASK, self.requests[run].run, self.requests[run].round, seat)
-            for run, seat in zip(self.runs.tolist(), self.seats.tolist(), strict=True)
+            generator(seed, Purpose.TASK, part.request.run, part.request.round, seat)
+            for part in self.parts
+            for seat in part.seats
         ]
 
 
-@dataclass(frozen=True)
-class Trained:
-    # The change: [T, weights], or without `each` and for equal sizes, summed to [R, weights].
-    # Tasks may also take two axes, [R, B], here and in `loss`.
-    update: Tensor
-    loss: Tensor  # [T]: of the received weights, on the first batch
-    by_seat: dict[tuple[int, int], Arrays] = field(default_factory=dict)  # by (r, seat)
+class Trained(NamedTuple):
+    # For each part, the change in weights: a row for each task, or with `reduce = "sum"` one row
+    # of float64, their sum weighted by size.
+    updates: Sequence[Tensor]
+    loss: Tensor  # for each task: of the received weights, on its first batch
+    kept: dict[tuple[Request, int], Arrays]  # by request and seat: see `Reply.by_seat`
 
 
-class Trainer(Protocol):
-    """Runs a study's method for a group. The first in TRAINERS that does not decline is used.
+class Cache:
+    """Keeps tensors until it is full.
 
-    Example:
-        class Idle(SequentialTrainer):
-            @staticmethod
-            def declines(study, model, records):
-                return "it is for a rate of 0" if study.train.lr else None
+    Rounds come back to everything in turn, so the oldest is always the next to be used.
     """
 
-    name: str
-    is_ragged: bool = False  # whether a group's runs may have unequal numbers of tasks
-    pads: bool = False  # whether its tasks may have unequal numbers of records
+    def __init__(self, budget: int) -> None:
+        self.budget, self.size = budget, 0
+        self._values: dict[Hashable, list[Tensor]] = {}
 
-    def __init__(
-        self, study: Study, model: NodeModel, recipe: Recipe, records: Records, cache: Cache
-    ) -> None: ...
+    def clear(self) -> None:
+        self._values, self.size = {}, 0
 
-    @staticmethod
-    def declines(study: Study, model: NodeModel, records: Records) -> str | None:
-        """Return why it cannot train this study, or None."""
-        return None
+    def get(self, key: Hashable, make: Callable[[], list[Tensor]]) -> list[Tensor]:
+        if key in self._values:
+            return self._values[key]
+        tensors = make()
+        if (size := self.size + sum(tensor.nbytes for tensor in tensors)) <= self.budget:
+            self._values[key], self.size = tensors, size
+        return tensors
 
-    @staticmethod
-    def slows(study: Study, model: NodeModel, memory: MemoryEstimate, size: int) -> str | None:
-        """Return why it would be slow where the usual task has `size` records, or None."""
-        return None
 
-    @staticmethod
-    def width(study: Study, size: int) -> int:
-        """Equal for the sizes of tasks that may share a group."""
+@dataclass(eq=False)
+class Trainer(ABC):
+    """Runs a study's method for a group. Each must give the sequential trainer's weights."""
+
+    context: Context
+    cache: Cache
+    pads: bool = False  # whether a group's tasks may have unequal numbers of records
+    is_ragged = False  # whether its parts may have unequal numbers of tasks
+
+    def width(self, size: int) -> int:
+        """Return a number that is equal for the sizes of tasks that may share a group."""
         return size
 
-    @staticmethod
-    def tasks_at_once(study: Study, memory: MemoryEstimate, width: int, *, each: bool) -> int:
-        return memory.tasks_at_once(width, each=each)
+    def task_bytes(self, width: int, record_bytes: int, *, each: bool) -> int:
+        """Return the memory that one task of a group takes."""
+        weights = 4 * self.context.model.layout.size("shared", "personal", "frozen")
+        return width * record_bytes + (2 * weights if each else weights)
 
+    @abstractmethod
     def __call__(self, group: Group) -> Trained: ...
-
-
-def other_key(study: Study, implemented: Collection[str]) -> str | None:
-    """Return a training key that is set but not `implemented`. So new keys are declined."""
-    for name, key in KEYS.items():
-        is_other = name.partition(".")[0] in _SECTIONS and name not in implemented
-        if is_other and study.value(name) != key.default:
-            return name
-    return None

@@ -11,15 +11,23 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedcmi_flwr.clients.trainers.dropout import dropped
-
 NARROW = 16  # outputs of a dense layer
+_GOLDEN, _FIRST, _SECOND = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
 _ATTEND = functional.scaled_dot_product_attention
+_ATTEND_NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _HEADS: Any = functional.multi_head_attention_forward
 
 
+def scrambled(counters: Tensor) -> Tensor:
+    """Make random int32 from distinct int64, by SplitMix64 (Steele et al. 2014)."""
+    bits = counters * _GOLDEN
+    for shift, factor in (30, _FIRST), (27, _SECOND):
+        bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * factor
+    return (bits >> 32).int()
+
+
 def _projections(q: Tensor, k: Tensor, v: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    """Three products. To take one apart, forward and backward, costs more than it does itself."""
+    """Project by three products, which costs less than to take one apart."""
     biases = [None] * 3 if bias is None else bias.chunk(3)
     q, k, v = (q.contiguous(),) * 3 if q is k is v else (q, k, v)
     return tuple(map(functional.linear, (q, k, v), weight.chunk(3), biases))
@@ -53,34 +61,13 @@ class WithoutDropout(TorchFunctionMode):
         self.called.add(func)
         return self._replacements.get(func, func)(*args, **kwargs or {})
 
-    def drop(self, x: Tensor, probability: float, axes: int | None = None) -> Tensor:
-        return x
-
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, probability: float, **more: Any
-    ) -> Tensor:
-        return _ATTEND(q, k, v, mask, **more)
-
     def _dropout(
         self, spread: int | None, x: Tensor, p: float, training: bool, inplace: bool
     ) -> Tensor:
-        if not training or not p:
-            return x
-        # Channels drop whole. Torch takes the first two axes for them, but for one lone signal.
-        axes = None if spread is None else 1 if (spread, x.ndim) == (1, 2) else 2
-        return x.copy_(self.drop(x, p, axes)) if inplace else self.drop(x, p, axes)
+        return x
 
-    def _attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        **more: Any,
-    ) -> Tensor:
-        return self.attend(query, key, value, attn_mask, dropout_p, is_causal=is_causal, **more)
+    def _attention(self, *args: Any, **kwargs: Any) -> Tensor:
+        return _ATTEND(**dict(zip(_ATTEND_NAMES, args, strict=False)) | kwargs | {"dropout_p": 0.0})
 
     def _heads(self, *args: Any, **kwargs: Any) -> Any:
         with self:
@@ -88,26 +75,42 @@ class WithoutDropout(TorchFunctionMode):
 
 
 class Rewrites(WithoutDropout):
-    """For one task under `vmap`. Any other noise is an error there."""
+    """Functions for one task under `vmap`, where any other noise than this dropout is an error.
+
+    A mask is a function of the task, the call and the position. All tasks share one random number
+    for each position, and each multiplies it by its own odd `key`: a bijection of 32 bits.
+    Without a key, nothing is dropped.
+    """
 
     def __init__(self, key: Tensor | None, step: int) -> None:
-        """Without a `key`, nothing is dropped."""
         super().__init__()
         self._key, self._call = key, step << 12
         self._replacements |= {functional.embedding: _embedding, functional.linear: _linear}
 
-    def drop(self, x: Tensor, probability: float, axes: int | None = None) -> Tensor:
-        self._call += 1
-        return x if self._key is None else dropped(x, probability, self._key, self._call, axes)
-
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, probability: float, **more: Any
+    def _dropout(
+        self, spread: int | None, x: Tensor, p: float, training: bool, inplace: bool
     ) -> Tensor:
-        if more.get("enable_gqa"):
+        if not training or not p or self._key is None:
+            return x
+        self._call += 1
+        # Channels drop whole. Torch takes the first two axes for them, but for one lone signal.
+        axes = x.ndim if spread is None else 1 if (spread, x.ndim) == (1, 2) else 2
+        shape, first = [*x.shape[:axes], *[1] * (x.ndim - axes)], (self._call + 1) << 32
+        shared = scrambled(torch.arange(first, first + math.prod(shape), device=x.device))
+        factor: Tensor | int = 0
+        if p < 1:
+            kept = shared.view(shape) * self._key >= int(p * 2**32) - 2**31
+            factor = kept.to(x.dtype).mul_(1 / (1 - p))
+        return x.copy_(x * factor) if inplace else x * factor
+
+    def _attention(self, *args: Any, **kwargs: Any) -> Tensor:
+        given = dict(zip(_ATTEND_NAMES, args, strict=False)) | kwargs
+        q, k, v = given["query"], given["key"], given["value"]
+        mask, scale = given.get("attn_mask"), given.get("scale")
+        if given.get("enable_gqa"):
             k, v = (heads.repeat_interleave(q.shape[-3] // heads.shape[-3], -3) for heads in (k, v))
-        scale = more.get("scale")
         scores = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.mT
-        if more["is_causal"]:
+        if given.get("is_causal"):
             mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
         if mask is None:
             weights = scores.softmax(-1)
@@ -115,11 +118,11 @@ class Rewrites(WithoutDropout):
             mask = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
             sees = (mask != -math.inf).any(-1, keepdim=True)  # or else it gives zeros, not NaN
             weights = (scores + mask.where(sees, 0)).softmax(-1) * sees
-        return (self.drop(weights, probability) if probability else weights) @ v
+        return self._dropout(None, weights, given.get("dropout_p", 0), True, False) @ v
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A CPU takes a narrow product several times as fast with its long side last."""
+    """Take a narrow product with its long side last, which a CPU does several times as fast."""
     if weight.ndim != 2 or len(weight) >= NARROW:
         # Otherwise `vmap` may copy the weight, and its gradient, for each row of a sequence.
         return functional.linear(input.contiguous(), weight, bias)
@@ -129,8 +132,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None, **more: Any) -> Tensor:
-    """`vmap` joins the tasks' tables, so an id past the end would read the next task's, and only
-    the first task's padding would stay untrained."""
+    """Check the ids and hold the padding still, since `vmap` joins the tasks' tables into one."""
     if more["max_norm"] is not None or more["scale_grad_by_freq"] or more["sparse"]:
         raise NotImplementedError("an embedding with max_norm, scale_grad_by_freq or sparse")
     checked = torch.arange(len(weight), device=ids.device).index_select(0, ids.flatten())

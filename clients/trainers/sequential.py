@@ -1,77 +1,89 @@
-"""The plain trainer: one task after another, for any model and method. Others must match it."""
+"""The plain trainer: one client after another, for any model and method."""
+
+import json
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedcmi_flwr.clients.context import seed_of
 from fedcmi_flwr.clients.methods.function import UserFunction
-from fedcmi_flwr.clients.model import NodeModel
-from fedcmi_flwr.clients.recipe import Recipe
-from fedcmi_flwr.clients.sizing import Cache
-from fedcmi_flwr.clients.task import kept_by, local_of, seed_of
+from fedcmi_flwr.clients.methods.local import Local
 from fedcmi_flwr.clients.trainers.group import Group, Trained, Trainer
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.models.records import Records
-from fedcmi_flwr.study.keys import Study
+from fedcmi_flwr.helpers.nesting import prefixed
+from fedcmi_flwr.models import trees
+from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.wire.requests import Arrays, Request
 
 FIRST_RECORDS = 32  # that stand for the first batch of a user's function
 
 
 class SequentialTrainer(Trainer):
-    name = "sequential"
-
-    def __init__(
-        self, study: Study, model: NodeModel, recipe: Recipe, records: Records, cache: Cache
-    ) -> None:
-        self.study, self.model, self.recipe, self.records = study, model, recipe, records
-
     def __call__(self, group: Group) -> Trained:
-        count, each = len(group.tasks), group.each
-        shape = (count if each else len(group.requests), group.weights.shape[1])
-        update = group.weights.new_zeros(shape, dtype=torch.float32 if each else torch.float64)
-        trained = Trained(update, group.weights.new_zeros(count))
-        rngs = group.generators(self.study.seed)
         # Seeding all at once takes a fraction of what it does between tasks, from cold caches.
-        for task, (rng, seed) in enumerate([(rng, seed_of(rng)) for rng in rngs]):
-            run, seat = int(group.runs[task]), int(group.seats[task])
-            records = self.records.subset(group.tasks[task])
-            weights, trained.loss[task], trained.by_seat[run, seat] = self._train(
-                group.requests[run], seat, group.weights[run], records, rng, seed
-            )
-            update[task if each else run] += weights.sub_(group.weights[run])
-        return trained
+        noise = iter([(rng, seed_of(rng)) for rng in group.generators(self.context.study.seed)])
+        updates, losses, kept = [], [], {}
+        for part, weights in zip(group.parts, group.weights(self.context.device), strict=True):
+            changes, total = [], torch.zeros_like(weights, dtype=torch.float64)
+            for seat, rows in zip(part.seats, part.tasks, strict=True):
+                change, loss, arrays = self._train(part.request, seat, rows, weights, *next(noise))
+                losses.append(loss)
+                if arrays:
+                    kept[part.request, seat] = arrays
+                if group.each:
+                    changes.append(change)
+                else:
+                    total.add_(change, alpha=len(rows))
+            updates.append(torch.stack(changes) if group.each else total[None])
+        return Trained(updates, torch.stack(losses), kept)
 
     def _train(
         self,
         request: Request,
         seat: int,
+        rows: Rows,
         weights: Tensor,
-        records: Records,
         rng: np.random.Generator,
         seed: int,
-    ) -> tuple[Tensor, Tensor | float, Arrays]:
-        """Train a client. Return its weights, its first loss, and what the server keeps for it."""
-        stored, layout = request.by_seat.get(seat, {}), self.model.layout
-        personal = (
-            torch.tensor(stored["personal"], device=records.device)
-            if "personal" in stored
-            else None
-        )
-        loss: Tensor | float = 0.0
+    ) -> tuple[Tensor, Tensor, Arrays]:
+        """Train a client. Return its change, its first loss, and what the server keeps for it."""
+        context, model, method = self.context, self.context.model, self.context.method
+        personal, loss = context.personal(request, seat), weights.new_zeros(())
         # The server needs this loss in round 1, and for a strategy. We cannot see a user's.
-        if isinstance(self.recipe.method, UserFunction) and (
-            request.round == 1 or request.reduce == "each"
-        ):
-            with self.model.task(weights, personal, seed) as model, torch.no_grad():
-                batch = records.take(np.arange(min(len(records), FIRST_RECORDS)))
-                loss = self.recipe.objective.trained(model.eval(), batch).mean()
-        with self.model.task(weights, personal, seed) as model:
-            local = local_of(self.study, self.recipe, model, records, request, seat, rng)
-            self.recipe.method(local)
-        if local.send and self.study.privacy.level != "none":
-            raise InputError("privacy.level: what this method sends is neither clipped nor noised")
-        kept = kept_by(local)
-        if self.study.model.personal:
-            kept["personal"] = layout.read(model, "personal").cpu().numpy()
-        return layout.read(model), loss if local.first_loss is None else local.first_loss, kept
+        if isinstance(method, UserFunction) and (request.round == 1 or request.reduce == "each"):
+            with model.task(weights, personal, seed) as module, torch.no_grad():
+                batch = context.records.take(rows[:FIRST_RECORDS])
+                loss = context.objective.trained(module.eval(), batch).mean()
+
+        with model.task(weights, personal, seed) as module:
+            local = context.local(request, seat, rows, rng)
+            method(local)
+
+        kept = _state_and_send(local)
+        if context.study.model.personal:
+            kept["personal"] = model.layout.read(module, "personal").cpu().numpy()
+        change = model.layout.read(module).sub_(weights)
+        return change, loss if local.first_loss is None else local.first_loss, kept
+
+
+def _state_and_send(local: Local) -> dict[str, np.ndarray]:
+    """Copy a task's `state` and `send`, which may hold views of the model's own weights."""
+    if local.send and local.study.privacy.level != "none":
+        raise InputError("privacy.level: what this method sends is neither clipped nor noised")
+    try:
+        kept = prefixed("state.", trees.to_arrays(local.state)) if local.state else {}
+    except TypeError as error:
+        raise InputError(
+            f"method.name: `state` holds {error}. It keeps tensors, arrays, numbers and text, in "
+            "dicts and lists. Of a model or an optimizer, keep the state_dict()."
+        ) from None
+    for key, value in local.send.items():
+        is_number = isinstance(value, Tensor | np.ndarray | int | float)
+        if not (is_number and isinstance(key, str | int)):
+            raise InputError(
+                f"method.name: send[{key!r}] = {type(value).__name__} has no mean over clients. "
+                "Its keys are text or whole numbers, and its values tensors."
+            )
+        kept[f"send.{json.dumps(key)}"] = trees.to_numpy(torch.as_tensor(value))
+    return kept

@@ -1,4 +1,4 @@
-"""The fast trainers for any model: `vmap` takes each step for all the tasks of a group."""
+"""The fast trainer for any model: `vmap` takes each step for all the tasks of a group."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -6,175 +6,205 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call, vmap
 
-from fedcmi_flwr.clients.augment import is_augmented
-from fedcmi_flwr.clients.methods.local import is_full_batch
-from fedcmi_flwr.clients.model import NodeModel
-from fedcmi_flwr.clients.recipe import Recipe
-from fedcmi_flwr.clients.sizing import Cache, MemoryEstimate
-from fedcmi_flwr.clients.trainers.copies import Copies
-from fedcmi_flwr.clients.trainers.descent import ELEMENTWISE, Descent
-from fedcmi_flwr.clients.trainers.dropout import scrambled
-from fedcmi_flwr.clients.trainers.group import PLAIN_KEYS, Group, Trained, Trainer, other_key
-from fedcmi_flwr.clients.trainers.private import private_gradients
-from fedcmi_flwr.clients.trainers.steps import padded_width, steps
-from fedcmi_flwr.models.builtin import Network
-from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.clients.batches import batch_count, batch_size, poisson_batches, side_by_side
+from fedcmi_flwr.clients.context import seed_of
+from fedcmi_flwr.clients.methods.descent import Descent
+from fedcmi_flwr.clients.methods.private import Chunk, draw_noise, private_gradients
+from fedcmi_flwr.clients.trainers.group import Group, Trained, Trainer
+from fedcmi_flwr.clients.trainers.rewrites import NARROW, Rewrites, scrambled
+from fedcmi_flwr.models.objective import WithLoss
+from fedcmi_flwr.models.records import Batch
 from fedcmi_flwr.sampling.partitions import Rows
-from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, integer
 
-_IMPLEMENTED = {
-    *PLAIN_KEYS,
-    *("model.options", "model.losses", "optimizer.name", "optimizer.options", "train.clip"),
-}
-# The gain is in Python's time for each step. Past these, arithmetic and memory traffic outweigh it.
-MOST_WEIGHTS = 100_000
-MOST_LAYER_BYTES = 768 * 2**10  # a batch's activations, for the average layer
-MOST_PRODUCTS = 5 * 10**6  # a batch's records times the weights
-MOST_PRIVATE_PRODUCTS = 500_000  # there, each is a value in memory
-MOST_BUILT_IN_PRODUCTS = 50_000  # against the built-in models' trainer, with a group for each size
+FUSED = ("sgd", "adam", "adamw")
+Copies = dict[str, Tensor]  # each task's shared tensors by name, [task, ...]
+Gradients = tuple[Tensor, Sequence[Tensor | None]]  # each task's loss; by parameter, if it is used
+_integer = functools.lru_cache(maxsize=1024)(integer)  # a round's groups ask for the same ones
 
 
 class VectorizedTrainer(Trainer):
-    name = "vectorized"
+    """With `pads`, clients of uneven size share a group, by padding whose losses have no weight."""
+
     is_ragged = True
     drops = True  # whether dropout is on: it is off while `check_vmap` compares
 
-    def __init__(
-        self, study: Study, model: NodeModel, recipe: Recipe, records: Records, cache: Cache
-    ) -> None:
-        self.study, self.model, self.objective = study, model, recipe.objective
-        self.records = records
+    def width(self, size: int) -> int:
+        """Pad to the next of 8, 16, 32, 64, 96, 128, 192 and so on, up to the largest batch.
 
-    @staticmethod
-    def declines(study: Study, model: NodeModel, records: Records) -> str | None:
-        if key := other_key(study, _IMPLEMENTED):
-            return f"it does not implement {key}"
-        if study.optimizer.name.lower() not in ELEMENTWISE:
-            return "it is for those of torch's optimizers that treat each weight by itself"
-        if study.autocasts or is_augmented(study):
-            return "it implements neither bfloat16 nor augmentation"
-        trained = [part for part in model.module.parameters() if part.requires_grad]
-        if any(part.dtype != torch.float32 for part in trained):
-            return "it is for weights in float32"
-        for layer in model.module.modules():
-            if isinstance(layer, nn.RNNBase | torch.jit.ScriptModule):
-                return f"vmap cannot batch {type(layer).__name__}"
-        return None
+        It depends on the task alone, so that its group has no say in the positions of its dropout.
+        """
+        if not self.pads:
+            return size
+        power, most = max(8, 1 << (size - 1).bit_length()), self.context.study.train.batch_size
+        width = 3 * power // 4 if power > 64 and 4 * size <= 3 * power else power
+        return width if most == "full" else min(width, most + 1)
 
-    @staticmethod
-    def slows(study: Study, model: NodeModel, memory: MemoryEstimate, size: int) -> str | None:
-        if any(isinstance(layer, nn.modules.conv._ConvNd) for layer in model.module.modules()):
-            return "convolutions gain nothing from it"
-        weights, batch = model.layout.size("shared"), _batch(study, size)
-        if weights > MOST_WEIGHTS:
-            return f"it gains nothing above {MOST_WEIGHTS:,} weights"
-        layers = sum(not any(layer.children()) for layer in model.module.modules())
-        most = MOST_PRIVATE_PRODUCTS if study.privacy.level == "record" else MOST_PRODUCTS
-        if batch * memory.record > layers * MOST_LAYER_BYTES or batch * weights > most:
-            return f"it gains nothing on batches of {batch:,} records with this model"
-        return None
-
-    @staticmethod
-    def tasks_at_once(study: Study, memory: MemoryEstimate, width: int, *, each: bool) -> int:
+    def task_bytes(self, width: int, record_bytes: int, *, each: bool) -> int:
+        study, weights = self.context.study, 4 * len(self.context.model.weights)
+        if study.privacy.level == "record":  # each record then has weights and a gradient
+            record_bytes += 2 * weights
         # A task's weights, their gradient, two of the optimizer's and the change.
-        batch, weights = _batch(study, width), 5 * memory.shared
-        weights += 2 * batch * memory.shared * (study.privacy.level == "record")
-        return max(1, memory.budget // (batch * memory.record + weights))
+        return batch_size(study.train, width) * record_bytes + 5 * weights
 
     def __call__(self, group: Group) -> Trained:
-        study, device, first = self.study, self.records.device, group.requests[0]
+        context, study = self.context, self.context.study
+        sizes = np.array([len(rows) for rows in group.tasks])
         # With the largest first, the tasks that have steps left are always the first.
-        order = np.argsort([-len(task) for task in group.tasks], kind="stable")
-        tasks = [group.tasks[index] for index in order]
-        is_random = study.privacy.level == "record" or not is_full_batch(study.train, len(tasks[0]))
-        rngs = group.generators(study.seed) if is_random else []
-        rngs = [rngs[index] for index in order] if rngs else []
-        by_task = np.stack([group.runs[order], self._positions(group)[order], np.argsort(order)])
-        runs, positions, places = torch.from_numpy(by_task).to(device)
+        order = np.argsort(-sizes, kind="stable")
+        is_private = study.privacy.level == "record"
+        rngs = []
+        if is_private or batch_count(study.train, sizes.max()) > 1:
+            rngs = group.generators(study.seed)
+            rngs = [rngs[index] for index in order]
+        parts = np.repeat(np.arange(len(group.parts)), group.counts)
+        by_task = np.stack([parts[order], self._positions(group)[order], np.argsort(order), sizes])
+        origins, positions, places, shares = torch.from_numpy(by_task).to(context.device)
+        keys = scrambled(positions) | 1 if self.drops else None
+        weights, tasks = group.weights(context.device), [group.tasks[index] for index in order]
 
-        with self.model.task(self.model.built["shared"], None, 0) as module, torch.no_grad():
-            module.train()
-            copies = Copies.of(self.model, self.objective, group.weights, runs)
-            rate = study.train.rate(first.round, first.config.get("lr"))
-            descent = Descent(study, copies.parameters, rate, first.config.get("proximal-mu", 0))
-            losses: list[Tensor] = []
-            for loss, gradients in self._gradients(copies, tasks, rngs, scrambled(positions) | 1):
+        with context.model.task(), torch.no_grad():
+            copies = self._copies(weights, origins)
+            descent, losses = self._descent(group, copies), list[Tensor]()
+            steps = self._private_steps if is_private else self._steps
+            for loss, gradients in steps(copies, tasks, rngs, keys):
                 descent.drop_finished(len(loss))
-                descent.step(gradients)
+                for parameter, gradient in zip(descent.parameters, gradients, strict=True):
+                    # Fused kernels read memory in order, whatever a tensor's strides.
+                    parameter.grad = None if gradient is None else gradient.contiguous()
+                descent.step()
                 losses = losses or [loss]
-        update = copies.read().sub_(group.weights.index_select(0, runs))
-        if len(tasks[0]) == len(tasks[-1]):
-            return Trained(update, losses[0])
-        return Trained(update.index_select(0, places), losses[0][places])
+
+        changes, loss = weights.new_empty(len(tasks), weights.shape[1]), losses[0]
+        for name, place in context.model.layout.split(changes).items():
+            place.copy_(self._turned(name, copies[name]))
+        changes -= weights.index_select(0, origins)
+        if sizes.min() < sizes.max():
+            changes, loss = changes.index_select(0, places), loss[places]
+        updates: Sequence[Tensor] = changes.split(group.counts)
+        if not group.each:
+            pairs = zip(shares.double().split(group.counts), updates, strict=True)
+            updates = [share[None] @ change.double() for share, change in pairs]
+        return Trained(updates, loss, {})
+
+    def _copies(self, weights: Tensor, origins: Tensor) -> Copies:
+        """Give each task the row of `weights` that `origins` names. Frozen tensors stay single."""
+        model, copies = self.context.model, {}
+        built = model.layout.tensors(model.module, "shared")
+        for (name, part), like in zip(model.layout.split(weights).items(), built, strict=True):
+            part = (part if like.is_floating_point() else part.round()).to(like.dtype)
+            copies[name] = self._turned(name, part).contiguous().index_select(0, origins)
+        return copies
+
+    def _descent(self, group: Group, copies: Copies) -> Descent:
+        context, rate = self.context, self.context.rate(group.request)
+        parameters = [copies[name].detach() for name in context.model.layout.optimized]
+        optimizer = None
+        if context.make_optimizer:
+            fuses = context.study.optimizer.name.lower() in FUSED and not parameters[0].is_meta
+            options = {"fused": True, "foreach": None, "differentiable": False} if fuses else {}
+            optimizer = context.make_optimizer(parameters, rate, **options)
+        config = group.request.config
+        return Descent(context.study, parameters, optimizer, rate, config, len(group.tasks))
+
+    def _steps(
+        self,
+        copies: Copies,
+        tasks: list[Rows],
+        rngs: list[np.random.Generator],
+        keys: Tensor | None,
+    ) -> Iterator[Gradients]:
+        width, last = self.width(len(tasks[0])) if self.pads else None, None
+        for number, step in enumerate(side_by_side(self.context.study.train, tasks, rngs, width)):
+            if step is not last:  # full batches are gathered once
+                last, flat = step, self.context.records.take(step.rows.ravel())
+                shares = torch.from_numpy(step.shares).to(self.context.device)
+            # Copies, since a model may write into its inputs.
+            batch = {name: part.unflatten(0, shares.shape).clone() for name, part in flat.items()}
+            live = {name: tensor[: len(shares)] for name, tensor in copies.items()}
+            live_keys = None if keys is None else keys[: len(shares)]
+            yield self._gradients(live, batch, shares, live_keys, number)
+
+    def _private_steps(
+        self,
+        copies: Copies,
+        tasks: list[Rows],
+        rngs: list[np.random.Generator],
+        keys: Tensor | None,
+    ) -> Iterator[Gradients]:
+        """Yield DP-SGD's gradients. Each sampled record gets a copy of its task's model."""
+        context, rows, size = self.context, np.stack(tasks), len(tasks[0])
+        generators = [torch.Generator().manual_seed(seed_of(rng)) for rng in rngs]
+        built = dict(context.model.module.named_parameters())
+        by_task = [poisson_batches(context.study.train, size, rng) for rng in rngs]
+        for number, batches in enumerate(zip(*by_task, strict=True)):
+            noise = [
+                self._turned(name, draw_noise(built[name], generators)).contiguous()
+                for name in context.model.layout.optimized
+            ]
+            counts, chunks = list(map(len, batches)), list[Chunk]()
+            if any(counts):
+                sampled = np.stack([np.arange(len(tasks)).repeat(counts), np.concatenate(batches)])
+                task, place = torch.from_numpy(sampled).to(context.device)
+                flat = context.records.take(rows[*sampled])
+                losses, gradients = self._gradients(
+                    {name: tensor[task] for name, tensor in copies.items()},
+                    {name: values[:, None] for name, values in flat.items()},
+                    noise[0].new_ones(len(task), 1),
+                    None if keys is None else scrambled(keys[task].long() << 32 | place) | 1,
+                    number,
+                )
+                chunks.append((task, losses, gradients))
+            yield private_gradients(context.study, size, noise, chunks)
 
     def _gradients(
-        self, copies: Copies, tasks: list[Rows], rngs: list[np.random.Generator], keys: Tensor
-    ) -> Iterator[tuple[Tensor, Sequence[Tensor | None]]]:
-        study, records, dropout_keys = self.study, self.records, keys if self.drops else None
-        if study.privacy.level == "record":
-            yield from private_gradients(study, copies, records, tasks, rngs, dropout_keys)
-            return
-        width = self.width(study, len(tasks[0])) if self.pads else None
-        last = None
-        for number, step in enumerate(steps(study.train, tasks, rngs, width)):
-            if step is not last:  # full batches are gathered once
-                last, flat = step, records.take(step.rows.ravel())
-                shares = torch.from_numpy(step.shares).to(records.device)
-            # Copies, since a model may write into its inputs.
-            batch = {
-                name: values.unflatten(0, shares.shape).clone() for name, values in flat.items()
-            }
-            live = slice(len(shares))
-            yield copies.of_tasks(live).gradients(
-                batch, shares, None if dropout_keys is None else dropout_keys[live], number
-            )
+        self, copies: Copies, batch: Batch, shares: Tensor, keys: Tensor | None, step: int
+    ) -> Gradients:
+        """Return each task's loss and gradients. Its buffers move as they would alone.
+
+        Args:
+            batch: [task, record, ...]
+            shares: [task, record], the weight of each record's loss.
+            keys: [task], for dropout. Without them there is none.
+        """
+        model = self.context.model
+        whole = WithLoss(model.module, self.context.objective)
+        leaves = {name: copies[name].detach().requires_grad_() for name in model.layout.optimized}
+
+        def losses(tensors: Copies, batch: Batch, key: Tensor | None) -> tuple[Tensor, Copies]:
+            given = {f"model.{name}": self._turned(name, part) for name, part in tensors.items()}
+            left = dict(given)  # where `functional_call` puts a buffer that a layer replaces
+            with Rewrites(key, step):
+                record_losses = functional_call(whole, left, (batch,))
+            return record_losses, {name: t for name, t in left.items() if t is not given[name]}
+
+        each = vmap(losses, in_dims=(0, 0, None if keys is None else 0), randomness="error")
+        with torch.enable_grad():
+            record_losses, replaced = each(copies | leaves, batch, keys)
+        gradients = torch.autograd.grad(
+            record_losses, [*leaves.values()], shares, allow_unused=True
+        )
+        for name, values in replaced.items():
+            copies[name.removeprefix("model.")].copy_(values)
+        return (record_losses * shares).sum(1), gradients
+
+    def _turned(self, name: str, tensor: Tensor) -> Tensor:
+        """Transpose a wide dense weight. Held so, as its gradient comes, it spares a copy."""
+        return tensor.mT if name in self._wide_weights else tensor
+
+    @functools.cached_property
+    def _wide_weights(self) -> set[str]:
+        return {
+            f"{name}.weight".removeprefix(".")
+            for name, layer in self.context.model.module.named_modules()
+            if type(layer) is nn.Linear and layer.out_features >= NARROW
+        }
 
     def _positions(self, group: Group) -> Rows:
         """Pack each task's seed, run, round and seat into the number that decides its dropout."""
-        rounds = [
-            _of_round(self.study.seed, request.run, request.round) for request in group.requests
-        ]
-        return np.array(rounds)[group.runs] << 31 | group.seats
-
-
-class PaddedTrainer(VectorizedTrainer):
-    """Clients of uneven size share its groups, with padding whose losses have no weight."""
-
-    name = "padded"
-    pads = True
-
-    @staticmethod
-    def declines(study: Study, model: NodeModel, records: Records) -> str | None:
-        layers = model.module.train().modules()
-        if any(
-            isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training for part in layers
-        ):
-            return "padding would enter BatchNorm's statistics"
-        if study.privacy.level == "record":
-            return "its batches are not private"
-        return VectorizedTrainer.declines(study, model, records)
-
-    @staticmethod
-    def slows(study: Study, model: NodeModel, memory: MemoryEstimate, size: int) -> str | None:
-        is_built_in = isinstance(model.module, Network) and not other_key(study, PLAIN_KEYS)
-        if (
-            is_built_in
-            and _batch(study, size) * model.layout.size("shared") > MOST_BUILT_IN_PRODUCTS
-        ):
-            return "a built-in model this large is faster in its own trainer, a size at a time"
-        return VectorizedTrainer.slows(study, model, memory, size)
-
-    @staticmethod
-    def width(study: Study, size: int) -> int:
-        return padded_width(study.train, size)
-
-
-@functools.lru_cache(maxsize=1024)
-def _of_round(seed: int, run: int, round_: int) -> int:
-    return integer(seed, Purpose.TASK, run, round_)
-
-
-def _batch(study: Study, size: int) -> int:
-    return size if study.train.batch_size == "full" else min(size, study.train.batch_size)
+        seed, round_ = self.context.study.seed, group.request.round
+        rounds = [_integer(seed, Purpose.TASK, part.request.run, round_) for part in group.parts]
+        seats = np.concatenate([part.seats for part in group.parts])
+        return np.repeat(rounds, group.counts) << 31 | seats

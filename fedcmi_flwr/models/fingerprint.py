@@ -8,7 +8,7 @@ under the arithmetic that made it, and is compared only where that is the same.
 import functools
 import platform
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -49,11 +49,6 @@ def fingerprint(model: nn.Module, schema: Schema) -> Fingerprint:
         with one_thread():
             hashes |= computed_here("outputs", tensor_digest([_fixed_outputs(model, schema)]))
     return hashes
-
-
-def outcome_of(arrays: Iterable[NDArray[Any]]) -> Fingerprint:
-    """Hash what a trial task has just computed on the CPU."""
-    return computed_here("outcome", tensor_digest(map(torch.tensor, arrays)))
 
 
 def computed_here(subject: str, digest: str) -> Fingerprint:
@@ -119,7 +114,7 @@ def _fixed_outputs(model: nn.Module, schema: Schema) -> Tensor:
     snapshot, outputs = Snapshot(model), torch.zeros(0)
     snapshot.reseed(0)
     with suppress(Exception, SystemExit), seeded(0):
-        batch = Records.made_up(schema, 4).take(np.arange(4))
+        batch = Records.made_up(schema, 4).head(4)
         outputs = TaskLosses(schema, "").outputs(model.eval(), batch).clone()
     snapshot.restore()
     return outputs

@@ -4,7 +4,9 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Literal, Self
+from functools import cached_property
+from operator import attrgetter
+from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +74,12 @@ class Layout:
     def size(self, *kinds: Kind) -> int:
         return sum(self.sizes(*kinds))
 
-    @property
+    def split(self, vectors: Tensor) -> dict[str, Tensor]:
+        """View shared weights [row, weight] as tensors [row, ...], by name."""
+        pairs = zip(self.names("shared"), vectors.split(self.sizes("shared"), dim=1), strict=True)
+        return {name: part.view(len(vectors), *self.shapes[name]) for name, part in pairs}
+
+    @cached_property
     def optimized(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the shared trainable parameters, which open the shared vector."""
         return {name: self.shapes[name] for name in self.trainable if self.kinds[name] == "shared"}
@@ -82,8 +89,8 @@ class Layout:
         return sum(map(math.prod, self.optimized.values()))
 
     def tensors(self, model: nn.Module, kind: Kind) -> list[Tensor]:
-        # Looked up each time, since a layer may replace a buffer instead of updating it.
-        return [_tensor(model, name) for name in self.names(kind)]
+        """Look up the tensors of one kind anew, since a layer may replace a buffer."""
+        return [attrgetter(name)(model) for name in self.names(kind)]
 
     @torch.no_grad()
     def read(self, model: nn.Module, kind: Kind = "shared") -> Tensor:
@@ -93,14 +100,6 @@ class Layout:
             return next(model.parameters()).new_zeros(0).float()
         # A factory may give layers again that a node of this process has moved to a GPU.
         return torch.cat([part.to(parts[0].device) for part in parts])
-
-
-def _tensor(model: Any, name: str) -> Tensor:
-    """Look a tensor up by name, several times as fast as `get_parameter` does."""
-    *path, last = name.split(".")
-    for part in path:
-        model = model._modules[part]
-    return (model._parameters if last in model._parameters else model._buffers)[last]
 
 
 def matching(model: nn.Module, patterns: Collection[str]) -> set[str]:
@@ -128,11 +127,12 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_buffers(remove_duplicate=False)
 
 
-@torch.no_grad()
 def write(tensors: list[Tensor], vector: Tensor) -> None:
     """Copy a vector's values into the tensors, rounded for those of integers."""
-    for tensor, part in zip(tensors, vector.split([t.numel() for t in tensors]), strict=False):
-        tensor.copy_((part if tensor.is_floating_point() else part.round()).view(tensor.shape))
+    parts = vector.split([tensor.numel() for tensor in tensors]) if tensors else ()
+    for tensor, part in zip(tensors, parts, strict=True):
+        values = part if tensor.is_floating_point() else part.round()
+        tensor.detach().copy_(values.view(tensor.shape))
 
 
 def _check_averageable(name: str, tensor: Tensor) -> None:

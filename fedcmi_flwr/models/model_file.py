@@ -21,9 +21,9 @@ from fedcmi_flwr.helpers.global_state import one_at_a_time
 from fedcmi_flwr.helpers.nesting import prefixed, under
 from fedcmi_flwr.models import builtin, losses
 from fedcmi_flwr.models.fingerprint import gives_recorded_outputs, record_outputs
+from fedcmi_flwr.models.loader import building
 from fedcmi_flwr.models.objective import TaskLosses
 from fedcmi_flwr.models.records import Records, passes_labels
-from fedcmi_flwr.models.size import building
 from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.keys import ModelKeys, Study, is_reference
 

@@ -17,22 +17,13 @@ from fedcmi_flwr.study.keys import Study
 
 
 class Objective(Protocol):
-    """A study's losses. Each has one value for each record of the batch.
-
-    Example:
-        class Absolute:
-            def __call__(self, model, batch):
-                return {"absolute": self.trained(model, batch)}
-
-            def trained(self, model, batch):
-                return (model(batch["x"]) - batch["y"]).abs().sum(1)
-    """
+    """A study's losses. Each has one value for each record of the batch."""
 
     def __call__(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
-        """All that are stored, by name, the default first."""
+        """Return all that are stored, by name, the default first."""
 
     def trained(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The one that training lowers."""
+        """Return the one that training lowers."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +102,7 @@ def _readings(output: Tensor, count: int, schema: Schema) -> list[Tensor]:
 
 
 def _classes_in_front(logits: Tensor, schema: Schema) -> Tensor:
-    """In a head that has room for it, a class stored as the number 7 has logit 7."""
+    """Move the classes' logits to the front. In a wide head, the class stored as 7 has logit 7."""
     values, width = schema.stored_label.values, logits.shape[-1]
     if not values or width <= schema.outputs or not all(v in range(width) for v in values):
         return logits
@@ -149,7 +140,19 @@ class UserLosses:
         return InputError(f"model.losses: {where(self.function)} {problem}.")
 
 
+class WithLoss(nn.Module):
+    """A model and its training loss, which may read the weights that `functional_call` swaps."""
+
+    def __init__(self, model: nn.Module, objective: Objective) -> None:
+        super().__init__()
+        self.model, self.objective = model, objective
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.objective.trained(self.model, batch)
+
+
 def objective_of(study: Study, schema: Schema, code: Mapping[str, Code]) -> Objective:
+    """Return the user's losses, or else the usual ones of the data's task."""
     if study.model.losses:
         return UserLosses(schema, load(study.model.losses, code, "model.losses"))
     if schema.task not in losses.BY_TASK:

@@ -22,21 +22,19 @@ class Records:
     schema: Schema
 
     @classmethod
-    def of(
-        cls, dataset: Dataset, device: torch.device | None = None, *, unscaled: bool = False
-    ) -> Self:
+    def of(cls, dataset: Dataset, *, unscaled: bool = False) -> Self:
         """Wrap a dataset. With `unscaled`, a standardized label is back in its own units."""
         y = dataset.unscaled_y if unscaled and dataset.unscaled_y is not None else dataset.y
         arrays = {"x": dataset.x, "y": y, **dataset.more}
         tensors = {
-            name: torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device)
+            name: torch.from_numpy(np.require(array, requirements=["C", "W"]))
             for name, array in arrays.items()
         }
         return cls(tensors, Schema.of(dataset))
 
     @classmethod
     def made_up(cls, schema: Schema, count: int) -> Self:
-        """Records of the right form, the same every time, for a server that may see no real one."""
+        """Make fixed records of the right form, for a server that has no real one."""
         rng = np.random.default_rng(0)
 
         def inputs(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
@@ -62,17 +60,24 @@ class Records:
     def device(self) -> torch.device:
         return self.tensors["y"].device
 
+    def to(self, device: torch.device) -> Self:
+        return replace(self, tensors={name: part.to(device) for name, part in self.tensors.items()})
+
     def subset(self, rows: NDArray[Any]) -> Self:
-        """A copy of these rows, from which no other record can be reached."""
+        """Copy these rows. From the copy, no other record can be reached."""
         index = torch.from_numpy(rows).to(self.device)
         return replace(self, tensors={k: t.index_select(0, index) for k, t in self.tensors.items()})
 
     def take(self, rows: NDArray[Any]) -> dict[str, Tensor]:
-        """A copy of these rows as a model gets them."""
+        """Copy these rows as a model gets them."""
         batch = dict(self.subset(rows).tensors)
         if self.schema.pixels:
             batch["x"] = batch["x"].float().div_(255)
         return batch
+
+    def head(self, count: int) -> dict[str, Tensor]:
+        """Take the first rows, or all if there are fewer."""
+        return self.take(np.arange(min(count, len(self))))
 
 
 def label_positions(schema: Schema) -> tuple[int, ...]:

@@ -4,11 +4,12 @@ It is restored in place, because a copy's hooks and lambdas would still point at
 """
 
 import argparse
+import functools
 import pickle
 import random
 import types
 from collections import OrderedDict, UserDict, UserList, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +22,7 @@ from fedcmi_flwr.helpers.libraries import library_of_module
 
 # A container is read and written by these types' methods, since a subclass may forbid changes.
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
+_MAPPINGS = (OrderedDict, dict)
 _GENERATORS = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
 # Of libraries' objects only these are entered. A logger or a file's writer is not the model's.
 _HOLDERS = (nn.Module, Tensor, types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
@@ -36,64 +38,61 @@ class Snapshot:
         but_not_values_of: Tensors whose values are not copied, as the caller sees to them.
     """
 
-    def __init__(self, model: nn.Module, *, but_not_values_of: Iterable[Tensor] = ()) -> None:
-        self._containers: list[tuple[Any, Any, Any]] = []  # with its type and its contents
+    def __init__(self, model: nn.Module, but_not_values_of: Iterable[Tensor] = ()) -> None:
+        self._empty: list[Any] = []  # plain containers, as most of a layer's dicts of hooks are
+        self._containers: list[tuple[Any, Any, list[Any]]] = []  # with its type and its contents
         self._slots: list[tuple[Any, Any, Any]] = []  # object, descriptor, value
         self._tensors: list[tuple[Tensor, Tensor, bool, dict[int, Any]]] = []
         self._values: list[tuple[Any, Any]] = []  # tensors and arrays, each with a copy
         self._generators: list[Any] = []
-        skipped = set(map(id, but_not_values_of))
-        # TorchScript holds its tensors outside of Python.
-        waiting: list[Any] = [model, *model.parameters(), *model.buffers()]
+        self._skipped = set(map(id, but_not_values_of))
+        waiting: list[Any] = [model]
         seen: dict[int, Any] = {}
         while waiting:
             thing = waiting.pop()
-            if type(thing) in _IMMUTABLE or id(thing) in seen:
-                continue
-            seen[id(thing)] = thing
-            if type(thing) in _CONTAINERS:  # as most things are
-                waiting += self._keep_container(thing, type(thing))
-                continue
-            waiting += self._keep_contents(thing, with_values=id(thing) not in skipped)
-            if _has_attributes_to_keep(type(thing)):
-                waiting += self._keep_attributes(thing)
+            if type(thing) in _CONTAINERS and not thing:
+                self._empty.append(thing)
+            elif type(thing) not in _IMMUTABLE and id(thing) not in seen:
+                seen[id(thing)] = thing
+                waiting += self._keep(thing)
 
-    def _keep_container(self, container: Any, kind: type) -> Iterable[Any]:
-        contents = _contents(container, kind)
-        self._containers.append((container, kind, contents))
-        return _objects_in(contents)
-
-    def _keep_contents(self, thing: Any, *, with_values: bool) -> Iterable[Any]:
-        """Remember what is in a container, tensor or array, and return the objects in it."""
-        if isinstance(thing, _CONTAINERS):
-            kind = next(kind for kind in _CONTAINERS if isinstance(thing, kind))
-            return self._keep_container(thing, kind)
-        if isinstance(thing, tuple):
-            return thing
-        if isinstance(thing, Tensor) and thing.is_leaf and not nn.parameter.is_lazy(thing):
+    def _keep(self, thing: Any) -> Iterator[Any]:
+        """Remember one object, and yield those that it holds."""
+        kind, slots, has_dict = _structure(type(thing))  # type: ignore[arg-type]
+        if has_dict:
+            yield vars(thing)
+        for slot in slots:
+            self._slots.append((thing, slot, value := _value_of(slot, thing)))
+            yield value
+        if kind:
+            self._containers.append((thing, kind, _contents(thing, kind)))
+            yield from _objects_in(thing, kind)
+        elif isinstance(thing, Tensor) and thing.is_leaf and not nn.parameter.is_lazy(thing):
             hooks = dict(thing._backward_hooks or {})
-            self._tensors.append((thing, thing.data, thing.requires_grad, hooks))
-            if with_values and _is_writable(thing):
-                self._values.append((thing.data, thing.detach().clone()))
+            self._tensors.append((thing, data := thing.data, thing.requires_grad, hooks))
+            if id(thing) not in self._skipped and _is_writable(data):
+                self._values.append((data, data.clone()))
+        elif isinstance(thing, tuple):
+            yield from thing
+        elif isinstance(thing, torch.jit.ScriptModule):  # which holds its tensors outside of Python
+            yield from (*thing.parameters(), *thing.buffers())
         elif isinstance(thing, np.ndarray) and thing.flags.writeable:
             self._values.append((thing, thing.copy()))
-            return thing.flat if thing.dtype == object else ()
+            yield from thing.flat if thing.dtype == object else ()
         elif isinstance(thing, _GENERATORS) and not isinstance(thing, random.SystemRandom):
             self._generators.append(thing)
-        return ()
-
-    def _keep_attributes(self, thing: Any) -> list[Any]:
-        """Remember an object's slots, and return their values and its `__dict__`."""
-        slots = [(thing, slot, _value_of(slot, thing)) for slot in _slots_of(type(thing))]
-        self._slots += slots
-        values = [value for _, _, value in slots]
-        return [*values, vars(thing)] if type(thing).__dictoffset__ else values
 
     def restore(self) -> None:
         """Put everything back as it was, and drop all gradients."""
+        for container in filter(None, self._empty):
+            container.clear()
         for container, kind, contents in self._containers:
-            if contents or kind.__len__(container):
-                _refill(container, kind, contents)
+            kind.clear(container)
+            if kind is OrderedDict:  # whose `update` would call a subclass's methods
+                for key, value in contents:
+                    kind.__setitem__(container, key, value)
+            else:
+                (kind.update if kind in (dict, set) else kind.extend)(container, contents)
         for thing, slot, value in self._slots:
             slot.__set__(thing, value)
             if value is _UNSET:
@@ -102,12 +101,13 @@ class Snapshot:
             tensor.grad = None
             tensor.data = data
             tensor.requires_grad = requires_grad
-            if tensor._backward_hooks:
-                tensor._backward_hooks.clear()
-                tensor._backward_hooks.update(hooks)
-        with torch.inference_mode():  # a tensor that was made in it can only be written in it
-            for current, kept in self._values:
-                current[...] = kept
+            if current := tensor._backward_hooks:
+                current.clear()
+                current.update(hooks)
+        if self._values:
+            with torch.inference_mode():  # a tensor that was made in it can only be written in it
+                for values, kept in self._values:
+                    values[...] = kept
 
     def reseed(self, seed: int) -> None:
         """Seed the generators that the model holds, each differently."""
@@ -137,11 +137,12 @@ class Snapshot:
         replaceable = set(map(id, except_for))
         pairs = [(_value_of(slot, thing), value) for thing, slot, value in self._slots]
         for container, kind, contents in self._containers:
-            current = _contents(container, kind)
+            current = list(_objects_in(container, kind))
             if len(current) != len(contents):
                 return True
-            pairs += zip(_objects_in(current), _objects_in(contents), strict=True)
-        if any(new is not old and id(old) not in replaceable for new, old in pairs):
+            held = [value for _, value in contents] if kind in _MAPPINGS else contents
+            pairs += zip(current, held, strict=True)
+        if any(self._empty) or any(a is not b and id(b) not in replaceable for a, b in pairs):
             return True
         return not all(are_identical(current, kept) for current, kept in self._values)
 
@@ -158,25 +159,24 @@ def are_identical(one: Any, other: Any) -> bool:
     return torch.equal(one, other.to(one.device))
 
 
-def _contents(container: Any, kind: Any) -> dict[Any, Any] | list[Any]:
-    if kind in (dict, OrderedDict):
-        return dict(kind.items(container)) if kind.__len__(container) else {}
-    return list(kind.__iter__(container))
+@functools.lru_cache(maxsize=1024)
+def _structure(kind: type) -> tuple[Any, list[Any], bool]:
+    """Return a class's base among the containers, the slots to keep, and whether to keep a dict."""
+    base = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+    is_users = not issubclass(kind, _CODE) and not library_of_module(kind.__module__)
+    if not (is_users or issubclass(kind, _HOLDERS)):
+        return base, [], False
+    members = (m for cls in kind.__mro__ if "__slots__" in vars(cls) for m in vars(cls).values())
+    slots = [member for member in members if isinstance(member, types.MemberDescriptorType)]
+    return base, slots, bool(kind.__dictoffset__)
 
 
-def _objects_in(contents: dict[Any, Any] | list[Any]) -> Iterable[Any]:
-    return contents.values() if isinstance(contents, dict) else contents
+def _contents(container: Any, kind: Any) -> list[Any]:
+    return list(kind.items(container) if kind in _MAPPINGS else kind.__iter__(container))
 
 
-def _refill(container: Any, kind: Any, contents: Any) -> None:
-    kind.clear(container)
-    if kind is OrderedDict:  # whose `update` would call a subclass's methods
-        for key, value in contents.items():
-            kind.__setitem__(container, key, value)
-    elif kind in (dict, set):
-        kind.update(container, contents)
-    else:
-        kind.extend(container, contents)
+def _objects_in(container: Any, kind: Any) -> Iterable[Any]:
+    return kind.values(container) if kind in _MAPPINGS else kind.__iter__(container)
 
 
 def _is_writable(tensor: Tensor) -> bool:
@@ -185,17 +185,6 @@ def _is_writable(tensor: Tensor) -> bool:
         return False
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     return all(step or size < 2 for size, step in axes)
-
-
-def _has_attributes_to_keep(kind: type) -> bool:
-    if issubclass(kind, _HOLDERS):
-        return True
-    return not issubclass(kind, _CODE) and not library_of_module(kind.__module__)
-
-
-def _slots_of(kind: type) -> list[Any]:
-    members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
-    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def _value_of(slot: Any, thing: Any) -> Any:

@@ -21,6 +21,12 @@ def _refuse(thing: Any) -> Any:
     raise TypeError(f"a {type(thing).__name__}")
 
 
+def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    """Copy a tensor to an array. numpy lacks bfloat16, which becomes float32."""
+    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else None
+    return tensor.detach().to("cpu", dtype, copy=True).numpy()
+
+
 def to_arrays(root: Any, simplify: Callable[[Any], Any] = _refuse) -> dict[str, NDArray[Any]]:
     """Return copies of the arrays in `root` by number, and its structure as "tree".
 
@@ -47,8 +53,7 @@ def to_arrays(root: Any, simplify: Callable[[Any], Any] = _refuse) -> dict[str, 
             thing = thing.coalesce()
             return ["sparse", encode((thing.indices(), thing.values(), thing.shape))]
         if isinstance(thing, torch.Tensor):
-            kind, tensor = str(thing.dtype), thing.detach().cpu()
-            thing = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+            kind, thing = str(thing.dtype), to_numpy(thing)
         if isinstance(thing, np.ndarray | np.generic) and not thing.dtype.hasobject:
             arrays[name := str(len(arrays))] = np.array(thing)
             return ["scalar" if isinstance(thing, np.generic) else kind, name]

@@ -129,8 +129,6 @@ def _plan_point(
     pooled = seats.trained[seats.takes_part].sum(keepdims=True)
     sizes = pooled if study.train.centralized else seats.trained
     trial = run_preflight(study, job, *_trial_records(study, pool, population), sizes, request_for)
-    if study.train.alone and (study.method.name == "scaffold" or "send" in (trial.asks or ())):
-        raise InputError("method.name: under train.alone, a client has nobody to send to")
     if (
         study.evaluate.weights != "none"
         and study.data.text

@@ -7,6 +7,7 @@ from studies import MODELS, Stack, train, weights, write_clients, write_images
 from benchmarks.operations import count
 from fedcmi_flwr import InputError
 from fedcmi_flwr.clients import devices
+from fedcmi_flwr.clients.trainers.batched import BatchedTrainer
 from fedcmi_flwr.engines.simulation import Actors
 from fedcmi_flwr.study.job import Options
 
@@ -81,16 +82,17 @@ def test_a_gpu_that_runs_no_kernel_is_no_gpu_to_the_launcher_or_the_node():
             train(**options)
 
 
-def test_the_callers_cudnn_settings_are_set_aside_for_training_and_come_back():
+def test_the_callers_cudnn_settings_are_set_aside_for_training_and_come_back(monkeypatch):
     def settings():
         cudnn = torch.backends.cudnn
         return cudnn.allow_tf32, cudnn.deterministic, cudnn.benchmark
 
-    stack, seen = Stack(), set()
-    trainer = stack.worker.trainer
-    stack.worker.trainer = lambda group: seen.add(settings()) or trainer(group)
+    train_group, seen = BatchedTrainer.__call__, set()
+    monkeypatch.setattr(
+        BatchedTrainer, "__call__", lambda *given: seen.add(settings()) or train_group(*given)
+    )
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
-        stack.play()
+        train()
         assert (seen, settings()) == ({(False, True, False)}, (True, False, True))
 
 

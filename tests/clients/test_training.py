@@ -9,9 +9,9 @@ from torch import nn
 import fedcmi_flwr
 from fedcmi_flwr import RunError
 from fedcmi_flwr.clients.augment import augment
-from fedcmi_flwr.clients.methods.local import epoch
+from fedcmi_flwr.clients.batches import epoch
 from fedcmi_flwr.clients.trainers.batched import BatchedTrainer
-from fedcmi_flwr.clients.trainers.sequential import SequentialTrainer
+from fedcmi_flwr.clients.trainers.layers import Trunk
 from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.ledger import Role
 from fedcmi_flwr.models.builtin import build
@@ -30,12 +30,8 @@ def close(one, other, tolerance=1e-5):
 
 def by_reference(keys):
     stack = Stack(keys, device="cpu")
-    worker = stack.worker
-    assert isinstance(worker.trainer, BatchedTrainer)
-    worker.trainer = SequentialTrainer(
-        worker.study, worker.model, worker.recipe, worker.records, None
-    )
-    return stack.play()
+    assert stack.runs[0].setup.trainer == "batched"
+    return stack.using("sequential").play()
 
 
 def by_hand(keys):
@@ -92,11 +88,10 @@ def cnn(name, side):
 @pytest.mark.parametrize(
     ("name", "side", "more"), [("mnist-cnn", 12, {}), ("cifar-cnn", 28, MINI | PROX)]
 )
-def test_batched_convolutions_match_the_reference(name, side, more, vectorize):
+def test_batched_convolutions_match_the_reference(name, side, more, vectorize, monkeypatch):
     keys = cnn(name, side) | more
-    stack = Stack(keys)
-    stack.worker.trainer.vectorize = vectorize
-    close(stack.play(), by_reference(keys))
+    monkeypatch.setattr(Trunk, "vmaps_on_cpu", vectorize)
+    close(weights(keys), by_reference(keys))
 
 
 @needs_cuda
@@ -125,31 +120,30 @@ def test_an_own_model_matches_the_same_built_in():
     close(weights({"model.name": f"{MODELS}:plain"}), weights())
 
 
-def test_running_out_of_memory_only_shrinks_the_groups():
-    stack = Stack()
-    worker, sizes = stack.worker, []
-    trainer = worker.trainer
+def limit_groups(monkeypatch, most):
+    """Let the device run out of memory above `most` tasks, and return a list of groups' sizes."""
+    train_group, sizes = BatchedTrainer.__call__, []
 
-    def small_device(group):
-        sizes.append(group.seats.size)
-        if group.seats.size > 2:
+    def on_small_device(trainer, group):
+        sizes.append(len(group.tasks))
+        if len(group.tasks) > most:
             raise torch.OutOfMemoryError
-        return trainer(group)
+        return train_group(trainer, group)
 
-    worker.trainer = small_device
-    close(stack.play(), weights())
+    monkeypatch.setattr(BatchedTrainer, "__call__", on_small_device)
+    return sizes
+
+
+def test_running_out_of_memory_only_shrinks_the_groups(monkeypatch):
+    usual, sizes = weights(), limit_groups(monkeypatch, 2)
+    close(weights(), usual)
     assert (sizes[0], max(sizes[-4:])) == (8, 2)
 
 
-def test_running_out_of_memory_on_one_task_is_an_error():
-    stack = Stack()
-
-    def tiny_device(group):
-        raise torch.OutOfMemoryError
-
-    stack.worker.trainer = tiny_device
+def test_running_out_of_memory_on_one_task_is_an_error(monkeypatch):
+    limit_groups(monkeypatch, 0)
     with pytest.raises(RunError, match="OutOfMemoryError"):
-        stack.play()
+        train()
 
 
 def test_bfloat16_is_close_but_not_the_default():
@@ -184,7 +178,7 @@ def test_clients_that_v_leaves_out_report_losses_and_never_train():
 
 def test_stored_losses_are_those_of_the_trained_model():
     stack = Stack()
-    model, data = stack.worker.model.module, stack.dataset
+    model, data = stack.worker.context.model.module, stack.dataset
     final = torch.tensor(stack.play(3)[1])
     nn.utils.vector_to_parameters(final, model.parameters())
     run = train().run(0, 1)
@@ -287,5 +281,6 @@ def test_a_node_keeps_no_more_after_many_rounds_than_after_one(fraction):
     kept = []
     for rounds in (1, 20):
         stack.play(rounds)
-        kept.append(len(stack.worker.trainer.cache._values))
-    assert kept[0] == kept[1] == (fraction == 1)
+        kept.append(stack.worker.cache.size)
+    assert kept[0] == kept[1]
+    assert (kept[0] > 0) == (fraction == 1)

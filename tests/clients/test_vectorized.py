@@ -13,9 +13,10 @@ from torch.func import vmap
 
 from fedcmi_flwr import InputError, RunError
 from fedcmi_flwr.api import dry_run
-from fedcmi_flwr.clients import sizing
-from fedcmi_flwr.clients.trainers import group, vectorized
-from fedcmi_flwr.clients.trainers.descent import ELEMENTWISE
+from fedcmi_flwr.clients import worker
+from fedcmi_flwr.clients.trainers import choice as choosing
+from fedcmi_flwr.clients.trainers import vectorized
+from fedcmi_flwr.clients.trainers.choice import ELEMENTWISE
 from fedcmi_flwr.clients.trainers.rewrites import Rewrites
 from fedcmi_flwr.strategies.interface import Task
 from fedcmi_flwr.study.traits import Key
@@ -90,9 +91,9 @@ def choice(keys):
     return Stack(keys).plan.trials[0].choice
 
 
-def matches(keys, trainer="vectorized"):
+def matches(keys, pads=False):
     fast = Stack(keys)
-    assert fast.plan.trials[0].choice.trainer == trainer, fast.plan.trials[0].choice.reasons
+    assert (fast.runs[0].setup.trainer, fast.runs[0].setup.pads) == ("vectorized", pads)
     start = fast.weights
     close(fast.play(), Stack(keys).using("sequential").play())
     assert np.abs(fast.weights - start).max() > 1e-4
@@ -101,7 +102,7 @@ def matches(keys, trainer="vectorized"):
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_each_elementwise_optimizer_stops_with_its_clients_last_step(name):
     keys = {"optimizer.name": name, "train.batch_size": 4, "train.lr": 0.01}
-    matches(PLAIN | uneven() | keys, "padded")
+    matches(PLAIN | uneven() | keys, pads=True)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +143,7 @@ def test_built_in_models_use_it_where_their_own_trainer_declines(keys):
     ],
 )
 def test_uneven_clients_share_groups(model, keys):
-    matches(model | uneven() | keys, "padded")
+    matches(model | uneven() | keys, pads=True)
 
 
 def test_a_large_built_in_model_keeps_its_own_trainer_on_uneven_clients():
@@ -220,17 +221,16 @@ def test_a_run_that_overflows_leaves_its_group_alone(keys):
 
 
 @pytest.mark.parametrize(
-    ("parts", "reason"),
+    "parts",
     [
-        (("self.norm = nn.BatchNorm1d(8)", "x = self.norm(x)"), "BatchNorm"),
-        (("", "x = x - 1e-3 * x.mean(0) * self.training"), "the rest of its batch"),
-        (("", "x = x / len(x) if self.training else x"), "the rest of its batch"),
+        ("self.norm = nn.BatchNorm1d(8)", "x = self.norm(x)"),
+        ("", "x = x - 1e-3 * x.mean(0) * self.training"),
+        ("", "x = x / len(x) if self.training else x"),
     ],
 )
-def test_a_model_that_mixes_records_in_training_gets_no_padding(parts, reason):
+def test_a_model_that_mixes_records_in_training_gets_no_padding(parts):
     keys = net(*parts) | write_clients("d.npz", [5, 9, 9, 30, 17, 6]) | {"design.kind": "split"}
-    assert reason in choice(keys).reasons["padded"]
-    matches(keys)
+    matches(keys, pads=False)
 
 
 @pytest.mark.parametrize(
@@ -277,7 +277,7 @@ def test_a_key_that_it_does_not_implement_is_declined(keys, reason):
 
 
 def test_a_key_added_later_is_declined(monkeypatch):
-    monkeypatch.setitem(group.KEYS, "train.later", Key(default="as it was"))
+    monkeypatch.setitem(choosing.KEYS, "train.later", Key(default="as it was"))
     found = choice(uneven())
     assert found.trainer == "sequential"
     assert all(why.endswith("train.later") for why in found.declined)
@@ -297,7 +297,7 @@ def test_dropout_does_not_depend_on_the_grouping(kind, monkeypatch):
     usual = weights(keys, rounds=2)
     close(weights(keys, rounds=2, nodes=3), usual)
     close(weights(keys | {"design.runs": 5}, rounds=2)[:2], usual)
-    monkeypatch.setattr(sizing, "DENSE_CPU_BYTES", 1)
+    monkeypatch.setattr(worker, "DENSE_CPU_BYTES", 1)
     close(weights(keys, rounds=2), usual)
     monkeypatch.setattr(vectorized.VectorizedTrainer, "drops", False)
     assert np.abs(weights(keys, rounds=2) - usual).max() > 1e-3
@@ -367,7 +367,7 @@ def test_noise_that_the_proof_did_not_meet_stops_the_study():
 def test_a_whole_study_stores_the_references_losses(more, monkeypatch):
     keys = net(*NORM) | MOMENTUM | more
     together = train(keys, "together")
-    monkeypatch.setattr(vectorized, "MOST_WEIGHTS", 0)
+    monkeypatch.setattr(choosing, "MOST_WEIGHTS", 0)
     apart = train(keys, "apart")
     trainers = [own.manifest.points[0].facts.trainer for own in (together, apart)]
     assert trainers == ["vectorized", "sequential"]
@@ -377,7 +377,7 @@ def test_a_whole_study_stores_the_references_losses(more, monkeypatch):
 def test_a_ledger_keeps_to_the_trainer_that_it_began_with(monkeypatch):
     keys = dropping()
     with monkeypatch.context() as patch:
-        patch.setattr(vectorized, "MOST_WEIGHTS", 0)
+        patch.setattr(choosing, "MOST_WEIGHTS", 0)
         train(keys | {"design.runs": 1})
         whole = losses(train(keys, "whole"))
     said = dry_run(job(keys, "ledger"), lambda event: None)
@@ -390,7 +390,7 @@ def test_a_ledger_keeps_to_the_trainer_that_it_began_with(monkeypatch):
 def test_a_ledger_whose_trainer_now_declines_takes_no_more_runs(monkeypatch):
     keys = dropping()
     train(keys)
-    monkeypatch.setattr(vectorized, "MOST_WEIGHTS", 0)
+    monkeypatch.setattr(choosing, "MOST_WEIGHTS", 0)
     assert train(keys).manifest.points[0].facts.trainer == "vectorized"
     with pytest.raises(InputError, match="began with the vectorized trainer, which now declines"):
         train(keys | {"design.runs": 3})

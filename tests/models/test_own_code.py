@@ -15,6 +15,7 @@ from studies import MODELS, SMALL, Stack, losses, train, weights
 
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
+from fedcmi_flwr.models import loader
 from fedcmi_flwr.strategies.interface import Task
 from fedcmi_flwr.wire.messages import unpack_replies
 
@@ -58,7 +59,7 @@ def state_after(keys):
     stack = Stack(keys)
     states = []
     for vector in (stack.weights[0], stack.play(3)[0]):
-        with stack.worker.model.task(torch.tensor(vector), None, 0) as model:
+        with stack.worker.context.model.task(torch.tensor(vector)) as model:
             states.append(copy.deepcopy(model.state_dict()))
     return states
 
@@ -140,6 +141,18 @@ def test_a_file_a_module_and_a_callable_give_the_same_losses():
     build = functools.partial(own_models.plain, width=5)
     fedcmi_flwr.run(SMALL, model=build, engine="local", out="c", report=False)
     assert np.array_equal(losses("c"), from_file)
+
+
+def test_only_the_tensors_that_a_model_still_has_count_against_the_memory(monkeypatch):
+    monkeypatch.setattr(loader, "_memory", lambda: 80_000)  # one layer fits, and two do not
+    with loader.building("model.name"):
+        for _ in range(3):
+            torch.nn.Linear(100, 100)
+        one, tied = torch.nn.Linear(100, 100), torch.nn.Module()
+        tied.weight = one.weight
+        with pytest.raises(InputError, match=r"^model\.name"):
+            torch.nn.Linear(100, 100)
+    torch.nn.Linear(1000, 1000)
 
 
 def test_lazy_layers_work():
