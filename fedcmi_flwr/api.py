@@ -155,7 +155,7 @@ def _job(
             raise InputError("losses: it is called as losses(model, batch), and gives a dict")
         overrides[_CODE_KEYS[name]] = f"python:{name}"
         given[name] = function
-    code = pack_code(given, by_value=options.mode in ("cluster", "deployment"))
+    code = pack_code(given, by_value=bool(options.ray_address or options.superlink))
     datasets: dict[str, Any] = {}
     if data is not None:
         if options.superlink:

@@ -1,6 +1,6 @@
 """The `fedcmi` command's arguments, printing and exit codes.
 
-Imports are inside each command, so that it loads only what it needs.
+Imports are inside each command, so that it waits only for the libraries that it needs.
 """
 
 import argparse
@@ -19,8 +19,11 @@ from fedcmi_flwr.helpers.disk import usable_path
 from fedcmi_flwr.helpers.global_state import safe_streams
 from fedcmi_flwr.helpers.machine import lacks_memory
 
+DEVICES = ["auto", "cpu", "cuda"]
+
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return 0, 1 if training failed, 2 for bad input, or 130 on Ctrl-C."""
     verb = None
     atexit.register(gc.freeze)  # collecting torch's objects on the way out takes a second
     try:
@@ -68,20 +71,6 @@ def _parser() -> argparse.ArgumentParser:
         add = command.add_argument
         add("study", nargs="?", default=default, help=f"a TOML file or a ready study ({default})")
         add("--out", metavar="DIR", help="the ledger's folder (ledgers/STUDY)")
-        set_argument(command)
-
-    def set_argument(command: argparse.ArgumentParser) -> None:
-        add = command.add_argument
-        add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a study key")
-
-    def loss_argument(command: argparse.ArgumentParser) -> None:
-        command.add_argument(
-            "--loss", metavar="NAME", help="one of the losses that the ledger stores"
-        )
-
-    def loss_arguments(command: argparse.ArgumentParser) -> None:
-        loss_argument(command)
-        command.add_argument("--round", type=int, metavar="N", help="an evaluated round (the last)")
 
     run = verb("run", "train a study, or resume it, and report")
     study_arguments(run, "quickstart")
@@ -92,40 +81,43 @@ def _parser() -> argparse.ArgumentParser:
     analyze.add_argument(
         "--estimator", type=str.lower, choices=["pooled", "paper"], default="pooled"
     )
-    loss_arguments(analyze)
     analyze.add_argument("--all-bounds", action="store_true", help="add js, kl, chi2 and moment")
     analyze.add_argument(
         "--failure",
         type=float,
         default=0.05,
         metavar="D",
-        help="a certificate's chance to be wrong (0.05)",
+        help="a certificate's probability of error (0.05)",
     )
 
     report = verb("report", "write the figures, tables and HTML page of a ledger or an .npz")
     report.add_argument("ledger", metavar="LEDGER|FILE.npz")
     report.add_argument("--data", action="store_true", help="read the data again and show images")
-    loss_argument(report)
 
     export = verb("export", "write one point's loss, V, U and draw to an .npz")
     export.add_argument("ledger")
     export.add_argument("file", metavar="FILE.npz")
-    export.add_argument("--point", type=int, metavar="N", help="which point of a sweep, from 0")
-    loss_arguments(export)
 
     fit = verb("fit", "train a study's recipe on all its data, and write the model")
     fit.add_argument("study", help="a TOML file or a ready study")
     fit.add_argument("file", metavar="MODEL.npz")
-    set_argument(fit)
-    fit.add_argument("--point", type=int, metavar="N", help="which point of a sweep, from 0")
-    fit.add_argument("--device", type=str.lower, choices=["auto", "cpu", "cuda"], default="auto")
+    fit.add_argument("--device", type=str.lower, choices=DEVICES, default="auto")
 
     exact = verb("exact", "enumerate small problems for their true gaps and bounds")
     exact.add_argument("file", metavar="FILE.json")
 
-    study_arguments(verb("federate", "run a study on real local nodes, with TLS"), "federation")
+    federate = verb("federate", "run a study on real local nodes, with TLS")
+    study_arguments(federate, "federation")
     verb("studies", "list the ready studies")
 
+    for add in run.add_argument, fit.add_argument, federate.add_argument:
+        add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a study key")
+    for command in (analyze, report, export):
+        command.add_argument("--loss", metavar="NAME", help="one of the ledger's losses")
+    for command in (analyze, export):
+        command.add_argument("--round", type=int, metavar="N", help="an evaluated round (the last)")
+    for command in (export, fit):
+        command.add_argument("--point", type=int, metavar="N", help="a sweep's point, from 0")
     for command in (analyze, exact):
         command.add_argument("--json", action="store_true", help="print JSON and nothing else")
     return parser
@@ -134,29 +126,13 @@ def _parser() -> argparse.ArgumentParser:
 def _run_options(run: argparse.ArgumentParser) -> None:
     add = run.add_argument
     add("--engine", type=str.lower, choices=["flower", "local"], help="local needs no Ray (flower)")
-    add(
-        "--device",
-        type=str.lower,
-        choices=["auto", "cpu", "cuda"],
-        help="where clients train (auto)",
-    )
-    add(
-        "--gpus-per-client", type=float, metavar="FRACTION", help="a Ray actor's share of a GPU (1)"
-    )
+    add("--device", type=str.lower, choices=DEVICES, help="where clients train (auto)")
+    add("--gpus-per-client", type=float, metavar="FRACTION", help="an actor's share of a GPU (1)")
     add("--ray-address", metavar="HOST:PORT", help="simulate on this Ray cluster")
     add("--superlink", metavar="CONNECTION", help="use the real nodes of this Flower connection")
-    add(
-        "--nodes",
-        type=int,
-        metavar="N",
-        help="simulated nodes (a core each), or real ones to await",
-    )
-    add(
-        "--memory", type=float, metavar="GIB", help="the memory budget (a quarter of the machine's)"
-    )
-    add(
-        "--timeout", type=float, metavar="SECONDS", help="how long a node may take (real ones: 600)"
-    )
+    add("--nodes", type=int, metavar="N", help="nodes to simulate (one a core), or to await")
+    add("--memory", type=float, metavar="GIB", help="memory to use (a quarter of the machine's)")
+    add("--timeout", type=float, metavar="SECONDS", help="the wait for a node (real ones: 600)")
     add("--checkpoint-every", type=float, metavar="SECONDS", help="time between checkpoints (30)")
     add("--dry-run", action="store_true", help="check the study and estimate its cost")
 
@@ -212,7 +188,10 @@ def _analyze(source: str, all_bounds: bool, json: bool, **choices: Any) -> None:
     from fedcmi_flwr.results.verbs import divergence
 
     analysis = fedcmi_flwr.analyze(source, **choices)
-    _print(analysis, json, lambda result: show(result, Console(), all_bounds=all_bounds))
+    if json:
+        _print_json(analysis)
+    else:
+        show(analysis, Console(), all_bounds=all_bounds)
     if problem := divergence(analysis):
         raise RunError(problem)
 
@@ -233,11 +212,11 @@ def _export(ledger: str, file: str, **choices: Any) -> None:
 
 
 def _exact(file: str, json: bool) -> None:
-    _print(
-        fedcmi_flwr.exact(file),
-        json,
-        lambda toys: print(printable(toys.to_frame().to_string(float_format="{:.4f}".format))),
-    )
+    result = fedcmi_flwr.exact(file)
+    if json:
+        _print_json(result)
+    else:
+        print(printable(result.to_frame().to_string(float_format="{:.4f}".format)))
 
 
 def _studies() -> None:
@@ -247,8 +226,5 @@ def _studies() -> None:
         print(f"{name:<22}{opening_comment(file).splitlines()[0]}")
 
 
-def _print(result: Any, as_json: bool, show: Callable[[Any], None]) -> None:
-    if as_json:
-        print(dumps(result.to_dict(), indent=1, allow_nan=False))
-    else:
-        show(result)
+def _print_json(result: Any) -> None:
+    print(dumps(result.to_dict(), indent=1, allow_nan=False))

@@ -1,66 +1,57 @@
-"""`--dry-run`: what a study will cost, from two real rounds of a few of each point's runs."""
+"""What our federation of a torch model costs, from two real rounds of a few runs of each point."""
 
 import math
 import os
 import time
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
-from flwr.app import Message, MessageType
+from flwr.app import Message
 
 from fedcmi_flwr.clients.devices import gpus_for
 from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.engines.local import LocalGrid, count_processes
 from fedcmi_flwr.engines.simulation import Actors
-from fedcmi_flwr.ledger import Run
 from fedcmi_flwr.planning.plan import ModelPlan
 from fedcmi_flwr.running.recipe import Cost, RunId
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.strategies.hook import LossHook
-from fedcmi_flwr.strategies.placement import SimulatedNodes
-from fedcmi_flwr.strategies.rounds import Connection, Rounds
+from fedcmi_flwr.strategies.rounds import Rounds
 from fedcmi_flwr.strategies.stack import stack_bytes, stacks, start_stack
 from fedcmi_flwr.wire.internals import flower_logging_to
 from fedcmi_flwr.wire.messages import payload
 
 SAMPLE_RUNS, SAMPLE_WORK = 16, 10**9  # the second in records x weights, a round
-# What Flower's simulation adds, as measured on two cores.
-EXCHANGE_SECONDS = 0.01
-SECONDS_PER_BYTE = 4e-9  # through Ray, each way
-FLOWER_BYTES = 2**29  # Ray's processes
+# What Flower's simulation adds, as measured on two cores: for an exchange, and for each byte.
+EXCHANGE_SECONDS, SECONDS_PER_BYTE = 0.01, 4e-9
+RAY_BYTES = 2**29
 # Starting and reporting are mostly imports, so they go by what this process needed to get here.
 START_FACTOR = {"flower": 3, "local": 2}
 
 
-@dataclass(frozen=True)
-class Exchange:
-    """For one run."""
+class Sample(NamedTuple):
+    """What one run of a point takes."""
 
-    nodes: float = 0.0  # seconds of one node
-    server: float = 0.0
-    traffic: float = 0.0  # bytes, both ways
+    seconds: float
+    traffic: float  # bytes in a round, both ways
+    disk: float  # bytes
 
 
-class _TimedGrid(LocalGrid):
-    """Remembers the last exchange of each kind."""
-
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
-        self.last: dict[str, Exchange] = defaultdict(Exchange)
+class _MeteredGrid(LocalGrid):
+    seconds, traffic = 0.0, 0  # of the latest exchange
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
         sent, start = list(messages), time.perf_counter()
         replies = list(super().send_and_receive(sent))
-        traffic = sum(len(payload(own.content)) for own in sent + replies)
-        self.last[sent[0].metadata.message_type] = Exchange(time.perf_counter() - start, 0, traffic)
+        self.seconds = time.perf_counter() - start
+        self.traffic = sum(len(payload(message.content)) for message in sent + replies)
         return replies
 
 
@@ -68,102 +59,74 @@ def estimate_cost(
     plan: ModelPlan, catalog: Catalog, runs: list[RunId], further: list[RunId]
 ) -> Cost:
     """Time a sample of each point here, and scale that to the runs and the engine."""
-    plan, options, process = (
-        plan.with_trainers_of(plan.manifest),
-        plan.job.options,
-        psutil.Process(),
-    )
+    plan, options = plan.with_trainers_of(plan.manifest), plan.job.options
+    process = psutil.Process()
     start = START_FACTOR[options.engine if runs else "local"] * sum(process.cpu_times()[:2])
-    resident, on_flower = process.memory_info().rss, options.engine == "flower"
-    if on_flower:
+    if options.engine == "flower":
         here = options.model_copy(update={"ray_address": None})
         actors = Actors.of(here, gpus_for(options).count)
     else:
         count = count_processes(plan)
         actors = Actors(count, max(1, torch.get_num_threads() // count), 0, 0)
     torch.set_num_threads(actors.cpus_each)
-    node = Node(plan.job, catalog, actors.count)
+
+    resident, node = process.memory_info().rss, Node(plan.job, catalog, actors.count)
     with flower_logging_to(Path(os.devnull)):
-        samples = [_sample(plan, node, point) for point in range(len(plan.points))]
-
-    def seconds(runs: list[RunId]) -> float:
-        total = 0.0
-        for point, _ in runs:
-            study, (train, evaluate, _) = plan.points[point].study, samples[point]
-            for part, times in (train, study.train.rounds), (evaluate, len(study.evaluated_rounds)):
-                moving = SECONDS_PER_BYTE * part.traffic if on_flower else 0
-                # Actors that share a GPU share its speed too.
-                total += times * (part.nodes / (actors.gpus or actors.count) + part.server + moving)
-        return total
-
+        samples = [_sample(plan, node, point, actors) for point in range(len(plan.points))]
     groups = list(stacks(plan.points, runs + further, options.memory * 2**30))
-    memory, working = (
-        max(map(partial(stack_bytes, plan.points), groups), default=0),
-        process.memory_info().rss,
-    )
-    if on_flower:
-        memory += 2 * resident + FLOWER_BYTES + actors.count * working
-        start += EXCHANGE_SECONDS * sum(plan.points[g[0][0]].study.train.rounds for g in groups)
-    else:  # forks share what was there before them
-        memory += resident + actors.count * (working - resident)
+    memory = max((stack_bytes(plan.points, group) for group in groups), default=0)
+    memory += resident + actors.count * (process.memory_info().rss - resident)
+    if options.engine == "flower":  # unlike forks, the server and the actors share nothing
+        memory += RAY_BYTES + (1 + actors.count) * resident
+        start += EXCHANGE_SECONDS * len(groups) * max(s.train.rounds for s in plan.job.studies)
     trainers = dict.fromkeys(
-        trial.choice.trainer + "".join(f" (not {why})" for why in trial.choice.declined)
-        for trial in plan.trials
+        preflight.choice.trainer + "".join(f" (not {why})" for why in preflight.choice.declined)
+        for preflight in plan.preflights
     )
-    traffic = max(train.traffic for train, _, _ in samples)
     return Cost(
-        start + seconds(runs),
-        seconds(further),
-        memory,
-        disk=sum(count * size for count, (*_, size) in zip(plan.most_runs, samples, strict=True)),
+        seconds=start + sum(samples[point].seconds for point, _ in runs),
+        further_seconds=sum(samples[point].seconds for point, _ in further),
+        memory=memory,
+        disk=sum(count * s.disk for count, s in zip(plan.most_runs, samples, strict=True)),
         where=f"{options.engine} engine, {node.device.type}",
         details={
             "Trainer": "; ".join(trainers),
-            "Traffic": f"up to {traffic:,.0f} bytes a round for each run",
+            "Traffic": f"up to {max(s.traffic for s in samples):,.0f} bytes a round for each run",
         },
     )
 
 
-def _sample(plan: ModelPlan, node: Node, point: int) -> tuple[Exchange, Exchange, float]:
-    """One run's training round and evaluation, and the bytes of its file."""
-    own, study = plan.points[point], plan.points[point].study
-    # The first round also pays for new memory and kernels, so the second is what counts.
-    brief = study.changed(train={"rounds": 2}, evaluate={"count": 1})
-    (first,) = start_stack(plan.points, [(point, 0)], plan.job.code)
-    tasks = select_clients(study, first.assignment, 1)
-    work = int(first.assignment.trained[tasks].sum()) * own.layout.size(
-        "shared", "personal", "frozen"
-    )
-    count = max(1, min(SAMPLE_RUNS, own.runs, SAMPLE_WORK // work, 2**28 // own.run_bytes))
-    stack = [
-        first,
-        *start_stack(plan.points, [(point, run) for run in range(1, count)], plan.job.code),
-    ]
+def _sample(plan: ModelPlan, node: Node, index: int, actors: Actors) -> Sample:
+    """Time a point's second round, since the first also pays for new memory and kernels."""
+    point, preflight, study = plan.points[index], plan.preflights[index], plan.points[index].study
+    (first,) = start_stack(plan.points, [(index, 0)], plan.job.code)
+    clients = select_clients(study, first.assignment, 1)
+    weights = point.layout.size("shared", "personal", "frozen")
+    work = weights * int(first.assignment.trained[clients].sum())
+    count = max(1, min(SAMPLE_RUNS, point.runs, SAMPLE_WORK // work, 2**28 // point.run_bytes))
+    others = start_stack(plan.points, [(index, run) for run in range(1, count)], plan.job.code)
     share = 1.0  # a large run is timed on some of its clients
     if study.strategy.name == "fedavg" and not study.train.centralized and work > SAMPLE_WORK:
-        share = math.ceil(len(tasks) * SAMPLE_WORK / work) / len(tasks)
-    for run in stack:
-        run.plan = replace(
-            own, study=brief.changed(train={"fraction": share * study.train.fraction})
-        )
+        share = math.ceil(len(clients) * SAMPLE_WORK / work) / len(clients)
+    brief = {"rounds": 2, "fraction": share * study.train.fraction}
+    for run in first, *others:
+        run.plan = replace(point, study=study.changed(train=brief, evaluate={"count": 1}))
+    grid = _MeteredGrid(node)
+    rounds = Rounds([first, *others], grid.connection, LossHook(lambda point, run: None))
 
-    grid, ended = _TimedGrid(node), list[Run]()
-    placement = SimulatedNodes(list(grid.get_node_ids()))
+    def measure(step: Callable[[int], None], share: float) -> tuple[float, float]:
+        start = time.perf_counter()
+        step(2)
+        server = time.perf_counter() - start - grid.seconds
+        nodes = grid.seconds / share / (actors.gpus or actors.count)  # actors may share a GPU
+        is_by_client = preflight.reduce == "each" or preflight.seat_bytes
+        traffic = grid.traffic / share if is_by_client else grid.traffic
+        moving = SECONDS_PER_BYTE * traffic if plan.job.options.engine == "flower" else 0
+        return (server + nodes + moving) / count, traffic / count
 
-    hook = LossHook(lambda _, run: ended.append(run))
-    rounds = Rounds(stack, Connection(grid, placement), hook)
     rounds.play(1)
-    start = time.perf_counter()
-    rounds.play(2)
-    train, evaluate = grid.last[MessageType.TRAIN], grid.last[MessageType.EVALUATE]
-    server = max(time.perf_counter() - start - train.nodes - evaluate.nodes, 0) / count
-    stored = max((sum(rows.nbytes for rows in run.losses.values()) for run in ended), default=0)
-    by_client = (
-        1 / share if plan.trials[point].reduce == "each" or plan.trials[point].seat_bytes else 1
-    )
-    return (
-        Exchange(train.nodes / count / share, server, train.traffic / count * by_client),
-        Exchange(evaluate.nodes / count, 0, evaluate.traffic / count),
-        # A compressed file: its headers, then for each record its table row and its losses.
-        3000 + 3 * first.assignment.sizes.sum() + 0.8 * len(study.evaluated_rounds) * stored,
-    )
+    (training, traffic), (scoring, _) = measure(rounds.train, share), measure(rounds.evaluate, 1)
+    evaluations, records = len(study.evaluated_rounds), int(first.assignment.sizes.sum())
+    # A compressed file: its headers, then for each record its table row and its losses.
+    disk = 3000 + records * (3 + 2 * evaluations * len(point.ranges))
+    return Sample(study.train.rounds * training + evaluations * scoring, traffic, disk)

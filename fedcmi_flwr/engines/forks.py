@@ -23,7 +23,7 @@ Deliver = Callable[[Message], Message]
 
 
 def can_fork() -> bool:
-    """macOS's libraries do not survive it, nor does autograd once it has seen a GPU."""
+    """Tell if forking is safe. It breaks macOS's libraries, and autograd that has seen a GPU."""
     is_allowed = not multiprocessing.current_process().daemon
     return sys.platform == "linux" and is_allowed and not torch.cuda.is_available()
 
@@ -37,6 +37,7 @@ class Forks:
 
     @contextmanager
     def running(self, count: int) -> Iterator[None]:
+        """Keep `count` forks for as long as the block lasts."""
         self._threads = torch.get_num_threads()
         with self._undo as undo:
             undo.callback(_use_threads, self._threads)
@@ -46,7 +47,7 @@ class Forks:
             yield
 
     def deliver(self, messages: list[Message]) -> list[Message]:
-        """A failure ends the forks: they may still owe replies, and hold memory that ran out."""
+        """Return the replies. A failure ends the forks, which may owe some and hold memory."""
         try:
             return self._deal(messages)
         except Exception:
@@ -60,11 +61,11 @@ class Forks:
             shares[place % (len(self._pipes) + 1)].append(message)
         if self._pipes:
             _use_threads(max(1, self._threads // max(1, len(shares))))
-        own = shares.pop(len(self._pipes), [])
+        ours = shares.pop(len(self._pipes), [])
         for place, share in shares.items():
             with suppress(OSError):  # if it is gone, that shows below
                 self._pipes[place].send((share, torch.get_num_threads()))
-        replies = list(map(self._deliver, own))
+        replies = list(map(self._deliver, ours))
         return [reply for place in shares for reply in _receive(self._pipes[place])] + replies
 
 
@@ -113,7 +114,7 @@ def _serve(deliver: Deliver, pipe: Connection) -> None:
 
 
 def _capture_output() -> tuple[io.StringIO, io.StringIO]:
-    """The launcher prints for a fork: a progress bar or a notebook may hold the streams' locks."""
+    """Collect output for the launcher to print, as a progress bar may hold a stream's lock."""
     printed, warned = io.StringIO(), io.StringIO()
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
         for handler in getattr(logger, "handlers", ()):

@@ -1,12 +1,12 @@
-"""The engine without Ray: the same strategy and ClientApp, joined by function calls."""
+"""The engine without Ray: the same server and clients, joined by function calls."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Message
 
-from fedcmi_flwr.clients.app import make_app
+from fedcmi_flwr.clients.hosting import answer
 from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.engines.forks import Forks, can_fork
 from fedcmi_flwr.engines.serving import serve
@@ -29,7 +29,7 @@ class LocalGrid(StandInGrid):
 
     def __init__(self, node: Node, nodes: int = 1) -> None:
         super().__init__(list(range(FIRST_NODE, FIRST_NODE + nodes)))
-        self._app = make_app(lambda message, context: node)
+        self._node = node
         self.forks = Forks(self._deliver)
         self.connection = Connection(self, SimulatedNodes(list(self.get_node_ids())))
 
@@ -42,10 +42,8 @@ class LocalGrid(StandInGrid):
         return self.forks.deliver(sent)
 
     def _deliver(self, message: Message) -> Message:
-        metadata = message.metadata
-        context = Context(metadata.run_id, metadata.dst_node_id, {}, RecordDict(), {})
         try:
-            return self._app(message, context)
+            return answer(self._node, message)
         except (InputError, RunError) as error:
             raise RunError(f"a client failed: {error}") from error
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Self
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedcmi_flwr.clients.hosting import import_node
 from fedcmi_flwr.engines import cluster
 from fedcmi_flwr.engines.processes import ProcessGroup, flower_environment, ray_environment
 from fedcmi_flwr.engines.submit import follow
@@ -133,12 +134,11 @@ def main(actors: Actors) -> None:
         with quickly():
             from flwr.simulation import run_simulation
 
-            from fedcmi_flwr.clients.app import find_node, import_node, make_app
+            client_app = importlib.import_module("fedcmi_flwr.client_app").app
         message = sys.stdin.buffer.read()
-        internals.tune_simulation()
         if actors.gpus is not None:
             internals.start_ray_lightly(import_node)
-        run_simulation(server_app, make_app(find_node), actors.count, backend_config=config)
+        run_simulation(server_app, client_app, actors.count, backend_config=config)
 
 
 if __name__ == "__main__":

@@ -12,24 +12,27 @@ LARGEST_EPSILON = 300  # beyond it there is no guarantee to speak of, and delta 
 
 
 def account(study: Study) -> dict[str, Any] | None:
-    """The ledger's privacy facts. Rounds that a client sits out are counted too, to be safe."""
+    """Return the ledger's privacy facts. Rounds that a client sits out count too, to be safe."""
     privacy, train = study.privacy, study.train
     if privacy.level == "none":
         return None
-    chance, steps = 1.0, 1
+    probability, steps = 1.0, 1
     if privacy.level == "record":
-        chance, steps = train.poisson_batches(study.population.samples)
+        probability, steps = train.poisson_batches(study.population.samples)
     # Replacing one contribution moves a clipped sum by at most twice the clipping norm, and
     # Gaussian mechanisms compose exactly (Dong, Roth and Su 2022). Sampling can only help.
     mu = 2 * math.sqrt(steps * train.rounds) / privacy.noise
     facts = {"level": privacy.level, "delta": privacy.delta, "mu": mu}
-    if chance < 1 and (epsilon := _sampled(privacy, chance, steps * train.rounds)) is not None:
+    if (
+        probability < 1
+        and (epsilon := _sampled(privacy, probability, steps * train.rounds)) is not None
+    ):
         return {**facts, "replace_epsilon": epsilon}
     return facts
 
 
-def _sampled(privacy: PrivacyKeys, chance: float, steps: int) -> float | None:
-    """The epsilon for replacing a record under Poisson batches, at the study's delta.
+def _sampled(privacy: PrivacyKeys, probability: float, steps: int) -> float | None:
+    """Return the epsilon for replacing a record under Poisson batches, at the study's delta.
 
     Opacus accounts for adding or removing one. Two such changes at (e, d) make a replacement at
     (2e, d (1 + exp e)), so this finds the e at which that second term is the delta asked for.
@@ -43,7 +46,7 @@ def _sampled(privacy: PrivacyKeys, chance: float, steps: int) -> float | None:
     from scipy.optimize import brentq
 
     orders = [*RDPAccountant.DEFAULT_ALPHAS, 128, 256, 512]
-    rdp = compute_rdp(q=chance, noise_multiplier=privacy.noise, steps=steps, orders=orders)
+    rdp = compute_rdp(q=probability, noise_multiplier=privacy.noise, steps=steps, orders=orders)
 
     def excess(epsilon: float) -> float:
         delta = privacy.delta / (1 + math.exp(epsilon))

@@ -21,15 +21,15 @@ from fedcmi_flwr.study.keys import Study
 LISTED = 12
 
 
-def entry(
-    job: Job, index: int, plan: PointPlan, trial: Preflight, population: Population | None
+def describe_point(
+    job: Job, index: int, plan: PointPlan, preflight: Preflight, population: Population | None
 ) -> PointEntry:
+    """Gather a point's facts. A server that sees no record has no `population`."""
     study, pool, schema = plan.study, plan.pool, plan.pool.schema
-    trained = trial.losses[0] if study.model.losses else BY_TASK[schema.task].trained
+    trained = preflight.losses[0] if study.model.losses else BY_TASK[schema.task].trained
     if study.model.losses:
-        check_directions(study, trial.losses)
+        check_directions(study, preflight.losses)
     trivial = summaries.trivial_risks(population) if population and not study.model.losses else {}
-    warnings = [*pool.warnings, *trial.remarks]
     facts = Facts(
         data_hash=pool.data_hash,
         losses=_declared(study, plan, trained),
@@ -49,17 +49,17 @@ def entry(
         alone=study.train.alone,
         scores=study.evaluate.scores,
         missing=[list(counts) for counts in pool.missing],
-        trainer=trial.choice.trainer,
-        fingerprint=trial.fingerprint,
-        trial=trial.outcome if study.runs_users_code else {},
-        warnings=warnings,
+        trainer=preflight.choice.trainer,
+        fingerprint=preflight.fingerprint,
+        trial=preflight.outcome if study.runs_users_code else {},
+        warnings=[*pool.warnings, *preflight.remarks],
     )
     identity = identity_of(study, job.code, pool.data_hash)
     return make_entry(job, index, facts, identity, plan.runs)
 
 
-def notes(point: PointEntry) -> Iterator[str]:
-    """What to say before training."""
+def notes_before_training(point: PointEntry, preflight: Preflight) -> Iterator[str]:
+    """Yield what was read, the epsilon, and any warnings."""
     facts = point.facts
     lists = {"Features": facts.features, "Clients left out as too small": facts.left_out}
     for title, names in lists.items():
@@ -69,11 +69,13 @@ def notes(point: PointEntry) -> Iterator[str]:
     if facts.privacy and facts.scaling != "whole-file" and not point.study["model"]["personal"]:
         from fedcmi_flwr.theory.privacy import limits  # scipy is slow to import
 
-        found = limits(facts.privacy, samples=point.study["population"]["samples"])
+        limit = limits(facts.privacy, samples=point.study["population"]["samples"])
         yield (
-            f"Noise {point.study['privacy']['noise']:g} gives epsilon {found.epsilon:.3g} at delta "
-            f"{found.delta:g}, for replacing one {found.level}"
+            f"Noise {point.study['privacy']['noise']:g} gives epsilon {limit.epsilon:.3g} at delta "
+            f"{limit.delta:g}, for replacing one {limit.level}"
         )
+    if personal := preflight.layout.names("personal"):
+        yield f"Personal tensors ({len(personal)}): {', '.join(personal)}"
     yield from (f"Warning: {warning}" for warning in facts.warnings)
 
 
@@ -84,12 +86,12 @@ def _declared(study: Study, plan: PointPlan, trained: str) -> dict[str, list[flo
             f"evaluate.ranges: there is no loss `{min(unknown)}`, only {', '.join(plan.ranges)}"
         )
     return {
-        name: [*(declared.get(name) or declared.get(name.removeprefix("shared.")) or own)]
-        for name, own in plan.ranges.items()
+        name: [*(declared.get(name) or declared.get(name.removeprefix("shared.")) or known)]
+        for name, known in plan.ranges.items()
     }
 
 
 @functools.lru_cache(maxsize=4)
 def _listed(names: tuple[str, ...]) -> list[str]:
-    """One list for all the points that have these names."""
+    """Return one list for all the points that have these names."""
     return list(names)

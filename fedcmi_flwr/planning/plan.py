@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
 from fedcmi_flwr.clients.preflight import Preflight, run_preflight, sample_size
-from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.digests import tensor_digest
 from fedcmi_flwr.ledger import Ledger, Manifest, PointEntry
@@ -17,11 +17,11 @@ from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model, model_key
 from fedcmi_flwr.models.model_file import describe
 from fedcmi_flwr.models.records import Records, passes_labels
-from fedcmi_flwr.planning.entries import entry, notes
+from fedcmi_flwr.planning.entries import describe_point, notes_before_training
 from fedcmi_flwr.running.recipe import Plan, make_manifest
 from fedcmi_flwr.sampling import summaries
 from fedcmi_flwr.sampling.catalog import Catalog
-from fedcmi_flwr.sampling.designs import Assignment, design_of
+from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.fedavg import select_clients
@@ -44,7 +44,7 @@ class ModelPlan(Plan):
     """A plan whose `work` is counted in records x weights."""
 
     points: list[PointPlan]
-    trials: list[Preflight]
+    preflights: list[Preflight]
 
     @property
     def total_work(self) -> list[float]:
@@ -52,7 +52,7 @@ class ModelPlan(Plan):
 
     def why_not_resumed(self, point: int, stored: PointEntry) -> str:
         trainer = stored.facts.trainer
-        why = self.trials[point].choice.reasons.get(trainer, "this fedcmi has no such trainer")
+        why = self.preflights[point].choice.reasons.get(trainer, "this fedcmi has no such trainer")
         return f"began with the {trainer} trainer, which now declines: {why}" if why else ""
 
     def less_memory(self, ledger: Ledger) -> str:
@@ -60,51 +60,48 @@ class ModelPlan(Plan):
 
     def with_trainers_of(self, manifest: Manifest) -> Self:
         """Keep to a ledger's trainers, since another would round and drop out otherwise."""
-        points, trials = [], []
-        for point, trial, stored in zip(self.points, self.trials, manifest.points, strict=True):
-            choice = trial.choice.kept_to(stored.facts.trainer)
+        points, preflights = [], []
+        for point, preflight, stored in zip(
+            self.points, self.preflights, manifest.points, strict=True
+        ):
+            choice = preflight.choice.kept_to(stored.facts.trainer)
             points.append(replace(point, setup=replace(point.setup, trainer=choice.trainer)))
-            trials.append(replace(trial, choice=choice))
-        return replace(self, points=points, trials=trials)
+            preflights.append(replace(preflight, choice=choice))
+        return replace(self, points=points, preflights=preflights)
 
 
 def plan_simulation(job: Job, catalog: Catalog, listener: Listener) -> ModelPlan:
-    """It builds every draw, so too little data shows now. Nothing is started or written."""
+    """Plan from the data itself. Every draw is built, so too little data shows now."""
     listener(Event("status", "Building the draws"))
-    planned, known = [], dict[Any, Any]()
-    shown = set[tuple[str, ...]]()
+    planned, lists, shown = [], dict[Any, Any](), set[tuple[str, ...]]()
     for index, study in enumerate(job.studies):
         catalog.keep([study])
         population = catalog.population(study)
-        summary = population.dataset.summary
-        if summary and summary not in shown:
+        if (summary := population.dataset.summary) and summary not in shown:
             shown.add(summary)
             listener(Event("note", "\n".join(summary)))
         pool = population.pool_info
         # Points mostly have the same clients, whose names are then held once.
-        lists = {name: getattr(pool, name) for name in ("names", "sizes", "left_out")}
-        pool = replace(pool, **{name: known.setdefault(own, own) for name, own in lists.items()})
+        long = {name: getattr(pool, name) for name in ("names", "sizes", "left_out")}
+        pool = replace(pool, **{name: lists.setdefault(v, v) for name, v in long.items()})
         planned.append(_plan_point(job, index, pool, population))
     return _plan(job, planned, listener)
 
 
 def plan_for_nodes(job: Job, pools: list[PoolInfo], listener: Listener) -> ModelPlan:
-    """The plan of a server that sees no record."""
-    return _plan(job, [_plan_point(job, at, pool, None) for at, pool in enumerate(pools)], listener)
+    """Plan from what real nodes tell of themselves at each point, without seeing a record."""
+    return _plan(job, [_plan_point(job, n, pool, None) for n, pool in enumerate(pools)], listener)
 
 
 def _plan(
     job: Job, planned: list[tuple[PointPlan, Preflight, PointEntry]], listener: Listener
 ) -> ModelPlan:
-    points, trials, entries = (list(own) for own in zip(*planned, strict=True))
-    lines = [note for point in entries for note in notes(point)]
-    for names in filter(None, (trial.layout.names("personal") for trial in trials)):
-        lines.append(f"Personal tensors ({len(names)}): {', '.join(names)}")
-    for note in dict.fromkeys(lines):
+    points, preflights, entries = map(list, zip(*planned, strict=True))
+    for note in dict.fromkeys(chain(*map(notes_before_training, entries, preflights))):
         listener(Event("note", note))
     manifest = make_manifest(job, entries, ("flwr", "torch", "numpy"))
     runs, work = [point.runs for point in points], list(map(_work_of_a_run, points))
-    return ModelPlan(job, manifest, runs, work, points, trials)
+    return ModelPlan(job, manifest, runs, work, points, preflights)
 
 
 def _work_of_a_run(point: PointPlan) -> int:
@@ -119,16 +116,15 @@ def _plan_point(
     job: Job, index: int, pool: PoolInfo, population: Population | None
 ) -> tuple[PointPlan, Preflight, PointEntry]:
     study, schema = job.study_file.points[index].study, pool.schema
-    design = design_of(study)
-    seats, budget = design.assign(pool, 0), job.options.memory * 2**30
-    first = Request(index, 0, 1, select_clients(study, seats, 1), Setup(""), {})
+    assignment = design_of(study).assign(pool, 0)
 
     def request_for(layout: Layout, weights: Vector) -> Request:
-        return first_request(study, seats, layout, weights, job.code)
+        return first_request(study, assignment, layout, weights, job.code)
 
-    pooled = seats.trained[seats.takes_part].sum(keepdims=True)
-    sizes = pooled if study.train.centralized else seats.trained
-    trial = run_preflight(study, job, *_trial_records(study, pool, population), sizes, request_for)
+    pooled = assignment.trained[assignment.takes_part].sum(keepdims=True)
+    sizes = pooled if study.train.centralized else assignment.trained
+    records, first = _sample_records(study, pool, population)
+    preflight = run_preflight(study, job, records, first, sizes, request_for)
     if (
         study.evaluate.weights != "none"
         and study.data.text
@@ -136,28 +132,29 @@ def _plan_point(
         and not study.data.alphabet
     ):
         raise InputError("data.alphabet: declare it, or nobody could use the weights on new text")
-    layout, frozen, varies = trial.layout, tensor_digest([]), False
+    layout, frozen, varies = preflight.layout, tensor_digest([]), False
     if layout.names("frozen"):
         built = (build_model(study, schema, job.code, draw) for draw in (0, 1))
         frozen, other = (tensor_digest(layout.tensors(next(built), "frozen")) for _ in range(2))
         varies = frozen != other
 
-    size = _run_bytes(study, schema, trial, seats, len(first.seats), on_nodes=population is None)
-    size += 20 * layout.size("frozen") * varies  # a node then builds each draw's model
-    if size > budget:
+    size = _run_bytes(study, pool, preflight, on_nodes=population is None)
+    if varies:  # a node then builds each draw's model
+        size += 20 * layout.size("frozen")
+    if size > job.options.memory * 2**30:
         raise InputError(
             f"--memory: one run needs about {size / 2**30:.3g} GiB, "
             f"and the budget is {job.options.memory:.3g} GiB"
         )
     if study.strategy.name != "fedavg":
-        outcome = try_strategy(study, pool, layout, trial.reads, job.code)
-        trial = replace(trial, outcome=trial.outcome | outcome)
+        outcome = try_strategy(study, pool, layout, preflight.reads, job.code)
+        preflight = replace(preflight, outcome=preflight.outcome | outcome)
 
     held = {model_key(study, schema): 8 * layout.size("frozen")} if layout.names("frozen") else {}
     if population:  # its records as read and as tensors, their rows by client, and the names
         x = population.dataset.x
         held[pool.data_hash] = 2 * x.nbytes + 32 * len(x) + 300 * len(pool.names)
-    # Nothing is known of an own loss, which may well be negative.
+    # Nothing is known of a user's loss, which may well be negative.
     task = None if study.model.losses else losses.BY_TASK[schema.task]
     point = PointPlan(
         study=study,
@@ -165,44 +162,39 @@ def _plan_point(
         layout=layout,
         setup=Setup(
             summaries.digest(population) if population else "",
-            trial.fingerprint,
+            preflight.fingerprint,
             0,
-            trial.moving,
-            trial.choice.trainer,
-            trial.choice.pads,
+            preflight.moving,
+            preflight.choice.trainer,
+            preflight.choice.pads,
         ),
         frozen=frozen,
-        ranges=_ranges(study, trial.losses),
+        ranges=_ranges(study, preflight.losses),
         guessing=task.guessing(schema.outputs) if task else -math.inf,
-        reads=trial.reads,
+        reads=preflight.reads,
         description=describe(study, schema, population.dataset if population else None),
         run_bytes=size,
         held=held,
     )
-    return point, trial, entry(job, index, point, trial, population)
+    return point, preflight, describe_point(job, index, point, preflight, population)
 
 
-def _run_bytes(
-    study: Study,
-    schema: Schema,
-    trial: Preflight,
-    seats: Assignment,
-    training: int,
-    *,
-    on_nodes: bool,
-) -> int:
-    """The memory that one run takes in a stack, when so many of its seats train in a round."""
-    updates = len(seats) if on_nodes else training if trial.reduce == "each" else 1
-    weights = 4 * trial.layout.size("shared") * (COPIES + 4 * (updates - 1))
-    kept = trial.seat_bytes * (int(seats.takes_part.sum()) + 4 * training)
-    evaluation = 8 * max(len(trial.losses), 2) + 4 * schema.outputs * study.evaluate.scores
-    return weights + kept + (64 + evaluation * len(study.evaluated_rounds)) * int(seats.sizes.sum())
+def _run_bytes(study: Study, pool: PoolInfo, preflight: Preflight, *, on_nodes: bool) -> int:
+    """Return the memory that one run takes in a stack."""
+    assignment = design_of(study).assign(pool, 0)
+    training, records = len(select_clients(study, assignment, 1)), int(assignment.sizes.sum())
+    updates = len(assignment) if on_nodes else training if preflight.reduce == "each" else 1
+    weights = 4 * preflight.layout.size("shared") * (COPIES + 4 * (updates - 1))
+    kept = preflight.seat_bytes * (int(assignment.takes_part.sum()) + 4 * training)
+    scores = 4 * pool.schema.outputs if study.evaluate.scores else 0
+    evaluation = 8 * max(len(preflight.losses), 2) + scores
+    return weights + kept + (64 + evaluation * len(study.evaluated_rounds)) * records
 
 
-def _trial_records(
+def _sample_records(
     study: Study, pool: PoolInfo, population: Population | None
 ) -> tuple[Records, int]:
-    """Some training records of run 0's smallest and largest clients, and the first's count."""
+    """Sample the training records of run 0's smallest and largest clients. Count the first's."""
     design = design_of(study)
     trained = design.assign(pool, 0).trained
     seats = np.argsort(trained, kind="stable")[[0, -1]].tolist()
@@ -210,8 +202,8 @@ def _trial_records(
     if population is None:
         return Records.made_up(pool.schema, sum(sizes)), sizes[0]
     rows = [
-        own[design.split(study.seed, 0, seat, len(own))][:size]
-        for seat, size, own in zip(seats, sizes, population.records(0, seats), strict=True)
+        held[design.split(study.seed, 0, seat, len(held))][:size]
+        for seat, size, held in zip(seats, sizes, population.records(0, seats), strict=True)
     ]
     records = Records.of(population.dataset, unscaled=passes_labels(study))
     return records.subset(np.concatenate(rows)), sizes[0]
@@ -219,7 +211,7 @@ def _trial_records(
 
 def _ranges(study: Study, names: list[str]) -> Mapping[str, list[float | None]]:
     ranges = {name: UNBOUNDED if study.model.losses else losses.RANGES[name] for name in names}
-    twins = {} if study.scored == "shared" else {f"shared.{k}": v for k, v in ranges.items()}
+    shared = {} if study.scored == "shared" else {f"shared.{k}": v for k, v in ranges.items()}
     if taken := [name for name in names if name.startswith("shared.")]:
         raise InputError(f"model.losses: names like `{taken[0]}` are kept for the shared model's")
-    return ranges | twins
+    return ranges | shared

@@ -10,15 +10,13 @@ from pydantic import Field, ValidationError
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.disk import usable_path
-from fedcmi_flwr.helpers.limits import Limit
 from fedcmi_flwr.helpers.machine import usable_memory
 from fedcmi_flwr.study.code import Code, read_code
 from fedcmi_flwr.study.file import StudyFile, ready_studies
 from fedcmi_flwr.study.keys import KEYS, Study, is_reference
-from fedcmi_flwr.study.traits import Count, Positive, Section
+from fedcmi_flwr.study.traits import Positive, Section
 
 ON_NODES = "the nodes' own files"  # in place of data.source
-NODES = Limit(10**6, "nodes")
 NODES_PER_GIB = 16  # of the machine's memory, where each is a process
 LEAST_GPU_SHARE = 1e-4  # Ray counts no finer
 ENDLESS = {"memory": 2.0**30, "timeout": 1e9}  # more means the same, and would overflow
@@ -36,21 +34,14 @@ class Options(Section):
     gpus_per_client: Annotated[float, Field(ge=LEAST_GPU_SHARE, le=1)] | None = None
     ray_address: str | None = None
     superlink: str | None = None
-    nodes: Count | None = None
+    nodes: Annotated[int, Field(ge=1, le=10**6)] | None = None
     memory: Positive = Field(default_factory=_default_memory)  # GiB
     checkpoint_every: Annotated[float, Field(ge=0)] = 30.0  # seconds
     timeout: Positive | None = None  # seconds
 
-    @property
-    def mode(self) -> Literal["local", "simulation", "cluster", "deployment"]:
-        """Which engine these options name."""
-        if self.engine == "local":
-            return "local"
-        return "deployment" if self.superlink else "cluster" if self.ray_address else "simulation"
-
 
 def make_options(**given: Any) -> Options:
-    """Options from the values that are not None, with errors that name the flag."""
+    """Make options from the values that are not None, with errors that name the flag."""
     try:
         for name in given.keys() & {"engine", "device"}:
             given[name] = given[name].lower() if isinstance(given[name], str) else given[name]
@@ -69,12 +60,10 @@ def make_options(**given: Any) -> Options:
         raise InputError("--ray-address and --superlink need --engine flower")
     if options.engine == "local" and options.timeout:
         raise InputError("--timeout has no effect with --engine local, which awaits no node")
-    NODES.check(options.nodes or 0, "--nodes")
-    if options.nodes and options.mode == "simulation" and not options.gpus_per_client:
-        most = NODES_PER_GIB * usable_memory() >> 30
-        Limit(most, "nodes on this machine", "Each is a process, and hosts many clients.").check(
-            options.nodes, "--nodes"
-        )
+    is_elsewhere = options.ray_address or options.superlink or options.gpus_per_client
+    most = NODES_PER_GIB * usable_memory() >> 30
+    if options.engine == "flower" and not is_elsewhere and (options.nodes or 0) > most:
+        raise InputError(f"--nodes: each is a process, and this machine has room for {most:,}")
     endless = {key: most for key, most in ENDLESS.items() if (getattr(options, key) or 0) > most}
     return options.model_copy(update=endless)
 
@@ -131,13 +120,9 @@ def make_job(
             and not source.exists()
         ):
             raise InputError(f"{file.name} needs data that does not come with it.\n{file.about}")
-    _check_keys_have_effect(job.study_file)
-    return job
-
-
-def _check_keys_have_effect(file: StudyFile) -> None:
     if not file.given:
         raise InputError('the study is empty. Give it a data.source, such as "digits".')
-    if idle := file.idle_keys():
+    if idle := job.study_file.idle_keys():
         lines = (f"{name} has no effect: it needs {KEYS[name].needs}." for name in idle)
         raise InputError("\n".join([*lines, "Give what is needed, or remove what has no effect."]))
+    return job

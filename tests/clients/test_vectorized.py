@@ -88,7 +88,7 @@ def close(one, other):
 
 
 def choice(keys):
-    return Stack(keys).plan.trials[0].choice
+    return Stack(keys).plan.preflights[0].choice
 
 
 def matches(keys, pads=False):

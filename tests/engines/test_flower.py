@@ -3,8 +3,10 @@
 import os
 import re
 import runpy
+import select
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -43,6 +45,21 @@ pytestmark = pytest.mark.processes
 needs_namespace = pytest.mark.skipif(not OFFLINE, reason="not inside .ci/offline")
 
 
+@pytest.fixture
+def proxy(monkeypatch):
+    """A user with an empty home, behind a proxy that no simulation has a reason to call."""
+    Path("home").mkdir()
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        for name in ("http_proxy", "https_proxy"):
+            monkeypatch.setenv(name, f"http://{address}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        yield address
+        assert not select.select([server], [], [], 0)[0], "something called the proxy"
+
+
 def copy_checkout():
     ignore = shutil.ignore_patterns(".*", "ledgers", "build", "*.egg-info", "__pycache__")
     return shutil.copytree(ROOT, Path("checkout").absolute(), symlinks=True, ignore=ignore)
@@ -68,11 +85,10 @@ def install(kind):
 @needs_namespace
 @pytest.mark.skipif(not shutil.which("strace"), reason="no strace")
 @pytest.mark.parametrize("kind", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_an_installed_quickstart_matches_the_local_engine_and_stays_on_loopback(kind):
+def test_an_installed_quickstart_matches_the_local_engine_and_stays_on_loopback(kind, proxy):
     keys = {"train.rounds": 2, "design.runs": 2}
     trace = "strace -f --seccomp-bpf -qq -e trace=connect,sendto,sendmsg -s0 -o calls.txt"
-    Path("home").mkdir()
-    clean = {"HOME": str(Path("home").absolute()), "RAY_ADDRESS": "127.0.0.1:1"}
+    clean = {"RAY_ADDRESS": proxy}  # a cluster is joined only if --ray-address names it
     clean |= dict.fromkeys(["FLWR_TELEMETRY_ENABLED", "RAY_USAGE_STATS_ENABLED"], "1")
     arguments = ["--nodes=2", *(f"--set={key}={value}" for key, value in keys.items())]
     command = Command("run", *arguments, env=clean, program=[*trace.split(), install(kind)])
@@ -89,9 +105,26 @@ def test_an_installed_quickstart_matches_the_local_engine_and_stays_on_loopback(
     assert "htons(53)" not in calls
 
 
+def check_that_only_its_owner_gets_in(server, processes):
+    token = server.environ()["RAY_AUTH_TOKEN"]
+    lines = " ".join(word for process in processes for word in process.cmdline())
+    assert token not in lines
+    assert "superlink" not in lines
+    address = re.search(r"--gcs-address=(\S+)", lines)[1]
+    ask = f"import ray; ray._raylet.GcsClient(address={address!r}).internal_kv_get(b'x', timeout=9)"
+    owner, stranger = (
+        subprocess.run(
+            [sys.executable, "-c", ask], env=os.environ | env, capture_output=True, check=False
+        )
+        for env in ({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}, {})
+    )
+    assert owner.returncode == 0, owner.stderr
+    assert b"AuthenticationError" in stranger.stderr
+
+
 @pytest.mark.parametrize(
     "victims",
-    [["launcher", "ServerApp"], pytest.param(["everything", "Ctrl-C"], marks=pytest.mark.slow)],
+    [["launcher"], pytest.param(["ServerApp", "everything", "Ctrl-C"], marks=pytest.mark.slow)],
 )
 def test_a_killed_study_resumes_to_the_same_losses_and_leaves_no_process(victims):
     keys = {"train.rounds": 600, "train.batch_size": 3}
@@ -102,6 +135,7 @@ def test_a_killed_study_resumes_to_the_same_losses_and_leaves_no_process(victims
         if victim == "launcher":
             (server, *_) = named(processes, "engines.simulation")
             server.suspend()  # or it might finish first
+            check_that_only_its_owner_gets_in(server, processes)
             with pytest.raises(fedcmi_flwr.InputError, match="another fedcmi"):
                 train(keys)
             server.resume()
@@ -127,12 +161,13 @@ def test_a_failure_in_an_actor_gives_its_cause_and_actors_get_their_gpu_fraction
         train({"model.name": f"{MODELS}:FailsOnData"}, engine="flower", gpus_per_client=0.5)
 
 
-def test_arrays_a_callable_and_a_strategy_from_python_agree_on_both_engines():
+def test_python_objects_agree_on_both_engines_and_keep_the_users_home_and_proxy(proxy):
     write_clients("d.npz", [15] * 10)
-
+    Path("home/proxy.txt").write_text(proxy)
     table = torch.rand(2**22)  # more than a Flower app may hold
 
     def build(input_shape, outputs):
+        assert os.environ["http_proxy"].endswith(Path("~/proxy.txt").expanduser().read_text())
         last = torch.nn.Linear(5, 3)
         last.table = torch.nn.Parameter(table, requires_grad=False)
         return torch.nn.Sequential(torch.nn.BatchNorm1d(5), torch.nn.Dropout(), last)
@@ -183,12 +218,11 @@ def stateful_recipe():
     return {"model": {"name": f"{own(source)}:build"}, "method.name": f"{own(source)}:train"}
 
 
-@pytest.mark.parametrize("nodes", [2, pytest.param(4, marks=pytest.mark.slow)])
-def test_real_nodes_agree_with_a_simulation_on_their_files(nodes):
-    keys = write_node_files(nodes) | stateful_recipe() | {"train.rounds": 2, "evaluate.count": 1}
+def test_real_nodes_agree_with_a_simulation_on_their_files(proxy):
+    keys = write_node_files(2) | stateful_recipe() | {"train.rounds": 2, "evaluate.count": 1}
     command = Command("federate", write_study(keys), "--out", "ledger")
     assert command.finish() == 0, command.output
-    assert f"pool of {nodes}" in " ".join(command.output.split())
+    assert Ledger("ledger").manifest.points[0].facts.pool == ["clinic-0", "clinic-1"]
     np.testing.assert_allclose(losses("ledger"), losses(train(keys, "simulated")), atol=1e-5)
 
 

@@ -9,7 +9,8 @@ from processes import write_node_files
 from studies import job, losses, own, train
 
 from fedcmi_flwr import InputError, RunError
-from fedcmi_flwr.clients import app
+from fedcmi_flwr.client_app import app
+from fedcmi_flwr.clients.hosting import find_node
 from fedcmi_flwr.engines import deployment
 from fedcmi_flwr.engines.serving import serve
 from fedcmi_flwr.sampling.catalog import NodeCatalog
@@ -31,7 +32,7 @@ class Nodes(StandInGrid):
             stamp(message)
             node = message.metadata.dst_node_id
             context = Context(1, node, {"data": str(self.files[node])}, RecordDict(), {})
-            self.replies.append(app.make_app(app.find_node)(message, context))
+            self.replies.append(app(message, context))
         return self.replies[first:]
 
 
@@ -59,7 +60,7 @@ def test_a_node_opens_only_its_own_file_whatever_a_message_says(deployed):
     message = Message(RecordDict({"config": ConfigRecord({"job": other})}), 2, "query")
 
     def node(**config):
-        return app.find_node(message, Context(1, 2, config, RecordDict(), {}))
+        return find_node(message, Context(1, 2, config, RecordDict(), {}))
 
     found = node(data=str(files[1]))
     assert found.job == sent

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from processes import Command, is_alive, kill, wait_until
+from processes import Command, is_alive, kill, wait_until, write_study
 
 from fedcmi_flwr.engines import processes
 
 SCRIPT = """
-import sys, time
+import time
 from pathlib import Path
 import numpy as np
 import fedcmi_flwr
@@ -26,18 +26,17 @@ def train(model, loader):
 x = np.random.default_rng(0).random((600, 64), dtype=np.float32)
 study = {"population": {"partition": "iid", "clients": 2, "samples": 4}, "design": {"runs": 2}}
 data = (x, np.arange(600) % 2)
-fedcmi_flwr.run(study, data=data, method=train, engine=sys.argv[1], nodes=1, out="ledger")
+fedcmi_flwr.run(study, data=data, method=train, nodes=1, out="ledger")
 """
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("engine", ["local", "flower"])
-def test_a_kill_of_every_process_leaves_no_record(engine):
+def test_a_kill_of_every_process_leaves_no_record():
     record = np.random.default_rng(0).random((600, 64), dtype=np.float32)[300].tobytes()
     Path("script.py").write_text(SCRIPT)
     Path("temporary").mkdir()
     env = {"TMPDIR": str(Path("temporary").absolute())}
-    command = Command("script.py", engine, env=env, program=(sys.executable,))
+    command = Command("script.py", env=env, program=(sys.executable,))
     try:
         wait_until(lambda: Path("started").exists() or command.process.poll() is not None)
         assert Path("started").exists(), command.output
@@ -52,4 +51,16 @@ def test_a_kill_of_every_process_leaves_no_record(engine):
     holders = [file for file in files if record in file.read_bytes()]
     for folder in scratch:
         shutil.rmtree(folder)
-    assert (len(scratch), holders) == (int(engine == "flower"), [])
+    assert (len(scratch), holders) == (1, [])
+
+
+@pytest.mark.processes
+def test_a_killed_fit_leaves_no_ledger():
+    Path("models").mkdir()
+    study = write_study({"train.rounds": 10**4})
+    command = Command("fit", study, "models/model.npz").wait_for("Training")
+    assert list(Path("models").glob("*/manifest.json"))
+    command.processes()
+    command.process.kill()
+    command.finish(60)
+    assert not list(Path("models").iterdir())

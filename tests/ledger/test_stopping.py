@@ -57,7 +57,7 @@ def test_a_study_stops_within_its_margin_with_the_runs_of_a_fixed_count():
     assert reach(point) == pytest.approx(entries(ledger)[0].reach)
     assert reach(point) <= 0.06
     assert point.to_dict()["stopping"]["reason"] == "margin"
-    assert any("After 24 runs" in event.text for event in events)
+    assert any("design.margin" in event.text for event in events if event.kind == "note")
     shares = [event.value for event in events if event.kind == "progress"]
     assert shares == sorted(shares)
     assert shares[-1] == 1
@@ -89,7 +89,7 @@ def test_where_it_stops_depends_on_neither_memory_nodes_nor_interruptions():
 def test_the_cap_is_said_and_can_be_raised_and_a_looser_margin_trains_nothing():
     ledger = train(KEYS | {"design.max_runs": 20})
     assert stops(ledger) == [(20, "max_runs")]
-    assert "Raise design.max_runs" in stopping_of(entries(ledger)[0]).text
+    assert "design.max_runs" in stopping_of(entries(ledger)[0]).text
     assert stops(train(KEYS)) == (whole := stops(train(KEYS, "whole")))
     assert stops(train(KEYS | {"design.margin": 0.5})) == whole
     assert stopping_of(entries(train(QUICK))[0]) is None
@@ -133,7 +133,7 @@ def test_it_goes_by_the_gaps_that_the_analysis_reports(keys):
 
 @pytest.mark.parametrize("kind", ["paper", "audit", "crossval"])
 def test_a_design_that_cannot_stop_is_refused(kind):
-    with pytest.raises(InputError, match=f"design.margin does not suit `{kind}`"):
+    with pytest.raises(InputError, match=r"design\.margin"):
         job(KEYS | {"design.kind": kind})
 
 

@@ -10,7 +10,7 @@ from processes import write_node_files
 from studies import job, losses, train, write_clients
 
 from fedcmi_flwr import InputError
-from fedcmi_flwr.clients import app
+from fedcmi_flwr.client_app import app
 from fedcmi_flwr.engines.deployment import connect
 from fedcmi_flwr.engines.serving import serve
 from fedcmi_flwr.ledger import Role
@@ -76,7 +76,7 @@ def test_real_nodes_give_a_simulations_losses(monkeypatch):
             stamp(message)
             node = message.metadata.dst_node_id
             config = {"data": f"nodes/clinic-{node - 2}.npz"}
-            return app.make_app(app.find_node)(message, Context(1, node, config, RecordDict(), {}))
+            return app(message, Context(1, node, config, RecordDict(), {}))
 
     serve(*connect(sent, Nodes([2, 3, 4]), print), print)
     np.testing.assert_allclose(losses(sent.out), simulated, atol=1e-5)

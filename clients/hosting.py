@@ -1,16 +1,13 @@
-"""The ClientApp: Flower's messages in, a node's replies out."""
+"""Finding the `Node` that a Flower message is for, and having it answer."""
 
 import functools
 import json
 import sys
-from collections.abc import Callable
-from dataclasses import asdict
 from logging import WARNING
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flwr.app import ConfigRecord, Context, Message, RecordDict
-from flwr.clientapp import ClientApp
+from flwr.app import Context, Message, MessageType
 from flwr.common import log
 
 from fedcmi_flwr.data.folders import client_name
@@ -26,34 +23,17 @@ if TYPE_CHECKING:
     from fedcmi_flwr.clients.node import Node
 
 
-def make_app(find: Callable[[Message, Context], "Node"]) -> ClientApp:
-    app = ClientApp()
-
-    def reply(message: Message, context: Context, *, training: bool) -> Message:
-        with blaming("", RunError):
-            node = find(message, context)
-            node.enter(json.loads(field(message.content, "config", "stack")))
-            replies = node.reply(unpack_requests(message.content), training=training)
-        return Message(pack(replies), reply_to=message)
-
-    app.train()(functools.partial(reply, training=True))
-    app.evaluate()(functools.partial(reply, training=False))
-
-    @app.query()
-    def describe(message: Message, context: Context) -> Message:
-        return Message(pools(*own_data(context)), reply_to=message)
-
-    return app
+def answer(node: "Node", message: Message) -> Message:
+    """Have a node train or score what a message asks for."""
+    with blaming("", RunError):
+        node.enter(json.loads(field(message.content, "config", "stack")))
+        training = message.metadata.message_type == MessageType.TRAIN
+        replies = node.reply(unpack_requests(message.content), training=training)
+    return Message(pack(replies), reply_to=message)
 
 
-def pools(job: Job, catalog: Catalog) -> RecordDict:
-    """What a real node tells of itself, for each point."""
-    described = [asdict(catalog.population(study).pool_info) for study in job.studies]
-    return RecordDict({"pools": ConfigRecord({"json": json.dumps(described)})})
-
-
-def own_data(context: Context) -> tuple[Job, Catalog]:
-    """A real node takes its job from the app and its file from its config, never from a message."""
+def read_node_config(context: Context) -> tuple[Job, Catalog]:
+    """Take a real node's job from the app and its file from its config, never from a message."""
     if "data" not in context.node_config:
         raise InputError("""it has no data: start it with --node-config 'data="/path/file.npz"'""")
     file = Path(str(context.node_config["data"]))
@@ -62,17 +42,18 @@ def own_data(context: Context) -> tuple[Job, Catalog]:
 
 
 def import_node() -> type["Node"]:
-    """Torch takes seconds, which Ray's start and a real node's query need not wait for."""
+    """Import torch, which Ray's start and a real node's query need not wait for."""
     with quickly():
         from fedcmi_flwr.clients.node import Node
     return Node
 
 
 def find_node(message: Message, context: Context) -> "Node":
+    """Return a Ray actor's lasting node, or else a new one on a real node's file."""
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
         return _simulated_node(field(message.content, "config", "job"))
-    node = import_node()(*own_data(context))
+    node = import_node()(*read_node_config(context))
     if node.gpus.fault:  # for whoever runs the node
         log(WARNING, "Training on the CPU: torch cannot use the GPU here (%s)", node.gpus.fault)
     return node
