@@ -55,4 +55,4 @@ def weighted_mean(updates: Sequence[Update]) -> Vector:
     total = np.zeros(len(updates[0].delta), np.float64)
     for update in updates:
         total += np.float64(update.num_examples) * update.delta
-    return total.astype(np.float32) / sum(update.num_examples for update in updates)
+    return total.astype(np.float32) / np.float32(sum(update.num_examples for update in updates))

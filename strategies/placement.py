@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,7 +76,7 @@ class RealNodes:
         return f"node {name} ({node})"
 
 
-def _costs(run: StackedRun, request: Request) -> NDArray[np.float64]:
+def _costs(run: StackedRun, request: Request) -> NDArray[Any]:
     """Return the work of each seat, in records x weights."""
     weights = run.plan.layout.size("shared", "personal", "frozen")
     return run.assignment.sizes[request.seats] * float(weights)
