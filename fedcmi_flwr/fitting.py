@@ -1,5 +1,6 @@
 """`fedcmi fit`: one training of a study's recipe, with nothing held out, and its model's file."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -19,16 +20,15 @@ from fedcmi_flwr.wire.events import Listener
 
 def fit(job: Job, file: Path, point: int | None, listener: Listener) -> str:
     """Write the model, and say what it was trained on."""
-    if file.is_dir() or not file.absolute().parent.is_dir():
-        raise InputError(f"cannot write {file}: name a file in a folder that exists")
+    # The ledger goes when this process does. It lies beside the model, unless that is a pipe or a
+    # device, so that if everything is killed at once it is left where its owner sees it.
+    folder = file.absolute().parent if file.is_file() or not file.exists() else None
+    if file.is_dir() or (folder and not (folder.is_dir() and os.access(folder, os.W_OK))):
+        raise InputError(f"cannot write {file}: name a file in a folder that you can write to")
     check_outside_ledgers(file)
     if file.exists() and file.stat().st_size and not _is_model(file):
         raise InputError(f"{file} exists, and is not a model that fedcmi wrote. Name another file.")
-    # The ledger goes when this process does. It lies beside the model, so that if everything is
-    # killed at once, it is left where its owner sees it.
-    with ProcessGroup(
-        file.absolute().parent if file.is_file() or not file.exists() else None
-    ) as group:
+    with ProcessGroup(folder) as group:
         recipe = ModelRecipe(Catalog(job.datasets))
         recipe.train(recipe.plan(_on_everything(job, point, group.scratch), listener), listener)
         ledger = Ledger(group.scratch)

@@ -122,7 +122,7 @@ def main(actors: Actors) -> None:
     def serve_launcher(grid: Grid, context: Context) -> None:
         with emitting_errors():
             with quickly():
-                plan = pickle.loads(message)
+                plan = pickle.load(sys.stdin.buffer)
             serve_simulation(plan, grid, emit)
             emit(Event("done"))
 
@@ -135,7 +135,6 @@ def main(actors: Actors) -> None:
             from flwr.simulation import run_simulation
 
             client_app = importlib.import_module("fedcmi_flwr.client_app").app
-        message = sys.stdin.buffer.read()
         if actors.gpus is not None:
             internals.start_ray_lightly(import_node)
         run_simulation(server_app, client_app, actors.count, backend_config=config)

@@ -1,7 +1,8 @@
 """A job's plan: everything that can be checked and written down before the first round."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Self
@@ -11,14 +12,14 @@ import numpy as np
 from fedcmi_flwr.clients.preflight import Preflight, run_preflight, sample_size
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.digests import tensor_digest
-from fedcmi_flwr.ledger import Ledger, Manifest, PointEntry
+from fedcmi_flwr.ledger import Facts, Ledger, Manifest, PointEntry
 from fedcmi_flwr.models import losses
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model, model_key
 from fedcmi_flwr.models.model_file import describe
 from fedcmi_flwr.models.records import Records, passes_labels
-from fedcmi_flwr.planning.entries import describe_point, notes_before_training
-from fedcmi_flwr.running.recipe import Plan, make_manifest
+from fedcmi_flwr.planning.accounting import account
+from fedcmi_flwr.running.recipe import Plan, make_entry, make_manifest
 from fedcmi_flwr.sampling import summaries
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import design_of
@@ -28,6 +29,8 @@ from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.strategies.preflight import first_request, try_strategy
 from fedcmi_flwr.strategies.stack import PointPlan, less_memory
 from fedcmi_flwr.study.data_keys import CHARACTERS
+from fedcmi_flwr.study.directions import check_directions
+from fedcmi_flwr.study.identity import identity_of
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.wire.events import Event, Listener
@@ -35,6 +38,7 @@ from fedcmi_flwr.wire.requests import Request, Setup, Vector
 
 # A run's weights are held by the server, its messages, Ray's store and the node, on both ways.
 COPIES = 10
+LISTED = 12  # names in a note
 WORK_OF_A_STEP = 2 * 10**6  # Python's part, in records x weights
 UNBOUNDED: list[float | None] = [None, None]
 
@@ -97,7 +101,7 @@ def _plan(
     job: Job, planned: list[tuple[PointPlan, Preflight, PointEntry]], listener: Listener
 ) -> ModelPlan:
     points, preflights, entries = map(list, zip(*planned, strict=True))
-    for note in dict.fromkeys(chain(*map(notes_before_training, entries, preflights))):
+    for note in dict.fromkeys(chain(*map(_notes, entries, preflights))):
         listener(Event("note", note))
     manifest = make_manifest(job, entries, ("flwr", "torch", "numpy"))
     runs, work = [point.runs for point in points], list(map(_work_of_a_run, points))
@@ -176,7 +180,7 @@ def _plan_point(
         run_bytes=size,
         held=held,
     )
-    return point, preflight, describe_point(job, index, point, preflight, population)
+    return point, preflight, _describe_point(job, index, point, preflight, population)
 
 
 def _run_bytes(study: Study, pool: PoolInfo, preflight: Preflight, *, on_nodes: bool) -> int:
@@ -215,3 +219,79 @@ def _ranges(study: Study, names: list[str]) -> Mapping[str, list[float | None]]:
     if taken := [name for name in names if name.startswith("shared.")]:
         raise InputError(f"model.losses: names like `{taken[0]}` are kept for the shared model's")
     return ranges | shared
+
+
+def _describe_point(
+    job: Job, index: int, plan: PointPlan, preflight: Preflight, population: Population | None
+) -> PointEntry:
+    """Gather a point's facts. A server that sees no record has no `population`."""
+    study, pool, schema = plan.study, plan.pool, plan.pool.schema
+    trained = preflight.losses[0] if study.model.losses else losses.BY_TASK[schema.task].trained
+    if study.model.losses:
+        check_directions(study, preflight.losses)
+    trivial = summaries.trivial_risks(population) if population and not study.model.losses else {}
+    facts = Facts(
+        data_hash=pool.data_hash,
+        losses=_declared(study, plan, trained),
+        training_loss=trained,
+        sampling=pool.sampling,
+        design=design_of(study).facts_for(pool),
+        pool=_listed(pool.names) or None,
+        left_out=_listed(pool.left_out),
+        scaling=pool.scaling,
+        features=_listed(schema.features),
+        classes=None if schema.classes is None else list(schema.classes),
+        embedding=study.population.embedding if study.population.partition == "semantic" else None,
+        preview=summaries.preview(population) if population else [],
+        trivial=trivial,
+        privacy=account(study),
+        scored=study.scored,
+        alone=study.train.alone,
+        scores=study.evaluate.scores,
+        missing=[list(counts) for counts in pool.missing],
+        trainer=preflight.choice.trainer,
+        fingerprint=preflight.fingerprint,
+        trial=preflight.outcome if study.runs_users_code else {},
+        warnings=[*pool.warnings, *preflight.remarks],
+    )
+    identity = identity_of(study, job.code, pool.data_hash)
+    return make_entry(job, index, facts, identity, plan.runs)
+
+
+def _notes(point: PointEntry, preflight: Preflight) -> Iterator[str]:
+    """Yield what was read, the epsilon, and any warnings."""
+    facts = point.facts
+    lists = {"Features": facts.features, "Clients left out as too small": facts.left_out}
+    for title, names in lists.items():
+        if names:
+            more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
+            yield f"{title} ({len(names)}): {', '.join(names[:LISTED])}{more}"
+    if facts.privacy and facts.scaling != "whole-file" and not point.study["model"]["personal"]:
+        from fedcmi_flwr.theory.privacy import limits  # scipy is slow to import
+
+        limit = limits(facts.privacy, samples=point.study["population"]["samples"])
+        yield (
+            f"Noise {point.study['privacy']['noise']:g} gives epsilon {limit.epsilon:.3g} at delta "
+            f"{limit.delta:g}, for replacing one {limit.level}"
+        )
+    if personal := preflight.layout.names("personal"):
+        yield f"Personal tensors ({len(personal)}): {', '.join(personal)}"
+    yield from (f"Warning: {warning}" for warning in facts.warnings)
+
+
+def _declared(study: Study, plan: PointPlan, trained: str) -> dict[str, list[float | None]]:
+    declared = {trained: study.evaluate.loss_range, **study.evaluate.ranges}
+    if unknown := declared.keys() - plan.ranges.keys():
+        raise InputError(
+            f"evaluate.ranges: there is no loss `{min(unknown)}`, only {', '.join(plan.ranges)}"
+        )
+    return {
+        name: [*(declared.get(name) or declared.get(name.removeprefix("shared.")) or known)]
+        for name, known in plan.ranges.items()
+    }
+
+
+@functools.lru_cache(maxsize=4)
+def _listed(names: tuple[str, ...]) -> list[str]:
+    """Return one list for all the points that have these names."""
+    return list(names)

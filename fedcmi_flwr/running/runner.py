@@ -24,15 +24,15 @@ class Progress:
         self._work, self._listener = plan.work, listener
         self._total = sum(runs * work for runs, work in zip(plan.most_runs, plan.work, strict=True))
         self._left = sum(plan.work[point] for point, _ in left)
-        self._done = dict.fromkeys(left, 0.0)
+        self._done, self.share = dict.fromkeys(left, 0.0), 0.0
 
     def __call__(self, done: Mapping[RunId, float], text: str) -> None:
         """Take the share that is `done` of some runs, and a `text` such as "round 3"."""
         for run in filter(self._done.__contains__, done):
             self._left -= self._work[run[0]] * (done[run] - self._done[run])
             self._done[run] = done[run]
-        share = round(1 - self._left / self._total, 9)
-        self._listener(Event("progress", text, min(max(0.0, share), 1.0)))
+        self.share = max(0.0, round(1 - self._left / self._total, 9))
+        self._listener(Event("progress", text, self.share))
 
 
 def run_job(recipe: Recipe[P], job: Job, listener: Listener) -> Path:
@@ -56,10 +56,13 @@ def complete(
     plan: Plan, train: Callable[[list[RunId], LedgerWriter, Progress], None], listener: Listener
 ) -> None:
     """Hold the ledger's lock, and have `train` save the pending runs until none is left."""
+    progress = None
     with resuming.open_ledger(plan, listener) as ledger:
         while runs := resuming.pending(plan, ledger, listener):
-            train(runs, ledger, Progress(plan, runs + resuming.further(plan, ledger), listener))
-    listener(Event("progress", "done", 1.0))
+            progress = Progress(plan, runs + resuming.further(plan, ledger), listener)
+            train(runs, ledger, progress)
+    if progress and progress.share < 1:  # a margin stopped it before its cap
+        listener(Event("progress", "done", 1.0))
 
 
 def estimate_job(recipe: Recipe[P], job: Job, listener: Listener) -> str:
