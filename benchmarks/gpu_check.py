@@ -31,7 +31,7 @@ class Case:
     keys: dict[str, Any] = field(default_factory=dict)
 
 
-def case(title: str, trainer: str, keys: dict[str, Any] | None = None, **sizes: int) -> Case:
+def make_case(title: str, trainer: str, keys: dict[str, Any] | None = None, **sizes: int) -> Case:
     return Case(replace(WORKLOADS[title], **sizes), trainer, keys or {})
 
 
@@ -39,20 +39,20 @@ PRIVATE = {"privacy.level": "record"}
 # Adam turns the rounding of a gradient that should be 0 into a step, unless eps is well above it.
 STEADY = {"optimizer.options": {"eps": 1e-4}}
 CASES = {
-    "digits-mlp": case("digits-mlp", "batched"),
-    "mnist-mlp": case("mnist-mlp", "batched", runs=4),
-    "mnist-cnn": case("mnist-cnn-n10", "batched", clients=10),
-    "cifar-cnn": case("cifar-cnn", "batched", {"train.augment": True}, epochs=1),
-    "own-table": case("own-table", "vectorized", STEADY),
-    "own-mlp": case("own-mlp", "vectorized"),
-    "own-mlp, private": case("own-mlp", "vectorized", PRIVATE, runs=4),
-    "own-transformer": case("own-transformer", "vectorized", STEADY, runs=4),
-    "own-logistic": case("own-logistic", "vectorized"),
+    "digits-mlp": make_case("digits-mlp", "batched"),
+    "mnist-mlp": make_case("mnist-mlp", "batched", runs=4),
+    "mnist-cnn": make_case("mnist-cnn-n10", "batched", clients=10),
+    "cifar-cnn": make_case("cifar-cnn", "batched", {"train.augment": True}, epochs=1),
+    "own-table": make_case("own-table", "vectorized", STEADY),
+    "own-mlp": make_case("own-mlp", "vectorized"),
+    "own-mlp, private": make_case("own-mlp", "vectorized", PRIVATE, runs=4),
+    "own-transformer": make_case("own-transformer", "vectorized", STEADY, runs=4),
+    "own-logistic": make_case("own-logistic", "vectorized"),
     # A plan would decline this one. Beside the next, it shows whether a GPU should not.
-    "own-lenet, forced": case("own-lenet", "vectorized"),
-    "own-lenet": case("own-lenet", "sequential"),
-    "own-lstm": case("own-lstm", "sequential"),
-    "own-function": case("own-function", "sequential", runs=2),
+    "own-lenet, forced": make_case("own-lenet", "vectorized"),
+    "own-lenet": make_case("own-lenet", "sequential"),
+    "own-lstm": make_case("own-lstm", "sequential"),
+    "own-function": make_case("own-function", "sequential", runs=2),
 }
 
 
@@ -63,22 +63,23 @@ class Round:
     losses: np.ndarray
 
 
-def start(own: Case, folder: Path, device: str) -> tuple[Node, list[StackedRun]]:
+def start(case: Case, folder: Path, device: str) -> tuple[Node, list[StackedRun]]:
     job = make_job(
-        read_study(folder / "study.toml", own.keys), None, make_options(device=device), {}
+        read_study(folder / "study.toml", case.keys), None, make_options(device=device), {}
     )
     plan = plan_simulation(job, catalog := Catalog(), lambda event: None)
-    runs = start_stack(plan.points, [(0, run) for run in range(own.workload.runs)], job.code)
+    runs = start_stack(plan.points, [(0, run) for run in range(case.workload.runs)], job.code)
     for run in runs:
-        run.setup = replace(run.setup, trainer=own.trainer)
+        run.setup = replace(run.setup, trainer=case.trainer)
     return Node(job, catalog), runs
 
 
 def play(node: Node, runs: list[StackedRun]) -> Round:
-    """The faster of two first rounds, after one to warm up. Its reply waits for the device."""
+    """Time the faster of two first rounds, after one to warm up. A reply waits for the device."""
     seats = [np.flatnonzero(run.assignment.takes_part).tolist() for run in runs]
     requests = [
-        run.request(Task(own, run.state.weights), 1) for run, own in zip(runs, seats, strict=True)
+        run.request(Task(chosen, run.state.weights), 1)
+        for run, chosen in zip(runs, seats, strict=True)
     ]
     stamps = []
     for _ in range(3):
@@ -88,7 +89,7 @@ def play(node: Node, runs: list[StackedRun]) -> Round:
     if not all(reply.finite for reply in (*replies, *scored)):
         raise FloatingPointError("it overflowed")
     sizes = np.array(
-        [run.assignment.trained[own].sum() for run, own in zip(runs, seats, strict=True)]
+        [run.assignment.trained[chosen].sum() for run, chosen in zip(runs, seats, strict=True)]
     )
     return Round(
         np.diff(stamps).min(),
@@ -97,20 +98,20 @@ def play(node: Node, runs: list[StackedRun]) -> Round:
     )
 
 
-def check(title: str, own: Case, device: str) -> bool:
-    """Print a case's row, and give whether the device agreed."""
+def check(title: str, case: Case, device: str) -> bool:
+    """Print a case's row, and return whether the device agreed."""
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            write_study(own.workload, folder := Path(scratch))
-            cpu, other = (play(*start(own, folder, name)) for name in ("cpu", device))
+            write_study(case.workload, folder := Path(scratch))
+            cpu, other = (play(*start(case, folder, name)) for name in ("cpu", device))
             # One task at a time, the meta device would take longer than all the rest.
-            counts = None if own.trainer == "sequential" else count(*start(own, folder, "cpu"))
+            counts = None if case.trainer == "sequential" else count(*start(case, folder, "cpu"))
     except Exception as error:  # the other rows are still worth having
-        print(f"| {title} | {own.trainer} | failed: {error!r:.300} |", flush=True)
+        print(f"| {title} | {case.trainer} | failed: {error!r:.300} |", flush=True)
         return False
     off = np.abs(cpu.change - other.change).max(), np.abs(cpu.losses - other.losses).max()
     print(
-        f"| {title} | {own.trainer} | {cpu.seconds:.3g} | {other.seconds:.3g} "
+        f"| {title} | {case.trainer} | {cpu.seconds:.3g} | {other.seconds:.3g} "
         f"| {cpu.seconds / other.seconds:.3g} | {off[0]:.0e} | {off[1]:.0e} "
         f"| {f'{counts.operations:,} | {counts.transfers}' if counts else ' | '} |",
         flush=True,
@@ -130,7 +131,7 @@ def main() -> None:
         "all the runs.\n\n| Workload | Trainer | CPU, s | Device, s | x CPU | Weights off "
         "| Losses off | Operations | Transfers |\n|" + "---|" * 9
     )
-    if differ := [title for title, own in CASES.items() if not check(title, own, device)]:
+    if differ := [title for title, case in CASES.items() if not check(title, case, device)]:
         raise SystemExit(f"These failed, or differ by more than {SAME:g}: {differ}")
 
 

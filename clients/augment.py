@@ -12,6 +12,7 @@ CONTRAST = (0.2, 1.8)
 
 
 def is_augmented(study: Study) -> bool:
+    """Tell whether a study's training batches are augmented."""
     return study.model.name == "cifar-cnn" and study.train.augment
 
 

@@ -41,6 +41,7 @@ class Context:
         self.device = self.records.device
         self.objective = objective_of(self.study, self.records.schema, self.code)
         self.make_optimizer = optimizer_of(self.study, self.code)
+        self.adapt = self._adaptation()
 
     @cached_property
     def method(self) -> Method:
@@ -64,9 +65,8 @@ class Context:
             )
         return partial(METHODS[name], **options)
 
-    @cached_property
-    def adapt(self) -> Method:
-        """What a client does before it is scored, if the study has it adapt."""
+    def _adaptation(self) -> Method:
+        """Return what a client does before it is scored, if the study has it adapt."""
         if not isinstance(self.study.adapt, str):
             return METHODS["sgd"]
         function = load(self.study.adapt, self.code, "evaluate.adapt")

@@ -87,7 +87,7 @@ class Node:
         population = self.catalog.population(study)
         dataset = population.dataset
         if digest(population) != setup.data:
-            raise RunError(f"its data ({study.data.source}) has changed since the study started")
+            raise RunError(f"data.source: {study.data.source} has changed since the study started")
         unscaled = passes_labels(study) and dataset.unscaled_y is not None
         if (key := (dataset.hash, unscaled)) not in self._records:
             self._records[key] = Records.of(dataset, unscaled=unscaled).to(self.device)
@@ -103,9 +103,9 @@ class Node:
             planned = setup.fingerprint
             if planned and not agree_on_node(fingerprint(module, schema), planned):
                 raise RunError(
-                    f"{study.model.name} builds another model here than on the server. Its code "
-                    "and files must be the same, and so must every bit of its frozen tensors: "
-                    "if they are computed, load them from a file instead."
+                    f"model.name: {study.model.name} builds another model here than on the "
+                    "server. Its code and files must be the same, and so must every bit of its "
+                    "frozen tensors: if they are computed, load them from a file instead."
                 )
             self._models[key] = NodeModel(module, study.model.personal, setup.moving, self.device)
         return self._models[key]

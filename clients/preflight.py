@@ -35,6 +35,7 @@ from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study, is_reference
 from fedcmi_flwr.wire.requests import Arrays, Reduce, Request, Setup, Vector
 
+CODE_KEYS = ("model.name", "model.losses", "method.name", "optimizer.name", "evaluate.adapt")
 UNREPEATABLE = (
     "Either your code keeps something outside the model and `state`, as in a global or a class "
     "attribute, or it draws from a generator that fedcmi cannot seed. Use the global ones of "
@@ -256,9 +257,10 @@ def _check_round(federation: _Federation, remarks: list[Remark]) -> tuple[Finger
     again = federation.play(0, 1)
     before, after = {**first.trained, **first.scored}, {**again.trained, **again.scored}
     if not _are_close(before, after):
+        keys = [key for key in CODE_KEYS if is_reference(study.value(key))]
         raise InputError(
-            "The same task gave two results, so a run's losses would not depend on its study "
-            f"alone. {UNREPEATABLE}"
+            f"{' or '.join(keys) or 'model.name'}: the same task gave two results, so a run's "
+            f"losses would not depend on its study alone. {UNREPEATABLE}"
         )
     if first.is_finite:
         remarks += _remarks_on_round(federation, first)

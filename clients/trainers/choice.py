@@ -58,6 +58,7 @@ class Choice:
 
     @property
     def declined(self) -> list[str]:
+        """Each faster trainer, with why it is not used."""
         faster = list(self.reasons)[: list(self.reasons).index(self.trainer)]
         return [f"{name}: {self.reasons[name]}" for name in faster]
 

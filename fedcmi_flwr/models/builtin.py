@@ -104,7 +104,7 @@ def build(model: ModelKeys, schema: Schema) -> nn.Module:
 
 
 def _mnist_cnn(shape: tuple[int, ...], outputs: int) -> Network:
-    """McMahan et al.'s CNN: 1,663,370 weights on MNIST."""
+    """Build McMahan et al.'s CNN: 1,663,370 weights on MNIST."""
     channels, height, width = _image_shape("mnist-cnn", shape, least=4)
     trunk = nn.Sequential(
         Images(), *_block(channels, 32, nn.MaxPool2d(2)), *_block(32, 64, nn.MaxPool2d(2))
@@ -113,7 +113,7 @@ def _mnist_cnn(shape: tuple[int, ...], outputs: int) -> Network:
 
 
 def _cifar_cnn(shape: tuple[int, ...], outputs: int) -> Network:
-    """McMahan et al.'s CIFAR-10 network: 1,068,298 weights."""
+    """Build McMahan et al.'s CIFAR-10 network: 1,068,298 weights."""
     channels, _, _ = _image_shape("cifar-cnn", shape, least=CROP)
     pool = nn.MaxPool2d(3, stride=2, padding=1)
     trunk = nn.Sequential(

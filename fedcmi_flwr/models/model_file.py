@@ -19,7 +19,7 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.disk import read_npz
 from fedcmi_flwr.helpers.global_state import one_at_a_time
 from fedcmi_flwr.helpers.nesting import prefixed, under
-from fedcmi_flwr.models import builtin, losses
+from fedcmi_flwr.models import builtin, losses, trees
 from fedcmi_flwr.models.fingerprint import gives_recorded_outputs, record_outputs
 from fedcmi_flwr.models.loader import building
 from fedcmi_flwr.models.objective import TaskLosses
@@ -59,13 +59,12 @@ def describe(study: Study, schema: Schema, dataset: Dataset | None) -> dict[str,
 
 
 def to_arrays(model: nn.Module, description: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    """Return all that a model's file holds."""
     saved = {k: t for k, t in model.state_dict().items() if isinstance(t, torch.Tensor)}
     # A buffer outside the state_dict may be random, from a seed that the user cannot repeat.
     scratch = {name: buffer for name, buffer in model.named_buffers() if name not in saved}
-    arrays = {
-        k: (t.float() if t.dtype == torch.bfloat16 else t).detach().cpu().numpy().copy()
-        for k, t in (prefixed("weights.", saved) | prefixed("scratch.", scratch)).items()
-    }
+    tensors = prefixed("weights.", saved) | prefixed("scratch.", scratch)
+    arrays = {name: trees.to_numpy(tensor) for name, tensor in tensors.items()}
     arrays |= record_outputs(model, _schema(description))
     return {"description": np.array(json.dumps(description)), **arrays}
 

@@ -214,9 +214,11 @@ def test_what_is_legal_but_may_surprise_gets_a_remark(file, code, keys, is_remar
     assert (code in codes(keys)) == is_remarked
 
 
-def test_a_last_softmax_is_refused(file):
-    with pytest.raises(InputError, match=r"model\.name.*model\.losses"):
-        train({"model": {"name": f"{file}:softmax"}})
+def test_a_client_that_trains_alone_cannot_send():
+    sends = own("def train(net, loader, send): net.dense[0].bias.data += 1") + ":train"
+    for method in sends, "scaffold":
+        with pytest.raises(InputError, match=r"^method\.name.*train\.alone"):
+            train({"method.name": method, "train.alone": True})
 
 
 def test_labels_that_would_broadcast_against_outputs_are_refused(file):

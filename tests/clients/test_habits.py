@@ -169,7 +169,7 @@ def test_a_kept_model_has_the_random_buffers_that_it_trained_with(file):
 def test_a_model_that_cannot_be_given_its_random_tensors_is_refused(file):
     model = {"name": f"{file}:Features", "options": {"is_buffer": False}}
     kept = train({"model": model, "evaluate.weights": "first"}).model_file(0, 0)
-    with pytest.raises(fedcmi_flwr.InputError, match="gives other outputs"):
+    with pytest.raises(fedcmi_flwr.InputError, match=kept.name):
         fedcmi_flwr.load_model(kept, new("Features", is_buffer=False))
 
 
@@ -195,7 +195,7 @@ def test_a_trained_tensor_in_state_goes_on_and_one_index_is_a_batch(file, functi
 
 def test_asking_the_dataset_for_its_targets_says_what_it_offers():
     name = own("def train(model, loader):\n    return loader.dataset.targets", "targets.py")
-    with pytest.raises(fedcmi_flwr.InputError, match=r"no `targets`.*x, y = loader.dataset\[:\]"):
+    with pytest.raises(fedcmi_flwr.InputError, match=r"`targets`.*loader\.dataset\[:\]"):
         train({"method.name": f"{name}:train"})
 
 

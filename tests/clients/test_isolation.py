@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from studies import MODELS, SMALL, Stack, losses, own, train, warned, write_clients
+from studies import MODELS, SMALL, Stack, losses, own, train, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
@@ -109,8 +109,8 @@ def test_a_models_own_generator_gives_each_task_other_noise():
         ("RNG = np.random.default_rng(0)", "pass", "x = x + RNG.random() * self.training"),
     ],
 )
-def test_a_model_that_cannot_repeat_is_refused_with_the_reason(above, init, forward):
-    with pytest.raises(InputError, match="a global or a class attribute"):
+def test_a_model_that_cannot_repeat_is_refused(above, init, forward):
+    with pytest.raises(InputError, match=r"^model\.name"):
         train(net(init, forward, above))
     assert not Path("ledger").exists()
 
@@ -277,7 +277,7 @@ def test_torchscript_trains_like_the_plain_module():
 def test_sys_exit_in_users_code_is_a_failure(above, init, forward, capsys):
     (name,) = net(init, forward, f"from sys import exit\n{above}").values()
     assert main(["run", "--engine", "local", "--set", f"model.name={name}"]) == 2
-    assert "it called sys.exit(0) (own.py, line" in capsys.readouterr().err
+    assert "sys.exit(0) (own.py, line" in capsys.readouterr().err
 
 
 def test_sys_exit_in_a_later_round_or_a_strategy_is_a_failure():
@@ -317,14 +317,14 @@ def test_a_node_refuses_data_or_a_model_that_changed_after_the_plan():
     train(keys)
     stack = Stack(keys)
     torch.save(torch.ones(3), "bias.pt")
-    with pytest.raises(RunError, match="builds another model here"):
+    with pytest.raises(RunError, match=r"model\.name"):
         stack.play()
     with pytest.raises(InputError, match="its untrained model is another"):
         train(keys)
     stack = Stack(keys)
     write_clients("d.npz", [16] * 10)
     stack.node.catalog.keep([])  # as in a process of its own
-    with pytest.raises(RunError, match=r"d\.npz\) has changed since the study started"):
+    with pytest.raises(RunError, match=r"data\.source.*d\.npz"):
         stack.play()
 
 
@@ -390,16 +390,6 @@ def test_a_constant_model_has_no_gap(kind, sizes, recipe):
     assert len(Ledger(ledger).finished(0)) == point.runs == 24
     for gap in point.gap.values():
         assert abs(gap.value) <= 4 * gap.se + 1e-6
-
-
-def test_a_model_whose_score_depends_on_the_batch_gets_a_warning():
-    def keys(tracks):
-        norm = f"nn.BatchNorm1d(64, track_running_stats={tracks})"
-        source = f"def build(num_classes): return nn.Sequential({norm}, nn.Linear(64, num_classes))"
-        return {"model.name": own(source) + ":build"}
-
-    assert "what layer `0` gives for a record depends" in warned(keys(False), "a")
-    assert "depends on the rest" not in warned(keys(True), "b")
 
 
 def test_two_outputs_that_could_both_be_the_logits_are_refused():

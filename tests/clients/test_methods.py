@@ -203,12 +203,12 @@ def test_a_function_gets_what_it_asks_for():
         ),
         ("method.name", "def f(net, loader):\n    1 / 0", r"ZeroDivisionError.*\(own.py, line 5\)"),
         ("method.name", "def f(n, l, round): assert round == 1", r"AssertionError.*line 4"),
-        ("method.name", "def f(net, loader, state): state['n'] = net", "keep the state_dict"),
+        ("method.name", "def f(net, loader, state): state['n'] = net", r"method\.name: `state`"),
         ("evaluate.adapt", "def f(net, loader): net(torch.ones(1))", r"IndexError.*line 4"),
-        ("model.losses", "def f(m, b): return {'a': m(b[0]).sum()}", r"line 4\) gives \(\) as `a`"),
-        ("model.losses", "def f(m, b): return m(b[0])", "not a dict of losses"),
-        ("model.losses", "def f(m, b): return {'a': b[1] * 1.0}", "depends on no trainable"),
-        ("optimizer.name", "def f(parameters): pass", "unexpected keyword argument 'lr'"),
+        ("model.losses", "def f(m, b): return {'a': m(b[0]).sum()}", r"line 4.*`a`"),
+        ("model.losses", "def f(m, b): return m(b[0])", r"^model\.losses.*line 4"),
+        ("model.losses", "def f(m, b): return {'a': b[1] * 1.0}", r"^model\.name.*`a`"),
+        ("optimizer.name", "def f(parameters): pass", r"^optimizer\.name.*'lr'"),
     ],
 )
 def test_a_faulty_function_is_caught_before_training_with_its_line(key, source, message):
@@ -230,7 +230,7 @@ def test_own_losses_are_trained_on_stored_and_analyzed_under_their_names():
     close(run.losses["record"], usual.losses["cross_entropy"])
     assert fedcmi_flwr.analyze("own").points[0].gap_bound["fast"].value is None
     assert fedcmi_flwr.analyze("own", loss="top 2").points[0].gap_bound["fast"].value >= 0
-    with pytest.raises(InputError, match="there is no loss `top 3`"):
+    with pytest.raises(InputError, match="`top 3`"):
         train({"evaluate.ranges": {"top 3": [0, 1]}}, "other")
 
 

@@ -89,7 +89,7 @@ def test_what_cannot_hold_with_personal_tensors_is_said():
     privacy = {"privacy": {"level": "client", "noise": 0.1}, "evaluate.weights": "none"}
     private = train(HEAD | privacy, "private").path
     assert fedcmi_flwr.analyze(private).points[0].privacy is None
-    with pytest.raises(InputError, match=r"'head\.\*' matches no tensor.*dense\.0\.weight"):
+    with pytest.raises(InputError, match=r"^model\.personal.*'head\.\*'.*dense\.0\.weight"):
         train({"model.personal": ["head.*"]}, "other")
 
 

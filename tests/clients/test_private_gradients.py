@@ -90,9 +90,7 @@ def test_replacing_one_record_moves_the_sum_by_at_most_twice_the_clip(name):
     ["nn.BatchNorm1d(64, affine=False)", "nn.BatchNorm1d(64).requires_grad_(False)", "Centres()"],
 )
 def test_a_layer_that_mixes_a_batchs_records_is_refused_by_name(layer):
-    with pytest.raises(
-        InputError, match="what layer `layer` gives for a record depends on the rest"
-    ):
+    with pytest.raises(InputError, match=r"^privacy\.level.*`layer`"):
         train(model(layer) | OPEN)
 
 
@@ -107,13 +105,13 @@ def test_noise_is_not_taken_for_mixing_and_differs_from_record_to_record(layer):
 
 def test_what_cannot_be_accounted_for_is_refused():
     file = own("def train(net, loader, send): pass")
-    for keys, message in [
-        (OPEN | {"method.name": f"{file}:train"}, "clips and noises each step itself"),
-        (OPEN | {"optimizer.name": "LBFGS"}, "many gradients for a step"),
-        ({"privacy.level": "client", "method.name": "scaffold"}, "neither clipped nor noised"),
-        ({"privacy.level": "client", "method.name": f"{file}:train"}, "neither clipped nor noised"),
+    for keys, named in [
+        (OPEN | {"method.name": f"{file}:train"}, r"method\.name|privacy\.level"),
+        (OPEN | {"optimizer.name": "LBFGS"}, r"^optimizer\.name"),
+        ({"privacy.level": "client", "method.name": "scaffold"}, r"^privacy\.level"),
+        ({"privacy.level": "client", "method.name": f"{file}:train"}, r"^privacy\.level"),
     ]:
-        with pytest.raises(InputError, match=message):
+        with pytest.raises(InputError, match=named):
             train(keys)
 
 

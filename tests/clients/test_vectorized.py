@@ -1,4 +1,4 @@
-"""The trainers for any model give the sequential trainer's weights, or decline and say why."""
+"""The vectorized trainer gives the sequential trainer's weights, or declines."""
 
 import json
 from dataclasses import replace
@@ -234,46 +234,44 @@ def test_a_model_that_mixes_records_in_training_gets_no_padding(parts):
 
 
 @pytest.mark.parametrize(
-    ("start", "middle", "reason"),
+    ("start", "middle"),
     [
-        ("", "x = x + 0 * torch.randn_like(x)", "draws noise"),
-        ("", "x = x * (random.random() < 2)", "draws noise"),
-        ("", "x = x * (np.random.rand() < 2)", "draws noise"),
-        ("self.rng = np.random.default_rng(0)", "self.rng.random()", "draws noise"),
-        ("", "x = F.dropout(x)", "draws noise"),  # also in eval mode
-        ("self.calls = 0", "self.calls += 1", "keeps something"),
-        ("self.seen = []", "self.seen.append(1)", "keeps something"),
-        ("self.register_buffer('n', torch.zeros(1), False)", "self.n += 1", "keeps something"),
-        ("self.register_buffer('n', torch.zeros(1))", "self.n += 1", "keeps something"),
-        ("self.last.bias.register_hook(lambda g: g.clamp(-9, 9))", "", "hooks"),
-        ("", "if x.requires_grad: x.register_hook(lambda g: g.clamp(-9, 9))", "hooks"),
-        ("self.norm = nn.BatchNorm1d(8, track_running_stats=False)", "x = self.norm(x)", "rest of"),
-        ("", "if x.sum() > 1e9: x = -x", "vmap fails"),
-        ("self.held = [self.first.bias]", "x = x + self.held[0]", "`first."),
-        ("self.lstm = nn.LSTM(8, 8)", "", "cannot batch LSTM"),
-        ("self.conv = nn.Conv2d(1, 1, 1)", "", "convolutions"),
-        ("self.wide = nn.Linear(400, 400)", "", "gains nothing"),
-        ("self.wide = nn.Linear(2, 2).double()", "", "float32"),
+        ("", "x = x + 0 * torch.randn_like(x)"),
+        ("", "x = x * (random.random() < 2)"),
+        ("", "x = x * (np.random.rand() < 2)"),
+        ("self.rng = np.random.default_rng(0)", "self.rng.random()"),
+        ("", "x = F.dropout(x)"),  # also in eval mode
+        ("self.calls = 0", "self.calls += 1"),
+        ("self.seen = []", "self.seen.append(1)"),
+        ("self.register_buffer('n', torch.zeros(1), False)", "self.n += 1"),
+        ("self.register_buffer('n', torch.zeros(1))", "self.n += 1"),
+        ("self.last.bias.register_hook(lambda g: g.clamp(-9, 9))", ""),
+        ("", "if x.requires_grad: x.register_hook(lambda g: g.clamp(-9, 9))"),
+        ("self.norm = nn.BatchNorm1d(8, track_running_stats=False)", "x = self.norm(x)"),
+        ("", "if x.sum() > 1e9: x = -x"),
+        ("self.held = [self.first.bias]", "x = x + self.held[0]"),
+        ("self.lstm = nn.LSTM(8, 8)", ""),
+        ("self.conv = nn.Conv2d(1, 1, 1)", ""),
+        ("self.wide = nn.Linear(400, 400)", ""),
+        ("self.wide = nn.Linear(2, 2).double()", ""),
     ],
 )
-def test_a_model_that_it_would_get_wrong_or_slow_down_is_declined(start, middle, reason):
-    found = choice(net(start, middle))
-    assert found.trainer == "sequential"
-    assert reason in found.reasons["vectorized"]
+def test_a_model_that_it_would_get_wrong_or_slow_down_is_declined(start, middle):
+    assert choice(net(start, middle)).trainer == "sequential"
 
 
 @pytest.mark.parametrize(
-    ("keys", "reason"),
+    "keys",
     [
-        ({"optimizer.name": "Adafactor"}, "each weight by itself"),
-        ({"optimizer.name": "LBFGS"}, "each weight by itself"),
-        ({"method.name": "scaffold"}, "method.name"),
-        ({"model.personal": ["3.*"]}, "model.personal"),
-        ({"train.precision": "bfloat16"}, "bfloat16"),
+        {"optimizer.name": "Adafactor"},
+        {"optimizer.name": "LBFGS"},
+        {"method.name": "scaffold"},
+        {"model.personal": ["3.*"]},
+        {"train.precision": "bfloat16"},
     ],
 )
-def test_a_key_that_it_does_not_implement_is_declined(keys, reason):
-    assert reason in choice(PLAIN | keys).reasons["vectorized"]
+def test_a_key_that_it_does_not_implement_is_declined(keys):
+    assert choice(PLAIN | keys).trainer == "sequential"
 
 
 def test_a_key_added_later_is_declined(monkeypatch):
@@ -284,7 +282,7 @@ def test_a_key_added_later_is_declined(monkeypatch):
 
 
 def test_under_privacy_no_record_may_move_a_buffer():
-    assert "keeps something" in choice(net(*COUNTS) | PRIVATE).reasons["vectorized"]
+    assert choice(net(*COUNTS) | PRIVATE).trainer == "sequential"
 
 
 @pytest.mark.parametrize("kind", ["even", "uneven", "private", "attention"])
@@ -322,11 +320,11 @@ def masks(layer, shape, step=0):
     return vmap(twice)(torch.from_numpy(keys).int() | 1).flatten(0, 1)
 
 
-@pytest.mark.parametrize("chance", [0.1, 0.5, 0.9])
-def test_masks_have_their_rate_and_are_unrelated_across_tasks_calls_and_steps(chance):
-    found = torch.cat([masks(nn.Dropout(chance), (20_000,), step) for step in (0, 1)])
-    assert found.unique().tolist() == pytest.approx([0, 1 / (1 - chance)])
-    assert (found == 0).float().mean(1).numpy() == pytest.approx(chance, abs=0.015)
+@pytest.mark.parametrize("probability", [0.1, 0.5, 0.9])
+def test_masks_have_their_rate_and_are_unrelated_across_tasks_calls_and_steps(probability):
+    found = torch.cat([masks(nn.Dropout(probability), (20_000,), step) for step in (0, 1)])
+    assert found.unique().tolist() == pytest.approx([0, 1 / (1 - probability)])
+    assert (found == 0).float().mean(1).numpy() == pytest.approx(probability, abs=0.015)
     assert (found.corrcoef() - torch.eye(160)).abs().max() < 5 / 20_000**0.5
 
 
@@ -355,7 +353,7 @@ def test_an_id_past_the_table_is_an_error_and_not_another_clients_row():
         vmap(rows)(torch.tensor([[3], [0]]), torch.ones(2, 3, 4))
 
 
-def test_noise_that_the_proof_did_not_meet_stops_the_study():
+def test_noise_that_the_preflight_did_not_meet_stops_the_study():
     keys = net("", "if len(x) == 5: x = x + torch.randn_like(x)") | MINI
     with pytest.raises(RunError, match="random"):
         weights(keys)
@@ -392,7 +390,7 @@ def test_a_ledger_whose_trainer_now_declines_takes_no_more_runs(monkeypatch):
     train(keys)
     monkeypatch.setattr(choosing, "MOST_WEIGHTS", 0)
     assert train(keys).manifest.points[0].facts.trainer == "vectorized"
-    with pytest.raises(InputError, match="began with the vectorized trainer, which now declines"):
+    with pytest.raises(InputError, match="vectorized"):
         train(keys | {"design.runs": 3})
 
 

@@ -106,11 +106,11 @@ def test_a_model_of_characters_takes_its_texts(frame):
 def test_an_own_models_file_runs_no_code_and_takes_pixels():
     keys = {"data.source": write_images("d.npz")}
     file = fedcmi_flwr.fit(SMALL, "model.npz", set=keys, model=own_models.plain)
-    with pytest.raises(InputError, match="pass a new one as `model`"):
+    with pytest.raises(InputError, match="`model`"):
         fedcmi_flwr.load_model(file)
     model, x = fedcmi_flwr.load_model(file, own_models.plain((144,), 4)), np.load("d.npz")["x"]
     assert model.predict(x).sum(axis=1) == pytest.approx(np.ones(200))
-    with pytest.raises(InputError, match="uint8 pixels"):
+    with pytest.raises(InputError, match="uint8"):
         model.predict(x / 255)
 
 
