@@ -21,20 +21,27 @@ from threadpoolctl import threadpool_limits
 from benchmarks import populations
 from benchmarks.populations import Endless, Pool, Shape, Sites
 from fedcmi_flwr.analysis.attack import attack
-from fedcmi_flwr.analysis.gaps import Risks, select
+from fedcmi_flwr.analysis.beyond import WiderRisks
+from fedcmi_flwr.analysis.gaps import Risks, losses_by_role
 from fedcmi_flwr.analysis.intervals import Estimate, best_of
 from fedcmi_flwr.analysis.pooled import pooled
 from fedcmi_flwr.analysis.records import ByClient
 from fedcmi_flwr.analysis.stopping import FIRST_LOOK, first_count, next_count
+<<<<<<< HEAD
 from fedcmi_flwr.ledger import DesignFacts, Role
 from fedcmi_flwr.results import beyond
 from fedcmi_flwr.results.clients import percentiles
 from fedcmi_flwr.results.comparisons import paired_risks
 from fedcmi_flwr.results.records import all_records, by_client, site_risks
 from fedcmi_flwr.results.risks import ClientMeans, risks_of
+=======
+from fedcmi_flwr.ledger import DesignFacts
+from fedcmi_flwr.results.clients import percentiles, worst_tenth
+from fedcmi_flwr.results.comparisons import paired_risks
+from fedcmi_flwr.results.risks import beyond_pool, risks_of, site_risks
+>>>>>>> 6e70b97 (wip)
 from fedcmi_flwr.results.selection import Selection
 from fedcmi_flwr.results.stopping import reach_of
-from fedcmi_flwr.results.worst import worst_tenth
 
 EVERYWHERE, MOSTLY = 0.90, 0.93
 TRIALS, COSTLY_TRIALS = 400, 200
@@ -105,18 +112,17 @@ def _named(risks: Risks) -> Estimates:
 
 
 def bounds(study: Selection) -> Estimates:
-    sample = study.supersample()
+    sample, ends = study.supersample(), None if study.why_unbounded else study.ends
     units = (
         study.unit if len(study.runs) <= RUNS else 0 * study.unit
     )  # the truth needs no jackknife
-    cmi = pooled(select(sample.loss, sample.V, sample.U), units, study.loss_range)
+    cmi = pooled(losses_by_role(sample.loss, sample.V, sample.U), units, ends)
     return cmi.gap_bound | _flat(cmi.terms)
 
 
 def spread(study: Selection) -> Estimates:
-    means = ClientMeans.of(study)
-    worst = worst_tenth(study, means)
-    return _flat(percentiles(means, study)) | {"worst tenth": worst.loss if worst else Estimate()}
+    worst, ranks = worst_tenth(study), percentiles(study, risks_of(study))
+    return _flat(ranks) | {"worst tenth": worst.loss if worst else Estimate()}
 
 
 def _flat(groups: Mapping[str, Estimates]) -> Estimates:
@@ -212,6 +218,7 @@ def beyond_pools(sites: Sites | Pool, design: str, sizes: Shape, trials: int) ->
     for _ in range(trials):
         pool = sites.sample(sizes, rng, rng)
         new, old = pool.train(study), pool.with_penalty(len(pool.y) / 2).train(study)
+<<<<<<< HEAD
         means = ClientMeans.of(new)
         risks, clients = risks_of(new, means, weighted=False), means.of_pool(len(sizes))
         wider = beyond.beyond_pool(new, clients, risks)
@@ -219,6 +226,13 @@ def beyond_pools(sites: Sites | Pool, design: str, sizes: Shape, trials: int) ->
         difference = clients - ClientMeans.of(old).of_pool(len(sizes))
         change = beyond.change(difference, paired_risks(new, old))
         changes.append(change["risk"] | change["gap"])
+=======
+        wider = beyond_pool(new, risks_of(new, weighted=False))
+        results.append(wider.risk | wider.gap)
+        difference = new.sums.of_pool(len(sizes)) - old.sums.of_pool(len(sizes))
+        change = WiderRisks(difference, paired_risks(new, old))
+        changes.append(change.risk | change.gap)
+>>>>>>> 6e70b97 (wip)
     yield f"beyond {len(sizes)} sites", coverage(results)
     yield f"beyond {len(sizes)} sites, paired", coverage(changes)
 

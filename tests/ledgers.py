@@ -5,7 +5,17 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from fedcmi_flwr.ledger import Facts, LedgerWriter, Manifest, PointEntry, Role, Run, Table
+from fedcmi_flwr.ledger import (
+    Clients,
+    Facts,
+    LedgerWriter,
+    Manifest,
+    PointEntry,
+    Role,
+    Run,
+    Scores,
+    Table,
+)
 from fedcmi_flwr.results import analyze
 from fedcmi_flwr.sampling.designs import design_of
 from fedcmi_flwr.study.keys import Study
@@ -36,7 +46,7 @@ def planted_run(index, study, rates, pool):
     rate = np.array([*rates, rates[-1]])[role]
     error = by_run.random((2, len(place))) < [np.full(len(place), 0.5), rate]
     entropy = (3 * error + 0.1) * by_run.exponential(size=error.shape)
-    table = Table(place, client, role.astype(np.int8), np.ones(len(place), np.float32), place)
+    table = Table(place, client, role.astype(np.int8), np.full(len(place), 2, np.float32), place)
     losses = {"error": error.astype(np.uint8), "cross_entropy": entropy.astype(np.float32)}
     return Run(index, draw, table, ROUNDS, losses)
 
@@ -224,3 +234,35 @@ def with_twins(sizes, federated, alone, **options):
         scored_point(sizes, federated, {"train.alone": False}, **options),
         scored_point(sizes, alone, {"train.alone": True}, alone=True, **options),
     )
+
+
+def as_sums(planted, grid=None, *, roles=(0, 1, 2)):
+    """The point as nodes would send it: sums in `roles`, and with a `grid` tables of "error"."""
+    entry, runs = planted
+    is_supersample, reduced = entry.facts.design.supersample, []
+    for run in runs:
+        table = run.table
+        ids = np.unique(table.client)[::-1]  # any order will do
+        role = table.role if is_supersample else np.minimum(table.role, 2)
+        member = (table.client == ids[:, None, None]) & (role == np.arange(3)[:, None])
+        member &= np.isin(range(3), roles)[:, None]
+        sizes, counts = (table.client == ids[:, None]).sum(axis=1), member.sum(axis=2)
+        sums = {}
+        for name, losses in run.losses.items():
+            total, fourth = (np.einsum("crn,tn->tcr", member, losses**p * 1.0) for p in (1, 4))
+            sums[name] = Scores(total, counts + 0 * total, {"fourth": fourth})
+        if grid is not None:
+            tables = [[pair_table(run, c, at, grid) for c in ids] for at in range(len(run.rounds))]
+            sums["error"].extra.update(table=np.array(tables), grid=np.array(grid))
+        clients = Clients(ids, sizes, counts)
+        reduced.append(Run.of_sums(run.index, run.draw, run.rounds, clients, sums))
+    return entry, reduced
+
+
+def pair_table(run, client, round_index, grid):
+    """Counts of (selected, held-out) losses, each shared between its neighbours on the grid."""
+    rows = np.flatnonzero(run.table.client == client)
+    rows = rows[np.argsort(run.table.place[rows])]
+    losses, is_selected = run.losses["error"][round_index, rows], run.table.role[rows] % 3 == 0
+    shares = np.array([np.interp(losses, grid, unit) for unit in np.eye(len(grid))])
+    return shares[:, is_selected] @ shares[:, ~is_selected].T

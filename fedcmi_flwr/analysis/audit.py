@@ -139,7 +139,7 @@ def _information(member: Mask, inside: Mask) -> Floats:
 
 
 def _leakage(
-    blocks: list[dict[str, Floats]], found: Attack, shape: tuple[int, ...], false_discovery: float
+    blocks: list[dict[str, Floats]], scored: Attack, shape: tuple[int, ...], false_discovery: float
 ) -> Leakage:
     columns = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
     # One null for all cells resolves the p-values near 1 / cells that Benjamini-Hochberg needs. It
@@ -151,7 +151,7 @@ def _leakage(
         **{name: values.reshape(shape) for name, values in columns.items()},
         q_value=q_value,
         flagged=q_value <= false_discovery,
-        attack=found,
+        attack=scored,
     )
 
 

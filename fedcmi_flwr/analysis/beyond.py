@@ -7,8 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedcmi_flwr.analysis.gaps import GAP_SIGNS, RISKS, Risks, contrast
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import ENDLESS, Ends, Estimate, skew_step, skewness, student
+from fedcmi_flwr.analysis.intervals import (
+    ENDLESS,
+    Ends,
+    Estimate,
+    Estimates,
+    of_difference,
+    skew_step,
+    skewness,
+    student,
+)
 
 # With fewer clients, no interval for the wider population is known to hold.
 MIN_CLIENTS = 10
@@ -36,6 +46,42 @@ class Observed:
     low: float
     high: float
     probability: float
+
+
+@dataclass(frozen=True)
+class WiderRisks:
+    """The wider population's risks and gaps, or their differences between two points."""
+
+    means: Floats  # [client, role]
+    of_pool: Risks  # the same for the pool, which knows their range, sign and noise
+    worse: int = 0  # 1 if a hard client is always on the worse side, and 0 if on either
+
+    @property
+    def risk(self) -> Estimates:
+        pool, risks = self.of_pool, {}
+        for name, values in zip(RISKS, self.means.T, strict=True):
+            noise = 0 if pool.is_difference else pool.risk[name].se or 0
+            risks[name] = self._mean(values, self.worse * pool.sign, noise).cut(pool.ends)
+        return risks
+
+    @property
+    def gap(self) -> Estimates:
+        sign, ends = self.of_pool.sign, of_difference(self.of_pool.ends)
+        return {
+            name: self._mean(contrast(self.means, sign * np.array(signs)), self.worse).cut(ends)
+            for name, signs in GAP_SIGNS.items()
+        }
+
+    @property
+    def gap_difference(self) -> Estimate:
+        values = contrast(self.means, self.of_pool.sign * np.array([1, -2, 1]))
+        return self._mean(values, worse=0).cut(of_difference(of_difference(self.of_pool.ends)))
+
+    def _mean(self, values: Floats, worse: int, noise: float = 0.0) -> Estimate:
+        """Return `mean`, with room for losses that none of the pool's records has."""
+        every_role, sides = np.full(len(RISKS), True), np.array([worse <= 0, worse >= 0], float)
+        estimate = mean(values, worse=worse, noise=noise)
+        return self.of_pool.unobserved.beyond_pool().lengthen(estimate, every_role, sides)
 
 
 def mean(values: Floats, ends: Ends = ENDLESS, *, worse: int = 0, noise: float = 0.0) -> Estimate:

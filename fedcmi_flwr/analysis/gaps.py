@@ -1,7 +1,7 @@
 """The three risks, and the gaps between them."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,6 +12,7 @@ from fedcmi_flwr.analysis.intervals import (
     UNSEEN_EVENTS,
     Ends,
     Estimate,
+    Estimates,
     mean_replicates,
     of_difference,
     satterthwaite,
@@ -20,6 +21,7 @@ from fedcmi_flwr.analysis.intervals import (
 RISKS = ("train", "val", "unseen")
 GAP_SIGNS = {"participation": (0, -1, 1), "out_of_sample": (-1, 1, 0), "total": (-1, 0, 1)}
 GAPS = tuple(GAP_SIGNS)
+LEVELS = ("participation", "out_of_sample")  # the two gaps that add up to the total
 # Now and then the unseen clients hold what no participant has, such as a class, and a few draws
 # may lack that case. This much skew is allowed for on the worse side. Chosen by simulation.
 HIDDEN_SKEW = 1.0
@@ -27,14 +29,14 @@ HIDDEN_SKEW = 1.0
 MISSED_LOSSES = 2
 
 
-def select(loss: NDArray[Any], V: NDArray[Any], U: NDArray[Any]) -> Floats:
+def losses_by_role(loss: NDArray[Any], V: NDArray[Any], U: NDArray[Any]) -> Floats:
     """The losses [3, R, K, n] that the bits choose for each of `RISKS` from loss[R, K, 2, n, 2].
 
     `train` and `val` are the two columns of the client that V selects. `unseen` is the held-out
     column of the other client.
 
     >>> loss = np.arange(4).reshape(1, 1, 2, 1, 2)
-    >>> select(loss, V=np.array([[1]]), U=np.zeros((1, 1, 2, 1))).ravel().tolist()
+    >>> losses_by_role(loss, V=np.array([[1]]), U=np.zeros((1, 1, 2, 1))).ravel().tolist()
     [2.0, 3.0, 1.0]
     """
     trained = np.where(U, loss[..., 1], loss[..., 0])
@@ -48,6 +50,21 @@ def select(loss: NDArray[Any], V: NDArray[Any], U: NDArray[Any]) -> Floats:
         ],
         dtype=float,
     )
+
+
+class RiskSource(Protocol):
+    """Whatever estimates the risks and gaps: over draws, beyond a pool, or at its own sites."""
+
+    @property
+    def risk(self) -> Estimates: ...
+    @property
+    def gap(self) -> Estimates: ...
+    @property
+    def gap_difference(self) -> Estimate: ...
+
+
+def risk_and_gap(source: RiskSource) -> dict[str, Estimates]:
+    return {"risk": source.risk, "gap": source.gap}
 
 
 def contrast(risks: Floats, signs: ArrayLike) -> Floats:
@@ -112,7 +129,8 @@ class Risks:
     replicates: Floats  # [1 + draw, 3]: from all the draws, then without each. No row, no run
     freedom: Floats | None = None  # [3]: each risk's degrees of freedom, if not the draws' own
     sign: int = 1  # -1 where higher is better, so that a positive gap is always worse
-    centred: Floats | None = None  # steadier replicates, which then give the gaps
+    for_gaps: Floats | None = None  # other replicates to take the gaps from, as centred ones
+    has_intervals: bool = True
     is_difference: bool = False  # then the rare, bad draw may lie on either side
     ends: Ends = ENDLESS  # the range of a risk
     unobserved: Unobserved = field(default_factory=Unobserved)
@@ -127,7 +145,7 @@ class Risks:
         return replace(
             self,
             replicates=self.replicates - other.replicates,
-            centred=self.gap_replicates - other.gap_replicates,
+            for_gaps=self.gap_replicates - other.gap_replicates,
             is_difference=True,
             ends=(self.ends[0] - other.ends[1], self.ends[1] - other.ends[0]),
             unobserved=self.unobserved | other.unobserved,
@@ -135,17 +153,17 @@ class Risks:
 
     @property
     def gap_replicates(self) -> Floats:
-        return self.replicates if self.centred is None else self.centred
+        return self.replicates if self.for_gaps is None else self.for_gaps
 
     @property
-    def risk(self) -> dict[str, Estimate]:
+    def risk(self) -> Estimates:
         return {
             name: self._estimate(self.replicates, signs, worse=self.sign).cut(self.ends)
             for name, signs in zip(RISKS, np.eye(3), strict=True)
         }
 
     @property
-    def gap(self) -> dict[str, Estimate]:
+    def gap(self) -> Estimates:
         ends = of_difference(self.ends)
         return {
             name: self._estimate(self.gap_replicates, self.sign * np.array(signs), 1).cut(ends)
@@ -171,4 +189,6 @@ class Risks:
         estimate = Estimate.from_replicates(
             contrast(replicates, signs), freedom=freedom, hidden=tuple(hidden.tolist())
         )
+        if not self.has_intervals:
+            return estimate.without_interval()
         return self.unobserved.lengthen(estimate, signs != 0, sides)

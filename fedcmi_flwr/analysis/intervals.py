@@ -1,8 +1,8 @@
 """Intervals by the jackknife over draws, the only units that are independent of each other."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +20,6 @@ _DRAWS_FOR_SKEW = 8
 # Multiples of the jackknife's estimate of a bias that falls as 1 / sqrt(draws). It sees half of
 # such a bias, and the rest is for its own noise.
 _BIASES = 2.5
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -104,6 +103,9 @@ class Estimate:
         return replace(self, low=None, high=None)
 
 
+Estimates = dict[str, Estimate]
+
+
 def student(freedom: float, claims: int = 1) -> float:
     """Return Student's two-sided quantile, by Bonferroni's rule if there are several claims."""
     return float(stdtrit(freedom, 1 - (1 - CONFIDENCE) / 2 / claims))
@@ -140,22 +142,6 @@ def longer_side(estimate: Estimate) -> float | None:
     return max(estimate.high - estimate.value, estimate.value - estimate.low)
 
 
-def jackknife(
-    statistics: Callable[..., Mapping[Key, Floats]], *sums: ArrayLike, **options: Any
-) -> dict[Key, Estimate]:
-    """Estimate statistics of sums over draws, in time linear in the draws.
-
-    Each of `sums` has one row for each draw. `statistics` gets a stack of totals for each, and
-    returns one value for each row of the stack. The `options` are `Estimate.from_jackknife`'s.
-
-    >>> ratio = jackknife(lambda x, n: {"mean": x / n}, [2.0, 6.0], [2, 2])["mean"]
-    >>> ratio.value, ratio.se
-    (2.0, 1.0)
-    """
-    replicates = statistics(*map(leave_each_out, sums))
-    return {name: Estimate.from_replicates(rows, **options) for name, rows in replicates.items()}
-
-
 def leave_each_out(by_draw: ArrayLike) -> Floats:
     """The total of the rows, followed by the total without each, if there are several."""
     rows = np.asarray(by_draw, dtype=float)
@@ -179,16 +165,6 @@ def mean_replicates(values: ArrayLike, draw: ArrayLike) -> Floats:
     return ratio(leave_each_out(total), leave_each_out(count))
 
 
-def mean(values: ArrayLike, draw: ArrayLike | None = None) -> Estimate:
-    """The mean of one value for each run. Without `draw`, each run is a draw of its own.
-
-    >>> mean([1.0, 3.0, 5.0, 7.0], draw=[0, 0, 1, 1]).se
-    2.0
-    """
-    labels = np.arange(np.size(values)) if draw is None else draw
-    return Estimate.from_replicates(mean_replicates(values, labels))
-
-
 def percentile(values: Floats, rank: float) -> Estimate:
     """A percentile of all of values[draw, i], leaving out NaN.
 
@@ -201,7 +177,8 @@ def percentile(values: Floats, rank: float) -> Estimate:
     values, known = values[known.any(axis=1)], known[known.any(axis=1)]
     value = float(np.percentile(values[known], rank))
     below = (values < value) + (values == value) / 2
-    share = mean(100 * below.sum(axis=1) / known.sum(axis=1))
+    shares = 100 * below.sum(axis=1) / known.sum(axis=1)
+    share = Estimate.from_replicates(mean_replicates(shares, range(len(shares))))
     if share.se is None:
         return Estimate(value)
     t = student(len(values) - 1)

@@ -6,7 +6,7 @@ or [record, output] for several labels or a regression.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +20,7 @@ Task = Literal["two classes", "classes", "multi-label", "regression"]
 
 
 @dataclass(frozen=True)
-class Terms:
+class Tally:
     """A metric of some records is the mean, over the strata, of their terms' weighted mean.
 
     A loss has one stratum. Every array is [record, term], or broadcasts to that.
@@ -37,7 +37,7 @@ class Terms:
         """Whether the metric counts errors or pairs, and is no continuous loss."""
         return self.order > 1 or is_zero_one(self.value)
 
-    def tally(self, group: Array, groups: int) -> tuple[Array, Array]:
+    def sums(self, group: Array, groups: int) -> tuple[Array, Array]:
         """Return the weighted total and the weight, each [group, stratum]."""
         key = (group[:, None] * self.strata + self.stratum).ravel()
         total, weight = (
@@ -56,19 +56,19 @@ def ratio(total: Array, count: Array) -> Floats:
     return np.divide(total, count, out=np.full(total.shape, np.nan), where=count > 0)
 
 
-def of_tally(total: Floats, weight: Floats) -> Floats:
-    """The metric from a tally, whose last axis is the strata. Empty strata are left out."""
+def of_sums(total: Floats, weight: Floats) -> Floats:
+    """Return the metric from sums whose last axis is the strata. Empty strata are left out."""
     means = ratio(total, weight)
     if means.shape[-1] == 1:
         return means[..., 0]
     return ratio(np.nansum(means, axis=-1), (weight > 0).sum(axis=-1))
 
 
-def auc(scores: Array, labels: Array, group: Array) -> Terms:
+def auc(scores: Array, labels: Array, group: Array) -> Tally:
     """The area under the ROC curve of each class against the rest, from pairs within a group.
 
     >>> scores, group = np.array([[0.1], [0.4], [0.35], [0.8]]), np.zeros(4, int)
-    >>> of_tally(*auc(scores, np.array([[0], [0], [1], [1]]), group).tally(group, 1)).tolist()
+    >>> of_sums(*auc(scores, np.array([[0], [0], [1], [1]]), group).sums(group, 1)).tolist()
     [0.75]
     """
     odds = _log_odds(scores) if labels.ndim == 1 else scores
@@ -76,7 +76,7 @@ def auc(scores: Array, labels: Array, group: Array) -> Terms:
     columns = [_wins(*pair, group) for pair in zip(scores.T, positive.T, strict=True)]
     wins, pairs = np.transpose(columns, (1, 2, 0))
     stratum = 2 * np.arange(scores.shape[1]) + positive
-    return Terms(wins / pairs.clip(1), pairs, stratum, 2 * scores.shape[1], order=2)
+    return Tally(wins / pairs.clip(1), pairs, stratum, 2 * scores.shape[1], order=2)
 
 
 def _log_odds(logits: Array) -> Floats:
@@ -106,12 +106,12 @@ def _wins(score: Array, positive: Array, group: Array) -> tuple[Floats, Floats]:
     return np.where(positive, beaten, positives - lost), np.where(positive, negatives, positives)
 
 
-def balanced_error(scores: Array, labels: Array, group: Array) -> Terms:
+def balanced_error(scores: Array, labels: Array, group: Array) -> Tally:
     """The mean of the error rates of the classes that a group has."""
     if labels.ndim == 1:
-        return Terms(error(scores, labels)[:, None], 1.0, labels[:, None], scores.shape[1])
+        return Tally(error(scores, labels)[:, None], 1.0, labels[:, None], scores.shape[1])
     stratum = 2 * np.arange(labels.shape[1]) + (labels > 0)
-    return Terms((scores > 0) != (labels > 0), 1.0, stratum, 2 * labels.shape[1])
+    return Tally((scores > 0) != (labels > 0), 1.0, stratum, 2 * labels.shape[1])
 
 
 def error(scores: Array, labels: Array) -> Array:
@@ -127,9 +127,15 @@ def probabilities(scores: Array, labels: Array) -> Floats:
     return result
 
 
-def logits_of(probability: Array, labels: Array) -> Array:
-    """Return logits that have these `probabilities`, which must lie between 0 and 1."""
-    return np.log(probability) - (0 if labels.ndim == 1 else np.log1p(-probability))
+def trivial_scores(labels: Array, task: Task, classes: int) -> Array:
+    """Return the scores of a predictor that ignores its input: the labels' shares or mean."""
+    if task == "regression":
+        return labels.mean(axis=0, dtype=float)
+    shares = labels.mean(axis=0, dtype=float)
+    if labels.ndim == 1:
+        shares = np.bincount(labels, minlength=classes) / len(labels)
+    shares = shares.clip(1e-12, 1 - 1e-12)  # a class that no record has gets a tiny probability
+    return np.log(shares) - (0 if labels.ndim == 1 else np.log1p(-shares))
 
 
 def cross_entropy(scores: Array, labels: Array) -> Array:
@@ -166,27 +172,31 @@ def _against_the_rest(scores: Array, labels: Array) -> tuple[Array, NDArray[np.b
     return scores[:, first:], labels[:, None] == np.arange(first, scores.shape[1])
 
 
+Ranges = dict[Task, tuple[float, float | None]]
+
+
 @dataclass(frozen=True)
 class Metric:
-    """It has either a value for each record, or terms, where it is no mean over records."""
+    """A loss or score. It has a value for each record or, if it is no mean of such, a tally."""
 
     name: str  # in words
-    ranges: dict[Task, tuple[float, float | None]]  # for each task that it suits
+    ranges: Ranges = field(default_factory=dict)  # for each task whose stored scores give it
     of_records: Callable[[Array, Array], Array] | None = None
-    terms: Callable[[Array, Array, Array], Terms] | None = None
+    tally: Callable[[Array, Array, Array], Tally] | None = None
     best: Literal["lowest", "highest", "zero"] = "lowest"
     by_class: bool = False  # a mean over classes, of which a client's few records may lack one
+    trivial: float | None = None  # its value for any predictor that ignores its input
 
 
-_SHARE: dict[Task, tuple[float, float | None]] = {
-    "two classes": (0, 1),
-    "classes": (0, 1),
-    "multi-label": (0, 1),
-}
+_SHARE: Ranges = {"two classes": (0, 1), "classes": (0, 1), "multi-label": (0, 1)}
+# A new metric needs only a line here. Training stores the first three itself.
 METRICS = {
-    "auc": Metric("AUC", _SHARE, terms=auc, best="highest"),
+    "error": Metric("0-1 error", of_records=error),
+    "cross_entropy": Metric("cross-entropy", of_records=cross_entropy),
+    "squared": Metric("squared error", of_records=squared),
+    "auc": Metric("AUC", _SHARE, tally=auc, best="highest", trivial=0.5),
     "brier": Metric("Brier score", _SHARE | {"classes": (0, 2)}, brier),
-    "balanced_error": Metric("balanced error", _SHARE, terms=balanced_error, by_class=True),
+    "balanced_error": Metric("balanced error", _SHARE, tally=balanced_error, by_class=True),
     "observed_less_predicted": Metric(
         "observed less predicted rate",
         {"two classes": (-1, 1)},
@@ -195,5 +205,3 @@ METRICS = {
     ),
     "absolute": Metric("absolute error", {"regression": (0, None)}, absolute),
 }
-# The losses that training stores, for a predictor that was never trained.
-STORED = {"error": error, "cross_entropy": cross_entropy, "squared": squared}

@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from fedcmi_flwr.analysis import symbols
 from fedcmi_flwr.analysis.bounds import fast
 from fedcmi_flwr.analysis.information import Floats, differences, mutual_information
-from fedcmi_flwr.analysis.intervals import Estimate, jackknife, sum_by_draw
-from fedcmi_flwr.analysis.pooled import Cmi, Range, pooled
+from fedcmi_flwr.analysis.intervals import Ends, Estimate, leave_each_out, sum_by_draw
+from fedcmi_flwr.analysis.pooled import Cmi, pooled
 
 Bits = NDArray[Any]
 SHUFFLES = 3
 
 
-def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: Range | None) -> Cmi:
-    """The terms and the `sqrt` and `fast` bounds. `selected` comes from `gaps.select`.
+def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: Ends | None) -> Cmi:
+    """The terms and the `sqrt` and `fast` bounds. `selected` comes from `losses_by_role`.
 
     The participation level has a cell for each pair of clients, which holds their first held-out
     losses in every run. The out-of-sample level has a cell for each pair of records in each draw.
@@ -64,8 +64,8 @@ def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: Ra
             _out_of_sample(columns, V[runs], record_bits[runs])
             for columns, runs in zip(outs, by_draw, strict=True)
         ]
-        estimates = jackknife(statistics, single, diff, out, trained, np.bincount(group))
-        return {key: estimate.without_interval() for key, estimate in estimates.items()}
+        rows = statistics(*map(leave_each_out, (single, diff, out, trained, np.bincount(group))))
+        return {key: Estimate.from_replicates(rows[key]).without_interval() for key in rows}
 
     cmi = Cmi.from_estimates(estimate(V, u))
     if not loss_range:

@@ -15,8 +15,8 @@ from scipy.special import stdtrit
 
 from fedcmi_flwr.analysis.gaps import GAP_SIGNS, MISSED_LOSSES, RISKS
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import CONFIDENCE, Ends, Estimate, of_difference
-from fedcmi_flwr.analysis.metrics import Terms, of_tally, ratio
+from fedcmi_flwr.analysis.intervals import CONFIDENCE, Ends, Estimate, Estimates, of_difference
+from fedcmi_flwr.analysis.metrics import Tally, of_sums, ratio
 from fedcmi_flwr.analysis.pools import average
 
 Integers = NDArray[np.int64]
@@ -39,27 +39,33 @@ class ByClient:
 
     @classmethod
     def of(
-        cls, runs: Callable[[], Iterable[tuple[Integers, Terms]]], owner: Integers, clients: int
+        cls, runs: Callable[[], Iterable[tuple[Integers, Tally]]], owner: Integers, clients: int
     ) -> Self:
-        """`runs()` gives each run's records, as positions in `owner`, with their terms."""
-        tallies = (np.array(terms.tally(owner[records], clients)) for records, terms in runs())
+        """`runs()` gives each run's records, as positions in `owner`, with their tally."""
+        tallies = (np.array(tally.sums(owner[records], clients)) for records, tally in runs())
         total, weight = sum(tallies, np.zeros((2, clients, 1)))
         means, strata = np.nan_to_num(ratio(total, weight)), (weight > 0).sum(axis=1)
         share = np.nan_to_num(ratio(np.ones_like(weight), weight * strata[:, None]))
         influence, counts, order = np.zeros(len(owner)), np.zeros_like(weight), 1
         met, is_count = np.zeros(len(owner), bool), True
-        for records, terms in runs():
-            cell, order = (owner[records][:, None], terms.stratum), terms.order
-            moves = order * (terms.value - means[cell]) * terms.weight * share[cell]
+        for records, tally in runs():
+            cell, order = (owner[records][:, None], tally.stratum), tally.order
+            moves = order * (tally.value - means[cell]) * tally.weight * share[cell]
             influence[records] += moves.sum(axis=1)
-            counts += replace(terms, weight=~met[records, None]).tally(owner[records], clients)[1]
+            counts += replace(tally, weight=~met[records, None]).sums(owner[records], clients)[1]
             met[records] = True
-            is_count = is_count and terms.is_count
+            is_count = is_count and tally.is_count
         rarity = np.nansum(ratio((weight > 0) * 1.0, counts), axis=1)
         effective = ratio((strata / order) ** 2, rarity)
         # The rarest classes make most of the variance, so they also limit how well it is known.
         freedom = np.minimum(effective, ratio(strata * 1.0, rarity)) - 1
-        return cls(of_tally(total, weight), effective, freedom, owner, influence, is_count)
+        return cls(of_sums(total, weight), effective, freedom, owner, influence, is_count)
+
+    @classmethod
+    def without_intervals(cls, value: Floats, records: Integers) -> Self:
+        """Return values that come from sums, which do not show how the records spread."""
+        effective, unknown = np.where(records > 0, records, np.nan), np.full(len(value), np.nan)
+        return cls(value, effective, unknown, np.empty(0, int), np.empty(0), is_count=False)
 
     def __sub__(self, other: Self) -> Self:
         noise = self.training_noise
@@ -125,11 +131,8 @@ class ByClient:
             training_noise=None if noise is None else np.nan_to_num(noise) @ share[:, None],
         )
         (value,), (low,), (high,) = together.value, *together.interval(ends)
-        return (
-            Estimate(float(value))
-            if np.isnan(low)
-            else Estimate(float(value), None, float(low), float(high))
-        )
+        estimate = Estimate(float(value), None, float(low), float(high))
+        return estimate.without_interval() if np.isnan(low) else estimate
 
 
 def training_noise(by_run: Floats, factor: float | Floats) -> Floats:
@@ -158,12 +161,12 @@ class SiteRisks:
         return replace(self, roles=roles, ends=of_difference(self.ends))
 
     @property
-    def risk(self) -> dict[str, Estimate]:
+    def risk(self) -> Estimates:
         roles = zip(RISKS, self.roles, strict=True)
         return {name: role.overall(self.weight, self.ends) for name, role in roles}
 
     @property
-    def gap(self) -> dict[str, Estimate]:
+    def gap(self) -> Estimates:
         gaps = {}
         for name, signs in GAP_SIGNS.items():
             gap = self.roles[signs.index(self.sign)] - self.roles[signs.index(-self.sign)]

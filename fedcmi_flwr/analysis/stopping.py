@@ -1,9 +1,10 @@
-"""When a study has enough draws. `docs/stopping.md` has the rule's coverage.
+"""When a study has enough draws.
 
 Looking after every draw, or from only a few, would favour the studies whose spread is small by
 chance. So the looks are few, and one that is within the margin is checked on further draws.
 """
 
+import math
 from collections.abc import Callable
 
 FIRST_LOOK = 16
@@ -38,9 +39,20 @@ def next_count(draws: int, least: int, most: int, is_within: Callable[[int], boo
 
 
 def _look_after(draws: int) -> int:
-    """
+    """Return the draws of the next interim analysis.
+
     >>> [_look_after(draws) for draws in (16, 24, 32, 48, 64, 100)]
     [24, 32, 48, 64, 96, 128]
     """
     power = 1 << draws.bit_length()
     return power * 3 // 4 if draws < power * 3 // 4 else power
+
+
+def roughly(runs: float) -> int:
+    """Round a count up to two digits.
+
+    >>> roughly(1234.5), roughly(31)
+    (1300, 31)
+    """
+    step: int = 10 ** max(int(math.log10(runs)) - 1, 0)
+    return math.ceil(runs / step) * step

@@ -1,12 +1,11 @@
-"""The worst clients: a certificate for most new ones, and the spread that chance alone gives."""
+"""A certificate for most new clients, from the worst of those that were measured."""
 
 import math
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy.special import bdtr
 
-from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.errors import InputError
 
 SHARE = 0.9
@@ -42,15 +41,3 @@ def clients_needed(share: float = SHARE, failure: float = 0.05) -> int:
     if not (0 < share < 1 and 0 < failure < 1):
         raise InputError(f"share and failure must lie between 0 and 1, not {share} and {failure}")
     return math.ceil(math.log(failure) / math.log(share))
-
-
-def dealt_anew(
-    total: Floats, count: Floats, sizes: NDArray[np.integer], rng: np.random.Generator
-) -> Floats:
-    """Clients' mean losses, had the records been dealt to them at random, `sizes` to each.
-
-    A record has the `total` of its losses, and their `count`. Clients so made do not differ, so
-    their means spread only because each has few records.
-    """
-    client = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
-    return np.bincount(client, total) / np.bincount(client, count)

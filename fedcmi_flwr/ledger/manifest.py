@@ -59,6 +59,7 @@ class Facts:
     scores: bool = False  # whether runs hold scores and labels
     missing: list[list[Any]] = field(default_factory=list)  # [column, client, values it lacks]
     not_means: list[str] = field(default_factory=list)  # a user's metrics that are no means, as AUC
+    higher_is_better: list[str] = field(default_factory=list)  # besides those the study names
     trainer: str = ""
     # Hashes of a user's untrained model, and of what users' code did in a trial task.
     fingerprint: dict[str, str] = field(default_factory=dict)

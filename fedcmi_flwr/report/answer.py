@@ -4,7 +4,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fedcmi_flwr.report.formatting import GAP_NAMES, SCORED, Digits, describe_leaks, listed, percent
+from fedcmi_flwr.report.formatting import (
+    GAP_NAMES,
+    MISSING,
+    SCORED,
+    Digits,
+    describe_leaks,
+    listed,
+    percent,
+)
 from fedcmi_flwr.results.findings import Change, Findings, Rival, SiteFindings, Trend
 from fedcmi_flwr.results.objects import Analysis
 
@@ -73,7 +81,8 @@ class Writer:
         if self.point.audit and len(self.analysis.points) == 1:
             return describe_leaks(self.point.audit)
         risk, train = (self.number(self.reported[name].value) for name in (self.best.role, "train"))
-        text = f"the {self.loss} is {risk} on {self.whom()}, against {train} on the training data."
+        against = "" if train == MISSING else f", against {train} on the training data"
+        text = f"the {self.loss} is {risk} on {self.whom()}{against}."
         if self.reported[self.best.role].value is None:
             text = f"the {self.loss} could not be measured on {self.whom()}."
         text = TRAININGS[self.point.training] + text
@@ -343,9 +352,9 @@ class Writer:
             yield 'An audit\'s gaps are of its one draw. design.kind = "fresh" averages over many.'
         elif point.best == "zero":
             yield "Nothing from this metric, whose gaps cancel. Judge the model by another."
-        elif verdicts["out_of_sample"] is None and self.reported.is_of_blocks:
-            yield "Nothing yet: the sites have too few records."
-        elif verdicts["out_of_sample"] is None:
+        elif set(verdicts.values()) == {None} and self.reported.is_of_blocks:
+            yield "Nothing yet: the gaps have no intervals."
+        elif set(verdicts.values()) == {None}:
             key = "design.draws" if point.design == "paper" else "design.runs"
             remedy = f"Raise {key}" if point.design else "Add runs on new draws"
             yield f"Nothing yet: there are too few independent draws. {remedy}."

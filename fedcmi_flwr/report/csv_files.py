@@ -8,9 +8,8 @@ from typing import Any, BinaryIO
 
 import pandas as pd
 
-from fedcmi_flwr.analysis.intervals import Estimate
+from fedcmi_flwr.analysis.intervals import Estimate, Estimates
 from fedcmi_flwr.helpers.nesting import prefixed
-from fedcmi_flwr.results.findings import Estimates
 from fedcmi_flwr.results.objects import Analysis
 
 Frames = Iterable[pd.DataFrame]  # one file's rows, in parts, since each point names a whole pool

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from fedcmi_flwr.analysis.intervals import Estimate, longer_side
-from fedcmi_flwr.results.objects import Analysis, AuditResult, Note, PointResult
+from fedcmi_flwr.results.notes import Note
+from fedcmi_flwr.results.objects import Analysis, AuditResult, PointResult
 
 GAP_NAMES = {"participation": "participation gap", "out_of_sample": "out-of-sample gap"}
 SCORED = {

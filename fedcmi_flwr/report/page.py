@@ -17,7 +17,7 @@ from fedcmi_flwr.report.answer import LEARNING, answer
 from fedcmi_flwr.report.formatting import describe_leaks, notes_of
 from fedcmi_flwr.report.tables import Tables, audit_tables, subject
 from fedcmi_flwr.results.objects import Analysis, Sites
-from fedcmi_flwr.study.display_names import spell
+from fedcmi_flwr.study.display_names import format_value
 from fedcmi_flwr.study.keys import KEYS
 
 CHIEF_KEYS = ("seed", "data.source", "model.name", "strategy.name", "train.rounds")
@@ -119,7 +119,7 @@ def _setup_of(entry: PointEntry) -> dict[str, str]:
         value = dig(entry.study, name)
         if value is not None and (name in CHIEF_KEYS or value != key.default):
             is_path = key.kind != "value" and isinstance(value, str)
-            rows[name] = Path(value).name if is_path else spell(value)  # a page is passed on
+            rows[name] = Path(value).name if is_path else format_value(value)  # a page is passed on
     return rows
 
 

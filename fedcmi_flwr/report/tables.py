@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from fedcmi_flwr.analysis.gaps import RISKS
+from fedcmi_flwr.analysis.intervals import Estimates
 from fedcmi_flwr.report.formatting import (
     MISSING,
     SCORED,
@@ -17,7 +18,6 @@ from fedcmi_flwr.report.formatting import (
     percent,
     scope_of,
 )
-from fedcmi_flwr.results.findings import Estimates
 from fedcmi_flwr.results.objects import Analysis, AuditResult, Comparison, PointResult, Sites
 from fedcmi_flwr.results.selection import SHARED
 from fedcmi_flwr.results.sites import LEAST_TO_RANK

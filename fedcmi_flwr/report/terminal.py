@@ -12,7 +12,8 @@ from fedcmi_flwr.errors import printable
 from fedcmi_flwr.report.answer import Answer, answer
 from fedcmi_flwr.report.formatting import notes_of
 from fedcmi_flwr.report.tables import ROOM_IN_A_TERMINAL, Tables, TextTable, audit_tables, subject
-from fedcmi_flwr.results.objects import Analysis, Note
+from fedcmi_flwr.results.notes import Note
+from fedcmi_flwr.results.objects import Analysis
 
 PROSE_WIDTH = 100
 

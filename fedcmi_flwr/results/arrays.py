@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import bdtr, stdtr
 
-from fedcmi_flwr.analysis.gaps import Risks, select
+from fedcmi_flwr.analysis.gaps import Risks, losses_by_role
 from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.layout import checked, checked_pool
 from fedcmi_flwr.errors import InputError
@@ -43,8 +43,8 @@ def from_arrays(arrays: Mapping[str, ArrayLike], origin: str) -> Selection:
     if joined.max() < draw.max():
         remarks.append(JOINED)
     draw = joined
-    _refuse_reversed(select(loss, V, U), draw, origin)
-    weight = np.ones(len(place), np.float32)
+    _refuse_reversed(losses_by_role(loss, V, U), draw, origin)
+    weight = np.full(len(place), 2, np.float32)
     runs = [
         Run(
             index=index,

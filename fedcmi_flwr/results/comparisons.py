@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from fedcmi_flwr.analysis.gaps import Risks
-from fedcmi_flwr.analysis.intervals import Estimate, of_difference, student
+from fedcmi_flwr.analysis.beyond import WiderRisks
+from fedcmi_flwr.analysis.gaps import Risks, RiskSource, risk_and_gap
+from fedcmi_flwr.analysis.intervals import Estimate, Estimates, of_difference, student
+from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import Ledger, PointEntry, Role
-from fedcmi_flwr.results import beyond
-from fedcmi_flwr.results.findings import Estimates, Reported
+from fedcmi_flwr.results.findings import Reported
 from fedcmi_flwr.results.objects import Analysis, Comparison, PointResult
-from fedcmi_flwr.results.records import site_risks
-from fedcmi_flwr.results.risks import ClientMeans, risks_of
-from fedcmi_flwr.results.selection import Selection, record_names, select
-from fedcmi_flwr.study.display_names import spell
+from fedcmi_flwr.results.risks import risks_of, site_risks
+from fedcmi_flwr.results.selection import Selection, select
+from fedcmi_flwr.study.display_names import format_value
 
 
 def compare(ledger: Ledger, points: Sequence[PointResult]) -> Iterator[Comparison]:
@@ -28,23 +28,29 @@ def compare(ledger: Ledger, points: Sequence[PointResult]) -> Iterator[Compariso
         baseline = min(earlier, key=lambda other: len(changes(other, point)))
         if runs := shared_runs(point, baseline):
             new, old = (selection_of(each, ledger, runs) for each in (point, baseline))
-            change = paired_risks(new, old)
-            scopes = {
-                "beyond_pool": _beyond_pool(new, old, change),
-                "these_sites": _these_sites(new, old),
-            }
-            scope = point.reported.scope
-            reported = scopes.get(scope) or {"risk": change.risk, "gap": change.gap}
-            yield Comparison(
-                point=index,
-                baseline=baseline.point,
-                changes=changes(baseline, point),
-                runs=len(runs),
-                risk=change.risk,
-                gap=change.gap,
-                reported=Reported(scope, reported["risk"], reported["gap"]),
-                **scopes,
-            )
+            yield _comparison(new, old, point, baseline)
+
+
+def _comparison(
+    new: Selection, old: Selection, point: PointResult, baseline: PointResult
+) -> Comparison:
+    change, scope = paired_risks(new, old), point.reported.scope
+    scopes: dict[str, dict[str, Estimates] | None] = dict.fromkeys(["beyond_pool", "these_sites"])
+    if clients := len(new.facts.pool or ()):
+        means = new.sums.of_pool(clients) - old.sums.of_pool(clients)
+        scopes["beyond_pool"] = risk_and_gap(WiderRisks(means, change))
+    if (new_sites := site_risks(new)) and (old_sites := site_risks(old)):
+        scopes["these_sites"] = risk_and_gap(new_sites - old_sites)
+    reported = scopes.get(scope) or risk_and_gap(change)
+    return Comparison(
+        point=point.point,
+        baseline=baseline.point,
+        changes=changes(baseline, point),
+        runs=len(new.runs),
+        reported=Reported(scope, reported["risk"], reported["gap"]),
+        **risk_and_gap(change),
+        **scopes,
+    )
 
 
 def paired_risks(new: Selection, old: Selection) -> Risks:
@@ -54,32 +60,17 @@ def paired_risks(new: Selection, old: Selection) -> Risks:
     similar models differ by far less than that, and so get a narrower interval here.
     """
     change = risks_of(new) - risks_of(old)
-    if not change.unobserved.largest:
+    if not (change.unobserved.largest and new.has_records and old.has_records):
         return change
     largest = 0.0
     for new_run, old_run in zip(new.runs, old.runs, strict=True):
         _, new_rows, old_rows = np.intersect1d(
-            record_names(new_run), record_names(old_run), return_indices=True
+            new_run.table.names, old_run.table.names, return_indices=True
         )
         differences = new.losses(new_run)[new_rows].astype(float) - old.losses(old_run)[old_rows]
         held_out = new_run.table.role[new_rows] != Role.TRAIN
         largest = max(largest, float(np.abs(differences[held_out]).max(initial=0)))
     return replace(change, unobserved=replace(change.unobserved, largest=largest))
-
-
-def _beyond_pool(new: Selection, old: Selection, change: Risks) -> dict[str, Estimates] | None:
-    if not (pool := new.facts.pool):
-        return None
-    new_means, old_means = (ClientMeans.of(each).of_pool(len(pool)) for each in (new, old))
-    return beyond.change(new_means - old_means, change)
-
-
-def _these_sites(new: Selection, old: Selection) -> dict[str, Estimates] | None:
-    new_risks, old_risks = site_risks(new), site_risks(old)
-    if new_risks is None or old_risks is None:
-        return None
-    change = new_risks - old_risks
-    return {"risk": change.risk, "gap": change.gap}
 
 
 def shared_runs(point: PointResult, other: PointResult) -> set[int]:
@@ -98,7 +89,7 @@ def pairing(entry: PointEntry, point: PointResult) -> tuple[Any, ...]:
     study = entry.study
     how_long = "runs", "blocks", "margin", "max_runs"
     design = {k: v for k, v in study["design"].items() if k not in how_long}
-    loss = point.loss, bool(study["model"].get("losses"))  # a user's `error` is not ours
+    loss = point.loss, bool(dig(study, "model.losses"))  # a user's `error` is not ours
     return study["seed"], entry.facts.data_hash, study["population"], design, loss
 
 
@@ -106,7 +97,11 @@ def changes(baseline: PointResult, point: PointResult) -> dict[str, list[Any]]:
     pairs = {key: [baseline.settings.get(key), value] for key, value in point.settings.items()}
     # A table that one sweep gives in part, and another leaves at its defaults, is one setting.
     differ = {key: (old, new) for key, (old, new) in pairs.items() if old != new}
-    return {key: [old, new] for key, (old, new) in differ.items() if spell(old) != spell(new)}
+    return {
+        key: [old, new]
+        for key, (old, new) in differ.items()
+        if format_value(old) != format_value(new)
+    }
 
 
 @dataclass(frozen=True)
@@ -135,26 +130,25 @@ def difference(analysis: Analysis, new: PointResult, old: PointResult) -> Differ
                 zero = Estimate(0, 0, 0, 0)
                 estimates = {name: _unpaired(zero, change) for name, change in estimates.items()}
             return Difference(estimates, freedom)
-    scopes = {new.reported.scope, old.reported.scope}
-    if scopes == {"beyond_pool"} and ours.pool == theirs.pool:
-        assert ours.by_client is not None
-        assert theirs.by_client is not None
-        scale = replace(ours.risks, ends=of_difference(ours.risks.ends))
-        wider = beyond.change(ours.by_client - theirs.by_client, scale)
-        return Difference(wider["risk"] | wider["gap"], freedom)
-    if scopes == {"these_sites"} and ours.pool == theirs.pool:
-        assert ours.site_risks
-        assert theirs.site_risks
-        if np.array_equal(ours.site_risks.weight, theirs.site_risks.weight):  # the same records
-            here = ours.site_risks - theirs.site_risks
-            return Difference(here.risk | here.gap, freedom)
-    if scopes <= {"new_clients", "pool"} and ours.units == theirs.units:
-        # Draws of one number may depend on each other, but their differences are independent.
-        change = ours.risks - theirs.risks
+    if change := _paired(new, old):
         return Difference(change.risk | change.gap, freedom)
     names = new.risk | new.gap
-    estimates = {name: _unpaired(new.reported[name], old.reported[name]) for name in names}
-    return Difference(estimates, freedom)
+    return Difference({n: _unpaired(new.reported[n], old.reported[n]) for n in names}, freedom)
+
+
+def _paired(new: PointResult, old: PointResult) -> RiskSource | None:
+    """Return the difference of two points that have the same sites, records or draws."""
+    ours, theirs, scopes = new.details, old.details, {new.reported.scope, old.reported.scope}
+    if scopes <= {"new_clients", "pool"}:
+        # Draws of one number may depend on each other, but their differences are independent.
+        return ours.risks - theirs.risks if ours.units == theirs.units else None
+    if len(scopes) > 1 or ours.pool != theirs.pool or not (ours.site_risks and theirs.site_risks):
+        return None
+    if scopes == {"beyond_pool"} and ours.by_client is not None and theirs.by_client is not None:
+        scale = replace(ours.risks, ends=of_difference(ours.risks.ends), is_difference=True)
+        return WiderRisks(ours.by_client - theirs.by_client, scale)
+    is_same = np.array_equal(ours.site_risks.weight, theirs.site_risks.weight)
+    return ours.site_risks - theirs.site_risks if is_same else None
 
 
 def _unpaired(new: Estimate, old: Estimate) -> Estimate:

@@ -7,9 +7,8 @@ None where there is no interval, or too few draws to judge by.
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedcmi_flwr.analysis.intervals import Estimate
+from fedcmi_flwr.analysis.intervals import Estimate, Estimates
 
-Estimates = dict[str, Estimate]
 Verdict = int | None
 
 
@@ -77,9 +76,7 @@ class Trend:
     last: float
     where: dict[str, Any]  # the other keys that are swept
     changes: dict[str, Change]  # in the ranked risk, and in the gaps
-    turns: list[
-        dict[str, Any]
-    ]  # the "value" and "risk" that are "better" or "worse" than both ends
+    turns: list[dict[str, Any]]  # a "value" and "risk" that is "better" or "worse" than both ends
     elsewhere: dict[str, int]  # the other lines on which the risk "falls", "rises" or is "unclear"
 
 

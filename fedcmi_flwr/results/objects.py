@@ -3,9 +3,9 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -14,22 +14,14 @@ from fedcmi_flwr.analysis.attack import Attack
 from fedcmi_flwr.analysis.beyond import Observed, Range
 from fedcmi_flwr.analysis.gaps import RISKS, Risks
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import Estimate
+from fedcmi_flwr.analysis.intervals import Estimate, Estimates
 from fedcmi_flwr.analysis.records import SiteRisks
+from fedcmi_flwr.analysis.stopping import roughly
 from fedcmi_flwr.helpers.nesting import plain, prefixed
-from fedcmi_flwr.results.findings import Estimates, Findings, Reported
-from fedcmi_flwr.results.stopping import Stopping
+from fedcmi_flwr.results.findings import Findings, Reported
+from fedcmi_flwr.results.notes import Note
 from fedcmi_flwr.study.display_names import Names
 from fedcmi_flwr.theory.privacy import Limits
-
-
-@dataclass(frozen=True)
-class Note:
-    """Why a number is null, or a true remark about one that is not."""
-
-    code: str  # what programs read in place of the text
-    text: str
-    warning: bool = False  # whether it is shown beside the answer
 
 
 @dataclass(frozen=True)
@@ -79,7 +71,7 @@ class AuditResult:
 
 @dataclass(frozen=True)
 class BeyondPool:
-    """For the beyond population of which a pool is a random sample. Each client counts once."""
+    """For the wider population of which a pool is a random sample. Each client counts once."""
 
     clients: int  # those that were measured unseen
     risk: Estimates
@@ -87,6 +79,40 @@ class BeyondPool:
     gap_difference: Estimate
     new_client: Range
     observed: Observed | None  # the range of the clients' values when unseen
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """How a point stands against its margin, for its default loss at the last round."""
+
+    margin: float
+    max_runs: int
+    runs: int  # those that were trained, or so far asked for
+    reason: str  # "margin", "max_runs" or "diverged"; "unfinished" if it has not stopped
+    reach: float | None  # the longest side of either gap's interval, at the latest interim analysis
+
+    @property
+    def is_met(self) -> bool:
+        return self.reason == "margin"
+
+    @property
+    def text(self) -> str:
+        margin, after = f"design.margin = {self.margin:g}", f"Stopped after {self.runs:,} runs"
+        if self.reason == "margin":
+            return f"{after}: the gaps are known to within {margin}."
+        if self.reason == "diverged":
+            return f"{after}, short of {margin}: training diverged."
+        if self.reason == "unfinished":
+            return f"It has not yet reached {margin}. Repeat the `fedcmi run` command to go on."
+        capped = f"{after}, at design.max_runs = {self.max_runs}"
+        if self.reach is None or self.reach <= self.margin:
+            return f"{capped}, with too few draws to judge {margin}. Raise it."
+        needed = roughly(self.runs * min(self.reach / self.margin, 1e6) ** 2 + 1)
+        return (
+            f"{capped}, short of {margin}: a gap's interval reaches {self.reach:.3g} from its "
+            f"value, and that margin takes about {needed:,} runs. Raise design.max_runs "
+            "or the margin, and repeat the command."
+        )
 
 
 @dataclass(frozen=True)
@@ -101,6 +127,7 @@ class Details:
     pool: list[str] | None
     by_client: Floats | None  # [client of the pool, 3]
     trivial_by_client: Floats | None
+    has_predictions: bool  # whether the runs hold each record's scores and label
 
 
 @dataclass(frozen=True)
@@ -160,6 +187,9 @@ class PointResult:
     def codes(self) -> set[str]:
         """The codes of its notes."""
         return {note.code for note in self.notes}
+
+    def with_note(self, note: Note) -> Self:
+        return replace(self, notes=[*self.notes, note])
 
     def to_dict(self) -> dict[str, Any]:
         return plain({name: value for name, value in vars(self).items() if name != "details"})

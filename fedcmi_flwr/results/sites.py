@@ -13,8 +13,8 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger, Role
 from fedcmi_flwr.results.comparisons import changes, pairing, selection_of, shared_runs
 from fedcmi_flwr.results.objects import Analysis, PointResult, Sites
-from fedcmi_flwr.results.records import all_records, by_client
-from fedcmi_flwr.results.risks import loss_ends
+from fedcmi_flwr.results.risks import by_client, site_records
+from fedcmi_flwr.results.selection import Selection
 
 LEAST_TO_RANK = 20  # effective records: for AUC, about those of the rarer class
 MEASURES = (
@@ -32,7 +32,7 @@ BINS, MOST_RUNS = 5, 100
 def site_table(analysis: Analysis) -> pd.DataFrame:
     """Return a row for each client of a pool, with its values and their 95% intervals.
 
-    It reads the analysis's ledger again. `docs/sites.md` explains the columns.
+    It reads the analysis's ledger again.
     """
     tables = list(map(named_sites, sites(analysis)))
     if not tables:
@@ -94,10 +94,9 @@ def _with_baselines(
 
 def _sites(ledger: Ledger, point: PointResult, baselines: dict[str, PointResult]) -> Sites:
     selection, pool = selection_of(point, ledger), point.details.pool or []
-    records, ends = all_records(selection), loss_ends(selection)
-    sizes = np.bincount(records >> 32, minlength=len(pool))
+    (records, sizes), ends = site_records(selection), selection.ends
     measures = {point.training: by_client(selection, Role.VAL, records)}
-    if not selection.facts.alone:
+    if selection.role == Role.UNSEEN:
         measures["left_out"] = by_client(selection, Role.UNSEEN, records)
     mean_change, change_here = {}, {}
     for training, baseline in sorted(baselines.items()):
@@ -115,7 +114,7 @@ def _sites(ledger: Ledger, point: PointResult, baselines: dict[str, PointResult]
         columns |= {name: measured.value, f"{name}_low": low, f"{name}_high": high}
     ranked_by = "left_out" if "left_out" in measures else point.training
     value, enough = measures[ranked_by].value, measures[ranked_by].effective > LEAST_TO_RANK - 1e-6
-    worse = pd.Series(np.abs(value) if selection.best == "zero" else selection.sign * value)
+    worse = pd.Series(np.abs(value) if point.best == "zero" else selection.sign * value)
     rank = worse.round(12).where(enough).rank(method="min", ascending=False)
     trivial = point.details.trivial_by_client
     table = pd.DataFrame(
@@ -140,16 +139,12 @@ def reliability(ledger: Ledger, point: PointResult, role: Role, sites: Sequence[
     second. With more it is that of the likeliest, which is observed where it is right. Each bin has
     a fifth of its row's predictions.
     """
-    facts, columns = ledger.manifest.points[point.point].facts, []
-    block = facts.design.block
-    for index in list(point.details.units)[: block or MOST_RUNS]:
+    entry, columns = ledger.manifest.points[point.point], []
+    selection = Selection(entry.study, entry.facts, point.loss, point.round or 0, [])
+    for index in list(point.details.units)[: selection.facts.design.block or MOST_RUNS]:
         run = ledger.run(point.point, index)
-        assert run.scores is not None
-        assert run.labels is not None
-        rows = run.table.role == role
-        if role == Role.UNSEEN and not (facts.design.supersample or facts.scored == "adapted"):
-            rows |= run.table.role == Role.SPARE
-        logits, labels = run.scores[run.rounds.tolist().index(point.round), rows], run.labels[rows]
+        rows = selection.roles(run) == role
+        logits, labels = (array[rows] for array in selection.predictions(run))
         scores = probabilities(logits, labels)
         if scores.shape[1] == 2:
             predicted, observed = scores[:, 1], labels == 1

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from fedcmi_flwr.analysis.gaps import LEVELS
 from fedcmi_flwr.analysis.intervals import Estimate, best_of, draws_needed
-from fedcmi_flwr.analysis.pooled import LEVELS
+from fedcmi_flwr.analysis.stopping import roughly
 from fedcmi_flwr.results.caveats import FEW_DRAWS
 from fedcmi_flwr.results.comparisons import difference
 from fedcmi_flwr.results.findings import (
     Baseline,
     Change,
-    Estimates,
     Findings,
     Headline,
     Reported,
@@ -27,8 +27,7 @@ from fedcmi_flwr.results.findings import (
 )
 from fedcmi_flwr.results.objects import Analysis, PointResult, Sites
 from fedcmi_flwr.results.sites import leading_sites
-from fedcmi_flwr.results.stopping import roughly
-from fedcmi_flwr.study.display_names import spell
+from fedcmi_flwr.study.display_names import format_value
 
 TRAININGS = ("federated", "pooled", "alone")  # of these, only the first that a study has competes
 BASELINE_KEYS = ("train.alone", "train.centralized")
@@ -95,7 +94,7 @@ def summarize(analysis: Analysis) -> Analysis:
     """Return the analysis with its findings, which it lacks only if no point has a run."""
     by_keys = defaultdict(list)
     for point in analysis.points:
-        by_keys[spell({"keys": Setting([point]).keys})].append(point)
+        by_keys[format_value({"keys": Setting([point]).keys})].append(point)
     settings = [
         Setting([point for point in seeds if point.runs])
         for seeds in by_keys.values()
@@ -263,7 +262,7 @@ def _exposure(setting: Setting) -> float:
 
 def _varied_keys(settings: Sequence[Setting]) -> list[str]:
     keys = dict.fromkeys(key for setting in settings for key in setting.keys)
-    return [key for key in keys if len({spell(each.keys.get(key)) for each in settings}) > 1]
+    return [key for key in keys if len({format_value(each.keys.get(key)) for each in settings}) > 1]
 
 
 def _given(setting: Setting, keys: Iterable[str]) -> dict[str, Any]:
@@ -274,7 +273,7 @@ def _groups(settings: Sequence[Setting], same: Iterable[str]) -> list[list[Setti
     """Return the groups of two or more that agree on some keys, that with the best one first."""
     groups = defaultdict(list)
     for setting in settings:
-        groups[tuple(spell(setting.keys.get(key)) for key in same)].append(setting)
+        groups[tuple(format_value(setting.keys.get(key)) for key in same)].append(setting)
     several = [group for group in groups.values() if len(group) > 1]
     return sorted(several, key=lambda group: min(map(_badness, group)))
 
@@ -312,9 +311,7 @@ def _runs_to_show(setting: Setting, verdicts: dict[str, Verdict]) -> Iterator[tu
 
 def _site_findings(sites: Sites, setting: Setting) -> SiteFindings:
     table, point = sites.table, sites.point
-    changes: Estimates = sites.change_here
-    if point.reported.scope == "beyond_pool":
-        changes = sites.mean_change
+    changes = sites.mean_change if point.reported.scope == "beyond_pool" else sites.change_here
     judged, ranked = table[~table.too_small], table[table["rank"].notna()]
     ends = point.sign * judged[["federated_less_alone_low", "federated_less_alone_high"]]
     helped, harmed = (

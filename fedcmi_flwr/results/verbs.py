@@ -10,27 +10,24 @@ from numpy.typing import ArrayLike
 from fedcmi_flwr.analysis.layout import NAMES
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.disk import read_npz
-from fedcmi_flwr.ledger import Ledger
+from fedcmi_flwr.helpers.nesting import dig
+from fedcmi_flwr.ledger import Ledger, PointEntry, Role
 from fedcmi_flwr.ledger.manifest import FORMAT
 from fedcmi_flwr.ledger.outputs import write_arrays
 from fedcmi_flwr.results.arrays import from_arrays, pool_arrays
-from fedcmi_flwr.results.audit import with_audit
 from fedcmi_flwr.results.comparisons import compare
+from fedcmi_flwr.results.leakage import with_audit
 from fedcmi_flwr.results.learning import evidence_of_score
-from fedcmi_flwr.results.measure import measure, with_stopping
-from fedcmi_flwr.results.objects import Analysis, Note
+from fedcmi_flwr.results.measure import measure
+from fedcmi_flwr.results.notes import note
+from fedcmi_flwr.results.objects import Analysis, PointResult
 from fedcmi_flwr.results.selection import Selection, select
+from fedcmi_flwr.results.stopping import stopping_of
 from fedcmi_flwr.results.summary import summarize
 from fedcmi_flwr.study.directions import undeclared_scores
 from fedcmi_flwr.study.display_names import Names
 
 File = str | os.PathLike[str]
-OTHER_LOSSES = Note(
-    "different-losses",
-    "The points differ in model.losses. Their numbers compare only if a loss of one name measures "
-    "the same thing in all.",
-    warning=True,
-)
 
 
 def analyze(
@@ -67,14 +64,17 @@ def _analyze_ledger(
     settings = [entry.settings for entry in entries]
     names = Names.of(ledger.manifest.names, settings)
     given_names = names.of_points(settings, ledger.manifest.panels)
-    functions = {entry.study["model"].get("losses") for entry in entries}
+    functions = {dig(entry.study, "model.losses") for entry in entries}
     for index, (entry, name) in enumerate(zip(entries, given_names, strict=True)):
         selection = _with_direction_checked(select(ledger, index, loss, round_), ledger)
-        result = with_stopping(measure(selection, estimator, failure), entry, selection)
-        if entry.facts.design.audit and selection.runs and not entry.facts.alone:
+        result = _with_stopping(measure(selection, estimator, failure), entry, selection)
+        is_audit = entry.facts.design.audit and selection.role == Role.UNSEEN
+        if is_audit and selection.runs and selection.has_records:
             # The training loss is continuous, so it exposes far more than 0-1 loss does.
             audited = loss if loss and selection.is_mean else entry.facts.training_loss
             result = with_audit(result, select(ledger, index, audited, round_))
+        if len(functions) > 1:
+            result = result.with_note(note("different-losses"))
         points.append(
             replace(
                 result,
@@ -83,11 +83,23 @@ def _analyze_ledger(
                 name=name,
                 label=name or (names.describe(entry.settings) if entry.settings else result.label),
                 loss=loss or result.loss,
-                notes=[*result.notes, OTHER_LOSSES] if len(functions) > 1 else result.notes,
             )
         )
     comparisons = list(compare(ledger, points))
     return summarize(Analysis(estimator, points, comparisons, ledger.path, names))
+
+
+def _with_stopping(result: PointResult, entry: PointEntry, selection: Selection) -> PointResult:
+    """Add why `design.margin` stopped, if the point has one."""
+    if not (stopping := stopping_of(entry)):
+        return result
+    if not selection.runs:  # how wide the intervals were is as doubtful as the gaps
+        return replace(result, stopping=replace(stopping, reach=None))
+    text, last = stopping.text, selection.runs[0].rounds[-1]
+    if (selection.loss, selection.round) != (next(iter(entry.facts.losses)), last):
+        text += " The margin is for the default loss, at the last round."
+    code = "margin-met" if stopping.is_met else "margin-missed"
+    return replace(result, stopping=stopping).with_note(note(code, text=text))
 
 
 def with_paper_estimator(analysis: Analysis) -> list[Analysis]:
@@ -107,7 +119,7 @@ def _with_direction_checked(selection: Selection, ledger: Ledger) -> Selection:
     """Refuse a loss that behaves as a score. An older ledger cannot declare one, so it is null."""
     if not (evidence := evidence_of_score(selection)):
         return selection
-    name = selection.loss.removeprefix(selection.prefix)
+    name = selection.name
     if ledger.manifest.format == FORMAT:
         raise undeclared_scores([name], evidence)
     reason = f"`{name}` {evidence}, and evaluate.higher_is_better does not name it"
@@ -153,10 +165,12 @@ def export(
     if not selection.has_supersample:
         why = "train.alone scores no unseen client" if selection.is_mean else f"{loss} has none"
         raise InputError(f"an export needs a loss for every record of the supersample, and {why}")
+    if not selection.has_records:
+        raise InputError(f"an export needs each record's loss, and {opened.path} holds only sums")
     if selection.diverged or selection.invalid:
         reason = selection.invalid or "its training diverged"
         raise InputError(f"point {point} of {opened.path} has no losses to export: {reason}")
-    if selection.best == "highest":
+    if selection.sign < 0:
         raise InputError(f"in an export lower is better, and {selection.loss} is a score")
     if not selection.runs:
         raise InputError(f"point {point} of {opened.path} has no finished run to export")

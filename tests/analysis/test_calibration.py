@@ -9,7 +9,7 @@ from ledgers import write
 
 from benchmarks import calibrate, populations
 from benchmarks.calibrate import EVERYWHERE, gaps, resample, resampled
-from fedcmi_flwr.analysis.gaps import select
+from fedcmi_flwr.analysis.gaps import losses_by_role
 from fedcmi_flwr.analysis.intervals import Estimate
 from fedcmi_flwr.analysis.paper import paper
 from fedcmi_flwr.ledger import PointEntry
@@ -80,14 +80,14 @@ def test_centring_cuts_the_variance_of_a_split():
     every = SIMULATED["pool of 100"].runs("split", 100)
     trials = [risks_of(resample(every, 16, seed)) for seed in range(50)]
     centred = [risks.gap["out_of_sample"].value for risks in trials]
-    plain = [replace(risks, centred=None).gap["out_of_sample"].value for risks in trials]
+    plain = [replace(risks, for_gaps=None).gap["out_of_sample"].value for risks in trials]
     assert np.var(plain) > 2 * np.var(centred)
 
 
 def test_the_papers_estimator_finds_large_bounds_where_there_is_no_gap():
     study = SIMULATED["zero gap"].runs("paper", 45)
     sample = study.supersample()
-    selected = select(sample.loss, sample.V, sample.U)
+    selected = losses_by_role(sample.loss, sample.V, sample.U)
     biased = paper(selected, sample.V, sample.U, sample.draw, (0, 1)).gap_bound
     assert biased["sqrt"].value > 0.3
     assert calibrate.bounds(study)["sqrt"].value < 0.1

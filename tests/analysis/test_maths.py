@@ -10,7 +10,8 @@ from scipy import stats
 
 from fedcmi_flwr.analysis import bounds, gaps
 from fedcmi_flwr.analysis.gaps import Risks
-from fedcmi_flwr.analysis.intervals import Estimate, best_of, draws_needed, mean
+from fedcmi_flwr.analysis.intervals import Estimate, best_of, draws_needed
+from fedcmi_flwr.analysis.paper import paper
 from fedcmi_flwr.results import analyze
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -65,16 +66,21 @@ def test_pooled_estimator(case):
         )
 
 
+def mean(sample):
+    return Estimate.from_jackknife(sample.mean(), (sample.sum() - sample) / (len(sample) - 1))
+
+
 @each_case
 def test_paper_estimator(case):
-    point, expected = analyze(case, estimator="paper").points[0], case["expected"]["paper"]
+    loss, V, U, draw = (np.array(case[name]) for name in ("loss", "V", "U", "draw"))
+    train, val, unseen = selected = gaps.losses_by_role(loss, V, U)
+    point, expected = paper(selected, V, U, draw, (0, 1)), case["expected"]["paper"]
     for level in ("part", "out"):
         found = values(point.terms[NAMES[level]], expected[level])
         assert found == pytest.approx(expected[level], abs=1e-9)
     found = values(point.gap_bound, expected["gap_bound"])
     assert found == pytest.approx(expected["gap_bound"], abs=1e-6)
-    assert found["fast"] + point.risk["train"].value == pytest.approx(expected["fast_risk"])
-    _, val, unseen = gaps.select(*(np.array(case[name]) for name in ("loss", "V", "U")))
+    assert found["fast"] + train.mean() == pytest.approx(expected["fast_risk"])
     assert (unseen - val)[..., 0].mean() == pytest.approx(expected["part_gap_first_sample"])
 
 
@@ -120,11 +126,15 @@ def test_a_memoriser_is_far_above_chance():
     assert point.bias["sqrt"]["by_chance"] < 0.4
 
 
-def test_paper_estimator_warns_without_repeated_draws():
-    def warned(case):
-        return "paper-without-repeats" in analyze(case, estimator="paper").points[0].codes
-
-    assert [case["name"] for case in CASES if warned(case)] == ["fresh_histogram"]
+@each_case
+def test_the_papers_estimator_is_null_without_repeated_draws(case):
+    point, is_fresh = analyze(case, estimator="paper").points[0], case["design"] == "fresh"
+    assert ("paper-without-repeats" in point.codes) == is_fresh
+    numbers = [e.value for e in (point.gap_bound["fast"], *point.information.values())]
+    if is_fresh:
+        assert numbers == [None] * 3
+    else:
+        assert numbers[0] == pytest.approx(case["expected"]["paper"]["gap_bound"]["fast"], abs=1e-6)
 
 
 @given(st.integers(0, 1000), st.sampled_from([1e-3, 1.0, 50.0]))

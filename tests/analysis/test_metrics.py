@@ -6,7 +6,7 @@ from scipy import special, stats
 from sklearn import metrics as theirs
 
 from fedcmi_flwr.analysis import beyond, metrics
-from fedcmi_flwr.analysis.metrics import Terms, of_tally
+from fedcmi_flwr.analysis.metrics import Tally, of_sums
 from fedcmi_flwr.analysis.records import ByClient
 
 GROUP = np.arange(600) % 3
@@ -27,7 +27,7 @@ def logits(probabilities, labels):
 
 
 def by_group(metric, scores, labels):
-    return of_tally(*metric(logits(scores, labels), labels, GROUP).tally(GROUP, 3))
+    return of_sums(*metric(logits(scores, labels), labels, GROUP).sums(GROUP, 3))
 
 
 @pytest.mark.parametrize("task", [2, 4, "multi-label"])
@@ -50,7 +50,7 @@ def test_auc_ranks_logits_whose_probabilities_round_to_one(task):
     if task == "classes":
         given = np.column_stack([0 * logit, logit]), labels
     group = np.zeros(600, int)
-    (auc,) = of_tally(*metrics.auc(*given, group).tally(group, 1))
+    (auc,) = of_sums(*metrics.auc(*given, group).sums(group, 1))
     assert auc == pytest.approx(theirs.roc_auc_score(labels, logit))
 
 
@@ -90,16 +90,16 @@ def one_client(*runs):
 
 def test_a_clients_interval_is_students_on_its_records_mean_losses_and_pairs_by_record():
     first, second, other = np.random.default_rng(0).integers(2, size=(3, 200, 1))
-    found, means = one_client(Terms(first), Terms(second)), (first + second)[:, 0] / 2
+    found, means = one_client(Tally(first), Tally(second)), (first + second)[:, 0] / 2
     assert np.ravel(found.interval((0, 1))) == pytest.approx(
         stats.ttest_1samp(means, 0).confidence_interval()
     )
     paired = stats.ttest_rel(means, other[:, 0]).confidence_interval()
-    assert np.ravel((found - one_client(Terms(other))).interval((-1, 1))) == pytest.approx(paired)
+    assert np.ravel((found - one_client(Tally(other))).interval((-1, 1))) == pytest.approx(paired)
 
 
 def test_records_without_an_error_get_clopper_and_pearsons_interval():
-    low, high = one_client(Terms(np.zeros((20, 1)))).interval((0, 1))
+    low, high = one_client(Tally(np.zeros((20, 1)))).interval((0, 1))
     assert (*low, *high) == pytest.approx(stats.binomtest(0, 20).proportion_ci())
 
 
@@ -115,7 +115,7 @@ def test_the_interval_of_an_auc_is_as_wide_as_a_bootstraps():
 
 def test_a_continuous_loss_leaves_room_for_two_more_of_its_most_extreme_records():
     losses = np.random.default_rng(0).lognormal(size=200)
-    _, high = one_client(Terms(losses[:, None])).interval((0, np.inf))
+    _, high = one_client(Tally(losses[:, None])).interval((0, np.inf))
     student = stats.ttest_1samp(losses, 0).confidence_interval()
     assert high == pytest.approx([student.high + 2 * (losses.max() - losses.mean()) / 200])
 

@@ -39,6 +39,14 @@ def test_a_stored_ledger_gives_its_releases_risks_and_is_left_as_it_was(name):
     assert contents(ledger) == before
 
 
+@pytest.mark.parametrize("name", INVALID)
+def test_a_ledger_that_was_trained_wrongly_has_no_number(name):
+    analysis = fedcmi_flwr.analyze(STORED / name)
+    assert all("invalid" in point.codes for point in analysis.points)
+    assert analysis.to_frame().value.isna().all()
+    assert analysis.findings is None
+
+
 @pytest.mark.parametrize("name", ["1/private-cnn", "2/crossval", "2/compared", "2/audit"])
 def test_a_stored_ledger_gives_a_report(name):
     assert fedcmi_flwr.report.write(stored(name)).stat().st_size > 1000

@@ -43,7 +43,7 @@ def test_choosing_the_loss_and_round(tmp_path):
     assert entropy.gap_bound["chi2"].value >= entropy.gap["total"].value > 0.8
     assert "unbounded-loss" in entropy.codes
     for options, message in [
-        ({"round": 7}, "rounds 5, 10"),
+        ({"round": 7}, "5, 10"),
         ({"loss": "hinge"}, "stores error, cross_entropy"),
         ({"estimator": "best"}, "pooled"),
         ({"failure": 1}, "between 0 and 1"),

@@ -8,8 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from fedcmi_flwr.analysis.gaps import RISKS
-from fedcmi_flwr.analysis.pooled import LEVELS
+from fedcmi_flwr.analysis.gaps import LEVELS, RISKS
 from fedcmi_flwr.report.formatting import loss_name, scope_of
 from fedcmi_flwr.report.plots import style
 from fedcmi_flwr.report.plots.style import LINES, LOOKS, SERIES, TITLES, Plot
@@ -34,7 +33,7 @@ def over_rounds(analysis: Analysis) -> Iterator[Plot]:
                 continue
             bands = "Bands are 95% intervals."
             if scope_of(points):
-                bands = "They are these sites', by size. Any bands show only how the folds differ."
+                bands = "They are these sites', weighted by their size."
             caption = (
                 f"The {what} over the rounds. {bands}{style.first_of(points, every, 'points')}"
             )

@@ -58,7 +58,7 @@ def site_plots(sites: Sites, ledger: Ledger) -> Iterator[Plot]:
         yield Plot(f"sites-federating-{point.point}", caption + footnote, figure)
 
     facts = ledger.manifest.points[point.point].facts
-    if facts.scores and facts.classes:
+    if point.details.has_predictions and facts.classes:
         yield _calibration(sites, ledger, facts.classes, facts.pool or [])
 
 

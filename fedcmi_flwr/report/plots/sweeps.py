@@ -9,9 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from fedcmi_flwr.analysis.gaps import GAPS, RISKS
+from fedcmi_flwr.analysis.gaps import GAPS, LEVELS, RISKS
 from fedcmi_flwr.analysis.intervals import Estimate
-from fedcmi_flwr.analysis.pooled import LEVELS
 from fedcmi_flwr.report.formatting import loss_name, scope_of
 from fedcmi_flwr.report.plots import style
 from fedcmi_flwr.report.plots.style import LOOKS, SERIES, TITLES, Plot, first_of, shorten

@@ -1,0 +1,131 @@
+"""What a point's losses reveal of V and U: the information, the bounds, and the audit."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedcmi_flwr.analysis.audit import MIN_RUNS, audit
+from fedcmi_flwr.analysis.bounds import fast, fast_constants
+from fedcmi_flwr.analysis.gaps import LEVELS, losses_by_role
+from fedcmi_flwr.analysis.information import Floats
+from fedcmi_flwr.analysis.intervals import Estimate
+from fedcmi_flwr.analysis.metrics import ratio
+from fedcmi_flwr.analysis.paper import has_repeats, paper
+from fedcmi_flwr.analysis.pooled import Cmi, of_client_means, pooled, pooled_from_tables
+from fedcmi_flwr.ledger import Role
+from fedcmi_flwr.results.notes import Note, note
+from fedcmi_flwr.results.objects import AuditResult, PointResult
+from fedcmi_flwr.results.selection import Selection
+
+FINDINGS = ["flagged", "q_value", "auc", "shift", "information", "chance"]
+
+
+def information(selection: Selection, estimator: str) -> tuple[Cmi, list[Note]]:
+    """Return the information terms and the bounds, with the notes on them.
+
+    Sums give the information of clients' means in V. The rest of the pooled estimator needs
+    tables or records, and the paper's estimator needs records.
+    """
+    nothing = Cmi.from_estimates({})
+    if not selection.facts.design.supersample:
+        return nothing, [note("no-supersample")]
+    if not (selection.runs and selection.has_supersample and selection.has_fair_bits):
+        return nothing, []  # other notes say why
+    reason = selection.why_unbounded
+    ends = None if reason else selection.ends
+
+    def as_losses(values: Floats) -> Floats:
+        """The bounds are on a rise in the loss, so a score is mirrored within its range."""
+        return values if selection.sign > 0 else sum(ends or ()) - values
+
+    if not selection.has_records:
+        if estimator == "paper":
+            return nothing, [note("needs-records", results="the `paper` estimator")]
+        if not (tables := _tables(selection)):
+            _, val, unseen = np.moveaxis(selection.sums.loss, -1, 0)
+            if np.isnan([val, unseen]).all(axis=-1).any():
+                return nothing, [note("needs-tables")]
+            notes = [note("client-means"), note("needs-tables")]
+            return of_client_means(val, unseen, selection.unit), notes
+        grid, pairs, unseen = tables
+        cmi = pooled_from_tables(as_losses(grid), pairs, unseen, selection.unit, ends)
+    else:
+        sample = selection.supersample()
+        selected = as_losses(losses_by_role(sample.loss, sample.V, sample.U))
+        if estimator == "pooled":
+            cmi = pooled(selected, selection.unit, ends)
+        elif has_repeats(sample.V, sample.draw):
+            cmi = paper(selected, sample.V, sample.U, sample.draw, ends)
+        else:
+            return nothing, [note("paper-without-repeats")]
+    notes = [note("unbounded-loss", reason=reason)] if reason else []
+    code = "continuous-loss" if cmi.is_continuous else "bounds-restate-gap"
+    return cmi, [*notes, note("paper-estimator" if estimator == "paper" else code)]
+
+
+def _tables(selection: Selection) -> tuple[Floats, Floats, Floats] | None:
+    """Return the grid, and on it each run's distributions of (train, val) and of unseen losses.
+
+    It is None unless the tables have the very means of the sums, which a withheld cell or a loss
+    beyond the grid would break.
+    """
+    if (counts := selection.extra("table")) is None:
+        return None
+    grid, means = selection.runs[0].sums[selection.loss].extra["grid"], selection.sums.loss
+    shares = ratio(counts, counts.sum(axis=(2, 3), keepdims=True))
+    selected, held_out = shares.sum(axis=3) @ grid, shares.sum(axis=2) @ grid
+    has_role = ~np.isnan(means)
+    has_role[..., Role.TRAIN] = has_role[..., Role.VAL]
+    from_tables = np.stack([selected, held_out, held_out], axis=-1)
+    agrees = np.allclose(from_tables[has_role], means[has_role], rtol=1e-5, atol=1e-7)
+    if not (agrees and has_role.any(axis=1).all()):
+        return None
+    pairs, unseen = (
+        np.mean(shares, axis=1, where=has_role[..., role, None, None])
+        for role in (Role.VAL, Role.UNSEEN)
+    )
+    return grid, pairs, unseen.sum(axis=1)
+
+
+def constants(
+    selection: Selection, train: Estimate, cmi: Cmi
+) -> dict[str, dict[str, float] | None]:
+    """Return Theorem 5.1's constants for the `fast` bound, with the loss scaled to [0, 1]."""
+    if cmi.gap_bound["fast"].value is None or train.value is None:
+        return dict.fromkeys(LEVELS)
+    best, worst = selection.ends[:: selection.sign]
+    part, out = (cmi.terms[level]["mi_single"].value or 0.0 for level in LEVELS)
+    risk = (train.value - best) / (worst - best)
+    pairs = fast_constants(float(fast(risk, out)), part), fast_constants(risk, out)
+    return {
+        level: {"multiplier": pair[0], "divisor": pair[1]} if pair else None
+        for level, pair in zip(LEVELS, pairs, strict=True)
+    }
+
+
+def with_audit(result: PointResult, selection: Selection) -> PointResult:
+    """Add the audit of a point's records, with the names of whom it is about."""
+    if len(selection.runs) < MIN_RUNS:
+        return result.with_note(note("no-audit", needed=MIN_RUNS))
+    sample, table, pool = selection.supersample(), selection.runs[0].table, selection.facts.pool
+    findings = audit(selection.sign * sample.loss.astype(float), sample.V, sample.U)
+    row_of_place = np.argsort(table.place)
+    seated = table.client[row_of_place].reshape(2 * sample.V.shape[1], -1)
+    names = np.array([pool[client] if pool else f"seat {client}" for client in seated[:, 0]])
+
+    clients, records = findings.clients.to_frame(), findings.records.to_frame()
+    clients = clients.assign(client=names[clients.index])
+    records = records.assign(
+        record=table.record[row_of_place[records.index]],
+        client=names[records.index // seated.shape[1]],
+    )
+    exposure = AuditResult(
+        loss=selection.loss,
+        loss_name=selection.metric.name,
+        false_discovery=findings.false_discovery,
+        flagged={"clients": int(clients.flagged.sum()), "records": int(records.flagged.sum())},
+        attack={"clients": findings.clients.attack, "records": findings.records.attack},
+        clients=clients[["client", *FINDINGS]].reset_index(drop=True),
+        records=records[["record", "client", *FINDINGS]].reset_index(drop=True),
+    )
+    return replace(result, audit=exposure).with_note(note("audit-is-no-proof"))
