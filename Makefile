@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 LOWEST ?= .venv-lowest
 
-.PHONY: setup demo test test-all test-lowest lint bench start-up gpu-check growth calibrate faults
+.PHONY: setup demo test test-all test-lowest lint reference bench start-up gpu-check growth calibrate faults
 
 setup: $(READY)
 
@@ -34,6 +34,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(READY)
+	$(BIN)/python docs/make_reference.py > docs/reference.md
 
 # pfl pins libraries that Flower cannot live with, so it gets its own environment over the same torch.
 .venv-pfl/.ready: | $(READY)

@@ -1,7 +1,7 @@
 """Measure how often each interval holds the truth, and exit 1 if one misses the rule.
 
 The rule is 90% on every population and 93% on most. Each trial goes through the code behind
-`fedcmi analyze`. `docs/calibration.md` has the method and the figures.
+`fedcmi analyze`. `docs/validation.md` has the method and the figures.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Draws the figure of docs/experiments.md from a ledger of `writers`: LEDGER FILE.png."""
+"""Draws the figure of docs/validation.md from a ledger of `writers`: LEDGER FILE.png."""
 
 import sys
 

@@ -100,7 +100,7 @@ def test_a_vae_learns_without_labels_and_each_of_its_losses_can_be_analyzed():
 
 
 def test_the_manuals_table_of_speeches_feeds_the_ready_study():
-    write_files("experiments")
+    write_files("validation")
     speeches = (f"ROLE {at % 4}:\nSay: {at} it is,\nand so I do.\n\n" for at in range(16))
     Path("input.txt").write_text("".join(speeches) + "MUTE:\n\n")
     runpy.run_path("speeches.py")
@@ -117,7 +117,7 @@ def test_shakespeare_without_its_data_says_how_to_give_it(capsys):
 
 
 def test_the_manuals_own_losses_are_bounded_where_they_have_a_range():
-    write_files("losses")
+    write_files("training")
     result = fedcmi_flwr.run(
         "smooth.toml", set={"design.runs": 2, "train.rounds": 5, "train.lr": 0.5}, **PLAINLY
     )
@@ -129,7 +129,7 @@ def test_the_manuals_own_losses_are_bounded_where_they_have_a_range():
 
 
 def test_adams_moments_last_from_round_to_round_in_state():
-    write_files("state")
+    write_files("training")
     lasting = {"method.name": "lasting.py:train", "train.lr": 0.003}
     anew = {"optimizer.name": "Adam", "train.lr": 0.003}
     np.testing.assert_allclose(weights(lasting), weights(anew), atol=1e-5)

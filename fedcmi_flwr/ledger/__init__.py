@@ -1,4 +1,4 @@
-"""The stored format. `docs/ledger.md` describes it; no other code knows it."""
+"""The stored format. No other code knows it."""
 
 from fedcmi_flwr.ledger.manifest import FORMAT, DesignFacts, Facts, Manifest, PointEntry
 from fedcmi_flwr.ledger.runs import Clients, Role, Run, Scores, Supersample, Table, supersample

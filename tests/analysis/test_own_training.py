@@ -58,7 +58,7 @@ def test_counts_give_the_same_draws_numbered_within_each_client():
 
 
 def test_the_manuals_example_gives_a_report(capsys):
-    text = (ROOT / "docs" / "own-training.md").read_text()
+    text = (ROOT / "docs" / "studies.md").read_text()
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {})
     for command in re.findall(r"^fedcmi (\w+ \S+)", text, re.MULTILINE):
         assert main(command.split()) == 0
