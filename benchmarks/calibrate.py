@@ -27,19 +27,10 @@ from fedcmi_flwr.analysis.intervals import Estimate, best_of
 from fedcmi_flwr.analysis.pooled import pooled
 from fedcmi_flwr.analysis.records import ByClient
 from fedcmi_flwr.analysis.stopping import FIRST_LOOK, first_count, next_count
-<<<<<<< HEAD
-from fedcmi_flwr.ledger import DesignFacts, Role
-from fedcmi_flwr.results import beyond
-from fedcmi_flwr.results.clients import percentiles
-from fedcmi_flwr.results.comparisons import paired_risks
-from fedcmi_flwr.results.records import all_records, by_client, site_risks
-from fedcmi_flwr.results.risks import ClientMeans, risks_of
-=======
 from fedcmi_flwr.ledger import DesignFacts
 from fedcmi_flwr.results.clients import percentiles, worst_tenth
 from fedcmi_flwr.results.comparisons import paired_risks
 from fedcmi_flwr.results.risks import beyond_pool, risks_of, site_risks
->>>>>>> 6e70b97 (wip)
 from fedcmi_flwr.results.selection import Selection
 from fedcmi_flwr.results.stopping import reach_of
 
@@ -218,21 +209,11 @@ def beyond_pools(sites: Sites | Pool, design: str, sizes: Shape, trials: int) ->
     for _ in range(trials):
         pool = sites.sample(sizes, rng, rng)
         new, old = pool.train(study), pool.with_penalty(len(pool.y) / 2).train(study)
-<<<<<<< HEAD
-        means = ClientMeans.of(new)
-        risks, clients = risks_of(new, means, weighted=False), means.of_pool(len(sizes))
-        wider = beyond.beyond_pool(new, clients, risks)
-        results.append(wider.risk | wider.gap)
-        difference = clients - ClientMeans.of(old).of_pool(len(sizes))
-        change = beyond.change(difference, paired_risks(new, old))
-        changes.append(change["risk"] | change["gap"])
-=======
         wider = beyond_pool(new, risks_of(new, weighted=False))
         results.append(wider.risk | wider.gap)
         difference = new.sums.of_pool(len(sizes)) - old.sums.of_pool(len(sizes))
         change = WiderRisks(difference, paired_risks(new, old))
         changes.append(change.risk | change.gap)
->>>>>>> 6e70b97 (wip)
     yield f"beyond {len(sizes)} sites", coverage(results)
     yield f"beyond {len(sizes)} sites, paired", coverage(changes)
 
