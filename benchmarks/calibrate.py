@@ -26,13 +26,13 @@ from fedcmi_flwr.analysis.gaps import Risks, losses_by_role
 from fedcmi_flwr.analysis.intervals import Estimate, best_of
 from fedcmi_flwr.analysis.pooled import pooled
 from fedcmi_flwr.analysis.records import ByClient
-from fedcmi_flwr.analysis.stopping import FIRST_LOOK, first_count, next_count
-from fedcmi_flwr.ledger import DesignFacts
+from fedcmi_flwr.analysis.stopping import FIRST_INTERIM, first_count, next_count
+from fedcmi_flwr.ledger import DesignFacts, Role
 from fedcmi_flwr.results.clients import percentiles, worst_tenth
 from fedcmi_flwr.results.comparisons import paired_risks
-from fedcmi_flwr.results.risks import beyond_pool, risks_of, site_risks
+from fedcmi_flwr.results.risks import beyond_pool, by_client, risks_of, site_records, site_risks
 from fedcmi_flwr.results.selection import Selection
-from fedcmi_flwr.results.stopping import reach_of
+from fedcmi_flwr.results.stopping import half_width_of
 
 EVERYWHERE, MOSTLY = 0.90, 0.93
 TRIALS, COSTLY_TRIALS = 400, 200
@@ -134,7 +134,7 @@ def best_coverage(every: Selection, trials: int) -> pd.DataFrame:
 
     def best(sweep: Sequence[int]) -> Estimate:
         least = min((risks[setting] for setting in sweep), key=lambda risk: risk.value)
-        return best_of(least, settings=len(sweep), freedom=RUNS - 1)
+        return best_of(least, settings=len(sweep), dof=RUNS - 1)
 
     sweeps = default_rng(0).integers(len(risks), size=(trials, 20))
     results = [{"of 8": best(sweep[:8]), "of 20": best(sweep)} for sweep in sweeps]
@@ -143,14 +143,16 @@ def best_coverage(every: Selection, trials: int) -> pd.DataFrame:
 
 def stopping_coverage(every: Selection, trials: int, most: int = 96) -> pd.DataFrame:
     """The margin is what 32 fresh runs usually reach."""
-    margin = np.median([reach_of(risks_of(resample(every, 32, seed))) for seed in range(20)])
+    margin = np.median([half_width_of(risks_of(resample(every, 32, seed))) for seed in range(20)])
 
     def stopped(study: Selection) -> Estimates:
         risks = cache(lambda draws: risks_of(replace(study, runs=study.runs[:draws])))
-        draws, wanted = 0, first_count(FIRST_LOOK, most)
+        draws, wanted = 0, first_count(FIRST_INTERIM, most)
         while wanted > draws:
             draws = wanted
-            wanted = next_count(draws, FIRST_LOOK, most, lambda n: reach_of(risks(n)) <= margin)
+            wanted = next_count(
+                draws, FIRST_INTERIM, most, lambda n: half_width_of(risks(n)) <= margin
+            )
         return risks(draws).gap
 
     return coverage([stopped(resample(every, most, seed)) for seed in range(trials)], gaps(every))
@@ -245,7 +247,8 @@ def one_site(sites: Sites | Pool, design: str, sizes: Shape, trials: int) -> Ite
     for _ in range(trials):
         study = sites.sample(sizes, default_rng(1), rng).train(layout)
         roles = {"left out": Role.UNSEEN, "federated": Role.VAL}
-        columns = {name: by_client(study, role, all_records(study)) for name, role in roles.items()}
+        records, _ = site_records(study)
+        columns = {name: by_client(study, role, records) for name, role in roles.items()}
         results.append(_flat({name: _each(columns[name], study.ends) for name in columns}))
     yield "one site", coverage(results)
 

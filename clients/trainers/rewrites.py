@@ -67,7 +67,9 @@ class WithoutDropout(TorchFunctionMode):
         return x
 
     def _attention(self, *args: Any, **kwargs: Any) -> Tensor:
-        return _ATTEND(**dict(zip(_ATTEND_NAMES, args, strict=False)) | kwargs | {"dropout_p": 0.0})
+        given: dict[str, Any] = dict(zip(_ATTEND_NAMES, args, strict=False)) | kwargs
+        given["dropout_p"] = 0.0
+        return _ATTEND(**given)
 
     def _heads(self, *args: Any, **kwargs: Any) -> Any:
         with self:

@@ -68,8 +68,8 @@ def audit(
 ) -> Audit:
     """Audit loss[R, K, 2, n, 2] of runs on one draw, with their bits V[R, K] and U[R, K, 2, n].
 
-    A graded loss, such as cross-entropy, shows much more than 0-1 loss. The expected share of false
-    flags is held to `false_discovery` among the flagged records, and again among the clients.
+    A continuous loss, such as cross-entropy, shows much more than 0-1 loss. The expected share of
+    false flags is held to `false_discovery` among the flagged records, and again among the clients.
     """
     losses, V, U, _ = checked({"loss": loss, "V": V, "U": U}, "an audit")
     if len(losses) < MIN_RUNS:

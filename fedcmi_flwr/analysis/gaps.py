@@ -127,7 +127,7 @@ class Risks:
     """
 
     replicates: Floats  # [1 + draw, 3]: from all the draws, then without each. No row, no run
-    freedom: Floats | None = None  # [3]: each risk's degrees of freedom, if not the draws' own
+    dof: Floats | None = None  # [3]: each risk's degrees of freedom, if not the draws' own
     sign: int = 1  # -1 where higher is better, so that a positive gap is always worse
     for_gaps: Floats | None = None  # other replicates to take the gaps from, as centred ones
     has_intervals: bool = True
@@ -181,13 +181,13 @@ class Risks:
 
         `worse` is 1 if a missed loss would raise it, -1 if it would lower it, and 0 if either.
         """
-        terms, freedom = _signed(replicates, signs), np.inf
-        if self.freedom is not None and len(terms) > 1 and (spread := terms[1:].var(axis=0)).any():
-            freedom = satterthwaite(spread, self.freedom)
+        terms, dof = _signed(replicates, signs), np.inf
+        if self.dof is not None and len(terms) > 1 and (spread := terms[1:].var(axis=0)).any():
+            dof = satterthwaite(spread, self.dof)
         sides = np.ones(2) if self.is_difference else np.array([worse <= 0, worse >= 0], float)
         hidden = HIDDEN_SKEW * abs(signs[2]) * sides / sides.sum()
         estimate = Estimate.from_replicates(
-            contrast(replicates, signs), freedom=freedom, hidden=tuple(hidden.tolist())
+            contrast(replicates, signs), dof=dof, hidden=tuple(hidden.tolist())
         )
         if not self.has_intervals:
             return estimate.without_interval()

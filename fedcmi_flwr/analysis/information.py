@@ -1,7 +1,7 @@
 """What a pair of losses says about the fair bit that orders them.
 
 A level compares an inside loss x with an outside loss y: (train, val) with the bit U, or
-(val, unseen) with the bit V. Every function also takes a stack of laws along leading axes.
+(val, unseen) with the bit V. Every function also takes distributions stacked on leading axes.
 """
 
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Terms:
 
 
 def jensen_shannon(p: ArrayLike, q: ArrayLike) -> Floats:
-    """I(sample; fair bit) when the bit chooses between the laws p and q, along the last axis.
+    """I(sample; fair bit) when the bit chooses between distributions p and q, on the last axis.
 
     >>> float(jensen_shannon([1, 0], [0, 1]).round(4))  # the sample reveals the bit: log 2
     0.6931
@@ -39,24 +39,24 @@ def jensen_shannon(p: ArrayLike, q: ArrayLike) -> Floats:
     return np.where(divergence < NEGLIGIBLE, 0.0, divergence)[()]
 
 
-def terms(law: ArrayLike, symbols: ArrayLike) -> Terms:
-    """The terms of a level whose law[..., a, b] is P(x = symbols[a], y = symbols[b]).
+def terms(distribution: ArrayLike, symbols: ArrayLike) -> Terms:
+    """The terms of a level whose distribution[..., a, b] is P(x = symbols[a], y = symbols[b]).
 
     Flipping the bit swaps x and y, so each information is a Jensen-Shannon divergence between a
-    law and its mirror image.
+    distribution and its mirror image.
 
     >>> level = terms([[0.7, 0.2], [0.0, 0.1]], symbols=[0, 1])
     >>> float(level.mi_diff.round(4)), float(level.diff_sq)
     (0.1386, 0.2)
     """
-    joint = np.asarray(law, dtype=float)
+    joint = np.asarray(distribution, dtype=float)
     values, index = differences(np.asarray(symbols, dtype=float))
     forward = joint.reshape(*joint.shape[:-2], -1) @ np.eye(len(values))[index]
-    return terms_of_laws(joint, forward, values)
+    return terms_of_distributions(joint, forward, values)
 
 
-def terms_of_laws(joint: Floats, forward: Floats, values: Floats) -> Terms:
-    """`terms`, given also the law of y - x over `values`, which are in order and symmetric."""
+def terms_of_distributions(joint: Floats, forward: Floats, values: Floats) -> Terms:
+    """`terms`, given also the distribution of y - x over `values`, in order and symmetric."""
     pairs, backward = joint.reshape(*joint.shape[:-2], -1), forward[..., ::-1]
     either = forward + backward
     return Terms(
@@ -78,13 +78,15 @@ def differences(symbols: Floats) -> tuple[Floats, NDArray[np.intp]]:
 
 
 def mutual_information(tables: Floats) -> Floats:
-    """I(row; column) of counts or laws [..., row, column], with no correction for bias.
+    """I(row; column) of counts or distributions [..., row, column], with no correction for bias.
 
     >>> float(mutual_information(np.array([[5.0, 0.0], [0.0, 5.0]])).round(4))
     0.6931
     """
     total = tables.sum(axis=(-2, -1), keepdims=True)
-    law = tables / np.where(total > 0, total, 1)
-    margins = entr(law.sum(axis=-1)).sum(axis=-1) + entr(law.sum(axis=-2)).sum(axis=-1)
-    information = margins - entr(law).sum(axis=(-2, -1))
+    distribution = tables / np.where(total > 0, total, 1)
+    margins = entr(distribution.sum(axis=-1)).sum(axis=-1) + entr(distribution.sum(axis=-2)).sum(
+        axis=-1
+    )
+    information = margins - entr(distribution).sum(axis=(-2, -1))
     return np.where(information < NEGLIGIBLE, 0.0, information)

@@ -41,7 +41,7 @@ class Estimate:
         without_each: ArrayLike,
         *,
         inflated: bool = False,
-        freedom: float = np.inf,
+        dof: float = np.inf,
         hidden: tuple[float, float] = (0, 0),
     ) -> Self:
         """From the statistic with each draw left out in turn.
@@ -54,7 +54,7 @@ class Estimate:
         for less in proportion at more.
 
         If chance has `inflated` the statistic, as at zero gap, the lower end allows for that bias.
-        Where only a few draws inform the statistic, `freedom` caps Student's degrees of freedom.
+        Where only a few draws inform the statistic, `dof` caps Student's degrees of freedom.
         """
         replicates = np.asarray(without_each, dtype=float)
         draws, value = len(replicates), float(value)
@@ -67,7 +67,7 @@ class Estimate:
         skew, share = skewness(-replicates), min(_DRAWS_FOR_SKEW / draws, 1)
         down, up = max(-skew, 0) + share * hidden[0], max(skew, 0) + share * hidden[1]
         step = skew_step(student(draws - 1), draws)
-        t = student(min(draws - 1, freedom))
+        t = student(min(draws - 1, dof))
         bias = _BIASES * (draws - 1) * max(float(replicates.mean()) - value, 0.0) * inflated
         return cls(value, se, value - bias - se * (t + step * down), value + se * (t + step * up))
 
@@ -106,26 +106,26 @@ class Estimate:
 Estimates = dict[str, Estimate]
 
 
-def student(freedom: float, claims: int = 1) -> float:
+def student(dof: float, claims: int = 1) -> float:
     """Return Student's two-sided quantile, by Bonferroni's rule if there are several claims."""
-    return float(stdtrit(freedom, 1 - (1 - CONFIDENCE) / 2 / claims))
+    return float(stdtrit(dof, 1 - (1 - CONFIDENCE) / 2 / claims))
 
 
-def best_of(estimate: Estimate, *, settings: int, freedom: float, sign: int = 1) -> Estimate:
+def best_of(estimate: Estimate, *, settings: int, dof: float, sign: int = 1) -> Estimate:
     """Lengthen the worse side of a risk that was picked as the best of several.
 
     Args:
         estimate: The risk of the setting that measured best.
         settings: How many settings it was picked from.
-        freedom: The degrees of freedom of its interval.
+        dof: The degrees of freedom of its interval.
         sign: -1 where higher is better.
 
-    >>> round(best_of(Estimate(0.0, 0.5, -1.0, 1.0), settings=8, freedom=15).high, 2)
+    >>> round(best_of(Estimate(0.0, 0.5, -1.0, 1.0), settings=8, dof=15).high, 2)
     1.61
     """
     # Where runs are skewed, the setting that measured best also showed too little spread. So
     # Bonferroni's factor is taken at half the degrees of freedom, as chosen by simulation.
-    halved = max(freedom / 2, 1)
+    halved = max(dof / 2, 1)
     factor = student(halved, settings) / student(halved)
     return estimate.resized(lambda sides: sides * np.array([1, factor])[::sign])
 
@@ -135,8 +135,8 @@ def of_difference(ends: Ends) -> Ends:
     return ends[0] - ends[1], ends[1] - ends[0]
 
 
-def longer_side(estimate: Estimate) -> float | None:
-    """Return how far the interval reaches from the value, or None if there is no interval."""
+def half_width(estimate: Estimate) -> float | None:
+    """Return the length of the interval's longer side, or None if there is no interval."""
     if estimate.value is None or estimate.low is None or estimate.high is None:
         return None
     return max(estimate.high - estimate.value, estimate.value - estimate.low)
@@ -187,13 +187,13 @@ def percentile(values: Floats, rank: float) -> Estimate:
     return Estimate(value, (high - low) / (2 * t), low, high)
 
 
-def satterthwaite(variances: Floats, freedom: Floats) -> float:
+def satterthwaite(variances: Floats, dof: Floats) -> float:
     """The degrees of freedom of a sum of variances, each measured with its own.
 
-    >>> satterthwaite(np.array([1.0, 1.0]), freedom=np.array([3, 3]))
+    >>> satterthwaite(np.array([1.0, 1.0]), dof=np.array([3, 3]))
     6.0
     """
-    return float(1 / ((variances / variances.sum()) ** 2 / freedom).sum())
+    return float(1 / ((variances / variances.sum()) ** 2 / dof).sum())
 
 
 def draws_needed(estimate: Estimate, draws: int, *, most: int = 5000) -> int | None:

@@ -64,7 +64,8 @@ def paper(selected: Floats, V: Bits, U: Bits, draw: NDArray[Any], loss_range: En
             _out_of_sample(columns, V[runs], record_bits[runs])
             for columns, runs in zip(outs, by_draw, strict=True)
         ]
-        rows = statistics(*map(leave_each_out, (single, diff, out, trained, np.bincount(group))))
+        sums: list[Any] = [single, diff, out, trained, np.bincount(group)]
+        rows = statistics(*map(leave_each_out, sums))
         return {key: Estimate.from_replicates(rows[key]).without_interval() for key in rows}
 
     cmi = Cmi.from_estimates(estimate(V, u))

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from fedcmi_flwr.analysis import symbols
 from fedcmi_flwr.analysis.bounds import BOUNDS, gap_bounds, moment_bounds
 from fedcmi_flwr.analysis.gaps import HIDDEN_SKEW, LEVELS
-from fedcmi_flwr.analysis.information import Floats, Terms, differences, terms_of_laws
+from fedcmi_flwr.analysis.information import Floats, Terms, differences, terms_of_distributions
 from fedcmi_flwr.analysis.intervals import Ends, Estimate, leave_each_out, sum_by_draw
 
 # With a continuous loss they get no interval: a few huge losses that no run met may decide them.
@@ -168,8 +168,8 @@ class _Counts:
         pairs = tables.reshape(len(tables), -1)
         return cls(np.hstack([pairs, pairs @ np.eye(len(values))[index]]), len(grid), values)
 
-    def terms(self, laws: Floats) -> Terms:
-        joint, forward = np.split(laws, [self.symbols**2], axis=1)
-        return terms_of_laws(
+    def terms(self, distributions: Floats) -> Terms:
+        joint, forward = np.split(distributions, [self.symbols**2], axis=1)
+        return terms_of_distributions(
             joint.reshape(-1, self.symbols, self.symbols), forward, self.differences
         )

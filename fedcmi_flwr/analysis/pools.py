@@ -45,8 +45,8 @@ def risks(total: Floats, count: Floats, unit: ArrayLike, weight: Floats) -> Risk
     if has_gap:  # without one of the units, there may be no client that had both
         part = np.where(np.isnan(part), replicates[:, 2] - replicates[:, 1], part)
     steps = np.column_stack([-average(val - train, weight), np.zeros(len(part)), part])
-    freedom = _freedom(count.max(axis=-1) > 0, unit, weight)
-    return Risks(replicates, freedom, for_gaps=replicates[:, [1]] + steps)
+    dof = _degrees_of_freedom(count.max(axis=-1) > 0, unit, weight)
+    return Risks(replicates, dof, for_gaps=replicates[:, [1]] + steps)
 
 
 def risks_by_class(total: Floats, count: Floats, unit: ArrayLike, weight: Floats) -> Risks:
@@ -60,7 +60,7 @@ def risks_by_class(total: Floats, count: Floats, unit: ArrayLike, weight: Floats
     rows = min(len(each.replicates) for each in classes)
     return Risks(
         np.mean([each.replicates[:rows] for each in classes], axis=0),
-        np.min([each.freedom for each in classes if each.freedom is not None], axis=0),
+        np.min([each.dof for each in classes if each.dof is not None], axis=0),
         for_gaps=np.mean([each.gap_replicates[:rows] for each in classes], axis=0),
     )
 
@@ -85,7 +85,7 @@ def rare_set(unseen: Floats, weight: Floats) -> float:
     return float(np.nanmax(weight / weight.sum() * rise / (counts + 1)))
 
 
-def _freedom(had: NDArray[np.bool_], unit: ArrayLike, weight: Floats) -> Floats:
+def _degrees_of_freedom(had: NDArray[np.bool_], unit: ArrayLike, weight: Floats) -> Floats:
     """Each risk's degrees of freedom. One large client that was unseen thrice leaves about two."""
     counts = (sum_by_draw(had, unit) > 0).sum(axis=0).T
     roles = ((weight[n > 0] ** 2 / n[n > 0], np.maximum(n[n > 0] - 1, 1)) for n in counts)

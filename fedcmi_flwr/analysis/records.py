@@ -28,7 +28,7 @@ class ByClient:
 
     value: Floats  # [client]
     effective: Floats  # [client]: the records that would measure a plain mean as well
-    freedom: Floats  # [client]
+    dof: Floats  # [client]
     owner: Integers  # [record]
     influence: Floats  # [record]
     is_count: bool  # of errors or of pairs, and not a continuous loss
@@ -58,8 +58,8 @@ class ByClient:
         rarity = np.nansum(ratio((weight > 0) * 1.0, counts), axis=1)
         effective = ratio((strata / order) ** 2, rarity)
         # The rarest classes make most of the variance, so they also limit how well it is known.
-        freedom = np.minimum(effective, ratio(strata * 1.0, rarity)) - 1
-        return cls(of_sums(total, weight), effective, freedom, owner, influence, is_count)
+        dof = np.minimum(effective, ratio(strata * 1.0, rarity)) - 1
+        return cls(of_sums(total, weight), effective, dof, owner, influence, is_count)
 
     @classmethod
     def without_intervals(cls, value: Floats, records: Integers) -> Self:
@@ -75,7 +75,7 @@ class ByClient:
             self,
             value=self.value - other.value,
             effective=np.minimum(self.effective, other.effective),
-            freedom=np.minimum(self.freedom, other.freedom),
+            dof=np.minimum(self.dof, other.dof),
             influence=self.influence - other.influence,
             is_count=self.is_count and other.is_count,
             training_noise=noise,
@@ -90,8 +90,8 @@ class ByClient:
         for more records like its most extreme, since a heavy tail hides them.
         """
         squares = np.bincount(self.owner, self.influence**2, len(self.value))
-        freedom = np.where(self.freedom > 0.999, self.freedom, np.nan)
-        side = _student(freedom) * np.sqrt(squares * (1 + 1 / freedom))
+        dof = np.where(self.dof > 0.999, self.dof, np.nan)
+        side = _student(dof) * np.sqrt(squares * (1 + 1 / dof))
         if self.training_noise is not None:
             models = np.isfinite(self.training_noise).sum(axis=0)
             variance = np.nansum(self.training_noise**2, axis=0)
@@ -119,13 +119,13 @@ class ByClient:
         share = np.where(known, weight, 0) / weight[known].sum()
         effective = 1 / np.nansum(share**2 / self.effective, keepdims=True)
         # Each client's influences are about its own mean, which takes a degree of freedom.
-        scale = share * np.sqrt(1 + 1 / np.fmax(self.freedom, 1))
+        scale = share * np.sqrt(1 + 1 / np.fmax(self.dof, 1))
         noise = self.training_noise
         together = replace(
             self,
             value=average(self.value[None], share),
             effective=effective,
-            freedom=np.minimum(effective, np.nansum(self.freedom[known])),
+            dof=np.minimum(effective, np.nansum(self.dof[known])),
             owner=np.zeros_like(self.owner),
             influence=self.influence * scale[self.owner],
             training_noise=None if noise is None else np.nan_to_num(noise) @ share[:, None],
@@ -182,5 +182,5 @@ class SiteRisks:
         return (participation - out_of_sample).overall(self.weight, ends)
 
 
-def _student(freedom: Floats) -> Floats:
-    return stdtrit(freedom, (1 + CONFIDENCE) / 2)
+def _student(dof: Floats) -> Floats:
+    return stdtrit(dof, (1 + CONFIDENCE) / 2)

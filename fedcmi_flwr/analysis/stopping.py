@@ -1,19 +1,19 @@
 """When a study has enough draws.
 
-Looking after every draw, or from only a few, would favour the studies whose spread is small by
-chance. So the looks are few, and one that is within the margin is checked on further draws.
+An interim analysis after every draw, or of only a few, would favour the studies whose spread is
+small by chance. So there are few, and one that is within the margin is checked on further draws.
 """
 
 import math
 from collections.abc import Callable
 
-FIRST_LOOK = 16
+FIRST_INTERIM = 16
 FURTHER = 8
 
 
 def first_count(least: int, most: int) -> int:
-    """The draws to begin with: those of the first look, and the further ones that follow it."""
-    return min(max(least, FIRST_LOOK) + FURTHER, most)
+    """Return the draws to begin with: those of the first interim analysis, and its check's."""
+    return min(max(least, FIRST_INTERIM) + FURTHER, most)
 
 
 def next_count(draws: int, least: int, most: int, is_within: Callable[[int], bool]) -> int:
@@ -24,24 +24,24 @@ def next_count(draws: int, least: int, most: int, is_within: Callable[[int], boo
     >>> [next_count(draws, 16, 100, lambda count: count >= 40) for draws in (24, 32, 48, 56)]
     [32, 48, 56, 56]
     """
-    start, earlier = max(least, FIRST_LOOK), draws - FURTHER
+    start, earlier = max(least, FIRST_INTERIM), draws - FURTHER
 
-    def is_look(count: int) -> bool:
-        return count == start or (count > start and _look_after(count - 1) == count)
+    def is_interim(count: int) -> bool:
+        return count == start or (count > start and _interim_after(count - 1) == count)
 
     if draws >= most:
         return draws
     if not is_within(draws):
-        return min(_look_after(draws), most)
-    if is_look(draws):
-        return draws if is_look(earlier) and is_within(earlier) else min(draws + FURTHER, most)
-    return draws if earlier >= start and is_within(earlier) else min(_look_after(draws), most)
+        return min(_interim_after(draws), most)
+    if is_interim(draws):
+        return draws if is_interim(earlier) and is_within(earlier) else min(draws + FURTHER, most)
+    return draws if earlier >= start and is_within(earlier) else min(_interim_after(draws), most)
 
 
-def _look_after(draws: int) -> int:
+def _interim_after(draws: int) -> int:
     """Return the draws of the next interim analysis.
 
-    >>> [_look_after(draws) for draws in (16, 24, 32, 48, 64, 100)]
+    >>> [_interim_after(draws) for draws in (16, 24, 32, 48, 64, 100)]
     [24, 32, 48, 64, 96, 128]
     """
     power = 1 << draws.bit_length()

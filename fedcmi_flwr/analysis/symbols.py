@@ -1,4 +1,4 @@
-"""Real-valued losses as a few symbols, so that their laws can be counted."""
+"""Real-valued losses as a few symbols, so that their distributions can be counted."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 
 
 class _MeteredGrid(LocalGrid):
-    seconds, traffic = 0.0, 0  # of the latest exchange
+    seconds, traffic = 0.0, 0.0  # of the latest exchange
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -61,7 +61,7 @@ def estimate_cost(
     """Time a sample of each point here, and scale that to the runs and the engine."""
     plan, options = plan.with_trainers_of(plan.manifest), plan.job.options
     process = psutil.Process()
-    start = START_FACTOR[options.engine if runs else "local"] * sum(process.cpu_times()[:2])
+    start: float = START_FACTOR[options.engine if runs else "local"] * sum(process.cpu_times()[:2])
     if options.engine == "flower":
         here = options.model_copy(update={"ray_address": None})
         actors = Actors.of(here, gpus_for(options).count)
@@ -74,7 +74,7 @@ def estimate_cost(
     with flower_logging_to(Path(os.devnull)):
         samples = [_sample(plan, node, point, actors) for point in range(len(plan.points))]
     groups = list(stacks(plan.points, runs + further, options.memory * 2**30))
-    memory = max((stack_bytes(plan.points, group) for group in groups), default=0)
+    memory: float = max((stack_bytes(plan.points, group) for group in groups), default=0)
     memory += resident + actors.count * (process.memory_info().rss - resident)
     if options.engine == "flower":  # unlike forks, the server and the actors share nothing
         memory += RAY_BYTES + (1 + actors.count) * resident

@@ -10,7 +10,7 @@ import sys
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
@@ -127,7 +127,7 @@ def main(actors: Actors) -> None:
             emit(Event("done"))
 
     resources = {"num_cpus": actors.cpus_each, "num_gpus": actors.gpus_each}
-    config: dict[str, dict[str, float]] = {"client_resources": resources}
+    config: dict[str, Any] = {"client_resources": resources}
     if actors.gpus is not None:
         config["init_args"] = {"num_cpus": actors.count * actors.cpus_each, "num_gpus": actors.gpus}
     with emitting_errors():

@@ -17,7 +17,7 @@ def flatten(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
     """Return the items whose names start with the prefix, without it."""
-    return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
+    return {name.removeprefix(prefix): named[name] for name in named if name.startswith(prefix)}
 
 
 def prefixed(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:

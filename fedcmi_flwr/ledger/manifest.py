@@ -53,7 +53,7 @@ class Facts:
     privacy: dict[str, Any] | None = None
     invalid: str = ""  # why its losses cannot be trusted, as only an older format's can be
     # Each client is scored on the shared model, with its personal tensors, or after adapting. In
-    # the last two cases every loss NAME has a twin `shared.NAME`, which is the shared model's.
+    # the last two cases each loss NAME is also stored for the shared model, as `shared.NAME`.
     scored: Literal["shared", "personal", "adapted"] = "shared"
     alone: bool = False  # each participant trained by itself, and runs hold no other client
     scores: bool = False  # whether runs hold scores and labels
@@ -61,7 +61,7 @@ class Facts:
     not_means: list[str] = field(default_factory=list)  # a user's metrics that are no means, as AUC
     higher_is_better: list[str] = field(default_factory=list)  # besides those the study names
     trainer: str = ""
-    # Hashes of a user's untrained model, and of what users' code did in a trial task.
+    # Hashes of a user's untrained model, and of what users' code did in the preflight check.
     fingerprint: dict[str, str] = field(default_factory=dict)
     trial: dict[str, str] = field(default_factory=dict)
     warnings: list[Remark] = field(default_factory=list)
@@ -75,8 +75,8 @@ class PointEntry:
     runs: int  # how many were asked for
     facts: Facts
     digest: str = ""  # of the identity. Each run's file holds it too
-    # Under a margin, each look raises `runs` or ends the point, as "margin", "max_runs" or
-    # "diverged". `reach` is the longest side of either gap's interval at the latest look.
+    # Under a margin, each interim analysis raises `runs` or ends the point, as "margin", "max_runs"
+    # or "diverged". `reach` is the larger of the gaps' half-widths at the latest one.
     stopped: str = ""
     reach: float | None = None
 

@@ -14,16 +14,16 @@ def run_files(path: Path) -> list[Path]:
 
 def why_not_rebuilt(path: Path, manifest: Manifest) -> str:
     """Why the runs there cannot be shown to be this study's, and what to do. Empty if they are."""
-    digests = {f"point-{at}": point.digest for at, point in enumerate(manifest.points)}
-    found = {file: own for file in run_files(path) if (own := _digest(file)) is not None}
-    if not found:
+    digests = {f"point-{index}": point.digest for index, point in enumerate(manifest.points)}
+    stored = {file: digest for file in run_files(path) if (digest := _digest(file)) is not None}
+    if not stored:
         return "It has no intact run. Choose a new --out, or if it was a ledger, delete it."
-    if not all(found.values()):
+    if not all(stored.values()):
         return (
             "Its runs have an older format, which is never resumed. Restore that file from a "
             "copy, or train the study again with a new --out."
         )
-    for file, digest in found.items():
+    for file, digest in stored.items():
         if digest != digests.get(file.parent.name):
             return (
                 f"{file.relative_to(path)} is of another study. To rebuild it, repeat the command "

@@ -17,11 +17,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedcmi_flwr.helpers.nesting import prefixed, under
 from fedcmi_flwr.ledger.manifest import FORMAT
 from fedcmi_flwr.ledger.migration import upgrade_run
 from fedcmi_flwr.remarks import Remark
 
 Array = NDArray[Any]
+_PLAIN_FIELDS = "index", "draw", "diverged", "untrained", "digest", "rounds", "scores", "labels"
 
 
 class Role(IntEnum):
@@ -89,7 +91,8 @@ class Table:
     @classmethod
     def empty(cls) -> Self:
         """Return the table of a run that has no records: it diverged, or it has only sums."""
-        return cls(*(np.empty(0, np.int32) for _ in fields(cls)))
+        nothing: Array = np.empty(0, np.int32)
+        return cls(nothing, nothing, nothing, nothing, nothing)
 
     @cached_property
     def cell(self) -> NDArray[np.int32]:
@@ -157,21 +160,11 @@ class Run:
     def to_arrays(self) -> dict[str, Array]:
         """Return the arrays of its file."""
         arrays: dict[str, Any] = {"format": FORMAT, "warnings": np.array(self.warnings, str)}
-        for name in (
-            "index",
-            "draw",
-            "diverged",
-            "untrained",
-            "digest",
-            "rounds",
-            "scores",
-            "labels",
-        ):
-            arrays[name] = getattr(self, name)
+        arrays |= {name: getattr(self, name) for name in _PLAIN_FIELDS}
         arrays |= {column.name: getattr(self.table, column.name) for column in fields(Table)}
-        arrays |= {f"loss.{loss}": values for loss, values in self.losses.items()}
+        arrays |= prefixed("loss.", self.losses)
         if self.clients:
-            arrays |= {f"clients.{name}": values for name, values in vars(self.clients).items()}
+            arrays |= prefixed("clients.", vars(self.clients))
         for loss, sums in self.sums.items():
             parts = {"total": sums.total, "weight": sums.weight, **sums.extra}
             arrays |= {f"sums.{name}.{loss}": values for name, values in parts.items()}
@@ -183,11 +176,8 @@ class Run:
         if arrays.get("format") != FORMAT:
             arrays = upgrade_run(arrays)
 
-        def under(prefix: str) -> dict[str, Array]:
-            return {key[len(prefix) :]: arrays[key] for key in arrays if key.startswith(prefix)}
-
         sums: dict[str, dict[str, Array]] = defaultdict(dict)
-        for key, values in under("sums.").items():
+        for key, values in under("sums.", arrays).items():
             name, _, loss = key.partition(".")
             sums[loss][name] = values
         return cls(
@@ -195,14 +185,14 @@ class Run:
             draw=int(arrays["draw"]),
             table=Table(**{column.name: arrays[column.name] for column in fields(Table)}),
             rounds=arrays["rounds"],
-            losses=under("loss."),
+            losses=under("loss.", arrays),
             diverged=str(arrays["diverged"]),
             untrained=float(arrays["untrained"]),
             warnings=tuple(Remark(*pair) for pair in arrays["warnings"].tolist()),
             digest=str(arrays["digest"]),
             scores=arrays.get("scores"),
             labels=arrays.get("labels"),
-            clients=Clients(**under("clients.")) if "clients.id" in arrays else None,
+            clients=Clients(**under("clients.", arrays)) if "clients.id" in arrays else None,
             sums={
                 loss: Scores(parts.pop("total"), parts.pop("weight"), parts)
                 for loss, parts in sums.items()

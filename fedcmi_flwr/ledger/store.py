@@ -110,17 +110,17 @@ class Ledger:
         content = _read(file)
         try:
             with np.load(content, allow_pickle=False) as arrays:
-                found = Run.from_arrays(arrays)
+                stored = Run.from_arrays(arrays)
         except DAMAGE:
             raise DamagedError(
                 f"{file} is damaged. Repeat the `fedcmi run` command to redo that run."
             ) from None
-        if found.index != run or found.digest not in ("", self.manifest.points[point].digest):
+        if stored.index != run or stored.digest not in ("", self.manifest.points[point].digest):
             raise InputError(
                 f"{file} belongs to another study or run. Move it away, and repeat the "
                 "`fedcmi run` command."
             )
-        return found
+        return stored
 
     def why_diverged(self, point: int, run: int) -> str:
         """Empty if it did not, or if its file is damaged."""
@@ -206,7 +206,7 @@ class LedgerWriter(Ledger):
 
     def update(self, entries: Mapping[int, PointEntry]) -> None:
         """Replace some points' entries in the manifest."""
-        points = [entries.get(at, own) for at, own in enumerate(self.manifest.points)]
+        points = [entries.get(index, entry) for index, entry in enumerate(self.manifest.points)]
         self.manifest = replace(self.manifest, points=points)
         _write_manifest(self.path, self.manifest)
 

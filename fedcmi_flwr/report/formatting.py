@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from fedcmi_flwr.analysis.intervals import Estimate, longer_side
+from fedcmi_flwr.analysis.intervals import Estimate, half_width
 from fedcmi_flwr.results.notes import Note
 from fedcmi_flwr.results.objects import Analysis, AuditResult, PointResult
 
@@ -47,9 +47,9 @@ class Digits:
         >>> Digits().plus_minus(Estimate(0.047, 0.005, 0.037, 0.057))
         '0.047 ± 0.010'
         """
-        if (half_width := longer_side(estimate)) is None:
+        if (side := half_width(estimate)) is None:
             return self.number(estimate.value)
-        return f"{self.number(estimate.value)} ± {self.number(half_width)}"
+        return f"{self.number(estimate.value)} ± {self.number(side)}"
 
     def interval(self, estimate: Estimate) -> str:
         """Format a value and both ends of its interval, which need not be symmetric."""

@@ -48,8 +48,10 @@ def _comparison(
         changes=changes(baseline, point),
         runs=len(new.runs),
         reported=Reported(scope, reported["risk"], reported["gap"]),
-        **risk_and_gap(change),
-        **scopes,
+        risk=change.risk,
+        gap=change.gap,
+        beyond_pool=scopes["beyond_pool"],
+        these_sites=scopes["these_sites"],
     )
 
 
@@ -109,31 +111,31 @@ class Difference:
     """One point less another."""
 
     estimates: Estimates  # each risk and gap, by its name
-    freedom: int
+    dof: int
 
     def interval(self, name: str, claims: int = 1) -> Estimate:
         """Return one estimate, lengthened by Bonferroni's rule if it was picked from `claims`."""
-        if self.freedom < 1:
+        if self.dof < 1:
             return self.estimates[name].without_interval()
-        factor = student(self.freedom, claims) / student(self.freedom)
+        factor = student(self.dof, claims) / student(self.dof)
         return self.estimates[name].resized(lambda sides: sides * factor)
 
 
 def difference(analysis: Analysis, new: PointResult, old: PointResult) -> Difference:
     """Return the difference of any two points' reported estimates, paired where it can be."""
     ours, theirs = new.details, old.details
-    freedom = min(ours.freedom, theirs.freedom)
+    dof = min(ours.dof, theirs.dof)
     for comparison in analysis.comparisons:
         if {comparison.point, comparison.baseline} == {new.point, old.point}:
             estimates = comparison.reported.risk | comparison.reported.gap
             if comparison.point != new.point:
                 zero = Estimate(0, 0, 0, 0)
                 estimates = {name: _unpaired(zero, change) for name, change in estimates.items()}
-            return Difference(estimates, freedom)
+            return Difference(estimates, dof)
     if change := _paired(new, old):
-        return Difference(change.risk | change.gap, freedom)
+        return Difference(change.risk | change.gap, dof)
     names = new.risk | new.gap
-    return Difference({n: _unpaired(new.reported[n], old.reported[n]) for n in names}, freedom)
+    return Difference({n: _unpaired(new.reported[n], old.reported[n]) for n in names}, dof)
 
 
 def _paired(new: PointResult, old: PointResult) -> RiskSource | None:

@@ -97,7 +97,7 @@ def measure(selection: Selection, estimator: str = "pooled", failure: float = 0.
         details=Details(
             risks=risks,
             site_risks=sites,
-            freedom=units - 1,
+            dof=units - 1,
             units=dict(zip((run.index for run in runs), selection.unit.tolist(), strict=True)),
             clients=clients.client_table(selection),
             pool=facts.pool,

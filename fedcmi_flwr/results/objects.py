@@ -121,7 +121,7 @@ class Details:
 
     risks: Risks
     site_risks: SiteRisks | None
-    freedom: int  # of the reported intervals
+    dof: int  # of the reported intervals
     units: dict[int, int]  # by run, the independent unit that it belongs to
     clients: pd.DataFrame  # each client's mean in each role, with numbers in place of names
     pool: list[str] | None

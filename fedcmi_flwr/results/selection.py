@@ -205,11 +205,13 @@ class Selection:
         least, most = _least_and_most([means[~np.isnan(means)]])
         if not self.is_mean:  # a share of pairs, or of each class's records
             return Extent(least, most, 0.0, is_zero_one=True)
-        (low, high), largest = self.declared_ends, np.nanmax(means[..., Role.VAL :], initial=least)
+        low, high = self.declared_ends
+        largest = float(np.nanmax(means[..., Role.VAL :], initial=least))
         if (low, high) == (0, 1) and np.allclose(total, total.round(), rtol=0, atol=1e-3):
             return Extent(least, most, float(largest > 0 and least < 1), is_zero_one=True)
         if (fourth := self.extra("fourth")) is not None:
-            largest = max(largest, min(np.nanmax(fourth[..., Role.VAL :], initial=0) ** 0.25, high))
+            root = float(np.nanmax(fourth[..., Role.VAL :], initial=0)) ** 0.25
+            largest = max(largest, min(root, high))
         floor = min(least, 0 if np.isinf(low) else low)
         return Extent(least, most, float(largest - floor), is_zero_one=False)
 
@@ -308,7 +310,7 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
         name = name.removeprefix(SHARED)  # its shared model is its model
     chosen = Selection(entry.study, facts, name, 0, [])
     if not chosen.is_stored:
-        _check_metric(ledger, chosen)
+        _check_metric(ledger, chosen, loss or name)
     finished = [_prepared(ledger.run(point, index), chosen) for index in ledger.finished(point)]
     runs = [run for run in finished if not run.diverged]
     rounds = runs[0].rounds.tolist() if runs else [round_ or dig(entry.study, "train.rounds")]
@@ -330,7 +332,7 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
     )
 
 
-def _check_metric(ledger: Ledger, chosen: Selection) -> None:
+def _check_metric(ledger: Ledger, chosen: Selection, asked: str) -> None:
     facts, name = chosen.facts, chosen.loss
     fitting = [key for key, metric in METRICS.items() if chosen.task in metric.ranges]
     if name in METRICS and METRICS[name].ranges and not facts.scores:
@@ -341,7 +343,7 @@ def _check_metric(ledger: Ledger, chosen: Selection) -> None:
     if name not in fitting:
         scored = f" Its scores give {', '.join(fitting)}." if facts.scores else ""
         raise InputError(
-            f"{ledger.path} has no loss {name!r}. It stores {', '.join(facts.losses)}.{scored}"
+            f"{ledger.path} has no loss {asked!r}. It stores {', '.join(facts.losses)}.{scored}"
         )
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cache
 
 from fedcmi_flwr.analysis.gaps import Risks
-from fedcmi_flwr.analysis.intervals import longer_side
-from fedcmi_flwr.analysis.stopping import FIRST_LOOK, next_count
+from fedcmi_flwr.analysis.intervals import half_width
+from fedcmi_flwr.analysis.stopping import FIRST_INTERIM, next_count
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import Ledger, PointEntry
 from fedcmi_flwr.results.objects import Stopping
@@ -24,15 +24,15 @@ def stopping_of(entry: PointEntry) -> Stopping | None:
     return Stopping(margin, most, entry.runs, entry.stopped or "unfinished", entry.reach)
 
 
-def reach_of(risks: Risks) -> float | None:
+def half_width_of(risks: Risks) -> float | None:
     """Return the longest side of the measured gaps' intervals, or None if one is lacking."""
     roles, risk, gaps = {"train": "out_of_sample", "unseen": "participation"}, risks.risk, risks.gap
-    sides = [longer_side(gaps[gap]) for role, gap in roles.items() if risk[role].value is not None]
+    sides = [half_width(gaps[gap]) for role, gap in roles.items() if risk[role].value is not None]
     known = [side for side in sides if side is not None and side < float("inf")]
     return max(known, default=None) if len(known) == len(sides) else None
 
 
-def looks_due(ledger: Ledger, waiting: set[int]) -> Iterator[dict[int, PointEntry]]:
+def interims_due(ledger: Ledger, waiting: set[int]) -> Iterator[dict[int, PointEntry]]:
     """New entries, by point, for each set of paired points of which none is `waiting` for a run.
 
     They advance together, so that every comparison between them has all their runs.
@@ -44,10 +44,10 @@ def looks_due(ledger: Ledger, waiting: set[int]) -> Iterator[dict[int, PointEntr
             paired[entry.facts.data_hash, json.dumps(keys, sort_keys=True)].append(point)
     for points in paired.values():
         if not waiting.intersection(points):
-            yield _after_look(ledger, points)
+            yield _after_interim(ledger, points)
 
 
-def _after_look(ledger: Ledger, points: list[int]) -> dict[int, PointEntry]:
+def _after_interim(ledger: Ledger, points: list[int]) -> dict[int, PointEntry]:
     """Return the entries of points that share their draws, after an interim analysis."""
     entries = {point: ledger.manifest.points[point] for point in points}
     design, size = entries[points[0]].study["design"], 1 + entries[points[0]].facts.design.paired
@@ -61,18 +61,18 @@ def _after_look(ledger: Ledger, points: list[int]) -> dict[int, PointEntry]:
         return entries | {point: replace(entries[point], runs=max(counts)) for point in sound}
 
     @cache
-    def reach(point: int, draws: int) -> float | None:
+    def width(point: int, draws: int) -> float | None:
         runs = [run for run in sound[point].runs if run.draw < draws]
-        return reach_of(risks_of(replace(sound[point], runs=runs)))
+        return half_width_of(risks_of(replace(sound[point], runs=runs)))
 
     def is_met(point: int, draws: int) -> bool:
-        side = reach(point, draws)
-        return draws >= FIRST_LOOK and side is not None and side <= design["margin"]
+        side = width(point, draws)
+        return draws >= FIRST_INTERIM and side is not None and side <= design["margin"]
 
     draws, least, most = counts.pop() // size, design["runs"] // size, design["max_runs"] // size
     wanted = next_count(draws, least, most, lambda count: all(is_met(p, count) for p in sound))
     for point in sound:
         stopped = "" if wanted > draws else "margin" if is_met(point, draws) else "max_runs"
         entry = replace(entries[point], runs=wanted * size)
-        entries[point] = replace(entry, stopped=stopped, reach=reach(point, draws))
+        entries[point] = replace(entry, stopped=stopped, reach=width(point, draws))
     return entries

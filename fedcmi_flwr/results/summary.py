@@ -161,7 +161,7 @@ class Sweep:
         reported, risk = best.reported, best.reported[best.role]
         if count > 1 and risk.low is not None:
             for sign in (1, -1) if point.best == "zero" else (point.sign,):  # each worse side
-                risk = best_of(risk, settings=count, freedom=point.details.freedom, sign=sign)
+                risk = best_of(risk, settings=count, dof=point.details.dof, sign=sign)
             risk = risk.cut(point.details.risks.ends)
         verdicts = {
             name: _verdict(reported.gap[name]) if best.allows_verdicts else None for name in LEVELS

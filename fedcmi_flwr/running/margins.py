@@ -49,9 +49,9 @@ def analyze_interim(ledger: LedgerWriter, waiting: set[int], listener: Listener)
     before = ledger.manifest.points
     if not any(is_open(entry) for point, entry in enumerate(before) if point not in waiting):
         return False
-    from fedcmi_flwr.results.stopping import looks_due  # scipy is slow to import
+    from fedcmi_flwr.results.stopping import interims_due  # scipy is slow to import
 
-    groups = list(looks_due(ledger, waiting))
+    groups = list(interims_due(ledger, waiting))
     for group in groups:
         ledger.update(group)
         if going_on := [point for point, entry in group.items() if not entry.stopped]:

@@ -20,7 +20,7 @@ class PoolInfo:
     names: tuple[str, ...] = ()
     sizes: tuple[int, ...] = ()
     left_out: tuple[str, ...] = ()
-    warnings: tuple[Remark | str, ...] = ()
+    warnings: tuple[Remark, ...] = ()
     missing: MissingCounts = ()
 
     def __post_init__(self) -> None:

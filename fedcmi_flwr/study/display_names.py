@@ -43,9 +43,6 @@ def format_value(value: Any) -> str:
     return f"({options or 'the defaults'})"
 
 
-spell = format_value
-
-
 @dataclass(frozen=True)
 class Names:
     """The names of one study.

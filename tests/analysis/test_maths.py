@@ -257,7 +257,7 @@ def test_every_interval_is_within_its_quantitys_range(rate):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_best_of_several_settings_has_a_longer_worse_side(sign):
-    best = best_of(Estimate(0.0, 0.5, -1.0, 1.0), settings=20, freedom=15, sign=sign)
+    best = best_of(Estimate(0.0, 0.5, -1.0, 1.0), settings=20, dof=15, sign=sign)
     factor = stats.t.ppf(1 - 0.025 / 20, 7.5) / stats.t.ppf(0.975, 7.5)
     assert (-best.low, best.high)[::sign] == pytest.approx((1, factor))
 

@@ -1,6 +1,8 @@
 """Optimizers, own losses and training functions, against loops that are written apart."""
 
 import copy
+import gc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -329,7 +331,7 @@ def test_frozen_weights_never_travel_and_are_their_draws(seeded):
     (message,) = stack.messages()
     assert message.content.array_records["arrays"].count_bytes() < 2 * 4 * 5010 + 100
     stack.play()
-    assert len(stack.node._models) == (1 if seeded else 2)
+    assert len({run.setup.draw for run in stack.runs}) == (1 if seeded else 2)
     ledger = train(keys | {"evaluate.weights": "all"})
     file, run = np.load(ledger.model_file(0, 1)), ledger.run(0, 1)
     hidden = stack.dataset.x[run.table.record] @ file["weights.0.weight"].T + file["weights.0.bias"]
@@ -341,11 +343,13 @@ def test_frozen_weights_never_travel_and_are_their_draws(seeded):
 def test_a_node_keeps_only_what_its_stack_uses():
     keys = {"sweep": [{"seed": [0, 1, 2, 3]}], "model.name": f"{MODELS}:plain"}
     stack = Stack(keys)
-    for runs in stack.runs[:4], stack.runs[6:]:
-        stack.rounds.stack = runs
-        stack.play()
-    node = stack.node
-    assert len(node._workers) == len(node._models) == len(node.catalog._populations) == 1
+    stack.play()
+    workers = [stack.node.worker(run.training_requests(1)[0]) for run in stack.runs[::2]]
+    models = [weakref.ref(worker.context.model) for worker in workers]
+    del workers
+    stack.node.enter([(3, 0)])
+    gc.collect()
+    assert [model() is None for model in models] == [True, True, True, False]
 
 
 def test_clients_alone_train_as_a_federation_of_one():

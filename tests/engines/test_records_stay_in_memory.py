@@ -22,6 +22,7 @@ def train(model, loader):
     if any(Path(started.parent, "ledger").glob("manifest*")):  # and so not in the preflight check
         started.touch()
         time.sleep(600)
+    next(model.parameters()).data += 1
 
 x = np.random.default_rng(0).random((600, 64), dtype=np.float32)
 study = {"population": {"partition": "iid", "clients": 2, "samples": 4}, "design": {"runs": 2}}

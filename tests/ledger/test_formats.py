@@ -1,6 +1,7 @@
 """Ledgers that each release wrote still open whole, and are never resumed or changed.
 
-`formats/risks.json` has the risks that the last release of format 2 gave for them.
+`formats/risks.json` has the risks that the last release of format 2 gave for them. In the two
+`split` ledgers that never left some client out, the unseen risk is the mean of those that were.
 """
 
 import json

@@ -33,7 +33,7 @@ def coins(rng, client, role):
 DESIGNS = {
     "fresh": lambda: point({"population.clients": 30}, sampling="independent"),
     "mirror": lambda: point(kind="mirror", runs=16, sampling="pool", pool=POOL),
-    "split": lambda: pool_point([10, 40, 25] * 4, coins, runs=7),
+    "split": lambda: pool_point([10, 40, 25] * 8, coins, runs=7),
     "crossval": lambda: scored_point([30, 60] * 6, informed(2, 1, 0.5), design=BLOCKS),
 }
 FROM_SUMS = "risk", "gap", "by_round", "risk_by_round", "beyond_pool", "percentiles", "unweighted"
