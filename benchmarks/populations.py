@@ -39,7 +39,7 @@ def layout(kind: str, runs: int, clients: int, samples: int, sizes: Shape = ()) 
     study = Study.model_validate({"population": population, "design": {"kind": kind, **length}})
     design, pool = (
         design_of(study),
-        SimpleNamespace(names=list(map(str, range(len(sizes)))), sizes=sizes),
+        SimpleNamespace(names=list(map(str, range(len(sizes)))), sizes=sizes, minimums=()),
     )
     starts, laid_out = np.cumsum([0, *sizes]), []
     for index in range(runs):
@@ -168,7 +168,7 @@ class Pool:
                 for client, size in zip(chosen, sizes, strict=True)
             ]
         )
-        return replace(self, x=self.x[rows], y=self.y[rows], sizes=sizes)
+        return replace(self, x=self.x[rows], y=self.y[rows], sizes=sizes, minimums=())
 
 
 def _gaussian_classes(rng: Generator, shape: Shape) -> tuple[NDArray, NDArray]:

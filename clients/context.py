@@ -1,5 +1,7 @@
 """A point's study, model and records in one process, and the functions that its tasks run."""
 
+import hashlib
+import hmac
 import inspect
 import json
 from collections.abc import Mapping
@@ -36,6 +38,7 @@ class Context:
     code: Mapping[str, Code]
     model: NodeModel
     records: Records
+    noise_key: bytes = b""  # a real node's secret for its privacy noise
 
     def __post_init__(self) -> None:
         self.device = self.records.device
@@ -95,6 +98,8 @@ class Context:
         """Gather what one client may see, within a task of the model."""
         state = under("state.", request.by_seat.get(seat, {}))
         received = under("received.", request.shared)
+        if noise_key := self.noise_key and self._key_of_task(request):
+            rng = np.random.default_rng(int.from_bytes(hashlib.sha256(noise_key).digest()))
         return Local(
             study=self.study,
             model=self.model.module,
@@ -108,7 +113,18 @@ class Context:
             config=request.config,
             state=trees.from_arrays(state, self.device) if state else {},
             received={json.loads(key): self.tensor(mean) for key, mean in received.items()},
+            noise_key=noise_key,
         )
+
+    def _key_of_task(self, request: Request) -> bytes:
+        """Key the noise on all that a task is given. One draw at two levels would cancel."""
+        code = [entry.digest for entry in self.code.values()]
+        where = request.run, request.round, request.seats, request.setup.data, dict(request.config)
+        key = hmac.new(self.noise_key, f"{self.study!r} {code} {where}".encode(), "sha256")
+        for arrays in (request.shared, *request.by_seat.values()):
+            for name in sorted(arrays):
+                key.update(name.encode() + arrays[name].tobytes())
+        return key.digest()
 
     def rate(self, request: Request) -> float:
         """Return the learning rate of a request's round."""

@@ -3,21 +3,32 @@
 import functools
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from logging import WARNING
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flwr.app import Context, Message, MessageType
 from flwr.common import log
 
-from fedcmi_flwr.data.folders import client_name
+from fedcmi_flwr.clients.real import queries
+from fedcmi_flwr.clients.real.site import Site
 from fedcmi_flwr.errors import InputError, RunError, blaming
 from fedcmi_flwr.helpers.global_state import quickly
 from fedcmi_flwr.helpers.machine import usable_cores
-from fedcmi_flwr.sampling.catalog import Catalog, NodeCatalog
-from fedcmi_flwr.study.job import Job
+from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.wire import job_delivery
 from fedcmi_flwr.wire.messages import field, pack, unpack_requests
+from fedcmi_flwr.wire.requests import Reply
+from fedcmi_flwr.wire.terms import (
+    Description,
+    Introduction,
+    RunsToTally,
+    Terms,
+    as_content,
+    from_json,
+    to_json,
+)
 
 if TYPE_CHECKING:
     from fedcmi_flwr.clients.node import Node
@@ -32,13 +43,33 @@ def answer(node: "Node", message: Message) -> Message:
     return Message(pack(replies), reply_to=message)
 
 
-def read_node_config(context: Context) -> tuple[Job, Catalog]:
-    """Take a real node's job from the app and its file from its config, never from a message."""
-    if "data" not in context.node_config:
-        raise InputError("""it has no data: start it with --node-config 'data="/path/file.npz"'""")
-    file = Path(str(context.node_config["data"]))
-    name = str(context.node_config.get("name", client_name(file)))
-    return job_delivery.from_app(), NodeCatalog(file, name)
+def answer_query(message: Message, context: Context) -> Message:
+    """Answer one of the queries to a real node, which the message's type names."""
+    site, job, config = (
+        Site.of(context.node_config),
+        job_delivery.from_app(),
+        message.content["config"],
+    )
+    with _naming(site):
+        if message.metadata.message_type == "query.introduce":
+            text = to_json(queries.introduce(site, job), Introduction)
+            return Message(as_content(json=text), reply_to=message)
+        terms = from_json(config["terms"], Terms)
+        if message.metadata.message_type == "query.describe":
+            text = to_json(queries.describe(site, job, terms), list[Description])
+            return Message(as_content(json=text), reply_to=message)
+        sums = queries.tally(site, job, terms, from_json(config["runs"], list[RunsToTally]))
+        return Message(pack([Reply(sums)]), reply_to=message)
+
+
+@contextmanager
+def _naming(site: Site) -> Iterator[None]:
+    """Name the node in its errors, since the server may know only its number so far."""
+    try:
+        with blaming("", RunError):
+            yield
+    except (InputError, RunError) as error:
+        raise type(error)(f"{site.name}: {error}") from error
 
 
 def import_node() -> type["Node"]:
@@ -53,7 +84,13 @@ def find_node(message: Message, context: Context) -> "Node":
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
         return _simulated_node(field(message.content, "config", "job"))
-    node = import_node()(*read_node_config(context))
+    with quickly():
+        from fedcmi_flwr.clients.real.node import RealNode
+
+    # Its job comes from the app and its rules from its config, and neither from a message.
+    site, job = Site.of(context.node_config), job_delivery.from_app()
+    terms = from_json(field(message.content, "config", "terms"), Terms)
+    node = RealNode(site, job, terms, field(message.content, "config", "saved-round"))
     if node.gpus.fault:  # for whoever runs the node
         log(WARNING, "Training on the CPU: torch cannot use the GPU here (%s)", node.gpus.fault)
     return node

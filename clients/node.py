@@ -83,6 +83,10 @@ class Node:
             self._workers[key] = self._new_worker(self.job.studies[request.point], request.setup)
         return self._workers[key]
 
+    def secured(self, context: Context) -> Context:
+        """Return the context with any key for its privacy noise. A simulation has none."""
+        return context
+
     def _new_worker(self, study: Study, setup: Setup) -> Worker:
         population = self.catalog.population(study)
         dataset = population.dataset
@@ -92,9 +96,14 @@ class Node:
         if (key := (dataset.hash, unscaled)) not in self._records:
             self._records[key] = Records.of(dataset, unscaled=unscaled).to(self.device)
         records = self._records[key]
-        context = Context(study, self.job.code, self._model(study, records.schema, setup), records)
-        label_scale = 1.0 if unscaled else dataset.label_scale
-        return Worker(context, setup, partial(self._seats_of, population), self._cache, label_scale)
+        # Only the model comes from the study's seed. On a real node, all else is from a secret.
+        model = self._model(study, records.schema, setup)
+        seeded = study.model_copy(update={"seed": population.study.seed})
+        context = self.secured(Context(seeded, self.job.code, model, records))
+        is_scaled = dataset.unscaled_y is not None and not unscaled
+        scaling = dataset.scaling[dataset.label] if is_scaled else (0.0, 1.0)
+        seats_of = partial(self._seats_of, population)
+        return Worker(context, setup, seats_of, self._cache, scaling, population.groups)
 
     def _model(self, study: Study, schema: Schema, setup: Setup) -> NodeModel:
         key = model_key(study, schema), setup.draw, str(setup.moving)
@@ -114,6 +123,6 @@ class Node:
         point, run, design = request.point, request.run, design_of(population.study)
         if new := [seat for seat in request.seats if (point, run, seat) not in self._seats]:
             for seat, rows in zip(new, population.records(design.draw(run), new), strict=True):
-                selected = design.split(population.study.seed, run, seat, len(rows))
-                self._seats[point, run, seat] = SeatRows(rows, rows[selected])
+                chosen = population.selected(run, seat, len(rows))
+                self._seats[point, run, seat] = SeatRows(rows, chosen, rows[chosen])
         return [self._seats[point, run, seat] for seat in request.seats]

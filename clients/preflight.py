@@ -1,5 +1,6 @@
 """The preflight check: a real round on two clients, so that what cannot work is refused early."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fedcmi_flwr.clients.batches import batch_size
+from fedcmi_flwr.clients.batches import batch_count, batch_size
 from fedcmi_flwr.clients.checks import BroadcastCheck, BroadcastError, check_fit, mixing_layer
 from fedcmi_flwr.clients.context import Context
 from fedcmi_flwr.clients.devices import Gpus, exact_convolutions, usable_gpus
@@ -70,13 +71,13 @@ class _Round:
     is_finite: bool
 
 
-class _Federation:
+class PreflightFederation:
     """Two clients that take turns. The first `split` records are client 0's."""
 
     def __init__(self, context: Context, split: int, config: Mapping[str, Any]) -> None:
         self.context, self.split, self.config = context, split, config
         parts = np.split(np.arange(len(context.records)), [split])
-        self._seats = seats = [SeatRows(rows, rows) for rows in parts]
+        self._seats = seats = [SeatRows(rows, np.ones(len(rows), bool), rows) for rows in parts]
         self.worker = Worker(context, Setup(""), lambda sent: [seats[sent.seats[0]]], Cache(0))
 
     def play(self, client: int, round_: int, after: _Round | None = None) -> _Round:
@@ -95,6 +96,19 @@ class _Federation:
         is_finite = trained.finite and scored.finite
         return _Round({"update": update, **left}, left, scoring, scored.arrays, is_finite)
 
+    def is_stable(self, steps: int) -> bool:
+        """Tell whether client 0's training loss stays under twice its first for so many steps."""
+        train, played = self.context.study.train, None
+        start = {"weights": self.context.model.weights.cpu().numpy()}
+        first = self.worker.training_loss(Request(0, 0, 1, [0], Setup(""), start))[0]
+        for round_ in range(math.ceil(steps / (train.epochs * batch_count(train, self.split)))):
+            played = self.play(0, 1 + round_, played)
+            if not played.is_finite or not self.worker.training_loss(played.scoring)[
+                0
+            ] <= first + abs(first):
+                return False
+        return True
+
     def first_and_last(self) -> Iterator[_Round]:
         """Yield the larger client's first round, and then its last. They end at any failure."""
         played = None
@@ -106,6 +120,11 @@ class _Federation:
             if not played.is_finite:
                 return
             yield played
+
+
+def preflight_device(job: Job) -> torch.device:
+    """Return the device that is most like the clients', which may be on other hosts."""
+    return (Gpus(0) if job.options.device == "cpu" else usable_gpus()).device
 
 
 def sample_size(study: Study) -> int:
@@ -128,7 +147,7 @@ def run_preflight(
         sizes: How many records each of a run's tasks has.
         request_for: What the strategy sends with these weights.
     """
-    device = (Gpus(0) if job.options.device == "cpu" else usable_gpus()).device
+    device = preflight_device(job)
     # A GPU's fast attention adds in any order, and Adam would magnify that in a repeated task.
     attention = sdpa_kernel(SDPBackend.MATH) if device.type == "cuda" else nullcontext()
     moving: list[str] = []
@@ -143,7 +162,7 @@ def run_preflight(
                 request = request_for(model.layout, model.weights.cpu().numpy())
                 with blaming("a check before training failed"):
                     remarks = list(_check_model(context))
-                    federation = _Federation(_brief(context), first, request.config)
+                    federation = PreflightFederation(_brief(context), first, request.config)
                     outcome, seat_bytes = _check_round(federation, remarks)
                     choice = choose(context, sizes)
                 break
@@ -238,7 +257,7 @@ def _check_model(context: Context) -> Iterator[Remark]:
         )
 
 
-def _check_round(federation: _Federation, remarks: list[Remark]) -> tuple[Fingerprint, int]:
+def _check_round(federation: PreflightFederation, remarks: list[Remark]) -> tuple[Fingerprint, int]:
     """Play client 0, then client 1 in round 2, then client 0 again, which must give the same.
 
     Add to the remarks, and return a hash of the task's outcome and the bytes that it keeps.
@@ -274,7 +293,7 @@ def _check_round(federation: _Federation, remarks: list[Remark]) -> tuple[Finger
     return outcome, sum(array.nbytes for array in first.kept.values())
 
 
-def _remarks_on_round(federation: _Federation, played: _Round) -> Iterator[Remark]:
+def _remarks_on_round(federation: PreflightFederation, played: _Round) -> Iterator[Remark]:
     study, layout = federation.context.study, federation.context.model.layout
     # In another run, the same weights and records meet other random numbers.
     (rescored,) = federation.worker.evaluate([replace(played.scoring, run=1)])
@@ -301,7 +320,7 @@ def _remarks_on_round(federation: _Federation, played: _Round) -> Iterator[Remar
         )
 
 
-def _check_function(federation: _Federation) -> Iterator[Remark]:
+def _check_function(federation: PreflightFederation) -> Iterator[Remark]:
     """Refuse a training function that trains nothing, or on which a given key has no effect.
 
     A key has no effect if another value for it gives the same first and last round, to the bit.
@@ -323,7 +342,9 @@ def _check_function(federation: _Federation) -> Iterator[Remark]:
     idle = []
     for key, study in _with_other_values(context.study, len(context.records) - split):
         config = {**federation.config, "lr": study.train.lr} if key == "train.lr" else None
-        other = _Federation(replace(context, study=study), split, config or federation.config)
+        other = PreflightFederation(
+            replace(context, study=study), split, config or federation.config
+        )
         pairs = zip(usual, other.first_and_last(), strict=False)
         same = list(takewhile(lambda pair: _are_equal(pair[0].trained, pair[1].trained), pairs))
         if len(same) < 2:

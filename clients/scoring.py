@@ -11,6 +11,7 @@ from torch import Tensor
 from fedcmi_flwr.clients.context import Context, seed_of
 from fedcmi_flwr.helpers.nesting import prefixed
 from fedcmi_flwr.models.layout import write
+from fedcmi_flwr.sampling.designs import Mask
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.seeds import Purpose, generator, integer
 from fedcmi_flwr.wire.requests import Request
@@ -20,7 +21,8 @@ Losses = dict[str, Tensor]
 
 class SeatRows(NamedTuple):
     records: Rows
-    trained: Rows  # those that U selects
+    chosen: Mask  # U, for each of them
+    trained: Rows  # those that it selects
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Scorer:
             if study.model.personal and isinstance(study.adapt, int):
                 # Shared buffers, such as BatchNorm's statistics, move without a gradient.
                 write(model.layout.tensors(module, "shared"), weights)
+            if study.evaluate.scores:  # only the adapted model's are stored
+                del shared["scores"], shared["labels"]
             return self._losses(rows.records) | prefixed("shared.", shared)
 
     @torch.no_grad()

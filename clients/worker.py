@@ -3,8 +3,8 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from fedcmi_flwr.clients.context import Context
 from fedcmi_flwr.clients.scoring import Scorer, SeatRows
 from fedcmi_flwr.clients.trainers import TRAINERS
 from fedcmi_flwr.clients.trainers.group import Cache, Group, Part
+from fedcmi_flwr.data.dataset import Grouping
+from fedcmi_flwr.helpers.nesting import prefixed
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.keys import is_reference
 from fedcmi_flwr.wire.requests import Arrays, Reply, Request, Setup
@@ -30,7 +32,9 @@ class Worker:
     setup: Setup
     seats_of: Callable[[Request], list[SeatRows]]
     cache: Cache
-    label_scale: float = 1.0  # what the label was divided by; losses are stored in its own units
+    # The mean and sd by which the label was standardized. Its own units are what is stored.
+    label_scaling: tuple[float, ...] = (0.0, 1.0)
+    groups: Mapping[str, Grouping] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         context, keys = self.context, self.context.study.model
@@ -52,6 +56,20 @@ class Worker:
         """Score each request's weights on all the records of its seats."""
         return self._within_memory(lambda: list(map(self._evaluate, requests)))
 
+    def training_loss(self, request: Request) -> np.ndarray:
+        """Return the mean loss of a request's weights on all that its one seat trains on."""
+        context, (seat,), size = self.context, request.seats, self._scoring_batch
+        rows, weights = self.seats_of(request)[0].trained, context.tensor(request.weights)
+        batches = map(context.records.take, np.split(rows, range(size, len(rows), size)))
+        task = context.model.task(weights, context.personal(request, seat))
+        with context.model.borrowed(), task as module, torch.no_grad():
+            losses = [context.objective.trained(module.eval(), batch) for batch in batches]
+        return torch.cat(losses).mean()[None].cpu().numpy()
+
+    @property
+    def _scoring_batch(self) -> int:
+        return max(1, self._budget // (2 * self._record_bytes))
+
     def _within_memory(self, work: Callable[[], list[Reply]]) -> list[Reply]:
         """Halve the budgets and start again whenever the device runs out of memory."""
         while True:
@@ -67,14 +85,22 @@ class Worker:
 
     def _evaluate(self, request: Request) -> Reply:
         seats = self.seats_of(request)
-        batch_size = max(1, self._budget // (2 * self._record_bytes))
-        losses = Scorer(self.context, batch_size, self._is_pure)(request, seats)
-        scaled = {
-            f"loss.{name}": values * self.label_scale**2 if name.endswith("squared") else values
-            for name, values in losses.items()
+        losses = Scorer(self.context, self._scoring_batch, self._is_pure)(request, seats)
+        mean, sd = self.label_scaling
+        for name in losses:
+            if name.endswith("squared"):
+                losses[name] = losses[name] * sd**2
+            elif name.endswith(("scores", "labels")) and (mean, sd) != (0, 1):
+                losses[name] = mean + sd * losses[name].double()
+        record, chosen, _ = (
+            torch.from_numpy(np.concatenate(rows)) for rows in zip(*seats, strict=True)
+        )
+        groups = {
+            f"group.{k}": torch.from_numpy(codes)[record] for k, (_, codes) in self.groups.items()
         }
-        record = torch.from_numpy(np.concatenate([seat.records for seat in seats]))
-        return _reply({"record": record, **scaled}, {})
+        return _reply(
+            {"record": record, "chosen": chosen, **prefixed("loss.", losses), **groups}, {}
+        )
 
     def _train(self, requests: list[Request]) -> list[Reply]:
         results = {request: _Result(request, self._tasks(request)) for request in requests}

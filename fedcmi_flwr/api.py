@@ -165,7 +165,9 @@ def _job(
         overrides["data.source"] = FROM_PYTHON_TABLE  # until reading shows whether it is one
         studies = [point.study for point in read_study(study, overrides).points]
         overrides["data.source"], datasets = read_data(data, studies)
-    job = make_job(read_study(study, overrides), out, options, code)
+    job = make_job(
+        read_study(study, overrides, on_nodes=bool(options.superlink)), out, options, code
+    )
     return job.model_copy(update={"datasets": datasets})
 
 

@@ -8,6 +8,7 @@ import atexit
 import gc
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from json import dumps
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,6 +20,7 @@ from fedcmi_flwr.helpers.disk import usable_path
 from fedcmi_flwr.helpers.global_state import safe_streams
 from fedcmi_flwr.helpers.machine import lacks_memory
 
+STUDY = "a TOML file, a ready study, a table or other data, or a Flower app's folder"
 DEVICES = ["auto", "cpu", "cuda"]
 
 
@@ -69,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def study_arguments(command: argparse.ArgumentParser, default: str) -> None:
         add = command.add_argument
-        add("study", nargs="?", default=default, help=f"a TOML file or a ready study ({default})")
+        add("study", nargs="?", default=default, help=f"{STUDY} ({default})")
         add("--out", metavar="DIR", help="the ledger's folder (ledgers/STUDY)")
 
     run = verb("run", "train a study, or resume it, and report")
@@ -99,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("file", metavar="FILE.npz")
 
     fit = verb("fit", "train a study's recipe on all its data, and write the model")
-    fit.add_argument("study", help="a TOML file or a ready study")
+    fit.add_argument("study", help=STUDY)
     fit.add_argument("file", metavar="MODEL.npz")
     fit.add_argument("--device", type=str.lower, choices=DEVICES, default="auto")
 
@@ -108,10 +110,24 @@ def _parser() -> argparse.ArgumentParser:
 
     federate = verb("federate", "run a study on real local nodes, with TLS")
     study_arguments(federate, "federation")
+    add = federate.add_argument
+    add("--share", choices=["sums", "records"], default="sums", help="what nodes may send (sums)")
+    add("--min-records", type=int, default=10, metavar="N", help="the fewest in a node's sum (10)")
     verb("studies", "list the ready studies")
 
     for add in run.add_argument, fit.add_argument, federate.add_argument:
         add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a study key")
+        for name, meaning in ("label", "outcome"), ("client", "site"):
+            as_override = partial(_as_override, f"data.{name}")
+            summary = f"the column of the {meaning}, as data.{name}"
+            add(
+                f"--{name}",
+                action="append",
+                dest="set",
+                type=as_override,
+                metavar="COLUMN",
+                help=summary,
+            )
     for command in (analyze, report, export):
         command.add_argument("--loss", metavar="NAME", help="one of the ledger's losses")
     for command in (analyze, export):
@@ -121,6 +137,11 @@ def _parser() -> argparse.ArgumentParser:
     for command in (analyze, exact):
         command.add_argument("--json", action="store_true", help="print JSON and nothing else")
     return parser
+
+
+def _as_override(key: str, text: str) -> str:
+    """Quote a flag's value as TOML, so that a column called 2020 or true stays a name."""
+    return f"{key}={dumps(text, ensure_ascii=False)}"
 
 
 def _run_options(run: argparse.ArgumentParser) -> None:
@@ -143,10 +164,11 @@ def _run(study: str, out: str | None, set: list[str], dry_run: bool, **options: 
     _launch(api.dry_run if dry_run else api.launch, study, out, set, options)
 
 
-def _federate(study: str, out: str | None, set: list[str]) -> None:
+def _federate(study: str, out: str | None, set: list[str], share: str, min_records: int) -> None:
     from fedcmi_flwr.engines.federation import run_federation
 
-    _launch(run_federation, study, out, set, {})
+    rules = {"share": share, "min-records": min_records}
+    _launch(partial(run_federation, rules=rules), study, out, set, {})
 
 
 def _fit(study: str, file: str, set: list[str], **choices: Any) -> None:
@@ -169,7 +191,9 @@ def _launch(
     from fedcmi_flwr.study.file import parse_override, read_study
     from fedcmi_flwr.study.job import make_job, make_options
 
-    file = read_study(study, dict(map(parse_override, changes)))
+    file = read_study(
+        study, dict(map(parse_override, changes)), on_nodes=bool(options.get("superlink"))
+    )
     job = make_job(file, out, make_options(**options), {})
     with progress_bar(Console(stderr=True)) as listener:
         outcome = work(job, listener)

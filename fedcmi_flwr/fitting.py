@@ -57,8 +57,9 @@ def _is_model(file: Path) -> bool:
 def _on_everything(job: Job, point: int | None, out: Path) -> Job:
     """Reduce a job to one run of one point, which holds nothing out."""
     points = job.study_file.points
-    if point is None and len(points) == 1:
-        point = 0
+    shared = [index for index, each in enumerate(points) if not each.study.train.alone]
+    if point is None and (len(points) == 1 or len(shared) == 1):
+        point = min(shared, default=0)
     if point is None or not 0 <= point < len(points):
         choices = (f"\n  {n}: {Names().describe(p.settings)}" for n, p in enumerate(points))
         raise InputError(f"choose one of the study's points with --point:{''.join(choices)}")

@@ -73,7 +73,7 @@ def _to_arrays(state: State) -> Arrays:
         "warnings": np.array(state.warnings, str),
         **prefixed("seat.", by_seat),
         **prefixed("server.", state.server or {}),
-        **prefixed("loss.", state.columns),
+        **prefixed("column.", state.columns),
     }
 
 
@@ -87,6 +87,6 @@ def _from_arrays(arrays: Arrays) -> State:
         server=under("server.", arrays),
         warnings=tuple(Remark(*pair) for pair in arrays["warnings"].tolist()),
         by_seat=by_seat,
-        columns=under("loss.", arrays),
+        columns=under("column.", arrays),
         untrained=float(arrays["untrained"]),
     )

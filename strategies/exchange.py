@@ -1,6 +1,6 @@
 """Sending messages until every node has answered, and checking what they say."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,16 @@ LIFETIME = 10 * 365 * 86400.0
 
 
 def exchange(
-    grid: Grid, messages: Iterable[Message], name: Callable[[int], str], timeout: float | None
+    grid: Grid,
+    messages: Iterable[Message],
+    name: Callable[[int], str],
+    timeout: float | None,
+    failure: type[Exception] = RunError,
 ) -> list[Message]:
     """Return one good reply to each message, or raise an error that names the node.
 
-    Going on without a client would change V, and with it everything that is being measured.
+    Going on without a client would change V, and with it everything that is being measured. A
+    node's own error is raised as `failure`.
     """
     waiting = {message.metadata.dst_node_id: message for message in messages}
     replies: list[Message] = []
@@ -42,13 +47,16 @@ def exchange(
         for node, message in list(waiting.items()):
             reply = by_node.get(node)
             if reply is None:
-                raise RunError(f"{name(node)} did not answer within {timeout:g} s (--timeout)")
+                raise RunError(
+                    f"{name(node)} did not answer within {timeout:g} s (--timeout). Its own output "
+                    "may say why. Flower starts an app again if it takes over 30 s to start."
+                )
             if not reply.has_error():
                 replies.append(reply)
                 del waiting[node]
             elif reply.error.code == ErrorCode.CLIENT_APP_RAISED_EXCEPTION:
-                raise RunError(f"{name(node)} failed: {cause(reply.error.reason)}")
-            elif attempts_left and reply.error.code != ErrorCode.NODE_UNAVAILABLE:
+                raise failure(f"{name(node)} failed: {cause(reply.error.reason)}")
+            elif attempts_left and node in grid.get_node_ids():
                 waiting[node] = Message(message.content, node, message.metadata.message_type)
             else:
                 raise NodeLostError(f"{name(node)} was lost: {cause(reply.error.reason)}")
@@ -57,19 +65,29 @@ def exchange(
 
 def check_reply(run: StackedRun, request: Request, reply: Reply, *, training: bool) -> None:
     """Raise ValueError unless this is a reply that an honest client could give."""
-    ranges = prefixed("loss.", run.plan.ranges)
+    plan, assignment = run.plan, run.assignment
+    count, shapes = int(assignment.sizes[request.seats].sum()), dict[str, tuple[int, ...]]()
+    ranges: dict[str, Sequence[float | None]] = prefixed("loss.", plan.ranges)
     if training:
         rows = len(request.seats) if request.reduce == "each" else 1
         shapes = {"update": (rows, request.weights.size), "loss": (len(request.seats),)}
-    else:
-        count = int(run.assignment.sizes[request.seats].sum())
-        shapes = dict.fromkeys(("record", *ranges), (count,))
+    elif plan.pool.has_records:
+        shapes = dict.fromkeys(("record", "chosen", *ranges), (count,))
         if run.study.evaluate.scores:
-            schema = run.plan.pool.schema
-            scores = count, schema.outputs
-            shapes |= {"loss.scores": scores, "loss.labels": (count,) if schema.classes else scores}
+            scores = count, plan.pool.schema.outputs
+            labels = (count,) if plan.pool.schema.classes else scores
+            shapes |= {"loss.scores": scores, "loss.labels": labels}
+    else:
+        for name, ends in plan.ranges.items():
+            shapes |= {f"total.{name}": (1, 2), f"fourth.{name}": (1, 2)}
+            ranges[f"total.{name}"] = [end and end * count for end in ends]
+        shapes |= {f"table.{name}": (1, len(grid), len(grid)) for name, grid in plan.grids.items()}
     for name, shape in shapes.items():
-        _check(name.removeprefix("loss."), reply.arrays.get(name), shape, *ranges.get(name, ()))
+        subject = name.removeprefix("loss.").removeprefix("total.")
+        _check(subject, reply.arrays.get(name), shape, *ranges.get(name, ()))
+    trained = assignment.trained[request.seats].sum()
+    if reply.finite and "chosen" in shapes and reply.arrays["chosen"].sum() != trained:
+        raise ValueError(f"other than {trained} selected records")
     if not (training and reply.finite):
         return
     for seat in request.seats:

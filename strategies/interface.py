@@ -27,7 +27,7 @@ class State:
     warnings: tuple[Remark, ...] = ()
     round: int = 1  # the one that is being played
     by_seat: Mapping[int, Arrays] = field(default_factory=dict)  # see `client_state.py`
-    columns: Arrays = field(default_factory=dict)  # by loss: [evaluated round so far, record]
+    columns: Arrays = field(default_factory=dict)  # what the evaluations so far gave, stacked
     untrained: float = 0.0  # the training loss in round 1
 
 

@@ -93,6 +93,7 @@ def _play(
     def save() -> float:
         if all(state.server is not None for state in states):
             ledger.save_checkpoint(capture(stack, states, round_))
+            rounds.saved_round = round_
         return time.monotonic()
 
     saved = time.monotonic() if checkpoint else save()

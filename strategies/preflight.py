@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fedcmi_flwr.data.pool_info import PoolInfo
 from fedcmi_flwr.errors import InputError, RunError
 from fedcmi_flwr.models.fingerprint import Fingerprint, computed_here
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.sampling.designs import Assignment, design_of
-from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.strategies.flower import FlowerAggregator
 from fedcmi_flwr.strategies.interface import State, Task, Update

@@ -9,8 +9,10 @@ from fedcmi_flwr.strategies.client_private import ClientPrivate
 from fedcmi_flwr.strategies.fedavg import FedAvg
 from fedcmi_flwr.strategies.flower import FlowerAggregator
 from fedcmi_flwr.strategies.interface import Aggregator
+from fedcmi_flwr.strategies.lbfgs import Lbfgs
 from fedcmi_flwr.strategies.local_only import LocalOnly
 from fedcmi_flwr.study.code import Code
+from fedcmi_flwr.study.defaults import LBFGS
 from fedcmi_flwr.study.keys import Study
 
 
@@ -30,6 +32,8 @@ def make_aggregator(
         reads: The keys of a strategy's config that the clients read. None stands for all.
         code: The user's files.
     """
+    if study.strategy.name == LBFGS:
+        return Lbfgs(assignment, study, shapes)
     if study.train.alone:
         return LocalOnly(assignment)
     if study.train.centralized:

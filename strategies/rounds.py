@@ -40,6 +40,7 @@ class Rounds:
     stack: list[StackedRun]
     connection: Connection
     hook: LossHook
+    saved_round: int = 0  # that of the latest checkpoint, for which real nodes keep their state
 
     @property
     def active(self) -> list[StackedRun]:
@@ -76,7 +77,8 @@ class Rounds:
         """Return a node's message."""
         content = pack([_with_client_state(run, request, kind) for run, request in requests])
         stack = json.dumps([(run.point, run.index) for run in self.stack])
-        content["config"] = ConfigRecord({**self.connection.config, "stack": stack})
+        config = {**self.connection.config, "stack": stack, "saved-round": self.saved_round}
+        content["config"] = ConfigRecord(config)
         return Message(content, node, kind)
 
     def _ask(self, requests: Requests, kind: str) -> dict[StackedRun, Replied]:
@@ -129,5 +131,8 @@ def _updates(run: StackedRun, replied: Replied) -> Iterator[Update]:
             for seat, delta, size, loss in zip(request.seats, rows, sizes, losses, strict=True):
                 yield Update([seat], delta, size, loss)
         else:
-            delta = rows[0] / np.float64(sum(sizes))
-            yield Update(request.seats, delta, sum(sizes), sum(losses) / len(losses))
+            delta, loss = (
+                rows[0] / np.float64(sum(sizes)),
+                float(np.dot(losses, sizes) / sum(sizes)),
+            )
+            yield Update(request.seats, delta, sum(sizes), loss)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedcmi_flwr.data.pool_info import PoolInfo
 from fedcmi_flwr.errors import RunError
 from fedcmi_flwr.helpers.digests import tensor_digest
 from fedcmi_flwr.helpers.nesting import prefixed
@@ -14,7 +15,6 @@ from fedcmi_flwr.models.fingerprint import agree, fingerprint
 from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.sampling.designs import Assignment, Design, design_of
-from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.strategies import client_state
 from fedcmi_flwr.strategies.fedavg import select_clients
 from fedcmi_flwr.strategies.interface import Aggregator, State, Task
@@ -42,6 +42,7 @@ class PointPlan:
     setup: Setup
     frozen: str  # the digest of draw 0's frozen weights
     ranges: Mapping[str, Sequence[float | None]]  # each loss's, that no honest client leaves
+    grids: Mapping[str, list[float]]  # of the losses whose tables real nodes send
     guessing: float  # the training loss of a model that knows nothing
     reads: frozenset[str] | None  # the keys of a strategy's config that clients use; None is all
     description: Mapping[str, Any]  # what it takes to use one of its models: see `model_file`

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from fedcmi_flwr.clients.real.sums import sums_of
 from fedcmi_flwr.ledger import (
     Clients,
     Facts,
@@ -176,7 +177,9 @@ def scored_point(sizes, chance, settings=None, *, design=None, names=None, **fac
     keys = {"population.partition": "natural", "population.clients": 1, "population.samples": 10}
     keys |= {f"design.{key}": value for key, value in (design or {"kind": "crossval"}).items()}
     study = Study.model_validate({"train": {"rounds": 10}} | _nested(keys))
-    pool = SimpleNamespace(names=names or [f"site {at}" for at in range(len(sizes))], sizes=sizes)
+    pool = SimpleNamespace(
+        names=names or [f"site {at}" for at in range(len(sizes))], sizes=sizes, minimums=()
+    )
     plan, starts, alone = design_of(study), np.cumsum([0, *sizes]), facts.get("alone", False)
     truth = np.random.default_rng(0).random(sum(sizes)) < np.repeat(
         [0.9] + [0.5] * (len(sizes) - 1), sizes
@@ -260,9 +263,9 @@ def as_sums(planted, grid=None, *, roles=(0, 1, 2)):
 
 
 def pair_table(run, client, round_index, grid):
-    """Counts of (selected, held-out) losses, each shared between its neighbours on the grid."""
+    """Counts of (selected, held-out) losses, as a node makes them."""
     rows = np.flatnonzero(run.table.client == client)
     rows = rows[np.argsort(run.table.place[rows])]
     losses, is_selected = run.losses["error"][round_index, rows], run.table.role[rows] % 3 == 0
-    shares = np.array([np.interp(losses, grid, unit) for unit in np.eye(len(grid))])
-    return shares[:, is_selected] @ shares[:, ~is_selected].T
+    sums = sums_of({"": losses}, is_selected, {"": np.array(grid)}, np.random.default_rng(client))
+    return sums["table."][0]

@@ -36,6 +36,7 @@ class Local:
     state: dict[str, Tensor]  # kept for this run and client
     received: dict[str, Tensor]  # the mean of the participants' latest `send`
     send: dict[str, Tensor] = field(default_factory=dict)
+    noise_key: bytes = b""  # on a real node, the secret of this task's privacy noise
     first_loss: Tensor | None = None
 
     @cached_property

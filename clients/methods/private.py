@@ -4,11 +4,14 @@ The model only ever sees one record at a time, and keeps nothing of it. So whate
 one record moves the sum by at most the clipping norm.
 """
 
+import hashlib
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad_and_value, vmap
@@ -66,17 +69,27 @@ def draw_noise(like: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
     return noise.to(like.device)
 
 
+def secret_noise(like: Tensor, key: bytes) -> Tensor:
+    """Draw one task's noise from a cryptographic stream. torch's has only 2^32 seeds to try."""
+    bits = np.frombuffer(hashlib.shake_256(key).digest(8 * like.numel()), "<u8") >> np.uint64(12)
+    uniform = torch.from_numpy((bits + 0.5) / 2**52)
+    return torch.special.ndtri(uniform).view(1, *like.shape).to(like)
+
+
 def dp_sgd(local: Local, per_record: Callable[..., Iterator[Chunk]], frozen: list[Tensor]) -> None:
     """Step on the private gradients of Poisson batches."""
     size, seed, parameters = len(local.records), torch.initial_seed(), local.parameters.values()
     # Users' code may reseed the global generator, and every step would then add the same noise.
-    secret = torch.Generator(local.records.device).manual_seed(seed)
+    generator, draws = torch.Generator(local.records.device).manual_seed(seed), itertools.count()
     reseed(seed ^ 1 << 31, local.records.device)  # so that dropout is not that noise
 
     def backward(batch: Batch) -> Tensor:
         # With the weights, since a layer may write into its own, as Embedding's max_norm does.
         snapshot = Snapshot(local.model, but_not_values_of=frozen)
-        noise = [draw_noise(parameter, [secret]) for parameter in parameters]
+        if key := local.noise_key:
+            noise = [secret_noise(like, b"%s %d" % (key, next(draws))) for like in parameters]
+        else:
+            noise = [draw_noise(like, [generator]) for like in parameters]
         chunks = per_record(local.model, local.objective, batch, snapshot)
         loss, gradients = private_gradients(local.study, size, noise, chunks)
         for parameter, gradient in zip(parameters, gradients, strict=True):

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.metrics import ratio
 
 CONFIDENCE = 0.95
 Ends = tuple[float, float]
@@ -140,6 +139,11 @@ def half_width(estimate: Estimate) -> float | None:
     if estimate.value is None or estimate.low is None or estimate.high is None:
         return None
     return max(estimate.high - estimate.value, estimate.value - estimate.low)
+
+
+def ratio(total: NDArray[Any], count: NDArray[Any]) -> Floats:
+    """Return the quotient, or NaN where there is nothing to count."""
+    return np.divide(total, count, out=np.full(total.shape, np.nan), where=count > 0)
 
 
 def leave_each_out(by_draw: ArrayLike) -> Floats:

@@ -13,7 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, log_expit, log_softmax, softmax
 
+from fedcmi_flwr.analysis import calibration
 from fedcmi_flwr.analysis.information import Floats
+from fedcmi_flwr.analysis.intervals import ratio
+from fedcmi_flwr.analysis.random_effects import Scale
 
 Array = NDArray[Any]
 Task = Literal["two classes", "classes", "multi-label", "regression"]
@@ -49,11 +52,6 @@ class Tally:
 
 def is_zero_one(losses: Array) -> bool:
     return bool(((losses == 0) | (losses == 1)).all())
-
-
-def ratio(total: Array, count: Array) -> Floats:
-    """The quotient, or NaN where there is nothing to count."""
-    return np.divide(total, count, out=np.full(total.shape, np.nan), where=count > 0)
 
 
 def of_sums(total: Floats, weight: Floats) -> Floats:
@@ -172,29 +170,45 @@ def _against_the_rest(scores: Array, labels: Array) -> tuple[Array, NDArray[np.b
     return scores[:, first:], labels[:, None] == np.arange(first, scores.shape[1])
 
 
-Ranges = dict[Task, tuple[float, float | None]]
+Ranges = dict[Task, tuple[float | None, float | None]]
 
 
 @dataclass(frozen=True)
 class Metric:
-    """A loss or score. It has a value for each record or, if it is no mean of such, a tally."""
+    """A loss or score, which is computed in one of four ways.
+
+    Args:
+        of_records: Gives each record's value, from scores and labels.
+        tally: Gives its `Tally`, from scores, labels and each record's group.
+        of_groups: Gives pseudo-values as in `calibration`, for all a site's records in a role.
+        of_squared: Gives it from the mean squared error, and the label's variance.
+    """
 
     name: str  # in words
     ranges: Ranges = field(default_factory=dict)  # for each task whose stored scores give it
     of_records: Callable[[Array, Array], Array] | None = None
     tally: Callable[[Array, Array, Array], Tally] | None = None
-    best: Literal["lowest", "highest", "zero"] = "lowest"
+    of_groups: Callable[[Floats, Array, Array], Floats] | None = None
+    of_squared: Callable[[Floats, float], Floats] | None = None
+    best: Literal["lowest", "highest", "zero", "one"] = "lowest"
+    scale: Scale | None = None  # on which sites' values are pooled, if they are
     by_class: bool = False  # a mean over classes, of which a client's few records may lack one
     trivial: float | None = None  # its value for any predictor that ignores its input
 
+    @property
+    def sets_classes_apart(self) -> bool:
+        """Whether it rests on the records of each class, and so on those of the rarest."""
+        return bool(self.tally or self.of_groups)
 
+
+TARGETS = {"zero": 0, "one": 1}  # of the metrics that may err in either direction
 _SHARE: Ranges = {"two classes": (0, 1), "classes": (0, 1), "multi-label": (0, 1)}
 # A new metric needs only a line here. Training stores the first three itself.
 METRICS = {
     "error": Metric("0-1 error", of_records=error),
     "cross_entropy": Metric("cross-entropy", of_records=cross_entropy),
     "squared": Metric("squared error", of_records=squared),
-    "auc": Metric("AUC", _SHARE, tally=auc, best="highest", trivial=0.5),
+    "auc": Metric("AUC", _SHARE, tally=auc, best="highest", scale="logit", trivial=0.5),
     "brier": Metric("Brier score", _SHARE | {"classes": (0, 2)}, brier),
     "balanced_error": Metric("balanced error", _SHARE, tally=balanced_error, by_class=True),
     "observed_less_predicted": Metric(
@@ -204,4 +218,27 @@ METRICS = {
         best="zero",
     ),
     "absolute": Metric("absolute error", {"regression": (0, None)}, absolute),
+    "observed_over_expected": Metric(
+        "O:E ratio",
+        {"two classes": (0, None)},
+        of_groups=calibration.observed_over_expected,
+        best="one",
+        scale="log",
+    ),
+    "calibration_slope": Metric(
+        "calibration slope",
+        {"two classes": (None, None)},
+        of_groups=calibration.calibration_slope,
+        best="one",
+        scale="plain",
+    ),
+    "rmse": Metric(
+        "RMSE", {"regression": (0, None)}, of_squared=lambda mse, _: np.sqrt(mse), scale="log"
+    ),
+    "r2": Metric(
+        "R²",
+        {"regression": (None, 1)},
+        of_squared=lambda mse, variance: 1 - mse / variance,
+        best="highest",
+    ),
 }

@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedcmi_flwr.analysis.gaps import Risks
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import leave_each_out, satterthwaite, sum_by_draw
-from fedcmi_flwr.analysis.metrics import of_sums, ratio
+from fedcmi_flwr.analysis.intervals import leave_each_out, ratio, satterthwaite, sum_by_draw
+from fedcmi_flwr.analysis.metrics import of_sums
 
 ROLES = 4  # those of `RISKS`, and the spare records
 

@@ -7,7 +7,7 @@ and Clarke-Pearson (1988). Influences subtract, which pairs two models record by
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,15 @@ from scipy.special import stdtrit
 
 from fedcmi_flwr.analysis.gaps import GAP_SIGNS, MISSED_LOSSES, RISKS
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import CONFIDENCE, Ends, Estimate, Estimates, of_difference
-from fedcmi_flwr.analysis.metrics import Tally, of_sums, ratio
+from fedcmi_flwr.analysis.intervals import (
+    CONFIDENCE,
+    Ends,
+    Estimate,
+    Estimates,
+    of_difference,
+    ratio,
+)
+from fedcmi_flwr.analysis.metrics import Tally, of_sums
 from fedcmi_flwr.analysis.pools import average
 
 Integers = NDArray[np.int64]
@@ -36,6 +43,9 @@ class ByClient:
     # squares add up to the variance that comes from the other clients' training records.
     training_noise: Floats | None = None
     paired: bool = False
+    # Where sites sent only sums, `influence` has the right squares and products but no record's
+    # value. Then this is, for each client, the most that one record's can be of their norm.
+    peak: Floats | None = None
 
     @classmethod
     def of(
@@ -62,12 +72,29 @@ class ByClient:
         return cls(of_sums(total, weight), effective, dof, owner, influence, is_count)
 
     @classmethod
-    def without_intervals(cls, value: Floats, records: Integers) -> Self:
+    def without_intervals(cls, value: Floats, records: NDArray[Any]) -> Self:
         """Return values that come from sums, which do not show how the records spread."""
         effective, unknown = np.where(records > 0, records, np.nan), np.full(len(value), np.nan)
         return cls(value, effective, unknown, np.empty(0, int), np.empty(0), is_count=False)
 
+    @property
+    def variance(self) -> Floats:
+        """That of each client's value, from its records."""
+        return np.bincount(self.owner, self.influence**2, len(self.value)).astype(float)
+
+    def mapped(self, function: Callable[[Floats], Floats], at: Floats) -> Self:
+        """Apply a function by its tangents `at` a value for each client (the delta method)."""
+        gradient = np.nan_to_num((function(at * (1 + 1e-6)) - function(at)) / (1e-6 * at + 1e-300))
+        return replace(
+            self,
+            value=function(at) + gradient * (self.value - at),
+            influence=self.influence * gradient[self.owner],
+            training_noise=None if self.training_noise is None else self.training_noise * gradient,
+        )
+
     def __sub__(self, other: Self) -> Self:
+        if self.influence.shape != other.influence.shape:  # one of them has no intervals
+            return self.without_intervals(self.value - other.value, np.nan_to_num(self.effective))
         noise = self.training_noise
         if other.training_noise is not None:
             noise = -other.training_noise if noise is None else noise - other.training_noise
@@ -89,9 +116,8 @@ class ByClient:
         share of other records that so few could have missed. That of a continuous loss leaves room
         for more records like its most extreme, since a heavy tail hides them.
         """
-        squares = np.bincount(self.owner, self.influence**2, len(self.value))
         dof = np.where(self.dof > 0.999, self.dof, np.nan)
-        side = _student(dof) * np.sqrt(squares * (1 + 1 / dof))
+        side = _student(dof) * np.sqrt(self.variance * (1 + 1 / dof))
         if self.training_noise is not None:
             models = np.isfinite(self.training_noise).sum(axis=0)
             variance = np.nansum(self.training_noise**2, axis=0)
@@ -103,13 +129,18 @@ class ByClient:
                 missed = 1 - ((1 - CONFIDENCE) / 2) ** (1 / self.effective)
                 length = np.maximum(side, missed * np.minimum(room, 1))
             else:
-                extreme = np.zeros(len(self.value))
-                moves = np.abs(self.influence) if self.paired else sign * self.influence
-                np.maximum.at(extreme, self.owner, moves)
-                length = side + MISSED_LOSSES * extreme
+                length = side + MISSED_LOSSES * self._largest_influence(sign)
             return self.value + sign * np.minimum(length, np.maximum(room, 0))
 
         return towards(ends[0], -1), towards(ends[1], 1)
+
+    def _largest_influence(self, sign: int) -> Floats:
+        if self.peak is not None:
+            return self.peak * np.sqrt(self.variance)
+        largest = np.zeros(len(self.value))
+        moves = np.abs(self.influence) if self.paired else sign * self.influence
+        np.maximum.at(largest, self.owner, moves)
+        return largest
 
     def overall(self, weight: Floats, ends: Ends) -> Estimate:
         """Estimate the weighted mean of the clients, with the interval for these very clients."""
@@ -130,6 +161,9 @@ class ByClient:
             influence=self.influence * scale[self.owner],
             training_noise=None if noise is None else np.nan_to_num(noise) @ share[:, None],
         )
+        if self.peak is not None:
+            largest = np.max(self._largest_influence(1) * scale, keepdims=True)
+            together = replace(together, peak=np.nan_to_num(ratio(largest, together.variance**0.5)))
         (value,), (low,), (high,) = together.value, *together.interval(ends)
         estimate = Estimate(float(value), None, float(low), float(high))
         return estimate.without_interval() if np.isnan(low) else estimate

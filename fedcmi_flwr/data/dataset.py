@@ -1,7 +1,6 @@
 """Records in memory, whatever they were read from."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -37,6 +36,13 @@ class StoredLabel(NamedTuple):
     values: tuple[float, ...] = ()
 
 
+class Grouping(NamedTuple):
+    """Which group each record is in."""
+
+    names: tuple[str, ...]
+    codes: NDArray[np.int64]  # positions in `names`, or -1 for none
+
+
 @dataclass(frozen=True)
 class Column:
     """How one feature of a table becomes inputs.
@@ -44,17 +50,19 @@ class Column:
     Args:
         categories: Each has an input of its own, in this order. None for a number.
         missing_values: What stands for a missing value.
+        indicator: Whether a number has a second input, which is 1 where it is missing.
     """
 
     name: str
     categories: tuple[str, ...] | None
     missing_values: tuple[int | float | str, ...]
+    indicator: bool = False
 
     @property
     def features(self) -> list[str]:
         """The names of its inputs."""
         if self.categories is None:
-            return [self.name]
+            return [self.name, f"{self.name} is missing"] if self.indicator else [self.name]
         return [f"{self.name}={category}" for category in self.categories]
 
 
@@ -97,6 +105,7 @@ class Dataset:
     unscaled_y: NDArray[np.float32] | None = None  # `y` in its own units, if it was standardized
     segments: int | None = None  # for segmentation, the number of classes
     columns: tuple[Column, ...] | None = None  # a table's features, before one-hot encoding
+    groups: Mapping[str, Grouping] = field(default_factory=dict)  # by column of data.groups
     summary: tuple[str, ...] = ()  # what was read, to print. It quotes values, so is never stored
 
     def __post_init__(self) -> None:
@@ -120,14 +129,10 @@ class Dataset:
             client=None if self.client is None else self.client[rows],
             unscaled={name: values[rows] for name, values in self.unscaled.items()},
             more={name: array[rows] for name, array in self.more.items()},
+            groups={
+                name: Grouping(names, codes[rows]) for name, (names, codes) in self.groups.items()
+            },
         )
-
-    def missing_at(self, client: str) -> MissingCounts:
-        """The counts of missing values, with all records taken for this client's."""
-        totals: Counter[str] = Counter()
-        for column, _, count in self.missing:
-            totals[column] += count
-        return tuple((column, client, count) for column, count in totals.items())
 
     @cached_property
     def hash(self) -> str:
@@ -135,7 +140,8 @@ class Dataset:
         schema = replace(Schema.of(self), features=(), columns=())
         units = list(self.scaling.values())  # standardized values are the same in any units
         digest = hashlib.sha256(repr((schema, units)).encode())
-        for array in (self.x, self.y, *self.unscaled.values(), *self.more.values()):
+        groups = (codes for _, codes in self.groups.values())
+        for array in (self.x, self.y, *self.unscaled.values(), *self.more.values(), *groups):
             digest.update(np.ascontiguousarray(array).data)
         if self.client is not None:
             digest.update("\0".join(self.client.tolist()).encode())

@@ -84,7 +84,7 @@ def encode_labels(
         usual = usual_spellings(dict(zip(names, counts.tolist(), strict=True)))
         positions = {name: index for index, name in enumerate(dict.fromkeys(usual.values()))}
         y, names = np.array([positions[usual[name]] for name in names])[y], list(positions)
-    if len(names) == 1:
+    if len(names) == 1 and not data.is_on_nodes:
         raise InputError(
             f"{where} is constant: every record has {names[0]!r}. Choose another label with "
             "data.label, or list all classes in data.classes if this file holds only one of them."
@@ -269,7 +269,7 @@ def _targets(values: NDArray[Any], data: DataKeys, where: str) -> NDArray[np.flo
             f"{where} holds text such as {str(values.flat[0])!r}, but "
             'data.task = "regression" needs numbers.'
         )
-    if (values == values[0]).all():
+    if (values == values[0]).all() and not data.is_on_nodes:
         raise InputError(
             f"{where} is constant: every record has {values[0]}. Choose another label with "
             "data.label."

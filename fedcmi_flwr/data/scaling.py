@@ -17,7 +17,7 @@ def is_standardized(dataset: Dataset, data: DataKeys) -> bool:
     if not (dataset.features or dataset.unscaled):
         return False
     # A declared mean counts even where nothing is missing, so that all real nodes say the same.
-    declares_means = data.missing == "mean" and bool(data.scaling)
+    declares_means = data.fills and bool(data.scaling)
     return data.standardize or declares_means or bool(_incomplete(dataset))
 
 

@@ -33,12 +33,12 @@ def load_dataset(keys: DataKeys) -> Dataset:
     return settled(_read(Path(keys.source), keys), keys)
 
 
-def load_node(path: Path, keys: DataKeys) -> Dataset:
-    """Return a real node's records, which are all one client's."""
+def load_node(path: Path, keys: DataKeys, *, has_others: bool = False) -> Dataset:
+    """Return a real node's records, which are one client's unless the file `has_others` too."""
     dataset = _read(path, keys)
     has_several = dataset.client is not None and (dataset.client != dataset.client[0]).any()
     is_settled = keys.ignores_client or (path.is_dir() and not holds_images(path, keys))
-    if has_several and (keys.client or not is_settled):
+    if has_several and not has_others and (keys.client or not is_settled):
         doubt = (
             "A real node is one client, but its data names several. Give each a node of its own, "
             "or take them for one, with data.client unset:"

@@ -2,10 +2,11 @@
 
 import re
 import subprocess
-import zlib
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import tomli_w
@@ -17,7 +18,8 @@ from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import ERRORS, Event, Listener, from_line
 from fedcmi_flwr.wire.job_delivery import JOB_FILE
 
-LARGEST_JOB = 9 * 2**20  # compressed
+LARGEST_APP = 10 * 2**20 - 2**17  # Flower's limit, less its list of the files. It compresses none
+RESTARTS, OFFLINE_SECONDS = 3, 60
 
 
 def follow(
@@ -48,26 +50,77 @@ def follow(
 def submit(
     job: Job, group: ProcessGroup, env: Mapping[str, str], log: Path, listener: Listener
 ) -> Event:
-    """Run a job on its SuperLink. `flwr run` exits with 0 whatever happened, so events count."""
-    connection, run_ids, tail = job.options.superlink or "", list[str](), deque[str](maxlen=5)
-
-    def remember(line: str) -> None:
-        run_ids.extend(re.findall(r"Successfully started run (\d+)", line))
-        if words := line.strip(" \n│╭╮╰╯─"):
-            tail.append(words)
-
-    app = write_app(job, group.scratch / "fedcmi-app")
-    stream = group.start(["flwr", "run", str(app), connection, "--stream"], env, None)
-    try:
-        if done := follow(stream, log, listener, remember):
+    """Run a job on its SuperLink. A run that Flower ends, as after a pause, is started again."""
+    app, run = write_app(job, group.scratch / "fedcmi-app"), None
+    for _ in range(1 + RESTARTS):
+        if run:
+            listener(Event("note", "The Flower run broke off. Going on from the checkpoint."))
+        run = _FlowerRun(job.options.superlink or "", group, env, log, listener)
+        if done := run.follow(app):
             return done
-    except KeyboardInterrupt:
-        for run_id in run_ids:
-            with suppress(subprocess.TimeoutExpired):
-                group.start(["flwr", "stop", run_id, connection], env, log).wait(30)
-        raise
-    what = "the Flower run broke off" if run_ids else "flwr run did not start"
-    raise RunError(f"{what}: {' '.join(tail)}. See {log}")
+        if not run.has_progressed:
+            break
+    assert run
+    what = "the Flower run broke off" if run.id else "flwr run did not start"
+    raise RunError(f"{what}: {' '.join(run.tail)}. See {log}")
+
+
+@dataclass
+class _FlowerRun:
+    """One `flwr run`. It exits with 0 whatever happened, so only the ServerApp's events count."""
+
+    connection: str
+    group: ProcessGroup
+    env: Mapping[str, str]
+    log: Path
+    listener: Listener
+    id: str = ""
+    has_progressed: bool = False
+    heard_until: float = 0.0
+    tail: deque[str] = field(default_factory=lambda: deque(maxlen=5))
+
+    def follow(self, app: Path) -> Event | None:
+        """Start it, and return its `done` event. A dropped stream is attached again."""
+        try:
+            done = self._stream("run", str(app), self.connection, "--stream")
+            while not done and self.id and self._is_running():
+                done = self._stream("log", self.id, self.connection, "--stream")
+            if not done and self.id:  # it may have ended while no stream was attached
+                done = self._stream("log", self.id, self.connection, "--show")
+        except KeyboardInterrupt:
+            if self.id:
+                with suppress(subprocess.TimeoutExpired):
+                    stop = ["flwr", "stop", self.id, self.connection]
+                    self.group.start(stop, self.env, self.log).wait(30)
+            raise
+        return done
+
+    def _stream(self, *arguments: str) -> Event | None:
+        process = self.group.start(["flwr", *arguments], self.env, None)
+        return follow(process, self.log, self._hear, self._remember)
+
+    def _is_running(self) -> bool:
+        """Ask the SuperLink, for as long as a short loss of the network may last."""
+        command = ["flwr", "list", self.connection, "--run-id", self.id, "--format", "json"]
+        deadline = time.monotonic() + OFFLINE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(1)
+            output, _ = self.group.start(command, self.env, None).communicate()
+            if status := re.search(r'"status": "(\w+)', output):
+                return status[1] != "finished"
+        return False
+
+    def _hear(self, event: Event) -> None:
+        if event.at > self.heard_until:  # a new stream repeats the whole log
+            self.heard_until = event.at
+            self.has_progressed |= event.kind == "progress"
+            self.listener(event)
+
+    def _remember(self, line: str) -> None:
+        if started := re.search(r"Successfully started run (\d+)", line):
+            self.id = started[1]
+        if words := line.strip(" \n│╭╮╰╯─"):
+            self.tail.append(words)
 
 
 def source_files() -> dict[str, Path]:
@@ -83,10 +136,10 @@ def source_files() -> dict[str, Path]:
 def write_app(job: Job, folder: Path) -> Path:
     """Write the Flower app that real nodes are sent: this package's code, and the job."""
     package, text = folder / "fedcmi_flwr", job.model_dump_json().encode()
-    if len(zlib.compress(text, 1)) > LARGEST_JOB:
+    if len(text) + sum(file.stat().st_size for file in source_files().values()) > LARGEST_APP:
         raise InputError(
-            "your code and the values that it uses take over 9 MiB, and Flower sends real "
-            "nodes at most 10. Let it load its weights from a file that every node has."
+            "your code and the values that it uses take over 6 MiB, more than fits in what Flower "
+            "sends real nodes. Let it load its weights from a file that every node has."
         )
     for name, file in source_files().items():
         (package / name).parent.mkdir(parents=True, exist_ok=True)

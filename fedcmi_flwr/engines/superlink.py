@@ -59,7 +59,7 @@ class Federation:
         return keys
 
     def start_node(
-        self, config: Mapping[str, str], key: Path, **env: str
+        self, config: Mapping[str, str | int], key: Path, **env: str
     ) -> "subprocess.Popen[str]":
         """Start a SuperNode with this node config and private key, and any more variables."""
         file = key.with_suffix(".toml")

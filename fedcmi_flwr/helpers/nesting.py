@@ -1,9 +1,12 @@
 """Nested values in two other forms: dotted keys, and strict JSON."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Any
+
+from fedcmi_flwr.errors import InputError
 
 
 def flatten(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -28,6 +31,20 @@ def dig(keys: Any, dotted: str) -> Any:
     """Return the value at a dotted key of nested tables, or None."""
     for part in dotted.split("."):
         keys = keys.get(part) if isinstance(keys, dict) else None
+    return keys
+
+
+def with_changes(keys: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of nested tables, with some dotted keys replaced."""
+    keys = copy.deepcopy(keys)
+    for key, value in changes.items():
+        *parents, leaf = key.split(".")
+        table = keys
+        for parent in parents:
+            table = table.setdefault(parent, {})
+            if not isinstance(table, dict):
+                raise InputError(f"{key}: {parent} is not a table")
+        table[leaf] = copy.deepcopy(value)
     return keys
 
 

@@ -12,7 +12,7 @@ from fedcmi_flwr.remarks import Remark
 
 FORMAT = 3
 # Facts that can be long and that points share. The file holds each distinct list once.
-_LISTS = ("pool", "left_out", "features")
+_LISTS = ("pool", "left_out", "events", "features")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ class Facts:
     # A pool's clients by name. A run's `client` column indexes this; without a pool it is the seat.
     pool: list[str] | None = None
     left_out: list[str] = field(default_factory=list)
+    # Of two classes, each of the pool's clients' records of the second. None if a node withheld it.
+    events: list[int | None] = field(default_factory=list)
+    groups: dict[str, list[str]] = field(default_factory=dict)  # by column, its values
+    label: str = ""  # its name in the data
     scaling: Literal["none", "declared", "set-aside", "whole-file"] = "none"
     features: list[str] = field(default_factory=list)
     classes: list[str] | None = None

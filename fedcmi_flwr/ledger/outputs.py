@@ -15,12 +15,12 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.digests import file_digest
 from fedcmi_flwr.helpers.disk import Opener, atomic, make_private_folder, together
 from fedcmi_flwr.ledger.migration import unlisted_report_files
-from fedcmi_flwr.ledger.store import CHECKPOINT, LOCK, LOG, MANIFEST
+from fedcmi_flwr.ledger.store import CHECKPOINT, LOCK, LOG, MANIFEST, SITES
 
 WRITTEN = ".report-files"  # the digest and name of each file that a report wrote, a line each
-_FIXED_NAMES = MANIFEST, CHECKPOINT, LOCK, LOG, WRITTEN, "report.html", "tables.tex", "figures"
+_FIXED_NAMES = MANIFEST, SITES, CHECKPOINT, LOCK, LOG, WRITTEN, "report.html", "tables.tex"
 _LEDGER_PART = re.compile(
-    "|".join([*map(re.escape, _FIXED_NAMES), r"[^/]+\.csv", "(runs|models)(/point-.*)?"]),
+    "|".join([*map(re.escape, _FIXED_NAMES), r"figures|[^/]+\.csv", "(runs|models)(/point-.*)?"]),
     re.IGNORECASE,
 )
 

@@ -9,7 +9,7 @@ A run stores either records, from which the rest follows, or `Scores` with or wi
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, Self
@@ -134,6 +134,7 @@ class Run:
     # Only where the study asks for them.
     scores: Array | None = None  # [evaluated round, record, output]: logits or predictions
     labels: Array | None = None  # [record] classes, or [record, output]
+    groups: dict[str, Array] = field(default_factory=dict)  # [record]: see `Facts.groups`; or -1
     # In place of the records.
     clients: Clients | None = None
     sums: dict[str, Scores] = field(default_factory=dict)
@@ -157,12 +158,27 @@ class Run:
         """Return each record's loss at an evaluated round."""
         return self.losses[loss][self.rounds.tolist().index(round_)]
 
+    def of_records(self, rows: NDArray[np.bool_]) -> Self:
+        """Return the run as if its clients had only these records."""
+        table = Table(*(getattr(self.table, column.name)[rows] for column in fields(Table)))
+        in_role, of_client = (
+            np.bincount(key)[key] for key in (table.cell, table.cell // len(Role))
+        )
+        return replace(
+            self,
+            table=replace(table, weight=(of_client / in_role).astype(np.float32)),
+            losses={name: values[:, rows] for name, values in self.losses.items()},
+            scores=None if self.scores is None else self.scores[:, rows],
+            labels=None if self.labels is None else self.labels[rows],
+            groups={},
+        )
+
     def to_arrays(self) -> dict[str, Array]:
         """Return the arrays of its file."""
         arrays: dict[str, Any] = {"format": FORMAT, "warnings": np.array(self.warnings, str)}
         arrays |= {name: getattr(self, name) for name in _PLAIN_FIELDS}
         arrays |= {column.name: getattr(self.table, column.name) for column in fields(Table)}
-        arrays |= prefixed("loss.", self.losses)
+        arrays |= prefixed("loss.", self.losses) | prefixed("group.", self.groups)
         if self.clients:
             arrays |= prefixed("clients.", vars(self.clients))
         for loss, sums in self.sums.items():
@@ -192,6 +208,7 @@ class Run:
             digest=str(arrays["digest"]),
             scores=arrays.get("scores"),
             labels=arrays.get("labels"),
+            groups=under("group.", arrays),
             clients=Clients(**under("clients.", arrays)) if "clients.id" in arrays else None,
             sums={
                 loss: Scores(parts.pop("total"), parts.pop("weight"), parts)

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,6 +29,7 @@ from fedcmi_flwr.ledger.rebuilding import run_files, why_not_rebuilt
 from fedcmi_flwr.ledger.runs import Run
 
 MANIFEST, CHECKPOINT, LOCK, LOG = "manifest.json", "checkpoint.npz", ".lock", "flower.log"
+SITES = "sites.npz"  # what real nodes summed over their runs: see `results/site_sums.py`
 _PARTS = "checkpoint-*.npz"  # of a stack that was divided, which wait for their turn
 _REBUILDS = "Repeat the `fedcmi run` command with --out {}, which rebuilds it from the runs."
 
@@ -133,6 +135,18 @@ class Ledger:
         """A point's finished runs in order, diverged ones included."""
         return [self.run(point, run) for run in self.finished(point)]
 
+    @cached_property
+    def site_sums(self) -> dict[str, NDArray[Any]]:
+        """The arrays of its `SITES` file. There are none if its runs hold each record's loss."""
+        if not (self.path / SITES).is_file():
+            return {}
+        try:
+            with np.load(_read(self.path / SITES), allow_pickle=False) as arrays:
+                return dict(arrays)
+        except DAMAGE:
+            problem = f"{self.path / SITES} is damaged. Repeat the `fedcmi run` command."
+            raise DamagedError(problem) from None
+
     def checkpoint_runs(self) -> list[tuple[int, int]]:
         """The runs of the unfinished stack, if there is one."""
         try:
@@ -218,6 +232,10 @@ class LedgerWriter(Ledger):
     def save_model(self, point: int, run: int, arrays: Mapping[str, NDArray[Any]]) -> None:
         with _atomic(self.model_file(point, run)) as file:
             np.savez(file, allow_pickle=False, **arrays)
+
+    def save_site_sums(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        with _atomic(self.path / SITES) as file:
+            np.savez_compressed(file, allow_pickle=False, **arrays)
 
     def save_checkpoint(self, checkpoint: Checkpoint, name: str = CHECKPOINT) -> None:
         head = {"members": np.array(checkpoint.runs), "round": np.array(checkpoint.round)}

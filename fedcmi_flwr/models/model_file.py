@@ -120,7 +120,7 @@ class TrainedModel:
             frame,
             schema.columns,
             description["scaling"],
-            fill=description["missing"] == "mean",
+            fill=description["missing"] in ("indicator", "mean"),
             decimal=description["decimal"],
         )
 

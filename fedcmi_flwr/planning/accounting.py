@@ -1,59 +1,70 @@
 """What a private study guarantees, composed over all its rounds."""
 
+import functools
 import importlib.util
 import math
-import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.study.keys import PrivacyKeys, Study
+from fedcmi_flwr.study.keys import Study
 
-LARGEST_EPSILON = 300  # beyond it there is no guarantee to speak of, and delta would underflow
+# With less noise or a larger mu there is no guarantee to speak of, and composing takes gigabytes.
+LEAST_NOISE, LARGEST_MU = 0.3, 1000
+
+
+class Steps(NamedTuple):
+    """Gaussian mechanisms, each on a Poisson sample."""
+
+    noise: float
+    probability: float
+    number: int
 
 
 def account(study: Study) -> dict[str, Any] | None:
-    """Return the ledger's privacy facts. Rounds that a client sits out count too, to be safe."""
-    privacy, train = study.privacy, study.train
-    if privacy.level == "none":
+    """Return the ledger's privacy facts for one training, as `theory.privacy.limits` takes them."""
+    if study.privacy.level == "none":
         return None
+    return {"level": study.privacy.level} | _compose((_steps(study, 1),), study.privacy.delta)
+
+
+def account_all(studies: Sequence[Study], runs: Sequence[int]) -> dict[str, Any] | None:
+    """Return the same over all the runs of all points, if each of them has record-level privacy."""
+    if any(study.privacy.level != "record" for study in studies):
+        return None
+    delta = min(study.privacy.delta for study in studies)
+    return {"level": "record", "runs": sum(runs)} | _compose(
+        tuple(map(_steps, studies, runs)), delta
+    )
+
+
+def _steps(study: Study, runs: int) -> Steps:
+    """Count the rounds that a client sits out too, to be safe."""
     probability, steps = 1.0, 1
-    if privacy.level == "record":
-        probability, steps = train.poisson_batches(study.population.samples)
-    # Replacing one contribution moves a clipped sum by at most twice the clipping norm, and
-    # Gaussian mechanisms compose exactly (Dong, Roth and Su 2022). Sampling can only help.
-    mu = 2 * math.sqrt(steps * train.rounds) / privacy.noise
-    facts = {"level": privacy.level, "delta": privacy.delta, "mu": mu}
-    if (
-        probability < 1
-        and (epsilon := _sampled(privacy, probability, steps * train.rounds)) is not None
-    ):
-        return {**facts, "replace_epsilon": epsilon}
-    return facts
+    if study.privacy.level == "record":
+        probability, steps = study.train.poisson_batches(study.population.samples)
+    return Steps(study.privacy.noise, probability, steps * study.train.rounds * runs)
 
 
-def _sampled(privacy: PrivacyKeys, probability: float, steps: int) -> float | None:
-    """Return the epsilon for replacing a record under Poisson batches, at the study's delta.
-
-    Opacus accounts for adding or removing one. Two such changes at (e, d) make a replacement at
-    (2e, d (1 + exp e)), so this finds the e at which that second term is the delta asked for.
-    """
-    if importlib.util.find_spec("opacus") is None:
+@functools.cache
+def _compose(every: tuple[Steps, ...], delta: float) -> dict[str, float]:
+    """Return the guarantees for replacing one contribution."""
+    # That moves a clipped sum by at most twice the clipping norm, and Gaussian mechanisms compose
+    # exactly (Dong, Roth and Su 2022). Sampling can only help.
+    mu = 2 * math.hypot(*(math.sqrt(steps.number) / steps.noise for steps in every))
+    is_sampled = any(steps.probability < 1 for steps in every)
+    if not is_sampled or mu > LARGEST_MU or min(steps.noise for steps in every) < LEAST_NOISE:
+        return {"delta": delta, "mu": mu}
+    if importlib.util.find_spec("dp_accounting") is None:
         raise InputError(
-            'privacy.level: accounting for batches needs Opacus: pip install ".[privacy]"'
+            'privacy.level: accounting for batches needs pip install "fedcmi-flwr[privacy]"'
         )
-    from opacus.accountants import RDPAccountant
-    from opacus.accountants.analysis.rdp import compute_rdp, get_privacy_spent
-    from scipy.optimize import brentq
+    import dp_accounting as dp
 
-    orders = [*RDPAccountant.DEFAULT_ALPHAS, 128, 256, 512]
-    rdp = compute_rdp(q=probability, noise_multiplier=privacy.noise, steps=steps, orders=orders)
-
-    def excess(epsilon: float) -> float:
-        delta = privacy.delta / (1 + math.exp(epsilon))
-        return get_privacy_spent(orders=orders, rdp=rdp, delta=delta)[0] - epsilon
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Optimal order")  # the bound is then looser, not wrong
-        if excess(LARGEST_EPSILON) > 0:
-            return None
-        return 2 * brentq(excess, 0, LARGEST_EPSILON) if excess(0) > 0 else 0.0
+    accountant = dp.pld.PLDAccountant(dp.NeighboringRelation.REPLACE_ONE, 1e-3)
+    for noise, probability, count in every:
+        accountant.compose(dp.PoissonSampledDpEvent(probability, dp.GaussianDpEvent(noise)), count)
+    guarantees = {"delta": delta, "mu": mu, "total_variation": float(accountant.get_delta(0))}
+    if math.isfinite(epsilon := accountant.get_epsilon(delta)):
+        guarantees["replace_epsilon"] = float(epsilon)
+    return guarantees

@@ -10,6 +10,8 @@ from typing import Any, Self
 import numpy as np
 
 from fedcmi_flwr.clients.preflight import Preflight, run_preflight, sample_size
+from fedcmi_flwr.clients.rates import default_rate
+from fedcmi_flwr.data.pool_info import PoolInfo
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.digests import tensor_digest
 from fedcmi_flwr.ledger import Facts, Ledger, Manifest, PointEntry
@@ -18,17 +20,18 @@ from fedcmi_flwr.models.layout import Layout
 from fedcmi_flwr.models.loader import build_model, model_key
 from fedcmi_flwr.models.model_file import describe
 from fedcmi_flwr.models.records import Records, passes_labels
-from fedcmi_flwr.planning.accounting import account
+from fedcmi_flwr.planning.accounting import account, account_all
 from fedcmi_flwr.running.recipe import Plan, make_entry, make_manifest
 from fedcmi_flwr.sampling import summaries
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import design_of
-from fedcmi_flwr.sampling.pool_info import PoolInfo
 from fedcmi_flwr.sampling.populations import Population
 from fedcmi_flwr.strategies.fedavg import select_clients
+from fedcmi_flwr.strategies.lbfgs import MEMORY
 from fedcmi_flwr.strategies.preflight import first_request, try_strategy
 from fedcmi_flwr.strategies.stack import PointPlan, less_memory
 from fedcmi_flwr.study.data_keys import CHARACTERS
+from fedcmi_flwr.study.defaults import LBFGS
 from fedcmi_flwr.study.directions import check_directions
 from fedcmi_flwr.study.identity import identity_of
 from fedcmi_flwr.study.job import Job
@@ -38,6 +41,7 @@ from fedcmi_flwr.wire.requests import Request, Setup, Vector
 
 # A run's weights are held by the server, its messages, Ray's store and the node, on both ways.
 COPIES = 10
+GRID = 16  # points
 LISTED = 12  # names in a note
 WORK_OF_A_STEP = 2 * 10**6  # Python's part, in records x weights
 UNBOUNDED: list[float | None] = [None, None]
@@ -88,13 +92,20 @@ def plan_simulation(job: Job, catalog: Catalog, listener: Listener) -> ModelPlan
         # Points mostly have the same clients, whose names are then held once.
         long = {name: getattr(pool, name) for name in ("names", "sizes", "left_out")}
         pool = replace(pool, **{name: lists.setdefault(v, v) for name, v in long.items()})
+        if study.finds_rate:
+            job = job.with_rate(index, default_rate(study, population, job))
         planned.append(_plan_point(job, index, pool, population))
     return _plan(job, planned, listener)
 
 
 def plan_for_nodes(job: Job, pools: list[PoolInfo], listener: Listener) -> ModelPlan:
     """Plan from what real nodes tell of themselves at each point, without seeing a record."""
-    return _plan(job, [_plan_point(job, n, pool, None) for n, pool in enumerate(pools)], listener)
+    planned = [_plan_point(job, index, pool, None) for index, pool in enumerate(pools)]
+    if overall := account_all(job.studies, [point.runs for point, _, _ in planned]):
+        for *_, entry in planned:
+            assert entry.facts.privacy
+            entry.facts.privacy["all_runs"] = overall
+    return _plan(job, planned, listener)
 
 
 def _plan(
@@ -150,7 +161,7 @@ def _plan_point(
             f"--memory: one run needs about {size / 2**30:.3g} GiB, "
             f"and the budget is {job.options.memory:.3g} GiB"
         )
-    if study.strategy.name != "fedavg":
+    if study.strategy.is_flowers:
         outcome = try_strategy(study, pool, layout, preflight.reads, job.code)
         preflight = replace(preflight, outcome=preflight.outcome | outcome)
 
@@ -158,8 +169,10 @@ def _plan_point(
     if population:  # its records as read and as tensors, their rows by client, and the names
         x = population.dataset.x
         held[pool.data_hash] = 2 * x.nbytes + 32 * len(x) + 300 * len(pool.names)
+    dataset = population.dataset if population else None
     # Nothing is known of a user's loss, which may well be negative.
     task = None if study.model.losses else losses.BY_TASK[schema.task]
+    ranges, description = _ranges(study, preflight.losses), describe(study, schema, dataset)
     point = PointPlan(
         study=study,
         pool=pool,
@@ -173,14 +186,28 @@ def _plan_point(
             preflight.choice.pads,
         ),
         frozen=frozen,
-        ranges=_ranges(study, preflight.losses),
+        ranges=ranges,
+        grids={},
         guessing=task.guessing(schema.outputs) if task else -math.inf,
         reads=preflight.reads,
-        description=describe(study, schema, population.dataset if population else None),
+        description=description,
         run_bytes=size,
         held=held,
     )
-    return point, preflight, _describe_point(job, index, point, preflight, population)
+    entry = _describe_point(job, index, point, preflight, population)
+    if study.design.is_supersample and not pool.has_records:
+        point = replace(point, grids=dict(_grids(entry.facts)))
+    return point, preflight, entry
+
+
+def _grids(facts: Facts) -> Iterator[tuple[str, list[float]]]:
+    """Yield the points, fixed beforehand, on which real nodes count each loss that has a floor."""
+    for name, (low, high) in facts.losses.items():
+        if low is not None and high is not None:
+            yield name, np.linspace(low, high, GRID).tolist()
+        elif low is not None:  # it doubles at each step, and has a trivial model's loss inside
+            usual = facts.trivial.get(name.removeprefix("shared.")) or 1.0
+            yield name, [low, *(low + usual * 2.0 ** (np.arange(GRID - 1) - 6)).tolist()]
 
 
 def _run_bytes(study: Study, pool: PoolInfo, preflight: Preflight, *, on_nodes: bool) -> int:
@@ -189,6 +216,10 @@ def _run_bytes(study: Study, pool: PoolInfo, preflight: Preflight, *, on_nodes: 
     training, records = len(select_clients(study, assignment, 1)), int(assignment.sizes.sum())
     updates = len(assignment) if on_nodes else training if preflight.reduce == "each" else 1
     weights = 4 * preflight.layout.size("shared") * (COPIES + 4 * (updates - 1))
+    if study.strategy.name == LBFGS:  # each fit's history, old and new, in float64
+        weights += (
+            32 * MEMORY * preflight.layout.size("shared") * (training if study.train.alone else 1)
+        )
     kept = preflight.seat_bytes * (int(assignment.takes_part.sum()) + 4 * training)
     scores = 4 * pool.schema.outputs if study.evaluate.scores else 0
     evaluation = 8 * max(len(preflight.losses), 2) + scores
@@ -229,7 +260,7 @@ def _describe_point(
     trained = preflight.losses[0] if study.model.losses else losses.BY_TASK[schema.task].trained
     if study.model.losses:
         check_directions(study, preflight.losses)
-    trivial = summaries.trivial_risks(population) if population and not study.model.losses else {}
+    trivial = summaries.trivial_risks(population) if population else dict(pool.trivial)
     facts = Facts(
         data_hash=pool.data_hash,
         losses=_declared(study, plan, trained),
@@ -238,12 +269,15 @@ def _describe_point(
         design=design_of(study).facts_for(pool),
         pool=_listed(pool.names) or None,
         left_out=_listed(pool.left_out),
+        events=list(pool.events) if len(schema.classes or ()) == 2 else [],
+        label=pool.label,
+        groups={name: list(values) for name, values in pool.groups},
         scaling=pool.scaling,
         features=_listed(schema.features),
         classes=None if schema.classes is None else list(schema.classes),
         embedding=study.population.embedding if study.population.partition == "semantic" else None,
         preview=summaries.preview(population) if population else [],
-        trivial=trivial,
+        trivial={} if study.model.losses else trivial,
         privacy=account(study),
         scored=study.scored,
         alone=study.train.alone,
@@ -272,8 +306,15 @@ def _notes(point: PointEntry, preflight: Preflight) -> Iterator[str]:
         limit = limits(facts.privacy, samples=point.study["population"]["samples"])
         yield (
             f"Noise {point.study['privacy']['noise']:g} gives epsilon {limit.epsilon:.3g} at delta "
-            f"{limit.delta:g}, for replacing one {limit.level}"
+            f"{limit.delta:g}, for replacing one {limit.level} in one training"
         )
+        if overall := facts.privacy.get("all_runs"):
+            yield (
+                f"Over all {overall['runs']:,} runs, epsilon is "
+                f"{limits(overall, samples=1).epsilon:.3g}. Both cover the model updates alone."
+            )
+    if point.study["finds_rate"] and (preflight.reads is None or "lr" in preflight.reads):
+        yield f"The study gives no train.lr, so it is {point.study['train']['lr']:g}"
     if personal := preflight.layout.names("personal"):
         yield f"Personal tensors ({len(personal)}): {', '.join(personal)}"
     yield from (f"Warning: {warning}" for warning in facts.warnings)

@@ -86,6 +86,9 @@ class Writer:
         if self.reported[self.best.role].value is None:
             text = f"the {self.loss} could not be measured on {self.whom()}."
         text = TRAININGS[self.point.training] + text
+        if self.point.too_small:
+            every = (self.point.pool_size or 0) + self.point.too_small
+            text += f" That is for the {self.point.pool_size:,} largest of {every:,} {self.noun}s."
         if len(self.best.points) > 1:
             text = f"averaged over {len(self.best.points)} seeds, {text}"
         if self.best.picked_from > 1:
@@ -123,8 +126,7 @@ class Writer:
             yield {
                 "lowest": f"A lower {self.loss} counts as better.",
                 "highest": f"A higher {self.loss} is better, and a positive gap is a fall in it.",
-                "zero": f"The {self.loss} is best at 0.",
-            }[self.point.best]
+            }.get(self.point.best, f"The {self.loss} is best at {self.point.target}.")
         if self.point.samples:
             yield "K clients take part, and each trains on n records."
         yield "A run is one training."
@@ -268,7 +270,7 @@ class Writer:
 
     def trend(self, trend: Trend) -> Sentences:
         names, risk = self.analysis.names, trend.changes[self.best.role]
-        if trend.key in QUESTIONS and self.point.best != "zero":
+        if trend.key in QUESTIONS and self.point.target is None:
             replies = {-self.point.sign: "Yes.", self.point.sign: "No."}
             yield replies.get(risk.verdict or 0, f"{self.evidence} cannot tell.")
         first, last = (names.value(trend.key, value) for value in (trend.first, trend.last))
@@ -300,7 +302,7 @@ class Writer:
     def federating(self, sites: SiteFindings) -> Sentences:
         if "alone" not in sites.changes:
             yield "This study cannot say. Add a point with train.alone = true, in a new ledger."
-        elif self.point.best == "zero":
+        elif self.point.target is not None:
             yield "Judge that by another metric."
         else:
             replies = {-self.point.sign: "Yes, on average.", self.point.sign: "No, on average."}
@@ -318,7 +320,9 @@ class Writer:
             ]
             if names:
                 yield f"Site by site, federating clearly {verb} {listed(names)}."
-        if (sites.helped or sites.harmed) and sites.judged > MANY_SITES:
+        if "alone" in sites.changes and not (sites.helped or sites.harmed):
+            yield "At no single site is the change clear."
+        elif (sites.helped or sites.harmed) and sites.judged > MANY_SITES:
             yield "Among so many sites, a few of those are sampling noise."
 
     def worst_sites(self, sites: SiteFindings) -> Sentences:
@@ -350,7 +354,7 @@ class Writer:
             yield LEARNING[codes.pop()][1]
         elif point.design == "audit":
             yield 'An audit\'s gaps are of its one draw. design.kind = "fresh" averages over many.'
-        elif point.best == "zero":
+        elif point.target is not None:
             yield "Nothing from this metric, whose gaps cancel. Judge the model by another."
         elif set(verdicts.values()) == {None} and self.reported.is_of_blocks:
             yield "Nothing yet: the gaps have no intervals."

@@ -31,7 +31,8 @@ def write_report(analysis: Analysis, path: Path, images: Images | None = None) -
     pools = list(itertools.islice(every_pool, MOST_POOLS))
     tables = dict(frames(analyses))
     if pools:
-        tables["sites.csv"] = map(named_sites, itertools.chain(pools, every_pool))
+        every_pool = itertools.chain(pools, every_pool)
+        tables["sites.csv"] = (named_sites(pool, analysis.validation) for pool in every_pool)
     with ReportFolder.open(path) as folder:
         for name, parts in tables.items():
             with folder.create(name) as stream:

@@ -20,7 +20,6 @@ SCOPES = {
     "beyond_pool": "for new sites like these, each counting once",
 }
 MISSING = "-"
-MOST_LISTED = 4
 
 
 @dataclass(frozen=True)
@@ -51,12 +50,12 @@ class Digits:
             return self.number(estimate.value)
         return f"{self.number(estimate.value)} ± {self.number(side)}"
 
-    def interval(self, estimate: Estimate) -> str:
+    def interval(self, estimate: Estimate, *, brief: bool = False) -> str:
         """Format a value and both ends of its interval, which need not be symmetric."""
         if estimate.low is None:
             return self.number(estimate.value)
         value, low, high = map(self.number, (estimate.value, estimate.low, estimate.high))
-        return f"{value} ({low} to {high})"
+        return f"{value} ({low}{'–' if brief and estimate.low >= 0 else ' to '}{high})"
 
 
 def percent(share: float) -> str:
@@ -78,14 +77,14 @@ def scope_of(points: Iterable[PointResult]) -> str:
     return either(SCOPES[scope] for scope in scopes if scope in SCOPES)
 
 
-def listed(items: Sequence[str]) -> str:
+def listed(items: Sequence[str], most: int = 4) -> str:
     """Join the first few items into a phrase, and count the rest.
 
     >>> listed(["a", "b", "c"]), listed(["a, b", "c"]), listed("abcdef")
     ('a, b and c', 'a, b; and c', 'a, b, c, d and 2 more')
     """
-    if len(items) > MOST_LISTED:
-        items = [*items[:MOST_LISTED], f"{len(items) - MOST_LISTED:,} more"]
+    if len(items) > most:
+        items = [*items[:most], f"{len(items) - most:,} more"]
     comma, last = ("; ", "; and ") if any("," in item for item in items) else (", ", " and ")
     return last.join(filter(None, [comma.join(items[:-1]), *items[-1:]]))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from fedcmi_flwr.errors import printable
 from fedcmi_flwr.report.formatting import notes_of
 from fedcmi_flwr.report.tables import Tables, TextTable, subject
+from fedcmi_flwr.report.validation import validation_tables
 from fedcmi_flwr.results.objects import Analysis, Sites
 
 MOST_ROWS = 36  # that a page holds
@@ -60,6 +61,9 @@ def render(analyses: Sequence[Analysis], pools: Sequence[Sites]) -> str:
     gaps = [*tables.main(), *tables.other_gaps(), *tables.comparisons()]
     for table in (*gaps, *bounds, *tables.guarantees()):
         parts += _floats(table, subject(analyses[0]))
+    if validation := analyses[0].validation:
+        for table in validation_tables(validation, validation.sites):
+            parts += _floats(table, validation.outcome)
     for sites in pools:
         for table in tables.sites(sites):
             parts += _floats(table, sites.point.label)

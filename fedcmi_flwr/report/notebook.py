@@ -6,10 +6,10 @@ from dataclasses import replace
 from numpy.typing import ArrayLike
 
 from fedcmi_flwr import results
-from fedcmi_flwr.report.answer import answer
 from fedcmi_flwr.report.formatting import notes_of
 from fedcmi_flwr.report.page import fill
 from fedcmi_flwr.report.tables import Tables, audit_tables, subject
+from fedcmi_flwr.report.validation import opening, validation_tables, warnings_of
 from fedcmi_flwr.results import Analysis, PointResult
 from fedcmi_flwr.results.summary import summarize
 from fedcmi_flwr.results.verbs import File
@@ -59,13 +59,15 @@ def _to_html(analysis: Analysis) -> str:
     leading = list(tables.sites(analysis.leading_sites, most=10)) if analysis.leading_sites else []
     if len(analysis.points) == 1 and (audit := analysis.points[0].audit):
         leading += audit_tables(audit, top=5)
+    if analysis.validation:
+        leading = [*validation_tables(analysis.validation, most=10), *leading]
     if leading:
         first, more = leading[:1], [*leading[1:], *first, *more]
     return fill(
         "notebook",
         subject=subject(analysis),
-        answer=answer(analysis),
-        warnings=notes_of(analysis, warnings=True),
+        answer=opening(analysis),
+        warnings=warnings_of(analysis),
         notes=notes_of(analysis, warnings=False),
         main_tables=first,
         more_tables=[*more, *tables.comparisons()],

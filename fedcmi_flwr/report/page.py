@@ -13,14 +13,16 @@ from markupsafe import Markup, escape
 from fedcmi_flwr.errors import printable
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import Ledger, Manifest, PointEntry
-from fedcmi_flwr.report.answer import LEARNING, answer
+from fedcmi_flwr.report.answer import LEARNING
 from fedcmi_flwr.report.formatting import describe_leaks, notes_of
 from fedcmi_flwr.report.tables import Tables, audit_tables, subject
+from fedcmi_flwr.report.validation import opening, validation_tables, warnings_of
 from fedcmi_flwr.results.objects import Analysis, Sites
 from fedcmi_flwr.study.display_names import format_value
 from fedcmi_flwr.study.keys import KEYS
 
 CHIEF_KEYS = ("seed", "data.source", "model.name", "strategy.name", "train.rounds")
+MOST_ROWS = 200  # in the table of sites
 MOST_LACKING = 5  # clients named beside a column's missing values
 
 
@@ -40,16 +42,18 @@ def render(
     """
     analysis, tables = analyses[0], Tables(analyses[0])
     manifest = Ledger(analysis.ledger).manifest if analysis.ledger else None
+    validation = analysis.validation
     return fill(
         "page",
         name=manifest.name if manifest else name,
-        subject=subject(analysis),
-        answer=answer(analysis),
+        subject="internal-external cross-validation" if validation else subject(analysis),
+        answer=opening(analysis),
+        validation_tables=list(validation_tables(validation, MOST_ROWS)) if validation else [],
         point_count=len(analysis.points),
         sites_lead=bool(analysis.leading_sites),
         open_rounds=any(point.codes & LEARNING.keys() for point in analysis.points),
         pools=[(sites.point, list(tables.sites(sites))) for sites in pools],
-        warnings=notes_of(*analyses, warnings=True),
+        warnings=warnings_of(*analyses),
         notes=notes_of(*analyses, warnings=False),
         figures=figures,
         main_tables=list(tables.main()),

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import pandas as pd
 
@@ -19,8 +20,8 @@ from fedcmi_flwr.report.formatting import (
     scope_of,
 )
 from fedcmi_flwr.results.objects import Analysis, AuditResult, Comparison, PointResult, Sites
+from fedcmi_flwr.results.risks import LEAST_TO_RANK
 from fedcmi_flwr.results.selection import SHARED
-from fedcmi_flwr.results.sites import LEAST_TO_RANK
 from fedcmi_flwr.study.display_names import SHORT_NAMES
 
 Row = dict[str, str]  # cells, by header
@@ -36,6 +37,10 @@ class TextTable:
     columns: dict[str, list[str]]
     labels: int  # how many of the first columns say what a row is
     caption: str = ""
+
+    @classmethod
+    def of_rows(cls, title: str, rows: Sequence[Row], labels: int, caption: str = "") -> Self:
+        return cls(title, _columns(rows), labels, caption)
 
     @property
     def rows(self) -> list[tuple[str, ...]]:
@@ -104,6 +109,7 @@ class Tables:
         scopes = {point.reported.scope for point in self.points}
         if "beyond_pool" in scopes:
             yield from self._variant("For these sites, weighted by their size", "these_sites")
+        yield from self.groups()
         if not scope_of(self.points):
             yield from self._variant("With each client counting once", "unweighted")
         if "beyond_pool" not in scopes and any(p.beyond_pool and p.runs for p in self.points):
@@ -112,6 +118,18 @@ class Tables:
         yield from self._variant(
             "The shared model, without adaptation or personal tensors", "shared"
         )
+
+    def groups(self) -> Iterator[TextTable]:
+        """Yield the risks and gaps for each value of the columns in `data.groups`."""
+        rows = [
+            {header: cells[point.point] for header, cells in self.labels.items()}
+            | {"group": f"{group.column} = {group.value}", "records": f"{group.records:,}"}
+            | self._risks_and_gaps(group.risk, group.gap)
+            for point in self.points
+            for group in point.groups
+        ]
+        if rows:
+            yield TextTable.of_rows("By group", rows, len(self.labels) + 1)
 
     def _variant(self, title: str, field: str) -> Iterator[TextTable]:
         def row(point: PointResult) -> Row:

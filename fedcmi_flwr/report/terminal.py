@@ -9,9 +9,17 @@ from rich.console import Console
 from rich.text import Text
 
 from fedcmi_flwr.errors import printable
-from fedcmi_flwr.report.answer import Answer, answer
+from fedcmi_flwr.report.answer import Answer
 from fedcmi_flwr.report.formatting import notes_of
-from fedcmi_flwr.report.tables import ROOM_IN_A_TERMINAL, Tables, TextTable, audit_tables, subject
+from fedcmi_flwr.report.tables import (
+    MOST_SITES,
+    ROOM_IN_A_TERMINAL,
+    Tables,
+    TextTable,
+    audit_tables,
+    subject,
+)
+from fedcmi_flwr.report.validation import opening, validation_tables, warnings_of
 from fedcmi_flwr.results.notes import Note
 from fedcmi_flwr.results.objects import Analysis
 
@@ -21,10 +29,17 @@ PROSE_WIDTH = 100
 def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> None:
     """Print the answer with its warnings, and then the tables and the other notes."""
     tables = Tables(analysis, ROOM_IN_A_TERMINAL)
-    console.print(_text(f"Results for {subject(analysis)}", "dim"))
-    _show_answer(answer(analysis), console)
-    _show_notes(notes_of(analysis, warnings=True), console)
+    if not analysis.validation:
+        console.print(_text(f"Results for {subject(analysis)}", "dim"))
+    _show_answer(opening(analysis), console)
+    _show_notes(warnings_of(analysis), console)
     if not any(point.runs for point in analysis.points):
+        return
+    if analysis.validation:
+        for table in validation_tables(analysis.validation, MOST_SITES):
+            _show_table(table, console)
+        measure = next(iter(analysis.validation.measures))
+        console.print(_text(f"For the gaps, run `fedcmi analyze` with --loss {measure}.", "dim"))
         return
     shown: list[TextTable] = []
     if analysis.leading_sites:
@@ -40,11 +55,11 @@ def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> N
     _show_notes(notes_of(analysis, warnings=False), console)
 
 
-def _show_answer(opening: Answer, console: Console) -> None:
+def _show_answer(answer: Answer, console: Console) -> None:
     paragraphs = [
-        _text(opening.headline, "bold"),
-        *(Text.assemble(_text(ask, "bold"), " ", _text(reply)) for ask, reply in opening.parts),
-        _text(opening.legend, "dim"),
+        _text(answer.headline, "bold"),
+        *(Text.assemble(_text(ask, "bold"), " ", _text(reply)) for ask, reply in answer.parts),
+        _text(answer.legend, "dim"),
     ]
     for paragraph in filter(None, paragraphs):
         console.print()

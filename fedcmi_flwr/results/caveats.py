@@ -55,7 +55,7 @@ def design_notes(selection: Selection, risks: Risks) -> Iterator[Note]:
         yield note("trained-alone")
     elif (share := missing_share(selection)) == 1:
         yield note("no-client-in-both-roles")
-    elif share:
+    elif share and not design.block:
         yield note("missing-roles", warning=share > MUCH_MISSING, share=share)
     if not selection.has_records:
         yield note("needs-records", results=", ".join(_results_of_records(selection)))
@@ -66,10 +66,12 @@ def design_notes(selection: Selection, risks: Risks) -> Iterator[Note]:
 def _results_of_records(selection: Selection) -> Iterator[str]:
     """Yield the results that the design would have with each record's loss, and lacks without."""
     yield "the spread of clients by sampling noise alone"
-    if selection.facts.pool:
+    if selection.facts.pool and not selection.has_site_sums:
         yield "the intervals for the pool's own sites"
     if may_be_centred(selection):
         yield "steadier gaps by centring"
+    if selection.facts.groups and not (selection.has_site_sums and selection.facts.design.block):
+        yield "the results by data.groups"
     if selection.facts.design.repeats:
         yield "the `paper` estimator"
     if selection.facts.design.audit:
@@ -96,8 +98,8 @@ def pool_notes(selection: Selection, beyond: BeyondPool | None) -> Iterator[Note
 def metric_notes(selection: Selection) -> Iterator[Note]:
     """Say how a metric differs from a loss."""
     name, sums = selection.metric.name, selection.sums
-    if code := {"highest": "higher-is-better", "zero": "best-at-zero"}.get(selection.metric.best):
-        yield note(code, name=name)
+    if (best := selection.metric.best) != "lowest":
+        yield note("higher-is-better" if best == "highest" else f"best-at-{best}", name=name)
     if selection.is_mean:
         return
     yield note("not-a-mean", name=name)
@@ -106,5 +108,5 @@ def metric_notes(selection: Selection) -> Iterator[Note]:
         had, known = had.max(axis=0), known.max(axis=0)
     if count := int((had & ~known).any(axis=-1).sum()):
         clients = int(had.any(axis=-1).sum())
-        is_much = count > MUCH_MISSING * clients
+        is_much = count > MUCH_MISSING * clients and not selection.facts.design.block
         yield note("metric-undefined", warning=is_much, count=count, clients=clients, name=name)

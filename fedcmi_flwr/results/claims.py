@@ -13,6 +13,7 @@ from fedcmi_flwr.ledger import Role
 from fedcmi_flwr.results.notes import Note, note
 from fedcmi_flwr.results.objects import Certificate, TailCertificate
 from fedcmi_flwr.results.selection import SHARED, Selection
+from fedcmi_flwr.study.data_keys import ON_NODES
 from fedcmi_flwr.theory.privacy import Limits, limits
 
 WHOLE_FILE = "the scaling was fitted on the whole file, held-out records included"
@@ -96,7 +97,18 @@ def privacy(selection: Selection) -> tuple[Limits | None, list[Note]]:
     low, high = selection.ends
     unit = limits(selection.facts.privacy, samples=selection.study["population"]["samples"])
     scaled = {gap: getattr(unit, gap) * (high - low) for gap in GAPS}
-    return replace(unit, **scaled), [note("privacy-limits", span=high - low)]
+    notes = [note("privacy-limits", span=high - low)]
+    if dig(selection.study, "data.source") != ON_NODES:
+        notes.append(note("privacy-is-simulated"))
+    elif unit.level == "client":
+        notes.append(note("privacy-at-coordinator"))
+    else:
+        overall, total = selection.facts.privacy.get("all_runs"), "there is no guarantee"
+        if overall and overall["runs"] >= len(selection.runs):
+            unit = replace(unit, epsilon_all_runs=limits(overall, samples=1).epsilon)
+            total = f"it is {unit.epsilon_all_runs:.3g}"
+        notes.append(note("privacy-covers-updates", epsilon=unit.epsilon, total=total))
+    return replace(unit, **scaled), notes
 
 
 def _why_outside_guarantee(selection: Selection) -> str:

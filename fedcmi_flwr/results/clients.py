@@ -15,7 +15,7 @@ from fedcmi_flwr.analysis.intervals import (
     percentile,
     sum_by_draw,
 )
-from fedcmi_flwr.analysis.metrics import of_sums
+from fedcmi_flwr.analysis.metrics import TARGETS, of_sums
 from fedcmi_flwr.ledger import Run
 from fedcmi_flwr.results.objects import WorstTenth
 from fedcmi_flwr.results.selection import Selection
@@ -60,7 +60,8 @@ def client_table(selection: Selection) -> pd.DataFrame:
     keys = {"draw": _draws(selection)[run], "client": sums.client[run, seat], "role": role}
     groups = pd.DataFrame(keys | {"records": sums.records[cells]}).groupby([*keys])
     table, row = groups.records.agg(runs="size", records="max").reset_index(), groups.ngroup()
-    table["mean_loss"] = of_sums(*(sum_by_draw(a[cells], row) for a in (sums.total, sums.weight)))
+    tallies = (sum_by_draw(part[cells], row) for part in (sums.total, sums.weight))
+    table["mean_loss"] = sums.link(of_sums(*tallies))
     return table.astype(dict.fromkeys(["draw", "client", "runs", "records"], np.int32))
 
 
@@ -75,7 +76,7 @@ def worst_tenth(selection: Selection) -> WorstTenth | None:
     losses = sums.loss[..., selection.role]
     known = ~np.isnan(losses)
     clients = len(np.unique((_draws(selection)[:, None] << 32 | sums.client)[known]))
-    if clients < LEAST_CLIENTS or selection.metric.best == "zero":
+    if clients < LEAST_CLIENTS or selection.metric.best in TARGETS:
         return None
     if selection.whole_pool:  # these very clients, so there is nothing to estimate
         means = sums.of_pool(sums.size.shape[1])[:, selection.role]

@@ -62,7 +62,7 @@ def paired_risks(new: Selection, old: Selection) -> Risks:
     similar models differ by far less than that, and so get a narrower interval here.
     """
     change = risks_of(new) - risks_of(old)
-    if not (change.unobserved.largest and new.has_records and old.has_records):
+    if not (change.unobserved.largest and new.is_mean and new.has_records and old.has_records):
         return change
     largest = 0.0
     for new_run, old_run in zip(new.runs, old.runs, strict=True):

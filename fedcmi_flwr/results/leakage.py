@@ -8,8 +8,7 @@ from fedcmi_flwr.analysis.audit import MIN_RUNS, audit
 from fedcmi_flwr.analysis.bounds import fast, fast_constants
 from fedcmi_flwr.analysis.gaps import LEVELS, losses_by_role
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import Estimate
-from fedcmi_flwr.analysis.metrics import ratio
+from fedcmi_flwr.analysis.intervals import Estimate, ratio
 from fedcmi_flwr.analysis.paper import has_repeats, paper
 from fedcmi_flwr.analysis.pooled import Cmi, of_client_means, pooled, pooled_from_tables
 from fedcmi_flwr.ledger import Role
@@ -66,20 +65,24 @@ def information(selection: Selection, estimator: str) -> tuple[Cmi, list[Note]]:
 def _tables(selection: Selection) -> tuple[Floats, Floats, Floats] | None:
     """Return the grid, and on it each run's distributions of (train, val) and of unseen losses.
 
-    It is None unless the tables have the very means of the sums, which a withheld cell or a loss
-    beyond the grid would break.
+    It is None unless every client's table is whole. One is empty if a loss lay beyond the grid.
     """
     if (counts := selection.extra("table")) is None:
         return None
-    grid, means = selection.runs[0].sums[selection.loss].extra["grid"], selection.sums.loss
-    shares = ratio(counts, counts.sum(axis=(2, 3), keepdims=True))
-    selected, held_out = shares.sum(axis=3) @ grid, shares.sum(axis=2) @ grid
-    has_role = ~np.isnan(means)
-    has_role[..., Role.TRAIN] = has_role[..., Role.VAL]
-    from_tables = np.stack([selected, held_out, held_out], axis=-1)
-    agrees = np.allclose(from_tables[has_role], means[has_role], rtol=1e-5, atol=1e-7)
-    if not (agrees and has_role.any(axis=1).all()):
+    grid, has_role = (
+        selection.runs[0].sums[selection.loss].extra["grid"],
+        selection.sums.records > 0,
+    )
+    pairs_counted = selection.sums.records[..., Role.VAL :].sum(axis=-1)
+    if not (
+        np.allclose(counts.sum(axis=(2, 3)), pairs_counted) and has_role[..., 1:].any(axis=1).all()
+    ):
         return None
+    used = counts.any(axis=(0, 1, 2)) | counts.any(
+        axis=(0, 1, 3)
+    )  # so that 0-1 loss has two points
+    grid, counts = grid[used], counts[:, :, used][..., used]
+    shares = ratio(counts, counts.sum(axis=(2, 3), keepdims=True))
     pairs, unseen = (
         np.mean(shares, axis=1, where=has_role[..., role, None, None])
         for role in (Role.VAL, Role.UNSEEN)

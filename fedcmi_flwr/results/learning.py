@@ -7,7 +7,7 @@ import numpy as np
 
 from fedcmi_flwr.analysis.gaps import RISKS, Risks
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.metrics import trivial_scores
+from fedcmi_flwr.analysis.metrics import TARGETS, trivial_scores
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import Role, Run
 from fedcmi_flwr.results.notes import Note, note
@@ -53,14 +53,14 @@ def evidence_of_score(selection: Selection) -> str | None:
 def _not_learned(selection: Selection) -> Note | None:
     """Return a note unless the model beats the trivial predictor on held-out records.
 
-    It may do so by the chosen loss or by the default one: an overconfident model has learned
-    though its cross-entropy is high, and so has one that only makes a rare label likelier.
+    It may do so by any stored loss: an overconfident model has learned though its cross-entropy is
+    high, and so has one that only makes a rare label likelier.
     """
     trivial, default = selection.facts.trivial, next(iter(selection.facts.losses))
     if default not in trivial:
         return None
     better = set()
-    for name in {default, selection.name} & trivial.keys():
+    for name in trivial:
         judged = replace(selection, loss=selection.prefix + name)
         better |= set(_roles_better_than(trivial[name], judged))
     if Role.VAL in better:
@@ -114,7 +114,7 @@ def _still_learning(selection: Selection, risks: Risks) -> Note | None:
     """
     rounds, last, metric = selection.runs[0].rounds.tolist(), selection.round, selection.metric
     earlier = [round_ for round_ in rounds if last / 2 - 1 < round_ < last]
-    if not earlier or last != rounds[-1] or metric.best == "zero":
+    if not earlier or last != rounds[-1] or metric.best in TARGETS:
         return None
     then = min(earlier, key=lambda round_: abs(round_ - 2 * last / 3))
     change = (risks - risks_of(replace(selection, round=then))).risk["val"]
@@ -139,12 +139,15 @@ def _still_learning(selection: Selection, risks: Risks) -> Note | None:
 def trivial_risks(selection: Selection) -> tuple[float | None, Floats | None]:
     """Return the trivial predictor's held-out risk and, with a pool and labels, each client's."""
     facts, of_records = selection.facts, selection.metric.of_records
+    if selection.squared:
+        (risk, by_client), link = trivial_risks(selection.squared[0]), selection.squared[1]
+        return risk and float(link(np.array(risk))), None if by_client is None else link(by_client)
     runs = selection.runs[: facts.design.block or None]  # one block has every record in every role
     known = [
         run.labels for run in runs[: facts.design.block or MOST_RUNS] if run.labels is not None
     ]
-    if not known or selection.is_users:
-        return facts.trivial.get(selection.name), None
+    if not known or selection.is_users or selection.metric.of_groups:
+        return facts.trivial.get(selection.name, selection.metric.trivial), None
     guess = trivial_scores(np.concatenate(known), selection.task, len(facts.classes or ()))
     if selection.name == "absolute":
         guess = np.median(np.concatenate(known), axis=0)

@@ -38,6 +38,10 @@ WARNINGS = {
     "paper-without-repeats": "The `paper` estimator gives no information or bounds here, since no "
     'client trains repeatedly on one draw. Use the pooled estimator, or design.kind = "paper".',
     "outside-privacy-guarantee": "The privacy limits are withheld: {reason}.",
+    "privacy-covers-updates": "Epsilon is {epsilon:.3g} for one training, and over all the study's "
+    "runs {total}. It covers the model updates alone: the losses that nodes report have no noise.",
+    "privacy-at-coordinator": "The coordinator adds client-level noise, from the study's seed. It "
+    "protects nothing from the coordinator, or from anyone who knows that seed.",
     "margin-missed": "{text}",
 }
 NOTES = {
@@ -72,9 +76,11 @@ NOTES = {
     "higher-is-better": "A higher {name} is better. Its gaps are signed so that positive is worse.",
     "best-at-zero": "The {name} is best at 0, and above 0 the model predicts too little. Sites "
     "that err in opposite directions cancel in a mean, and a positive gap need not be worse.",
+    "best-at-one": "The {name} is best at 1, and needs 10 records of each class at a site. Sites "
+    "that err in opposite directions cancel in a mean, and a positive gap need not be worse.",
     "not-a-mean": "The {name} is no mean over records, so it has no CMI bound or certificate.",
     "metric-undefined": "{count:,} of {clients:,} clients have no {name} in one of their roles, as "
-    "where they lack a class.",
+    "where they have too few records of a class.",
     "no-supersample": "This design has no CMI terms or bounds: they need a supersample, which "
     'design.kind = "fresh" or "mirror" gives.',
     "unbounded-loss": "The sqrt, fast, js and kl bounds are left out: {reason}. The pooled "
@@ -101,8 +107,9 @@ NOTES = {
     "the model with the participants' mean in place of its personal tensors.",
     "no-privacy-limits": "The privacy limits are left out: {reason}.",
     "privacy-limits": "The privacy limits are formulas on the declared noise, known before "
-    "training, and a limit of {span:g} says nothing. With seeded noise and stored losses this "
-    "measures a private algorithm: it is not a private release.",
+    "training, and a limit of {span:g} says nothing.",
+    "privacy-is-simulated": "With seeded noise and stored losses this measures a private "
+    "algorithm: it is not a private release.",
     "margin-met": "{text}",
 }
 

@@ -15,6 +15,8 @@ from fedcmi_flwr.analysis.beyond import Observed, Range
 from fedcmi_flwr.analysis.gaps import RISKS, Risks
 from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.intervals import Estimate, Estimates
+from fedcmi_flwr.analysis.metrics import TARGETS
+from fedcmi_flwr.analysis.random_effects import RandomEffects
 from fedcmi_flwr.analysis.records import SiteRisks
 from fedcmi_flwr.analysis.stopping import roughly
 from fedcmi_flwr.helpers.nesting import plain, prefixed
@@ -82,6 +84,17 @@ class BeyondPool:
 
 
 @dataclass(frozen=True)
+class Group:
+    """The risks and gaps of the records that have one value in a column of `data.groups`."""
+
+    column: str
+    value: str
+    records: int  # the different ones that were scored
+    risk: Estimates
+    gap: Estimates
+
+
+@dataclass(frozen=True)
 class Stopping:
     """How a point stands against its margin, for its default loss at the last round."""
 
@@ -127,7 +140,7 @@ class Details:
     pool: list[str] | None
     by_client: Floats | None  # [client of the pool, 3]
     trivial_by_client: Floats | None
-    has_predictions: bool  # whether the runs hold each record's scores and label
+    has_predictions: bool  # whether its records' scores and labels were stored or summed
 
 
 @dataclass(frozen=True)
@@ -140,6 +153,7 @@ class PointResult:
     design: str | None
     training: str  # "federated", "pooled" on all the records together, or each client "alone"
     pool_size: int | None
+    too_small: int  # the further clients that were left out, for their few records
     clients: int | None
     samples: int | None
     runs: int  # those that count
@@ -147,7 +161,7 @@ class PointResult:
     diverged: int
     loss: str
     loss_name: str  # in words
-    best: str  # the loss's best value: the "lowest", the "highest" or "zero"
+    best: str  # the loss's best value: the "lowest", the "highest", "zero" or "one"
     round: int | None
     scored: str  # the model whose loss it is: "shared", "personal" or "adapted"
     risk: Estimates
@@ -170,6 +184,8 @@ class PointResult:
     beyond_pool: BeyondPool | None
     # In `crossval`: risk and gap, with intervals for new records at the pool's own sites.
     these_sites: dict[str, Estimates] | None
+    random_effects: RandomEffects | None  # of the left-out values of at least ten sites
+    groups: list[Group]
     trivial: float | None  # the risk of a predictor that ignores its input
     worst_tenth: WorstTenth | None
     tail_certificate: TailCertificate | None
@@ -182,6 +198,11 @@ class PointResult:
     def sign(self) -> int:
         """1 if a higher loss is worse, and -1 if it is better."""
         return -1 if self.best == "highest" else 1
+
+    @property
+    def target(self) -> int | None:
+        """The best value, for a metric that may err in either direction."""
+        return TARGETS.get(self.best)
 
     @property
     def codes(self) -> set[str]:
@@ -231,6 +252,13 @@ class PointResult:
             quantities["beyond_pool"] = {"new_client": ends}
             if seen := beyond.observed:
                 quantities["beyond_pool"]["observed"] = Estimate(low=seen.low, high=seen.high)
+        for group in self.groups:
+            name = f"{group.column} = {group.value}"
+            quantities |= {f"risk, {name}": group.risk, f"gap, {name}": group.gap}
+        if pooled := self.random_effects:
+            new_site = Estimate(low=pooled.new_site.low, high=pooled.new_site.high)
+            parts = {"mean": pooled.mean, "tau": Estimate(pooled.tau), "new_site": new_site}
+            quantities["random_effects"] = parts
         if self.trivial is not None:
             quantities["trivial"] = {"risk": Estimate(self.trivial)}
         if self.certificate:
@@ -283,6 +311,42 @@ class Sites:
 
 
 @dataclass(frozen=True)
+class Validation:
+    """An internal-external cross-validation of one model, in the measures of its outcome."""
+
+    outcome: str  # the label's name
+    event: str | None  # the class that is predicted, if there are two
+    model: str
+    sites: int
+    records: int
+    events: int | None  # None also if a real node withheld its count
+    # AUC, O:E and the slope, or RMSE and R². Each analysis has `leading_sites`.
+    measures: dict[str, "Analysis"] = field(repr=False)
+    # For O:E and the slope, the sites whose interval lies "above" or "below" 1, the furthest first.
+    miscalibrated: dict[str, dict[str, Estimates]]
+
+    @property
+    def tables(self) -> dict[str, Sites]:
+        """The sites, for each measure."""
+        return {
+            name: each.leading_sites for name, each in self.measures.items() if each.leading_sites
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        measures = {
+            name: {
+                "findings": self.measures[name].findings,
+                "random_effects": sites.point.random_effects,
+                "beyond_pool": sites.point.beyond_pool,
+                "groups": sites.point.groups,
+                "sites": sites.table,
+            }
+            for name, sites in self.tables.items()
+        }
+        return plain(vars(self) | {"measures": measures})
+
+
+@dataclass(frozen=True)
 class Analysis:
     """The results of a ledger, or of arrays."""
 
@@ -294,6 +358,7 @@ class Analysis:
     findings: Findings | None = None  # None if no setting has results
     # In a study of one federation's sites.
     leading_sites: Sites | None = field(default=None, repr=False, compare=False)
+    validation: Validation | None = None  # in a cross-validation of those, unless a loss was chosen
 
     @property
     def loss(self) -> str:
@@ -305,6 +370,7 @@ class Analysis:
             "estimator": self.estimator,
             "loss": self.loss,
             "findings": plain(self.findings),
+            "validation": self.validation.to_dict() if self.validation else None,
             "points": [point.to_dict() for point in self.points],
             "comparisons": plain(self.comparisons),
         }

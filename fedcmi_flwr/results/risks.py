@@ -4,17 +4,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcmi_flwr.analysis import beyond, pools
+from fedcmi_flwr.analysis.calibration import LEAST_OF_A_CLASS
 from fedcmi_flwr.analysis.gaps import RISKS, Risks, Unobserved
 from fedcmi_flwr.analysis.information import Floats
-from fedcmi_flwr.analysis.intervals import leave_each_out, sum_by_draw
-from fedcmi_flwr.analysis.metrics import Tally, of_sums, ratio
+from fedcmi_flwr.analysis.intervals import leave_each_out, ratio, sum_by_draw
+from fedcmi_flwr.analysis.metrics import TARGETS, Tally
+from fedcmi_flwr.analysis.random_effects import RandomEffects, pool
 from fedcmi_flwr.analysis.records import ByClient, Integers, SiteRisks, training_noise
+from fedcmi_flwr.helpers.nesting import under
 from fedcmi_flwr.ledger import Role
 from fedcmi_flwr.results.objects import BeyondPool
-from fedcmi_flwr.results.selection import Selection
+from fedcmi_flwr.results.selection import Link, Selection
 
+LEAST_TO_RANK = 20  # effective records
 MUCH_MISSING = 0.1  # of a pool's records or clients
 RUNS_TO_CENTRE = 8  # with fewer, the runs lean on each other more than the jackknife can see
 # Five models that each lack a fifth of the records are a jackknife: the variance of training on
@@ -29,6 +34,9 @@ def risks_of(selection: Selection, *, weighted: bool = True) -> Risks:
     """
     if not selection.runs:
         return Risks(np.empty((0, len(RISKS))), sign=selection.sign)
+    if selection.squared:
+        squared, link = selection.squared
+        return _linked(risks_of(squared, weighted=weighted), link, selection)
     sums, design, extent = selection.sums, selection.facts.design, selection.extent
     size = sums.size if weighted and not design.supersample else np.ones_like(sums.size)
     if selection.whole_pool:
@@ -64,6 +72,23 @@ def risks_of(selection: Selection, *, weighted: bool = True) -> Risks:
     )
 
 
+def _linked(risks: Risks, link: Link, selection: Selection) -> Risks:
+    """Return the risks of a function of the squared error."""
+    least, missed = np.nanmin(risks.replicates[0]), risks.unobserved
+    step = 1e-6 * least + 1e-300
+    gradient = float(np.abs(np.diff(link(np.array([least, least + step]))))[0] / step)
+    return replace(
+        risks,
+        replicates=link(risks.replicates),
+        for_gaps=link(risks.gap_replicates),
+        sign=selection.sign,
+        ends=selection.ends,
+        unobserved=replace(
+            missed, largest=gradient * missed.largest, rare_set=gradient * missed.rare_set
+        ),
+    )
+
+
 def missing_share(selection: Selection) -> float:
     """Return the share of a pool's clients or records, whichever is more, that missed a role."""
     if not (selection.whole_pool and selection.role == Role.UNSEEN):
@@ -96,7 +121,7 @@ def _of_pool(selection: Selection, weight: Floats) -> Risks:
 def beyond_pool(selection: Selection, unweighted: Risks) -> BeyondPool:
     """Estimate the population of which the pool is a sample. It needs sums."""
     means = selection.sums.of_pool(len(selection.facts.pool or ()))
-    wider = beyond.WiderRisks(means, unweighted, worse=int(selection.metric.best != "zero"))
+    wider = beyond.WiderRisks(means, unweighted, worse=int(selection.metric.best not in TARGETS))
     return BeyondPool(
         clients=int(np.isfinite(means[:, selection.role]).sum()),
         risk=wider.risk,
@@ -111,14 +136,22 @@ def site_risks(selection: Selection) -> SiteRisks | None:
     """Return the risks of a pool's own sites, if whole blocks give each record every role."""
     if not (selection.facts.design.block and selection.runs):
         return None
-    records, sizes = site_records(selection)
-    roles = tuple(by_client(selection, Role(role), records) for role in range(len(RISKS)))
+    (records, sizes), (measured, link) = (
+        site_records(selection),
+        selection.squared or (selection, None),
+    )
+    roles = tuple(by_client(measured, Role(role), records) for role in range(len(RISKS)))
+    if link:  # of the mean over all the sites' records, and not of each site's
+        means = (np.full(len(sizes), pools.average(role.value[None], sizes)[0]) for role in roles)
+        roles = tuple(role.mapped(link, mean) for role, mean in zip(roles, means, strict=True))
     return SiteRisks(roles, sizes.astype(float), selection.sign, selection.ends)
 
 
 def site_records(selection: Selection) -> tuple[Integers, Integers]:
     """Return the sorted `Table.names` of the records that the runs hold, and each site's count."""
     sums, sites = selection.sums, len(selection.facts.pool or ())
+    if selection.has_site_sums:
+        return np.empty(0, int), selection.site_sums["size"].astype(int)
     if not selection.has_records:
         sizes = np.zeros(sites, int)
         np.maximum.at(sizes, sums.client, sums.size.astype(int))
@@ -131,21 +164,65 @@ def site_records(selection: Selection) -> tuple[Integers, Integers]:
 
 def by_client(selection: Selection, role: Role, records: Integers) -> ByClient:
     """Return each site's value in a role. Its interval needs the `records` of `site_records`."""
-    owner, sites = records >> 32, len(selection.facts.pool or ())
-    if not selection.has_records:
-        values, (_, sizes) = selection.sums.of_pool(sites)[:, role], site_records(selection)
-        return ByClient.without_intervals(values, sizes)
+    if selection.squared:
+        squared = by_client(selection.squared[0], role, records)
+        return squared.mapped(selection.squared[1], squared.value)
+    sums, sites = selection.sums, len(selection.facts.pool or ())
 
     def runs() -> Iterator[tuple[Integers, Tally]]:
         for run in selection.runs:
             if (rows := selection.roles(run) == role).any():
                 yield np.searchsorted(records, run.table.names[rows]), selection.tally(run, rows)
 
-    measured = ByClient.of(runs, owner, sites)
+    if selection.has_records:
+        measured = ByClient.of(runs, records >> 32, sites)
+    else:
+        measured = _from_site_sums(selection, role)
     if role != Role.UNSEEN or selection.role != Role.UNSEEN:
         return measured
-    values = np.array([of_sums(*tally.sums(owner[rows], sites)) for rows, tally in runs()])
+    values = np.full((len(selection.runs), sites), np.nan)
+    np.put_along_axis(values, sums.client, sums.loss[..., role], axis=1)
     values = values[: selection.facts.design.block or None]
     # A supersample draws its records anew, so there the runs' noise averages out.
     factor = JACKKNIFE if selection.whole_pool else 1 / np.isfinite(values).sum(axis=0).clip(1)
     return replace(measured, training_noise=training_noise(values, factor))
+
+
+def _from_site_sums(selection: Selection, role: Role) -> ByClient:
+    """Return the sites' values, with intervals if their nodes summed up these very runs."""
+    (_, sizes), stored = site_records(selection), under(f"{selection.loss}/", selection.site_sums)
+    if not selection.has_site_sums:
+        return ByClient.without_intervals(selection.sums.of_pool(len(sizes))[:, role], sizes)
+    influence = stored["influence"][..., role]
+    return ByClient(
+        value=stored["value"][:, role],
+        effective=stored["effective"][:, role],
+        dof=stored["dof"][:, role],
+        owner=np.repeat(np.arange(len(sizes)), influence.shape[1]),
+        influence=influence.ravel(),
+        is_count=bool(stored["is_count"].all()),
+        peak=stored["peak"],
+    )
+
+
+def random_effects(selection: Selection) -> RandomEffects | None:
+    """Pool the left-out values of the sites that can be judged, if there are enough of them."""
+    scale = selection.metric.scale
+    if not (scale and selection.facts.design.block and selection.runs):
+        return None
+    sites = by_client(selection, Role.UNSEEN, site_records(selection)[0])
+    judged = can_be_judged(selection, sites) & ~np.isnan(sites.dof)
+    if judged.sum() < beyond.MIN_CLIENTS:
+        return None
+    variances = sites.variance * (1 + 1 / np.where(judged, sites.dof, 1))
+    return pool(sites.value[judged], variances[judged], scale)
+
+
+def can_be_judged(selection: Selection, sites: ByClient) -> NDArray[np.bool_]:
+    """Return which sites have enough records, and where it matters enough of each class."""
+    (_, sizes), facts = site_records(selection), selection.facts
+    is_enough = sites.effective > LEAST_TO_RANK - 1e-6
+    if selection.metric.sets_classes_apart and facts.events and selection.whole_pool:
+        events = np.array(facts.events, float)
+        is_enough = np.minimum(events, sizes - events) >= LEAST_OF_A_CLASS
+    return is_enough & ~np.isnan(sites.value)

@@ -1,20 +1,25 @@
 """Which of a point's runs count, and each client's sums of the chosen loss."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcmi_flwr.analysis.calibration import LEAST_OF_A_CLASS
 from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.intervals import Ends
 from fedcmi_flwr.analysis.metrics import METRICS, Metric, Tally, Task, is_zero_one, of_sums
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.helpers.nesting import dig
-from fedcmi_flwr.ledger import Facts, Ledger, Role, Run, Supersample, supersample
+from fedcmi_flwr.helpers.nesting import dig, under
+from fedcmi_flwr.ledger import Facts, Ledger, Role, Run, Scores, Supersample, supersample
 from fedcmi_flwr.remarks import Remark
+
+Link = Callable[[Floats], Floats]
 
 SHARED = "shared."  # starts the name of a loss of the shared model, where another is scored
 
@@ -29,6 +34,7 @@ class ClientSums:
     total: Floats  # [run, client, role, stratum]
     weight: Floats
     by_class: bool  # as `Metric.by_class`
+    link: Link = np.asarray  # from the mean that the sums give to the metric
 
     @cached_property
     def loss(self) -> Floats:
@@ -47,7 +53,7 @@ class ClientSums:
         # classes, and the difference no gap.
         present = weight > 0
         complete = (present == present.any(axis=-2, keepdims=True)).all(axis=-1)
-        return np.where(complete | (not self.by_class), of_sums(total, weight), np.nan)
+        return self.link(np.where(complete | (not self.by_class), of_sums(total, weight), np.nan))
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,7 @@ class Selection:
     warnings: list[Remark] = field(default_factory=list)  # of every finished run
     invalid: str = ""  # why none of its losses can be trusted
     has_fair_bits: bool = True  # as V and U always are in a ledger
+    site_sums: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # see `site_sums.py`
 
     @property
     def is_ledger(self) -> bool:
@@ -105,9 +112,17 @@ class Selection:
         """Whether the runs hold each record's loss, and not only the clients' sums."""
         return all(run.clients is None for run in self.runs)
 
+    @property
+    def has_site_sums(self) -> bool:
+        """Whether real nodes have summed up these very runs, and this is their last round."""
+        is_final = bool(self.runs) and self.round == self.runs[0].rounds[-1]
+        summed = np.asarray(self.site_sums.get("runs", ())).tolist()
+        return is_final and [run.index for run in self.runs] == summed
+
     def extra(self, name: str) -> Floats | None:
         """Return one of `Scores.extra` as [run, client, ...], if every run has it."""
-        if self.has_records or any(name not in run.sums[self.loss].extra for run in self.runs):
+        stored = [run.sums.get(self.loss) for run in self.runs]
+        if not all(sums and name in sums.extra for sums in stored):
             return None
         return np.array([run.sums[self.loss].extra[name][self._row(run)] for run in self.runs])
 
@@ -154,7 +169,16 @@ class Selection:
     @property
     def is_mean(self) -> bool:
         """Whether each record has a loss of its own, which AUC does not give it."""
-        return not (self.metric.tally or self.name in self.facts.not_means)
+        is_other = self.metric.sets_classes_apart or self.metric.of_squared
+        return not (is_other or self.name in self.facts.not_means)
+
+    @cached_property
+    def squared(self) -> "tuple[Selection, Link] | None":
+        """For RMSE and R², the selection of the squared error, and what makes them of its mean."""
+        if not (function := self.metric.of_squared):
+            return None
+        variance = self.facts.trivial.get("squared", np.nan)
+        return replace(self, loss="squared"), lambda mse: function(np.maximum(mse, 0), variance)
 
     @property
     def sign(self) -> int:
@@ -203,8 +227,9 @@ class Selection:
             return Extent(*_least_and_most(every), span, is_binary)
         means, total = self.sums.loss, self.sums.total
         least, most = _least_and_most([means[~np.isnan(means)]])
-        if not self.is_mean:  # a share of pairs, or of each class's records
-            return Extent(least, most, 0.0, is_zero_one=True)
+        if not self.is_mean:  # such as a share of pairs, or of each class's records
+            is_share = not (self.metric.of_groups or self.metric.of_squared)
+            return Extent(least, most, 0.0, is_zero_one=is_share)
         low, high = self.declared_ends
         largest = float(np.nanmax(means[..., Role.VAL :], initial=least))
         if (low, high) == (0, 1) and np.allclose(total, total.round(), rtol=0, atol=1e-3):
@@ -218,6 +243,8 @@ class Selection:
     @cached_property
     def sums(self) -> ClientSums:
         """Each client's sums, from its records where the runs have them."""
+        if self.squared:
+            return replace(self.squared[0].sums, link=self.squared[1])
         parts = list(map(self._sums_of, self.runs))
         seats = max((len(ids) for ids, *_ in parts), default=0)
         if self.whole_pool:
@@ -276,11 +303,54 @@ class Selection:
 
     def tally(self, run: Run, rows: NDArray[np.bool_] | slice = slice(None)) -> Tally:
         """Return some records' part in the metric. They must be all of a client's in a role."""
+        if self.metric.of_groups:
+            values = self._pseudo_values[run.index][rows, None]
+            return Tally(np.nan_to_num(values), ~np.isnan(values) * 1.0)
         if not self.metric.tally:
             return Tally(self.losses(run)[rows, None])
         scores, labels = self.predictions(run)
         group = run.table.client.astype(np.int64) * len(Role) + self.roles(run)
         return self.metric.tally(scores[rows], labels[rows], group[rows])
+
+    @cached_property
+    def _pseudo_values(self) -> dict[int, Floats]:
+        """By run, each record's. A site's records in one role are one group in a draw or block."""
+        assert self.metric.of_groups
+        by_run: dict[int, Floats] = {}
+        for unit in np.unique(self.unit):
+            runs = list(compress(self.runs, self.unit == unit))
+            scores, labels = map(np.concatenate, zip(*map(self.predictions, runs), strict=True))
+            names = np.concatenate([run.table.names for run in runs])
+            roles = np.concatenate(list(map(self.roles, runs)))
+            _, group = np.unique((names >> 32) * len(Role) + roles, return_inverse=True)
+            _, distinct = np.unique(names * len(Role) + roles, return_index=True)
+            counts = [np.bincount(group[distinct], labels[distinct] == label) for label in (0, 1)]
+            values = self.metric.of_groups(np.diff(scores.astype(float))[:, 0], labels, group)
+            values[np.minimum(*counts)[group] < LEAST_OF_A_CLASS] = np.nan
+            ends = np.cumsum([len(run.table.role) for run in runs])
+            by_run |= dict(zip((run.index for run in runs), np.split(values, ends), strict=False))
+        return by_run
+
+    def groups(self) -> Iterator[tuple[str, str, "Selection"]]:
+        """Yield each column of `data.groups` and each of its values, with those records alone.
+
+        A group that nothing is known of has no runs.
+        """
+        every = [
+            (name, *value)
+            for name, values in self.facts.groups.items()
+            for value in enumerate(values)
+        ]
+        for number, (column, code, value) in enumerate(every):
+            if self.has_records:
+                masks = [(run, run.groups[column] == code) for run in self.runs]
+                part = replace(
+                    self, runs=[run.of_records(rows) for run, rows in masks if rows.any()]
+                )
+            else:
+                part = replace(self, site_sums=under(f"group {number}/", self.site_sums))
+                part = part if part.has_site_sums else replace(part, runs=[])
+            yield column, value, replace(part, facts=replace(self.facts, events=[]))
 
     def supersample(self) -> Supersample:
         return supersample(self.runs, self.study["population"]["clients"], self.loss, self.round)
@@ -308,7 +378,9 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
     facts, name = entry.facts, next(iter(entry.facts.losses)) if loss is None else loss
     if name not in facts.losses and facts.scored == "shared":
         name = name.removeprefix(SHARED)  # its shared model is its model
-    chosen = Selection(entry.study, facts, name, 0, [])
+    chosen = Selection(
+        entry.study, facts, name, 0, [], site_sums=under(f"{point}/", ledger.site_sums)
+    )
     if not chosen.is_stored:
         _check_metric(ledger, chosen, loss or name)
     finished = [_prepared(ledger.run(point, index), chosen) for index in ledger.finished(point)]
@@ -335,6 +407,10 @@ def select(ledger: Ledger, point: int, loss: str | None, round_: int | None) -> 
 def _check_metric(ledger: Ledger, chosen: Selection, asked: str) -> None:
     facts, name = chosen.facts, chosen.loss
     fitting = [key for key, metric in METRICS.items() if chosen.task in metric.ranges]
+    if name in fitting and METRICS[name].of_squared and not dig(chosen.study, "model.losses"):
+        if "squared" in facts.losses and (name == "rmse" or "squared" in facts.trivial):
+            return
+        raise InputError(f"{ledger.path} lacks the label's variance or squared error for {name}")
     if name in METRICS and METRICS[name].ranges and not facts.scores:
         raise InputError(
             f"{ledger.path} stores no scores, which {name} needs. Train with "
@@ -348,19 +424,30 @@ def _check_metric(ledger: Ledger, chosen: Selection, asked: str) -> None:
 
 
 def _prepared(run: Run, chosen: Selection) -> Run:
-    """Return a run with the chosen loss and the few that it is judged by, or else as diverged."""
+    """Return a run with the chosen loss, or else as diverged."""
     if reason := run.diverged or _why_diverged(run, chosen):
         return replace(run, diverged=reason, losses={})
+    return with_loss(run, chosen)
+
+
+def with_loss(run: Run, chosen: Selection) -> Run:
+    """Return a run with the chosen loss, and without those that it is not judged by."""
     facts, losses, prefix = chosen.facts, dict(run.losses), chosen.prefix
+    if run.clients and not (chosen.is_stored or chosen.squared):
+        sums = under(f"{chosen.loss}/", chosen.site_sums)
+        if run.index not in chosen.site_sums.get("runs", ()):
+            raise InputError(f"the nodes have yet to send {chosen.loss}. Repeat `fedcmi run`.")
+        row = chosen.site_sums["runs"].tolist().index(run.index)
+        total, weight = (sums[part][row][:, run.clients.id] for part in ("total", "weight"))
+        return replace(run, sums=run.sums | {chosen.loss: Scores(total, weight)})
     if not chosen.is_stored and (of_records := chosen.metric.of_records):
         assert run.scores is not None
         assert run.labels is not None
         values = np.array([of_records(scores, run.labels) for scores in run.scores])
         losses[chosen.loss] = values.clip(*chosen.declared_ends).astype(np.float32)  # of rounding
-    default = next(iter(facts.losses))
-    judge = default if default in facts.trivial else facts.training_loss
-    kept = losses.keys() & {chosen.loss, SHARED + chosen.loss, prefix + judge}
-    scores = None if chosen.is_mean else run.scores
+    judges = {prefix + name for name in (*facts.trivial, facts.training_loss)}
+    kept = losses.keys() & {chosen.loss, SHARED + chosen.loss, *judges}
+    scores = run.scores if chosen.metric.sets_classes_apart else None
     return replace(run, losses={name: losses[name] for name in kept}, scores=scores)
 
 

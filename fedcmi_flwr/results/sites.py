@@ -1,6 +1,6 @@
 """A pool's clients one by one: left out, federated, pooled and alone, paired by record."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -8,15 +8,12 @@ import pandas as pd
 from fedcmi_flwr.analysis import beyond
 from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.intervals import of_difference
-from fedcmi_flwr.analysis.metrics import probabilities, ratio
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import Ledger, Role
 from fedcmi_flwr.results.comparisons import changes, pairing, selection_of, shared_runs
-from fedcmi_flwr.results.objects import Analysis, PointResult, Sites
-from fedcmi_flwr.results.risks import by_client, site_records
-from fedcmi_flwr.results.selection import Selection
+from fedcmi_flwr.results.objects import Analysis, PointResult, Sites, Validation
+from fedcmi_flwr.results.risks import by_client, can_be_judged, site_records
 
-LEAST_TO_RANK = 20  # effective records: for AUC, about those of the rarer class
 MEASURES = (
     "left_out",
     "federated",
@@ -26,7 +23,6 @@ MEASURES = (
     "federated_less_pooled",
 )
 COLUMNS = [name + end for name in MEASURES for end in ("", "_low", "_high")]
-BINS, MOST_RUNS = 5, 100
 
 
 def site_table(analysis: Analysis) -> pd.DataFrame:
@@ -34,7 +30,7 @@ def site_table(analysis: Analysis) -> pd.DataFrame:
 
     It reads the analysis's ledger again.
     """
-    tables = list(map(named_sites, sites(analysis)))
+    tables = [named_sites(pool, analysis.validation) for pool in sites(analysis)]
     if not tables:
         raise InputError(
             "a table of sites needs a ledger with a pool of clients, and finished runs"
@@ -42,10 +38,16 @@ def site_table(analysis: Analysis) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def named_sites(pool: Sites) -> pd.DataFrame:
-    """Return the table of sites, with the columns that say which point it belongs to."""
+def named_sites(pool: Sites, validation: Validation | None = None) -> pd.DataFrame:
+    """Return the table of sites, with the point that it belongs to and any left-out measures."""
     cells = pool.point.heading() | {"loss": pool.point.loss}
-    return pd.DataFrame(cells, index=pool.table.index).join(pool.table)
+    table = pd.DataFrame(cells, index=pool.table.index).join(pool.table)
+    for name, measured in validation.tables.items() if validation else ():
+        columns = {f"left_out{end}": name + end for end in ("", "_low", "_high")}
+        table = table.join(
+            measured.table.set_index("site")[[*columns]].rename(columns=columns), on="site"
+        )
+    return table
 
 
 def sites(analysis: Analysis) -> Iterator[Sites]:
@@ -113,14 +115,17 @@ def _sites(ledger: Ledger, point: PointResult, baselines: dict[str, PointResult]
         low, high = measured.interval(of_difference(ends) if measured.paired else ends)
         columns |= {name: measured.value, f"{name}_low": low, f"{name}_high": high}
     ranked_by = "left_out" if "left_out" in measures else point.training
-    value, enough = measures[ranked_by].value, measures[ranked_by].effective > LEAST_TO_RANK - 1e-6
-    worse = pd.Series(np.abs(value) if point.best == "zero" else selection.sign * value)
+    value, enough = measures[ranked_by].value, can_be_judged(selection, measures[ranked_by])
+    worse = pd.Series(
+        selection.sign * value if point.target is None else np.abs(value - point.target)
+    )
     rank = worse.round(12).where(enough).rank(method="min", ascending=False)
     trivial = point.details.trivial_by_client
     table = pd.DataFrame(
         {
             "site": pool,
             "records": sizes,
+            "events": pd.array(selection.facts.events or [None] * len(pool), "Int64"),
             "rank": rank.astype("Int64"),
             "too_small": ~enough & ~np.isnan(value),
             "trivial": np.nan if trivial is None else trivial,
@@ -130,35 +135,3 @@ def _sites(ledger: Ledger, point: PointResult, baselines: dict[str, PointResult]
     # Sites without a rank go by size, since an order by value would be a ranking all the same.
     table = table.sort_values(["rank", "records"], ascending=[True, False], ignore_index=True)
     return Sites(point, baselines, ranked_by, table, mean_change, change_here)
-
-
-def reliability(ledger: Ledger, point: PointResult, role: Role, sites: Sequence[int]) -> Floats:
-    """Return a calibration plot's mean predictions and observed rates, as [2, 1 + site, bin].
-
-    The first row is of all the clients. With two classes the prediction is the probability of the
-    second. With more it is that of the likeliest, which is observed where it is right. Each bin has
-    a fifth of its row's predictions.
-    """
-    entry, columns = ledger.manifest.points[point.point], []
-    selection = Selection(entry.study, entry.facts, point.loss, point.round or 0, [])
-    for index in list(point.details.units)[: selection.facts.design.block or MOST_RUNS]:
-        run = ledger.run(point.point, index)
-        rows = selection.roles(run) == role
-        logits, labels = (array[rows] for array in selection.predictions(run))
-        scores = probabilities(logits, labels)
-        if scores.shape[1] == 2:
-            predicted, observed = scores[:, 1], labels == 1
-        else:
-            predicted, observed = scores.max(axis=1), scores.argmax(axis=1) == labels
-        columns.append((run.table.client[rows], predicted, observed))
-    client, predicted, observed = map(np.concatenate, zip(*columns, strict=True))
-    means = np.full((2, 1 + len(sites), BINS), np.nan)
-    for position, site in enumerate([None, *sites]):
-        rows = np.full(len(client), True) if site is None else client == site
-        if len(predictions := predicted[rows]):
-            # Equal predictions share a bin, or the records' order would draw a slope.
-            bins = np.searchsorted(np.quantile(predictions, np.arange(1, BINS) / BINS), predictions)
-            counts = np.bincount(bins, minlength=BINS)
-            for row, values in enumerate((predictions, observed[rows])):
-                means[row, position] = ratio(np.bincount(bins, values, BINS), counts)
-    return means

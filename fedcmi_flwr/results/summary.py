@@ -77,7 +77,8 @@ class Setting:
     @property
     def badness(self) -> float:
         risk = self.risk or 0
-        return abs(risk) if self.first.best == "zero" else self.first.sign * risk
+        target = self.first.target
+        return self.first.sign * risk if target is None else abs(risk - target)
 
     def mean(self, by_seed: Sequence[Estimate]) -> Estimate:
         """Average estimates. Seeds draw independently, but blocks share their sites and records."""
@@ -160,7 +161,7 @@ class Sweep:
         best, point, count = self.best, self.best.first, len(self.settings)
         reported, risk = best.reported, best.reported[best.role]
         if count > 1 and risk.low is not None:
-            for sign in (1, -1) if point.best == "zero" else (point.sign,):  # each worse side
+            for sign in (1, -1) if point.target is not None else (point.sign,):  # each worse side
                 risk = best_of(risk, settings=count, dof=point.details.dof, sign=sign)
             risk = risk.cut(point.details.risks.ends)
         verdicts = {
@@ -170,7 +171,7 @@ class Sweep:
             _verdict(reported.gap_difference) or 0
         )
         trivial, beats_trivial = _trivial_risk(point), None
-        if trivial is not None and risk.low is not None and point.best != "zero":
+        if trivial is not None and risk.low is not None and point.target is None:
             beats_trivial = _is_clearly_worse(risk, trivial, -point.sign)
         clients_differ = confidence = None
         if (worst := point.worst_tenth) and worst.by_chance is not None:
@@ -197,7 +198,7 @@ class Sweep:
     def ranking(self) -> tuple[list[Rival], dict[str, Any]]:
         """Rank the settings that have no order, such as methods, and say at which numbers."""
         groups = _groups(self.settings, self.lines)
-        if not groups or self.best.first.best == "zero":
+        if not groups or self.best.first.target is not None:
             return [], {}
         rivals = sorted(groups[0], key=_badness)
         # The first was picked by looking, so any pair could have been the one to report.
@@ -233,7 +234,7 @@ class Sweep:
     def _turns(self, key: str, line: list[Setting]) -> Iterator[dict[str, Any]]:
         """Yield a setting that is clearly better, or worse, than both ends of its line."""
         inner, ends, sign = line[1:-1], (line[0], line[-1]), self.best.first.sign
-        if not inner or self.best.first.best == "zero":
+        if not inner or self.best.first.target is not None:
             return
         for pick, verdict, kind in ((min, -sign, "better"), (max, sign, "worse")):
             turn = pick(inner, key=_badness)
@@ -241,7 +242,7 @@ class Sweep:
                 yield {"kind": kind, "value": turn.keys[key], "risk": turn.risk}
 
     def baselines(self) -> Iterator[Baseline]:
-        if self.best.first.training != "federated" or self.best.first.best == "zero":
+        if self.best.first.training != "federated" or self.best.first.target is not None:
             return
         for other in self.every:
             differing = set(_varied_keys([self.best, other])) - set(BASELINE_KEYS)
@@ -322,7 +323,7 @@ def _site_findings(sites: Sites, setting: Setting) -> SiteFindings:
     best_end = low if point.sign > 0 else high
     is_below_trivial = point.sign * (best_end - ranked.trivial) > 0
     worst = zip(ranked.site, sites.estimates(sites.ranked_by, WORST_SITES), strict=False)
-    has_direction = point.best != "zero"
+    has_direction = point.target is None
     is_judged = has_direction and setting.allows_verdicts
     return SiteFindings(
         changes=changes,

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from numpy.typing import ArrayLike
@@ -21,12 +22,15 @@ from fedcmi_flwr.results.learning import evidence_of_score
 from fedcmi_flwr.results.measure import measure
 from fedcmi_flwr.results.notes import note
 from fedcmi_flwr.results.objects import Analysis, PointResult
+from fedcmi_flwr.results.risks import risks_of, site_risks
 from fedcmi_flwr.results.selection import Selection, select
 from fedcmi_flwr.results.stopping import stopping_of
 from fedcmi_flwr.results.summary import summarize
+from fedcmi_flwr.results.validation import validation
 from fedcmi_flwr.study.directions import undeclared_scores
 from fedcmi_flwr.study.display_names import Names
 
+UNLEARNED = {"not-learned", "memorized"}
 File = str | os.PathLike[str]
 
 
@@ -46,7 +50,12 @@ def analyze(
     if isinstance(source, Mapping):
         arrays, origin = source, "the arrays"
     elif Path(source).is_dir():
-        return _analyze_ledger(Ledger(source), estimator, loss, round, failure)
+        analyze_by = partial(_analyze_ledger, ledger := Ledger(source), estimator, round, failure)
+        analysis = analyze_by(loss)
+        if loss is None:
+            in_measures = validation(analysis, ledger, partial(analyze_by, brief=True))
+            return replace(analysis, validation=in_measures)
+        return analysis
     elif Path(source).exists():
         (arrays, _), origin = read_npz(Path(source), NAMES), str(source)
     else:
@@ -58,7 +67,13 @@ def analyze(
 
 
 def _analyze_ledger(
-    ledger: Ledger, estimator: str, loss: str | None, round_: int | None, failure: float
+    ledger: Ledger,
+    estimator: str,
+    round_: int | None,
+    failure: float,
+    loss: str | None,
+    *,
+    brief: bool = False,
 ) -> Analysis:
     entries, points = ledger.manifest.points, []
     settings = [entry.settings for entry in entries]
@@ -67,7 +82,11 @@ def _analyze_ledger(
     functions = {dig(entry.study, "model.losses") for entry in entries}
     for index, (entry, name) in enumerate(zip(entries, given_names, strict=True)):
         selection = _with_direction_checked(select(ledger, index, loss, round_), ledger)
-        result = _with_stopping(measure(selection, estimator, failure), entry, selection)
+        result = _with_stopping(
+            measure(selection, estimator, failure, brief=brief), entry, selection
+        )
+        if result.codes & UNLEARNED and entry.facts.scores and entry.facts.classes:
+            result = _judged_by_auc(result, select(ledger, index, "auc", round_))
         is_audit = entry.facts.design.audit and selection.role == Role.UNSEEN
         if is_audit and selection.runs and selection.has_records:
             # The training loss is continuous, so it exposes far more than 0-1 loss does.
@@ -85,8 +104,15 @@ def _analyze_ledger(
                 loss=loss or result.loss,
             )
         )
-    comparisons = list(compare(ledger, points))
+    comparisons = [] if brief else list(compare(ledger, points))
     return summarize(Analysis(estimator, points, comparisons, ledger.path, names))
+
+
+def _judged_by_auc(result: PointResult, auc: Selection) -> PointResult:
+    """Drop the note that nothing was learned, if the model ranks held-out records above chance."""
+    if not auc.runs or ((site_risks(auc) or risks_of(auc)).risk["val"].low or 0) <= 0.5:
+        return result
+    return replace(result, notes=[each for each in result.notes if each.code not in UNLEARNED])
 
 
 def _with_stopping(result: PointResult, entry: PointEntry, selection: Selection) -> PointResult:

@@ -1,21 +1,17 @@
 """Builds each point's population, reading and scaling the data once for all that share it."""
 
-import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from fedcmi_flwr.data.dataset import Dataset
+from fedcmi_flwr.data.pool_info import Scaling
 from fedcmi_flwr.data.scaling import is_standardized, known_values, standardize, undeclared
-from fedcmi_flwr.data.sources import lacks_alphabet, load_dataset, load_node
-from fedcmi_flwr.errors import InputError, printable
+from fedcmi_flwr.data.sources import load_dataset
+from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.machine import in_memory
-from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.sampling.partitions import Rows, rows_by_client
-from fedcmi_flwr.sampling.pool_info import Scaling
-from fedcmi_flwr.sampling.populations import OwnFile, Pool, Population, Synthetic, least_records
+from fedcmi_flwr.sampling.populations import Pool, Population, Synthetic, least_records
 from fedcmi_flwr.study.data_keys import FROM_PYTHON, DataKeys
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, generator
@@ -24,7 +20,6 @@ from fedcmi_flwr.study.seeds import Purpose, generator
 SET_ASIDE_EVERY, SET_ASIDE_LEAST = 10, 30
 FEWEST_KNOWN = 10  # of a column's values among them, when some are missing
 NO_ROWS: Rows = np.empty(0, np.int64)
-IN_NODE_LOG = Remark("node-log", "Its log has remarks about its data, which may quote values.")
 
 
 class Catalog:
@@ -57,7 +52,7 @@ class Catalog:
 
     def _build(self, study: Study) -> Population:
         raw = self._dataset(study, None)
-        _check_scaling(study, raw)
+        check_scaling(study, raw)
         partition = study.population.partition
         _check_partition(partition, raw)
         everything = np.arange(len(raw.y))
@@ -93,48 +88,6 @@ class Catalog:
         return dataset
 
 
-class NodeCatalog(Catalog):
-    """A real node's populations. It reads its own file, whatever the study's source says."""
-
-    def __init__(self, file: Path, name: str) -> None:
-        super().__init__()
-        self._file, self._name = file, name
-
-    def _build(self, study: Study) -> Population:
-        if lacks_alphabet(self._file, study.data):
-            raise InputError(
-                "all nodes must number their characters alike, and no value may leave one, so "
-                "list the characters in data.alphabet, or name a data.tokenizer"
-            )
-        try:
-            dataset = load_node(self._file, study.data)
-        except InputError as error:
-            print(error, file=sys.stderr)  # it may quote a cell, so it stays on the node
-            raise InputError("its data file cannot be used. The node's own log says why.") from None
-        for line in (*dataset.summary, *(f"Warning: {remark.text}" for remark in dataset.warnings)):
-            print(printable(line), file=sys.stderr)
-        remarks = [IN_NODE_LOG] if dataset.warnings else []
-        # A one-hot feature is named after a value, and the names go to the server.
-        one_hot = [column.name for column in dataset.columns or () if column.categories is not None]
-        declared = {name.casefold() for name in study.data.categories}
-        if missing := sorted(name for name in one_hot if name.casefold() not in declared):
-            raise InputError(f"no value may leave a node, so declare data.categories for {missing}")
-        _check_scaling(study, dataset)
-        dataset = replace(dataset, missing=dataset.missing_at(self._name))
-        if not is_standardized(dataset, study.data):
-            return OwnFile(study, dataset, "none", self._name, tuple(remarks))
-        if missing := undeclared(dataset, study.data):
-            instead = (
-                "data.standardize = false" if study.data.standardize else 'data.missing = "drop"'
-            )
-            raise InputError(
-                f"no one sees all the nodes' records, so declare data.scaling for {missing}, "
-                f"or set {instead}"
-            )
-        scaled = standardize(dataset, study.data, NO_ROWS)
-        return OwnFile(study, scaled, "declared", self._name, tuple(remarks))
-
-
 def _key(study: Study) -> str:
     return study.model_dump_json(include={"seed", "data", "population", "design"})
 
@@ -149,11 +102,12 @@ def _check_partition(partition: str, dataset: Dataset) -> None:
         )
 
 
-def _check_scaling(study: Study, dataset: Dataset) -> None:
+def check_scaling(study: Study, dataset: Dataset) -> None:
+    """Refuse a data.scaling that would have no effect."""
     if study.data.scaling and not is_standardized(dataset, study.data):
         raise InputError(
             "data.scaling is for the columns of a table, with data.standardize = true or "
-            'data.missing = "mean"'
+            "missing values that are filled in"
         )
 
 

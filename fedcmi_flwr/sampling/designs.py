@@ -11,6 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import ClassVar, Protocol
 
 import numpy as np
@@ -34,6 +35,10 @@ class Pool(Protocol):
 
     @property
     def sizes(self) -> Sequence[int]: ...
+
+    @property
+    def minimums(self) -> Sequence[int]:
+        """Each real node's `min-records`. It is empty in a simulation."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ class Design(ABC):
         """Return a run's clients, V, and its draw, which is the independent unit."""
 
     @abstractmethod
-    def split(self, seed: int, run: int, seat: int, size: int) -> Mask:
+    def split(self, seed: int, run: int, seat: int, size: int, least: int = 1) -> Mask:
         """Return U: which of a client's records it trains on, if it takes part.
 
         Args:
@@ -72,6 +77,7 @@ class Design(ABC):
             run: The run's number.
             seat: The client's position in the run.
             size: How many records it has in the run.
+            least: A real node's `min-records`. It holds out at least so many, or none.
         """
 
     def runs(self, pool: Pool | None) -> int:
@@ -112,7 +118,7 @@ class Fresh(Design):
         trained = np.full(len(clients), self.study.population.samples)
         return Assignment(run, draw, clients, 2 * trained, trained, _one_of_each(self.v(run)))
 
-    def split(self, seed: int, run: int, seat: int, size: int) -> Mask:
+    def split(self, seed: int, run: int, seat: int, size: int, least: int = 1) -> Mask:
         return _one_of_each(generator(seed, Purpose.U, run, seat).integers(2, size=size // 2))
 
     def v(self, run: int) -> Integers:
@@ -136,7 +142,7 @@ class Mirror(Fresh):
     def draw(self, run: int) -> int:
         return run // 2
 
-    def split(self, seed: int, run: int, seat: int, size: int) -> Mask:
+    def split(self, seed: int, run: int, seat: int, size: int, least: int = 1) -> Mask:
         return super().split(seed, self.draw(run), seat, size)
 
     def v(self, run: int) -> Integers:
@@ -175,12 +181,18 @@ class Split(Design):
     def assign(self, pool: Pool, run: int) -> Assignment:
         clients = self._clients_of(pool, run)
         sizes = np.array(pool.sizes or [2 * self.study.population.samples] * len(clients))
-        trained = np.array([size - _share(self.study.design.holdout, size) for size in sizes])
+        trained = sizes - list(map(self._held_out, sizes, pool.minimums or repeat(1)))
         return Assignment(run, run, clients, sizes, trained, ~self._unseen(len(clients), run))
 
-    def split(self, seed: int, run: int, seat: int, size: int) -> Mask:
-        held_out = _share(self.study.design.holdout, size)
-        return generator(seed, Purpose.U, run, seat).permutation(size) >= held_out
+    def split(self, seed: int, run: int, seat: int, size: int, least: int = 1) -> Mask:
+        return generator(seed, Purpose.U, run, seat).permutation(size) >= self._held_out(
+            size, least
+        )
+
+    def _held_out(self, size: int, least: int) -> int:
+        if size < 2 * least:
+            return 0
+        return min(max(_share(self.study.design.holdout, size), least), size - least)
 
     def _unseen(self, clients: int, run: int) -> Mask:
         """Return the seats that are unseen. They go in rotation, in a new order for each cycle."""
@@ -206,14 +218,21 @@ class Crossval(Design):
         block, unseen = run // runs, run % runs // folds
         seats = np.arange(len(sizes))
         fold = self._rng(Purpose.V, block).permutation(len(seats)) % (runs // folds)
-        held_out = sizes // folds + ((run + seats) % folds < sizes % folds)
+        turn, dealt = (run + seats) % folds, self._folds(sizes, np.array(pool.minimums or 1))
+        held_out = np.where(
+            (turn < dealt) & (dealt > 1), sizes // dealt + (turn < sizes % dealt), 0
+        )
         return Assignment(run, block, seats, sizes, sizes - held_out, fold != unseen)
 
-    def split(self, seed: int, run: int, seat: int, size: int) -> Mask:
+    def split(self, seed: int, run: int, seat: int, size: int, least: int = 1) -> Mask:
         # Seats start at different folds, or the last folds would be empty at all small clients.
-        folds = self.record_folds
-        fold = generator(seed, Purpose.U, run // folds, seat).permutation(size) % folds
-        return fold != (run + seat) % folds
+        folds, dealt = self.record_folds, self._folds(size, least)
+        fold = generator(seed, Purpose.U, run // folds, seat).permutation(size) % dealt
+        return (fold != (run + seat) % folds) | (dealt == 1)
+
+    def _folds(self, size: Integers | int, least: Integers | int) -> Integers:
+        """Return how many folds a client's records make. A small real node has fewer, or one."""
+        return np.clip(size // least, 1, self.record_folds)
 
     def runs(self, pool: Pool | None) -> int:
         assert pool
@@ -234,7 +253,7 @@ class Everything(Split):
         usual = super().assign(pool, run)
         return replace(usual, trained=usual.sizes, takes_part=np.ones(len(usual), bool))
 
-    def split(self, seed: int, run: int, seat: int, size: int) -> Mask:
+    def split(self, seed: int, run: int, seat: int, size: int, least: int = 1) -> Mask:
         return np.ones(size, bool)
 
 

@@ -9,12 +9,12 @@ from functools import cached_property
 
 import numpy as np
 
-from fedcmi_flwr.data.dataset import Dataset, Schema
+from fedcmi_flwr.data.dataset import Dataset, Grouping, Schema
+from fedcmi_flwr.data.pool_info import PoolInfo, Scaling
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.remarks import Remark
-from fedcmi_flwr.sampling.designs import design_of
+from fedcmi_flwr.sampling.designs import Mask, design_of
 from fedcmi_flwr.sampling.partitions import Rows, ShortageError, partition
-from fedcmi_flwr.sampling.pool_info import PoolInfo, Scaling
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, generator
 
@@ -39,15 +39,38 @@ class Population(ABC):
     def pool_info(self) -> PoolInfo:
         """What the server may know. Raises InputError if the study's draws do not all fit."""
 
+    @property
+    def client_rows(self) -> list[Rows]:
+        """The records of each fixed client. Where each draw makes new ones, all are one group."""
+        return [np.arange(len(self.dataset.y))]
+
+    @property
+    def groups(self) -> dict[str, Grouping]:
+        """What results are also given by. An audit's are also by class."""
+        dataset, groups = self.dataset, dict(self.dataset.groups)
+        if dataset.classes and design_of(self.study).facts.audit:
+            return {"class": Grouping(dataset.classes, dataset.y)} | groups
+        return groups
+
+    @property
+    def data_hash(self) -> str:
+        return self.dataset.hash
+
+    def selected(self, run: int, seat: int, size: int) -> Mask:
+        """Return U for a seat that has so many records."""
+        return design_of(self.study).split(self.study.seed, run, seat, size)
+
     def _bare_info(self) -> PoolInfo:
         dataset = self.dataset
         return PoolInfo(
             Schema.of(dataset),
-            dataset.hash,
+            self.data_hash,
             "pool",
             self.scaling,
             warnings=dataset.warnings,
             missing=dataset.missing,
+            label=dataset.label,
+            groups=tuple((name, names) for name, (names, _) in self.groups.items()),
         )
 
 
@@ -116,8 +139,12 @@ class Pool(Population):
         least = least_records(self.study)
         return {name: rows for name, rows in self.clients.items() if len(rows) >= least}
 
+    @property
+    def client_rows(self) -> list[Rows]:
+        return list(self._eligible.values())
+
     def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
-        pool, design = list(self._eligible.values()), design_of(self.study)
+        pool, design = self.client_rows, design_of(self.study)
         seated = design.clients(len(pool), draw)
         by_seat = {seat: pool[seated[seat]] for seat in seats}
         return [rows[design.records(len(rows), draw, seat)] for seat, rows in by_seat.items()]
@@ -131,25 +158,18 @@ class Pool(Population):
             sampling="independent" if self.study.population.independent else "pool",
             names=tuple(eligible),
             sizes=tuple(len(rows) for rows in eligible.values()),
+            events=tuple(events_in(self.dataset, rows) for rows in eligible.values()),
             left_out=tuple(name for name in self.clients if name not in eligible),
             warnings=(*self.dataset.warnings, *drops_most(self.study, sizes)),
         )
 
 
-@dataclass(frozen=True, eq=False)
-class OwnFile(Population):
-    """What a real node sees: one client, itself, in whichever seat the server gives it."""
-
-    name: str
-    remarks: tuple[Remark, ...] = ()  # for the server. The dataset's may quote values, and stay.
-
-    def records(self, draw: int, seats: Iterable[int]) -> list[Rows]:
-        return [design_of(self.study).records(len(self.dataset.y), draw, seat) for seat in seats]
-
-    @cached_property
-    def pool_info(self) -> PoolInfo:
-        sizes = (len(self.dataset.y),)
-        return replace(self._bare_info(), names=(self.name,), sizes=sizes, warnings=self.remarks)
+def events_in(dataset: Dataset, rows: Rows | slice, least: int = 0) -> int | None:
+    """Count the records of the second of two classes, unless either class has under `least`."""
+    if len(dataset.classes or ()) != 2:
+        return None
+    counts = np.bincount(dataset.y[rows], minlength=2)
+    return int(counts[1]) if counts.min() >= least else None
 
 
 def least_clients(study: Study) -> int:

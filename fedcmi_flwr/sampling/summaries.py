@@ -17,7 +17,7 @@ def digest(population: Population) -> str:
     """Return a hash of every file that decides a draw's records."""
     keys = population.study.population
     is_file = keys.partition == "semantic" and is_embedding_file(keys.embedding)
-    return population.dataset.hash + (file_digest(keys.embedding) if is_file else "")
+    return population.data_hash + (file_digest(keys.embedding) if is_file else "")
 
 
 def preview(population: Population) -> list[dict[str, Any]]:

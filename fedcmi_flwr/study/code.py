@@ -23,6 +23,7 @@ from fedcmi_flwr.study.importer import Sources
 from fedcmi_flwr.study.sources import modules_digest, read_with_imports, root_of, sources_digest
 from fedcmi_flwr.study.traits import Section
 
+PYTHON = "{}.{}".format(*sys.version_info)
 CALLABLES = "python"  # the entry of a job's code that holds all its Python callables
 
 
@@ -33,6 +34,7 @@ class Code(Section):
     sources: Sources | None = None  # of `file.py:name`
     installed: str | None = None  # of `module:name`, the digest of what each host must have
     packed: str | None = None  # callables, pickled by this program and never read from a file
+    python: str = PYTHON  # that pickled them
 
     def __getstate__(self) -> dict[Any, Any]:
         """Leave out the unpacked callables, which hold only in this process."""
@@ -41,6 +43,11 @@ class Code(Section):
 
     def unpack(self) -> dict[str, Callable[..., Any]]:
         """Return new copies of the packed callables."""
+        if self.python != PYTHON:
+            raise InputError(
+                f"your functions were passed from Python {self.python}, and cannot run under this "
+                f"host's {PYTHON}. Use one version everywhere, or name them as file.py:function."
+            )
         return pickle.loads(base64.b64decode(self.packed or ""))
 
     @functools.cached_property

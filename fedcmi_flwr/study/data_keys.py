@@ -17,7 +17,8 @@ BUILT_IN_SOURCES = (*SOURCES_WITHOUT_CLIENTS, "qmnist", "gaussian")
 # The sources of `run(data=...)`, and the formats whose keys they take.
 FROM_PYTHON_TABLE, FROM_PYTHON_ARRAYS = "python:table", "python:arrays"
 FROM_PYTHON = {FROM_PYTHON_TABLE: ".parquet", FROM_PYTHON_ARRAYS: ".npz"}
-NAMED_SOURCES = (*BUILT_IN_SOURCES, *FROM_PYTHON)
+ON_NODES = "the nodes' own files"
+NAMED_SOURCES = (*BUILT_IN_SOURCES, *FROM_PYTHON, ON_NODES)
 JSON_LINES = (".jsonl", ".ndjson")
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", *JSON_LINES)
 WORKBOOKS = (".xlsx", ".xls")
@@ -28,6 +29,7 @@ REFUSED_OPTIONS = ("storage_options", "filesystem", "catalog_file", "chunksize",
 CHARACTERS = "characters"
 
 Task = Literal["classes", "regression", "multi-label", "next-token", "unlabelled"]
+Missing = Literal["indicator", "mean", "drop", "refuse"]
 Marks = list[int | float | str]
 
 
@@ -150,16 +152,20 @@ class DataKeys(Section):
     feature."""
     quantities: Annotated[list[str], _in_the_hash(TABLES)] = []
     """Columns to read as numbers, although they look like categories, ids or codes."""
-    missing: Annotated[Literal["refuse", "drop", "mean"], _in_the_hash(TABLES)] = "refuse"
-    """What to do about a missing value: stop and ask, leave out the record, or fill in the column's
-    mean."""
+    missing: Annotated[Missing, _in_the_hash(TABLES)] = "indicator"
+    """What to do about a missing feature: fill in the column's mean and mark that by an indicator,
+    only fill in the mean, leave out the record, or stop and ask. A record without its label or
+    client is left out."""
     missing_values: Annotated[dict[str, Marks] | Marks, _in_the_hash(TABLES)] = []
     """More marks for a missing value, by column, as in `{ chol = [0] }`, or as one list for all
     features and the label."""
+    groups: Annotated[list[str], TABLES] = []
+    """Columns for each of whose values the results are also given. A column of many numbers is cut
+    into bands by its first digit, so that ages go by decade."""
     standardize: Annotated[bool, TABLES] = True
     """Whether to standardize a table's numeric features and its regression label."""
     scaling: Annotated[dict[str, Pair], TABLES] = {}
-    """Each column's `[mean, sd]`, so that no scaling is fitted. Real nodes need it."""
+    """Each column's `[mean, sd]`, so that no scaling is fitted."""
     separator: Annotated[str | None, _in_the_hash(DELIMITED)] = None
     """The character between cells. By default it is detected."""
     decimal: Annotated[Literal[".", ","] | None, _in_the_hash(TABLES)] = None
@@ -211,7 +217,10 @@ class DataKeys(Section):
         if self.task == "next-token" and self.text is None:
             raise ValueError('data.task = "next-token" needs data.text, a column of texts')
         if isinstance(self.label, list) and not (self.label and self.task == "multi-label"):
-            raise ValueError('data.label is one name, or for data.task = "multi-label" several')
+            raise ValueError(
+                'data.label is one name, or for data.task = "multi-label" several. A time to an '
+                "event with its censoring flag cannot be measured."
+            )
         if self.read.get("decimal", ".") not in (".", ","):
             raise ValueError('data.read takes decimal = "." or ","')
         if self.read.get("thousands", ",") not in (".", ",", " ", "'"):
@@ -225,6 +234,16 @@ class DataKeys(Section):
     @property
     def has_labels(self) -> bool:
         return self.task not in ("next-token", "unlabelled")
+
+    @property
+    def fills(self) -> bool:
+        """Whether a missing number is filled in."""
+        return self.missing in ("indicator", "mean")
+
+    @property
+    def is_on_nodes(self) -> bool:
+        """Whether a file is one real node's part of the data, which may lack a class or column."""
+        return self.source == ON_NODES
 
     @property
     def ignores_client(self) -> bool:

@@ -3,7 +3,6 @@
 A point's keys are those of the file, replaced by one setting of a sweep, and then by `--set`.
 """
 
-import copy
 import itertools
 import math
 import os
@@ -20,13 +19,16 @@ from pydantic import Field
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.disk import usable_path
 from fedcmi_flwr.helpers.machine import check_memory
-from fedcmi_flwr.helpers.nesting import dig, flatten
+from fedcmi_flwr.helpers.nesting import dig, flatten, with_changes
+from fedcmi_flwr.study.data_keys import ON_NODES, TABLE_SUFFIXES, format_of
+from fedcmi_flwr.study.defaults import BASELINE, LBFGS
 from fedcmi_flwr.study.display_names import Names, take_names
 from fedcmi_flwr.study.keys import KEYS, Panel, Point, Study
 from fedcmi_flwr.study.traits import Key, Section
 from fedcmi_flwr.study.validation import MOST_LEVELS, check_storable, given_keys, validate
 
 Keys = dict[str, Any]
+_CHOICES_OF_TRAINING = {"strategy.name", "train.alone", "train.centralized"}
 MOST_POINTS, MOST_TOTAL_RUNS = 10_000, 10**7
 # tomllib's time and memory grow with the square of a dotted key's parts.
 _ENDLESS_KEY = re.compile(rf"(?m)^[\[ \t]*+(?:[\w\"' \t-]++\.){{{MOST_LEVELS + 1}}}")
@@ -89,25 +91,38 @@ def parse_override(text: str) -> tuple[str, Any]:
         raise InputError(f"--set {key}: the value is too large or nested too deeply") from None
 
 
-def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, Any]) -> StudyFile:
+def read_study(
+    study: str | Path | Mapping[str, Any], overrides: Mapping[str, Any], *, on_nodes: bool = False
+) -> StudyFile:
     """Expand a study into its points.
 
     Args:
-        study: A TOML file, its keys as nested dictionaries, a ready study's name, or the folder
-            of a Flower app.
+        study: A TOML file, its keys as nested dictionaries, a ready study's name, a file or
+            folder of data, or the folder of a Flower app.
         overrides: Dotted keys that replace the study's, as `--set` gives them.
+        on_nodes: Whether real nodes hold the data, so that it needs no source.
     """
+
+    def read(keys: Keys, folder: Path) -> StudyFile:
+        check_storable([keys, overrides])
+        if on_nodes and dig(keys, "data.source") is None:
+            keys = with_changes(keys, {"data.source": ON_NODES})
+        return _read_keys(keys, overrides, folder)
+
     if isinstance(study, Mapping):
-        return _read_keys(dict(study), overrides, Path.cwd())
+        return read(dict(study), Path.cwd())
     file, ready = usable_path(study, "the study").absolute(), ready_studies()
     if (file / "pyproject.toml").is_file():
-        expanded = _read_keys({"app": {"path": "."}}, overrides, file)
+        expanded = read({"app": {"path": "."}}, file)
         return expanded.model_copy(update={"name": _text_of(file.resolve().name)})
+    if format_of(file) in (".npz", *TABLE_SUFFIXES) or (file.is_dir() and str(study) not in ready):
+        expanded = read({"data": {"source": str(file)}}, Path.cwd())
+        return expanded.model_copy(update={"name": _text_of(file.resolve().name.partition(".")[0])})
     if not file.is_file():
         if str(study) not in ready:
             raise InputError(f"{study} is neither a file nor a ready study ({', '.join(ready)})")
         file = ready[str(study)]
-    expanded = _read_keys(_read_toml(file), overrides, file.parent)
+    expanded = read(_read_toml(file), file.parent)
     description = {"name": _text_of(file.stem)}
     if file in ready.values():
         expanded = ready_keys_as_defaults(expanded, overrides)
@@ -117,7 +132,9 @@ def read_study(study: str | Path | Mapping[str, Any], overrides: Mapping[str, An
 
 def ready_keys_as_defaults(ready: StudyFile, overrides: Mapping[str, Any]) -> StudyFile:
     """Count a ready study's fixed keys as defaults, so that a user's function keeps its own."""
-    chosen = given_keys(_with({}, overrides)).union(*(scope.keys for scope in ready.scopes[:-1]))
+    chosen = given_keys(with_changes({}, overrides)).union(
+        *(scope.keys for scope in ready.scopes[:-1])
+    )
     points = []
     for point in ready.points:
         given = [key for key in point.study.given if key in chosen]
@@ -143,8 +160,12 @@ def _read_toml(file: Path) -> Keys:
 
 
 def _read_keys(keys: Keys, overrides: Mapping[str, Any], folder: Path) -> StudyFile:
-    check_storable([keys, overrides])
     expanded = _expand(keys, overrides, folder)
+    (study, *_), named = (point.study for point in expanded.points), {*keys, *overrides}
+    is_by_default = study.strategy.name == LBFGS and not expanded.given & _CHOICES_OF_TRAINING
+    if is_by_default and study.design.kind == "crossval" and not named & {"sweep", "names"}:
+        keys = keys | BASELINE
+        expanded = _expand(keys, overrides, folder)
     if overrides and (expanded.idle_keys() or expanded.idle_names()):
         with suppress(InputError):  # the file may be valid only with its overrides
             expanded = _excuse_superseded(expanded, _expand(keys, {}, folder), overrides)
@@ -163,7 +184,9 @@ def _excuse_superseded(
     So `--set model.name=linear` works on a file that gives `model.hidden`. A swept key is not
     excused, since its points would all be alike.
     """
-    used_keys = as_written.given - set(as_written.idle_keys()) - given_keys(_with({}, overrides))
+    used_keys = (
+        as_written.given - set(as_written.idle_keys()) - given_keys(with_changes({}, overrides))
+    )
     used_names = as_written.names.keys() - as_written.idle_names()
     superseded = used_keys & set(expanded.idle_keys()) | used_names & set(expanded.idle_names())
     *sweeps, everywhere = expanded.scopes
@@ -193,14 +216,14 @@ def _expand(keys: Keys, overrides: Mapping[str, Any], folder: Path) -> StudyFile
                 labels.append({})
             labels[position] |= label
             members.append(position)
-            given |= given_keys(_with({}, setting))
+            given |= given_keys(with_changes({}, setting))
         members = list(dict.fromkeys(members))
         scopes.append(Panel(keys=sorted(given), points=members))
         if axes:
             panels.append(Panel(keys=axes, points=members))
     if sum(study.design.most_runs for study in studies) > MOST_TOTAL_RUNS:
         raise InputError(f"sweep: a study has at most {MOST_TOTAL_RUNS:,} runs at all its points")
-    everywhere = given_keys(_with(keys, overrides))
+    everywhere = given_keys(with_changes(keys, overrides))
     scopes.append(Panel(keys=sorted(everywhere), points=list(range(len(studies)))))
 
     swept = dict.fromkeys(key for label in labels for key in label)
@@ -251,23 +274,9 @@ def _point(keys: Keys, setting: Keys, overrides: Keys, folder: Path) -> tuple[St
     # A path in a file is relative to that file, and one on the command line to the shell.
     typed, resolved = keys, _resolve(keys, "", folder)
     for changes, origin in (setting, folder), (overrides, Path.cwd()), (inside, folder):
-        typed = _with(typed, changes)
-        resolved = _with(resolved, _resolve(changes, "", origin))
+        typed = with_changes(typed, changes)
+        resolved = with_changes(resolved, _resolve(changes, "", origin))
     return validate(resolved), {key: dig(typed, key) for key in setting}
-
-
-def _with(keys: Keys, changes: Mapping[str, Any]) -> Keys:
-    """Return a copy of nested tables, with some dotted keys replaced."""
-    keys = copy.deepcopy(keys)
-    for key, value in changes.items():
-        *parents, leaf = key.split(".")
-        table = keys
-        for parent in parents:
-            table = table.setdefault(parent, {})
-            if not isinstance(table, dict):
-                raise InputError(f"{key}: {parent} is not a table")
-        table[leaf] = copy.deepcopy(value)
-    return keys
 
 
 def _resolve(value: Any, key: str, folder: Path) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,11 +12,11 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.disk import usable_path
 from fedcmi_flwr.helpers.machine import usable_memory
 from fedcmi_flwr.study.code import Code, read_code
+from fedcmi_flwr.study.data_keys import ON_NODES
 from fedcmi_flwr.study.file import StudyFile, ready_studies
 from fedcmi_flwr.study.keys import KEYS, Study, is_reference
 from fedcmi_flwr.study.traits import Positive, Section
 
-ON_NODES = "the nodes' own files"  # in place of data.source
 NODES_PER_GIB = 16  # of the machine's memory, where each is a process
 LEAST_GPU_SHARE = 1e-4  # Ray counts no finer
 ENDLESS = {"memory": 2.0**30, "timeout": 1e9}  # more means the same, and would overflow
@@ -84,8 +84,18 @@ class Job(Section):
     def with_options(self, **changes: Any) -> Self:
         return self.model_copy(update={"options": self.options.model_copy(update=changes)})
 
-    def with_studies(self, change: Callable[[Study], Study]) -> Self:
-        points = [p.model_copy(update={"study": change(p.study)}) for p in self.study_file.points]
+    def with_studies(self, studies: Iterable[Study]) -> Self:
+        """Return the job with another study at each of its points."""
+        pairs = zip(self.study_file.points, studies, strict=True)
+        points = [point.model_copy(update={"study": study}) for point, study in pairs]
+        file = self.study_file.model_copy(update={"points": points})
+        return self.model_copy(update={"study_file": file})
+
+    def with_rate(self, point: int, lr: float) -> Self:
+        """Return the job with another train.lr at one point."""
+        points = list(self.study_file.points)
+        study = points[point].study.changed(train={"lr": lr})
+        points[point] = points[point].model_copy(update={"study": study})
         file = self.study_file.model_copy(update={"points": points})
         return self.model_copy(update={"study_file": file})
 
@@ -112,7 +122,7 @@ def make_job(
     code = code | read_code(references)
     job = Job(study_file=file, code=code, out=where, options=options)
     if options.superlink:
-        job = job.with_studies(lambda study: study.changed(data={"source": ON_NODES}))
+        job = job.with_studies(study.changed(data={"source": ON_NODES}) for study in job.studies)
     for source in (Path(study.data.source) for study in job.studies):
         if (
             file.about

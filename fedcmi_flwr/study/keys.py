@@ -14,6 +14,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.study.data_keys import SOURCES_WITHOUT_CLIENTS, DataKeys
+from fedcmi_flwr.study.defaults import LBFGS
 from fedcmi_flwr.study.traits import Count, Key, Pair, Positive, Section, Share, only_with
 
 
@@ -26,6 +27,7 @@ def is_reference(name: object) -> bool:
     return isinstance(name, str) and ":" in name
 
 
+NO_KEYS = {"given", "finds_rate"}
 MOST_RUNS = 100_000  # at one point
 FLOAT32_MAX = 3.4e38
 
@@ -119,8 +121,8 @@ class DesignKeys(Section):
     """How runs differ. "fresh" draws new clients and records for each run, and "mirror" also trains
     each draw with the other half of its clients. "paper" reproduces the CMI paper, and "audit"
     repeats one draw to find who leaks. "split" and "crossval" use every client and record, and give
-    gaps but no bounds. The default is "mirror" for natural clients, and otherwise "fresh".
-    For an app it is "crossval", unless the study gives sizes, runs or a margin."""
+    gaps but no bounds. For fixed clients the default is "crossval", unless the study gives K, n,
+    runs, a margin or privacy. Then it is "mirror" for natural clients. Otherwise it is "fresh"."""
     runs: Annotated[
         Count,
         Key(
@@ -197,7 +199,8 @@ class DesignKeys(Section):
 
 class ModelKeys(Section):
     name: Annotated[str, Key("code", choices=BUILT_IN_MODELS)] = "mlp"
-    """A built-in model, or your class or function as `file.py:name` or `module:name`."""
+    """A built-in model, or your class or function as `file.py:name` or `module:name`. For a table
+    the default is "linear"."""
     hidden: Annotated[list[Count], only_with("model.name", "mlp", "char-lstm", most=10**8)] = [64]
     """The width of each hidden layer."""
     options: dict[str, JsonValue] = {}
@@ -229,11 +232,25 @@ class MethodKeys(Section):
 
 
 class StrategyKeys(Section):
-    name: Annotated[str, Key("code")] = "fedavg"
+    name: Annotated[str, Key("code", choices=(LBFGS,))] = "fedavg"
     """How the server combines updates: "fedavg", one of Flower's classes such as "FedProx", or your
-    own as `file.py:name`."""
+    own as `file.py:name`. "lbfgs" fits a linear model with the L2 `penalty` of its options (1), and
+    is the default for a table whose study gives no model and no way of training."""
     options: dict[str, JsonValue] = {}
     """Keyword arguments for the strategy."""
+
+    @property
+    def is_flowers(self) -> bool:
+        """Whether it is a Flower strategy, and not an aggregator of ours."""
+        return self.name not in ("fedavg", LBFGS)
+
+    @model_validator(mode="after")
+    def _known_options(self) -> Self:
+        penalty = self.options.get("penalty", 1)
+        is_valid = isinstance(penalty, int | float) and penalty >= 0
+        if self.name == LBFGS and not (is_valid and self.options.keys() <= {"penalty"}):
+            raise ValueError(f'strategy.options: "{LBFGS}" takes only a penalty of at least 0')
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -252,7 +269,8 @@ class TrainKeys(Section):
     batch_size: Literal["full"] | Count = "full"
     """The number of records in a batch. A last batch of one record joins the one before."""
     lr: Annotated[float, Field(ge=0), Key(most=FLOAT32_MAX)] = 0.1
-    """The clients' learning rate."""
+    """The clients' learning rate. By default it is the optimizer's own, or for SGD 0.1, and lower
+    if that is unstable. For a linear model it is the largest that cannot diverge."""
     lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The factor that multiplies the learning rate after every `train.lr_decay_every` rounds."""
     lr_decay_every: Annotated[
@@ -327,7 +345,8 @@ class EvaluateKeys(Section):
     """The names of your losses in which higher is better, such as an accuracy. `[]` declares that
     lower is better in all."""
     scores: bool = False
-    """Stores each record's scores and label, for AUC and calibration."""
+    """Stores each record's scores and label, for AUC and calibration. It is on by default for a
+    table with no model."""
     weights: Annotated[Literal["none", "first", "all"], Key(identity=False)] = "none"
     """Which runs' final models are kept."""
 
@@ -361,8 +380,9 @@ class Study(Section):
     train: TrainKeys = TrainKeys()
     privacy: PrivacyKeys = PrivacyKeys()
     evaluate: EvaluateKeys = EvaluateKeys()
-    # No key, but filled in as the study is read. See `gives`.
-    given: list[str] = []
+    # These are no keys, but are filled in as the study is read.
+    given: list[str] = []  # see `gives`
+    finds_rate: bool = False  # whether planning chooses train.lr
 
     @model_validator(mode="before")
     @classmethod
@@ -375,14 +395,16 @@ class Study(Section):
         population = {"partition": "shards" if synthetic else "natural", **population}
         # Mirrored pairs cancel natural clients' own difficulty, for about a tenth of the runs.
         kind = "mirror" if population["partition"] == "natural" else "fresh"
-        if is_app and {*population, *design}.isdisjoint(("clients", "samples", "runs", "margin")):
+        is_sized = {*population, *design} & {"clients", "samples", "runs", "margin"}
+        is_private = dig(keys, "privacy.level") not in (None, "none")  # which needs a supersample
+        if population["partition"] in ("natural", "semantic") and not (is_sized or is_private):
             kind = "crossval"
         return {**keys, "population": population, "design": {"kind": kind, **design}}
 
     @model_validator(mode="after")
     def _compatible(self) -> Self:
         has_aggregator = self.train.centralized or self.privacy.level == "client"
-        if self.strategy.name != "fedavg" and has_aggregator:
+        if self.strategy.is_flowers and has_aggregator:
             raise ValueError(
                 "strategy.name cannot be combined with train.centralized or client-level privacy"
             )
@@ -410,7 +432,7 @@ class Study(Section):
         if self.model.personal and self.train.centralized:
             raise ValueError("model.personal needs clients, and train.centralized pools them")
         together = {
-            "strategy.name": self.strategy.name != "fedavg",
+            "strategy.name": self.strategy.is_flowers,
             "train.centralized": self.train.centralized,
             "train.fraction": self.train.fraction < 1,
             "privacy.level": self.privacy.level != "none",
@@ -476,7 +498,7 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Key]]
         types = field.annotation, *get_args(field.annotation)  # a table may be optional
         if tables := [t for t in types if isinstance(t, type) and issubclass(t, Section)]:
             yield from _keys(tables[0], f"{prefix}{name}.")
-        elif prefix + name != "given":
+        elif prefix + name not in NO_KEYS:
             key = next((trait for trait in field.metadata if isinstance(trait, Key)), Key())
             key = replace(
                 key,

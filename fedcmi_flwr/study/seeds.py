@@ -21,6 +21,7 @@ class Purpose(IntEnum):
     PARTITION = 10
     SOURCE = 11
     ADAPTATION = 12
+    ROUNDING = 13
 
 
 def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

@@ -12,7 +12,8 @@ from pydantic_core import ErrorDetails
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.nesting import dig
-from fedcmi_flwr.study.keys import FOR_APPS, KEYS, MOST_RUNS, Study, is_reference
+from fedcmi_flwr.study.defaults import LBFGS, with_defaults
+from fedcmi_flwr.study.keys import FOR_APPS, KEYS, MOST_RUNS, NO_KEYS, Study, is_reference
 
 MOST_LEVELS = 100  # of tables and lists
 
@@ -44,10 +45,11 @@ def given_keys(keys: Mapping[str, Any]) -> set[str]:
 
 def validate(keys: dict[str, Any]) -> Study:
     """Return the study of one point's keys, or raise InputError."""
-    if "given" in keys:
-        raise InputError("given: unknown key")
+    if internal := keys.keys() & NO_KEYS:
+        raise InputError(f"{min(internal)}: unknown key")
+    given = sorted(given_keys(keys))
     try:
-        study = Study.model_validate(keys)
+        study = Study.model_validate(with_defaults(keys, given))
     except ValidationError as error:
         # A key that takes several types fails once for each.
         problems = defaultdict(list)
@@ -55,7 +57,8 @@ def validate(keys: dict[str, Any]) -> Study:
             problems[subject].append(problem)
         lines = (subject + ", or ".join(texts) for subject, texts in problems.items())
         raise InputError("\n".join(lines)) from None
-    given = sorted(given_keys(keys))
+    is_open = study.strategy.name != LBFGS and study.privacy.level == "none" and not study.app
+    study = study.model_copy(update={"finds_rate": is_open and "train.lr" not in given})
     for name in given:
         _check_size(name, dig(keys, name))
     if study.design.kind == "paper" and study.design.draws * study.design.repeats > MOST_RUNS:

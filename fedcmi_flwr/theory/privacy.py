@@ -131,6 +131,7 @@ class Limits:
     out_of_sample: float
     participation: float
     total: float
+    epsilon_all_runs: float | None = None  # on real nodes, over every run of the study
 
 
 def limits(privacy: Mapping[str, Any], *, samples: int) -> Limits:
@@ -141,7 +142,8 @@ def limits(privacy: Mapping[str, Any], *, samples: int) -> Limits:
     Args:
         privacy: As a ledger stores it: a "level", a "delta", and one or more guarantees. "mu"
             (Gaussian DP) and "replace_epsilon" are for replacing one record or client. "epsilon"
-            is for adding or removing one, so that a replacement is two changes.
+            is for adding or removing one, so that a replacement is two changes. A
+            "total_variation" is that between the models before and after one replacement.
         samples: n, the number of records that a client trains on.
 
     >>> result = limits({"level": "record", "delta": 1e-5, "mu": 0.2}, samples=10)
@@ -167,7 +169,8 @@ def limits(privacy: Mapping[str, Any], *, samples: int) -> Limits:
 
     def limit(changes: int) -> float:
         each: list[GaussianDP | ApproximateDP] = [*gaussian, *pairs]
-        return min(guarantee.group(changes).total_variation for guarantee in each)
+        limits = [guarantee.group(changes).total_variation for guarantee in each]
+        return min(*limits, changes * privacy.get("total_variation", 1.0))
 
     stated = [*pairs, *(ApproximateDP(dp.epsilon(delta), delta) for dp in gaussian)]
     best = min(stated, key=lambda pair: (pair.delta, pair.epsilon))

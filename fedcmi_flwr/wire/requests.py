@@ -65,7 +65,8 @@ class Reply:
     Args:
         arrays: After training, "update" (the change in weights: a row for each seat, or one for
             their sum) and "loss" (for each seat, the received model's on its first batch). After
-            evaluation, "record" and "loss.NAME", with the seats' records in order.
+            evaluation, "record", "chosen" (U) and "loss.NAME", with the seats' records in order.
+            A real node sends sums in their place: see `clients/real/sums.py`.
         by_seat: "personal", "state.NAME" and "send.NAME".
         finite: False if the run overflowed, in which case the arrays are zeros.
     """

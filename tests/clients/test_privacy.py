@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from opacus.accountants import RDPAccountant
 from studies import Stack, job, train, weights
 
 from fedcmi_flwr.planning.accounting import account
@@ -49,13 +48,19 @@ def guarantee(keys):
     return limits(account(study), samples=study.population.samples)
 
 
-@pytest.mark.parametrize("noise", [1.0, 4.0])
-def test_poisson_batches_give_a_replacement_at_the_delta_asked_for(noise):
-    found = guarantee(private("record", noise, 1.0) | {"train.batch_size": 1})
-    accountant = RDPAccountant()
-    accountant.history = [(noise, 1 / 6, 18)]
-    half = accountant.get_epsilon(1e-5 / (1 + np.exp(found.epsilon / 2)))
-    assert (found.epsilon, found.delta) == (pytest.approx(2 * half), 1e-5)
+@pytest.mark.parametrize(
+    ("samples", "batch", "rounds", "noise", "epsilon", "limit"),
+    [
+        (40, 10, 20, 4.0, 4.96, 0.42),
+        (1000, 32, 50, 1.0, 14.09, 0.81),
+        (1000, 32, 50, 4.0, 2.56, 0.25),
+    ],
+)
+def test_poisson_batches_are_accounted_tightly(samples, batch, rounds, noise, epsilon, limit):
+    sizes = {"population.samples": samples, "train.batch_size": batch, "train.rounds": rounds}
+    limits = guarantee(private("record", noise, 1.0) | sizes)
+    assert (limits.epsilon, limits.delta) == (pytest.approx(epsilon, abs=0.02), 1e-5)
+    assert limits.out_of_sample == pytest.approx(limit, abs=0.006)
 
 
 @pytest.mark.parametrize(("noise", "delta"), [(0.01, 1e-5), (32.0, 1e-5), (1000.0, 0.05)])

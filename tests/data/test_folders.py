@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 from reading import asked, load
 
+from fedcmi_flwr.clients.real.catalog import read_own_file
+from fedcmi_flwr.clients.real.site import Site
 from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.sampling.catalog import NodeCatalog
 from fedcmi_flwr.study.data_keys import DataKeys
-from fedcmi_flwr.study.keys import Study
 
 RNG = np.random.default_rng(0)
 SITE = np.repeat([*"pqrs"], 30)
@@ -95,28 +95,13 @@ def test_a_key_that_no_file_uses_is_refused(keys):
         read(**keys)
 
 
-def node(frame, **keys):
-    frame.to_csv("north.csv", index=False)
-    study = Study.model_validate({"data": {"source": "north.csv", "standardize": False, **keys}})
-    return NodeCatalog(Path("north.csv"), "north").population(study).pool_info
-
-
 def test_a_node_is_one_client(capsys):
-    frame = FRAME[["a", "y"]].assign(client=SITE)
-    with pytest.raises(InputError):
-        node(frame)
-    assert "data.ignore" in capsys.readouterr().err
-    assert node(frame, ignore=["client"]).sizes == (120,)
+    FRAME[["a", "y"]].assign(client=SITE).to_csv("north.csv", index=False)
 
+    def records(ignore=(), **config):
+        site = Site.of({"data": "north.csv", **config})
+        return len(read_own_file(site, DataKeys(source="north.csv", ignore=[*ignore])).y)
 
-def test_what_quotes_values_stays_on_the_node(capsys):
-    frame = FRAME[["y"]].assign(a=FRAME.a.clip(upper=0.987654))
-    pool = node(frame.assign(y=np.resize(["ILL", "ill", "ill", "well"], 120)))
-    assert [remark.code for remark in pool.warnings] == ["node-log"]
-    log = capsys.readouterr().err
-    with pytest.raises(InputError) as raised:
-        node(frame.assign(a=frame.a.mask(SITE == "q", -999)))
-    log += capsys.readouterr().err
-    for value in ("0.987654", "ILL", "-999"):
-        assert value in log
-        assert value not in f"{pool} {raised.value}"
+    with pytest.raises(InputError, match=r"data\.ignore"):
+        records()
+    assert (records(["client"]), records(client="q")) == (120, (SITE == "q").sum())

@@ -1,17 +1,12 @@
-import json
-from dataclasses import asdict, replace
-
 import numpy as np
 import pandas as pd
 import pytest
 from reading import asked, codes
 
-from fedcmi_flwr.data.dataset import Schema
 from fedcmi_flwr.data.scaling import standardize
 from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.sampling.catalog import Catalog, NodeCatalog
-from fedcmi_flwr.sampling.pool_info import PoolInfo
+from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.keys import Study
 
@@ -123,14 +118,3 @@ def test_the_scaling_fact_covers_filling_in(tmp_path, records, known, keys, fact
     population = Catalog().population(study(tmp_path, records, known, **keys))
     assert population.pool_info.scaling == fact
     assert population.dataset.x.min() > 50
-
-
-def test_a_real_node_fills_in_the_declared_mean_and_counts_under_its_own_name(tmp_path):
-    node = NodeCatalog(tmp_path / "t.csv", "north")
-    with pytest.raises(InputError, match=r"declare data.scaling for \['a'\]"):
-        node.population(study(tmp_path, 60, ignore=["client"]))
-    own = node.population(study(tmp_path, 60, ignore=["client"], scaling={"a": [7.0, 1.0]}))
-    assert own.dataset.missing == (("a", "north", (own.dataset.x == 7).sum()),)
-    info = replace(own.pool_info, missing=own.dataset.missing)
-    keys = json.loads(json.dumps(asdict(info)))
-    assert PoolInfo(Schema.from_keys(keys.pop("schema")), **keys).missing == info.missing

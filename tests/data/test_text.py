@@ -7,10 +7,12 @@ import pytest
 from reading import asked, codes
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from fedcmi_flwr.clients.real.catalog import read_own_file
+from fedcmi_flwr.clients.real.site import Site
 from fedcmi_flwr.data.dataset import PADDING as P
 from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.sampling.catalog import Catalog, NodeCatalog
+from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.study.data_keys import DataKeys
 from fedcmi_flwr.study.keys import KEYS, Study
 
@@ -154,7 +156,7 @@ def test_a_regression_label_is_standardized_beside_text():
 def test_files_and_nodes_number_characters_alike():
     def node(file, **keys):
         data = {"source": "parts", "text": "text", "length": 2, **keys}
-        return NodeCatalog(Path(file), "n").population(Study.model_validate({"data": data})).dataset
+        return read_own_file(Site.of({"data": file}), Study.model_validate({"data": data}).data)
 
     Path("parts").mkdir()
     files = write(["ab", "b"], "parts/p.csv"), write(["bc", "c"], "parts/q.csv")

@@ -31,7 +31,7 @@ def pool_info(sizes, keys):
 def test_every_record_has_every_role_equally_often_in_a_block(clients, folds):
     sizes = [2 + client**2 % 13 for client in range(clients)]
     (study,) = job(write_clients("d.npz", sizes) | CROSSVAL | {"design.blocks": 2}).studies
-    design, pool = design_of(study), SimpleNamespace(names=range(clients), sizes=sizes)
+    design, pool = design_of(study), SimpleNamespace(names=range(clients), sizes=sizes, minimums=())
     assert design.runs(pool) == 2 * design.facts_for(pool).block == 2 * 5 * folds
     roles = []
     for run in range(design.runs(pool)):
@@ -111,7 +111,7 @@ def test_a_supersample_that_drops_most_of_a_pool_points_to_it():
 def test_a_split_leaves_every_client_out_in_each_cycle(clients, cycle):
     keys = write_clients("d.npz", [5] * clients) | {"design": {"kind": "split"}}
     design = design_of(job(keys).studies[0])
-    pool = SimpleNamespace(names=range(clients), sizes=[5] * clients)
+    pool = SimpleNamespace(names=range(clients), sizes=[5] * clients, minimums=())
     unseen = np.array([~design.assign(pool, run).takes_part for run in range(3 * cycle)])
     assert set(unseen.sum(axis=1)) == {round(clients / 5)}
     assert unseen.reshape(3, cycle, -1).any(axis=1).all()

@@ -70,7 +70,7 @@ def test_another_seed_gives_another_u_of_the_size_that_the_server_expects(kind):
     sizes = [21, 24, 27, 30, 33, 36, 39, 42]
     keys = write_clients("d.npz", sizes) | {"design.kind": kind}
     design = design_of(job(keys).studies[0])
-    assignment = design.assign(SimpleNamespace(names=list("abcdefgh"), sizes=sizes), 1)
+    assignment = design.assign(SimpleNamespace(names=list("abcdefgh"), sizes=sizes, minimums=()), 1)
     known, secret = (
         [design.split(seed, 1, seat, size) for seat, size in enumerate(assignment.sizes)]
         for seed in (design.study.seed, 2**127 + 5)

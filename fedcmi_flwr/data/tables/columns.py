@@ -98,7 +98,7 @@ class ColumnReader:
         if not is_wanted and (_is_index(column, numbers) or doubts.counts_rows(numbers)):
             self.left_out[name] = "it only counts or names the rows"
             return None
-        if missing.all() and not (is_wanted or self.keys.scaling):
+        if missing.all() and not (is_wanted or self.keys.scaling or self.keys.is_on_nodes):
             self.ask(f"Column {name!r} has no values.", ignore, keep)
             return None
         if not is_quantity and (name in self.categorical or _is_text(column, numbers, missing)):

@@ -24,9 +24,11 @@ from fedcmi_flwr.data.names import client_names
 from fedcmi_flwr.data.questions import Question, ask, setting
 from fedcmi_flwr.data.tables import doubts
 from fedcmi_flwr.data.tables.cells import TEXT, Flags, Values, as_numbers, as_text
+from fedcmi_flwr.data.tables.censoring import censoring_questions
 from fedcmi_flwr.data.tables.columns import ColumnReader
 from fedcmi_flwr.data.tables.decimals import with_decimal_points
 from fedcmi_flwr.data.tables.files import frame_table, read_file
+from fedcmi_flwr.data.tables.groups import grouping
 from fedcmi_flwr.data.tables.missing import kept_records
 from fedcmi_flwr.data.tables.roles import roles_in, unused_label_questions
 from fedcmi_flwr.data.tables.schema import encode
@@ -69,6 +71,7 @@ def _read(tables: list[Table], keys: DataKeys, file_clients: Sequence[str] = ())
         header = _header_of(tables)
         questions += unused_label_questions(header, keys)
         reader = ColumnReader(roles_in(header, keys), keys, questions)
+        questions += censoring_questions(tables[0], reader.roles, keys)
         tables = [_records_of(table, reader) for table in tables]
         return _dataset(tables, reader, file_clients)
     except InputError as error:
@@ -160,7 +163,7 @@ def _dataset(tables: list[Table], reader: ColumnReader, file_clients: Sequence[s
     roles, keys = reader.roles, reader.keys
     values = {
         name: cells
-        for name, column in _joined(tables, roles.used)
+        for name, column in _joined(tables, roles.inputs_and_outputs)
         if (cells := reader.read(column)) is not None
     }
     features = [name for name in roles.features if name in values]
@@ -176,10 +179,12 @@ def _dataset(tables: list[Table], reader: ColumnReader, file_clients: Sequence[s
             name: _take(cells, kept, name in roles.categories) for name, cells in values.items()
         }
         client = None if client is None else client[kept]
-    columns = tuple(
-        Column(name, _categories(values[name]), tuple(roles.marks(name, keys))) for name in features
-    )
+    columns = tuple(_column(name, values[name], reader) for name in features)
     records = int(kept.sum())
+    groups = {
+        name: grouping(column[kept], roles.marks(name, keys))
+        for name, column in _joined(tables, roles.groups)
+    }
     labels = _labels(values, records, reader)
     _check_features({name: values[name] for name in features}, labels.y, client, reader)
     scaled = [*features, *roles.labels] if labels.task == "regression" else features
@@ -192,6 +197,7 @@ def _dataset(tables: list[Table], reader: ColumnReader, file_clients: Sequence[s
         label=", ".join(roles.labels) or "y",
         unscaled={n: cells for n in scaled if isinstance(cells := values[n], np.ndarray)},
         missing=missing,
+        groups=groups,
         warnings=tuple(reader.remarks),
         questions=tuple(reader.questions),
         summary=summarize(values, client, labels.classes, reader),
@@ -232,6 +238,12 @@ def _take(cells: Values, kept: Flags, is_declared: bool) -> Values:
     if isinstance(cells, pd.Categorical) and not is_declared:
         return cells[kept].remove_unused_categories()
     return cells[kept]
+
+
+def _column(name: str, cells: Values, reader: ColumnReader) -> Column:
+    is_incomplete = isinstance(cells, np.ndarray) and bool(np.isnan(cells).any())
+    indicator = is_incomplete and reader.keys.missing == "indicator"
+    return Column(name, _categories(cells), tuple(reader.roles.marks(name, reader.keys)), indicator)
 
 
 def _categories(cells: Values) -> tuple[str, ...] | None:

@@ -20,9 +20,14 @@ class Roles:
     categories: dict[str, list[str] | list[int]]  # declared, the label's classes too
     quantities: set[str]
     declared_marks: dict[str, Marks]
+    groups: list[str]  # which need not be features
 
     @property
     def used(self) -> list[str]:
+        return list(dict.fromkeys([*self.inputs_and_outputs, *self.groups]))
+
+    @property
+    def inputs_and_outputs(self) -> list[str]:
         return [name for name in (*self.labels, self.client, self.text, *self.features) if name]
 
     def role(self, name: str) -> str:
@@ -72,6 +77,7 @@ def roles_in(table: Table, keys: DataKeys) -> Roles:
         categories,
         quantities={table.find(name, "data.quantities") for name in keys.quantities},
         declared_marks={table.find(n, "data.missing_values"): v for n, v in marks.items()},
+        groups=[table.find(name, "data.groups") for name in keys.groups],
     )
 
 

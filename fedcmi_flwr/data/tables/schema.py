@@ -17,7 +17,7 @@ from fedcmi_flwr.helpers.machine import check_memory
 def encode(
     columns: Sequence[Column], values: Mapping[str, Values], records: int
 ) -> NDArray[np.float32]:
-    """Return one input for each number and each category. A missing category sets none."""
+    """Return one input for each number, indicator and category. A missing category sets none."""
     width = sum(len(column.features) for column in columns)
     check_memory(4 * records * width, "the table, one-hot encoded,", "Use data.ignore.")
     x = np.zeros((records, width), np.float32)
@@ -29,6 +29,8 @@ def encode(
             x[known, start + cells.codes[known].astype(np.int64)] = 1
         else:
             x[:, start] = cells
+            if column.indicator:
+                x[:, start + 1] = np.isnan(cells)
         start += len(column.features)
     return x
 
@@ -58,21 +60,23 @@ def encode_rows(
     if table.questions:
         raise InputError(f"{table.questions[0].doubt} Pass that column as numbers.")
     values: dict[str, Values] = {}
+    fillers = {}
     for column, name in names.items():
         cells = table.frame[name]
         numbers, missing = as_numbers(cells, column.missing_values)
+        unusable = missing & (not fill)
         if column.categories is not None:
             values[column.name] = as_categories(cells, missing, column.categories, "the model")
-            unusable = missing & (not fill)
         else:
             mean, sd, *filler = scaling.get(column.name, (0.0, 1.0))
-            if fill and column.name in scaling:
-                numbers[missing] = filler[0] if filler else mean
-            values[column.name] = (numbers - mean) / sd
-            unusable = ~np.isfinite(numbers)
+            values[column.name] = (np.where(missing, np.nan, numbers) - mean) / sd
+            fillers[column.name] = filler[0] if filler else 0.0
+            unusable |= ~np.isfinite(numbers) & ~(missing & (column.name in scaling))
         if unusable.any():
             raise InputError(
                 f"row {unusable.argmax() + 1} has {cells.iloc[unusable.argmax()]!r} in column "
                 f"{name!r}, for which the model has no value"
             )
-    return encode(columns, values, len(frame))
+    x = encode(columns, values, len(frame))
+    filler_of_input = [fillers.get(name, 0) for column in columns for name in column.features]
+    return np.where(np.isnan(x), np.array(filler_of_input, np.float32), x)

@@ -40,6 +40,14 @@ def summarize(
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if len(values) > MOST_COLUMNS:
         lines.append(f"  and {len(values) - MOST_COLUMNS:,} more columns")
+    lacking = [name for name in roles.features if name in values and reader.missing[name]]
+    if reader.keys.fills and any(isinstance(values[name], np.ndarray) for name in lacking):
+        marked = ", and marked by an indicator" if reader.keys.missing == "indicator" else ""
+        lines.append(f"  A missing number is filled in with its column's mean{marked}.")
+    if reader.keys.fills and any(isinstance(values[name], pd.Categorical) for name in lacking):
+        lines.append("  A missing category is a category of its own.")
+    if unlabelled := max((reader.missing[name] for name in roles.labels), default=0):
+        lines.append(f"  {unlabelled:,} more records have no label, and are left out.")
     title = f"Read {len(next(iter(values.values()))):,} records"
     if client is not None:
         title += f" of {len(pd.unique(client)):,} clients"

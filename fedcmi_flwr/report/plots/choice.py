@@ -7,7 +7,7 @@ from dataclasses import replace
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.report.plots import clients, sweeps
 from fedcmi_flwr.report.plots.rounds import over_rounds
-from fedcmi_flwr.report.plots.sites import site_plots
+from fedcmi_flwr.report.plots.sites import site_plots, validation_plots
 from fedcmi_flwr.report.plots.style import Plot, apply_fonts
 from fedcmi_flwr.results.objects import Analysis, Sites
 
@@ -49,12 +49,17 @@ def _plots(
 ) -> Iterator[Placed]:
     analysis = analyses[0]
     ledger = Ledger(analysis.ledger) if analysis.ledger else None
+    if analysis.validation and ledger:
+        yield from (("validation", plot) for plot in validation_plots(analysis.validation, ledger))
     if any(point.runs for point in analysis.points):
         yield from _gap_plots(analyses, ledger.manifest.panels if ledger else [])
     sections = {"rounds": over_rounds(analysis), "clients": clients.loss_plots(analysis)}
     if ledger:
         sections["labels"] = clients.label_plots(analysis, ledger.manifest, images)
-        sections |= {f"sites-{sites.point.point}": site_plots(sites, ledger) for sites in pools}
+        sections |= {
+            f"sites-{sites.point.point}": site_plots(sites, None if analysis.validation else ledger)
+            for sites in pools
+        }
     if images:
         sections["audit"] = clients.most_exposed(analysis, images)
     for section, members in sections.items():

@@ -1,20 +1,23 @@
 """Figures of a pool's sites: forest plots, and a calibration plot."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
+from fedcmi_flwr.analysis.calibration import curve
 from fedcmi_flwr.analysis.intervals import Estimate
-from fedcmi_flwr.ledger import Ledger, Role
+from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.report.plots import style
 from fedcmi_flwr.report.plots.style import LOOKS, SERIES, PaperFigure, Plot, shorten
 from fedcmi_flwr.report.tables import MOST_SITES, site_columns
-from fedcmi_flwr.results.objects import Sites
-from fedcmi_flwr.results.sites import reliability
+from fedcmi_flwr.results.comparisons import selection_of
+from fedcmi_flwr.results.objects import Sites, Validation
+from fedcmi_flwr.results.site_sums import calibration_bins
 
-MOST_CURVES, LEAST_FOR_CURVE = 6, 100
+MOST_IN_A_FOREST, MOST_CURVES, LEAST_FOR_CURVE = 40, 4, 100
 SITE_LOOKS = {
     "left_out": ("left out", *LOOKS["unseen"][1:]),
     "federated": ("federated", *LOOKS["val"][1:]),
@@ -24,8 +27,8 @@ SITE_LOOKS = {
 }
 
 
-def site_plots(sites: Sites, ledger: Ledger) -> Iterator[Plot]:
-    """Draw each site's values, what federating changes there, and the calibration."""
+def site_plots(sites: Sites, ledger: Ledger | None) -> Iterator[Plot]:
+    """Draw each site's values, what federating changes there, and with a ledger calibration."""
     if not (columns := site_columns(sites)):
         return
     top, point = sites.table.head(MOST_SITES), sites.point
@@ -57,9 +60,46 @@ def site_plots(sites: Sites, ledger: Ledger) -> Iterator[Plot]:
             caption += f" {side} of the line, a site gains by federating."
         yield Plot(f"sites-federating-{point.point}", caption + footnote, figure)
 
-    facts = ledger.manifest.points[point.point].facts
-    if point.details.has_predictions and facts.classes:
-        yield _calibration(sites, ledger, facts.classes, facts.pool or [])
+    if ledger:
+        yield from _calibration(sites, ledger)
+
+
+def validation_plots(validation: Validation, ledger: Ledger) -> Iterator[Plot]:
+    """Draw a forest plot of the left-out sites for each measure, and then the calibration."""
+    for name, sites in validation.tables.items():
+        point, ranked = sites.point, sites.table[sites.table["rank"].notna()]
+        if not len(top := ranked.head(MOST_IN_A_FOREST)):
+            continue
+        top = top.sort_values("left_out", ascending=False)
+        names = [f"{_one_line(row.site)} ({row.records:,})" for row in top.itertuples()]
+        values = top[["left_out", "left_out_low", "left_out_high"]].to_numpy().T
+        means = {"these sites, by size": point.reported["unseen"]}
+        if pooled := point.random_effects:
+            means["pooled mean"] = pooled.mean
+            means["a new site"] = Estimate(None, None, pooled.new_site.low, pooled.new_site.high)
+        figure, ((axes,),) = style.canvas(
+            1, 1, widest=5, height=0.6 + 0.15 * (len(top) + len(means))
+        )
+        value, low, high = np.hstack([values, style.as_arrays([*means.values()])])
+        y, colors = (
+            np.arange(len(value)),
+            [LOOKS["unseen"][1]] * len(top) + ["#222222"] * len(means),
+        )
+        axes.hlines(y, low, high, color=colors, linewidth=1.2)
+        axes.scatter(value, y, 14, colors, "s", zorder=3)
+        style.as_rows(axes, [*names, *means])
+        axes.axhline(len(top) - 0.5, **style.GUIDE)
+        if point.target is not None:
+            axes.axvline(point.target, **style.GUIDE)
+        axes.set_xlabel(point.loss_name)
+        caption = f"The {point.loss_name} at each site, with its records and a 95% interval."
+        if len(top) < len(sites.table):
+            caption += f" Of {len(sites.table):,} sites, {len(ranked):,} are large enough to rank."
+        if len(top) < len(ranked):
+            caption += f" These are the {len(top)} worst."
+        yield Plot(f"validation-{name}", caption, figure)
+    if "observed_over_expected" in validation.tables:
+        yield from _calibration(validation.tables["observed_over_expected"], ledger)
 
 
 def _forest(
@@ -88,29 +128,40 @@ def _forest(
     return figure, axes
 
 
-def _calibration(sites: Sites, ledger: Ledger, classes: list[str], pool: Sequence[str]) -> Plot:
-    point, table = sites.point, sites.table
-    names = table.site[table.records >= LEAST_FOR_CURVE].head(MOST_CURVES).tolist()
-    roles = {point.training: Role.VAL}
-    if sites.ranked_by == "left_out":
-        roles = {"left_out": Role.UNSEEN} | roles
-    figure, (row,) = style.canvas(1, len(roles), widest=3.4, height=2.7, sharey=True)
-    for axes, (column, role) in zip(row, roles.items(), strict=True):
-        predicted, observed = reliability(ledger, point, role, list(map(pool.index, names)))
-        axes.plot([0, 1], [0, 1], **style.GUIDE)
-        lines = []
-        for index, (x, y) in enumerate(zip(predicted, observed, strict=True)):
-            look = SERIES[index] | {"linewidth": 0.9 if index else 1.6}
-            lines += axes.plot(x[~np.isnan(x)], y[~np.isnan(x)], **look)
-        axes.set_title(SITE_LOOKS[column][0].capitalize())
-    what = f"class {_one_line(classes[1])}" if len(classes) == 2 else "the likeliest class"
-    style.label_axes(row, f"predicted probability of\n{what}", "observed rate")
-    style.legend(figure, lines, ["all sites", *map(_one_line, names)])
+def _calibration(sites: Sites, ledger: Ledger) -> Iterator[Plot]:
+    """Draw observed against predicted rates, for all the sites together and for the worst."""
+    point, facts = sites.point, ledger.manifest.points[sites.point.point].facts
+    if not (point.details.has_predictions and facts.classes and facts.pool):
+        return
+    is_left_out = sites.ranked_by == "left_out"
+    if (bins := calibration_bins(selection_of(replace(point, loss="auc"), ledger))) is None:
+        return
+    bins, table = bins[:, int(is_left_out)], sites.table
+    worst = table.site[(table.records >= LEAST_FOR_CURVE) & ~table.too_small].head(MOST_CURVES)
+    curves = {"All sites": [curve(bins.sum(axis=0), 10)]}
+    if len(worst):
+        curves["The worst sites"] = [curve(bins[facts.pool.index(site)], 4) for site in worst]
+    top = 1.05 * max(np.max(each, initial=0.01) for panel in curves.values() for each in panel)
+    figure, (row,) = style.canvas(1, len(curves), widest=3.2, height=3, sharey=True)
+    for axes, (title, panel) in zip(row, curves.items(), strict=True):
+        axes.plot([0, top], [0, top], **style.GUIDE)
+        looks = SERIES[1:] if axes is not row[0] else SERIES
+        lines = [
+            axes.errorbar(x, y, np.abs([y - low, high - y]), capsize=1.5, elinewidth=0.7, **look)
+            for (x, y, low, high), look in zip(panel, looks, strict=False)
+        ]
+        axes.set(title=title, xlim=(0, min(top, 1)), ylim=(0, min(top, 1)))
+    what = "the likeliest class"
+    if len(facts.classes) == 2:
+        what = f"{_one_line(facts.label or 'class')} = {_one_line(facts.classes[1])}"
+    style.label_axes(row, f"predicted probability of {what}", "observed rate")
+    if len(worst):
+        style.legend(figure, lines, list(map(_one_line, worst)))
     caption = (
-        "Calibration, in fifths of the predictions. Above the diagonal the model predicts too "
-        f"little. Beside all sites together, it shows the worst of {LEAST_FOR_CURVE}+ records."
+        f"Calibration {'when left out' if is_left_out else 'on held-out records'}, in groups of "
+        "similar predictions, with 95% intervals. Above the diagonal the model predicts too little."
     )
-    return Plot(f"sites-calibration-{point.point}", caption, figure)
+    yield Plot(f"sites-calibration-{point.point}", caption, figure)
 
 
 def _one_line(name: str) -> str:

@@ -19,10 +19,15 @@ class PoolInfo:
     # The clients of a fixed pool. Both are empty where each draw makes new clients.
     names: tuple[str, ...] = ()
     sizes: tuple[int, ...] = ()
+    minimums: tuple[int, ...] = ()  # each real node's `min-records`
+    hashes: tuple[str, ...] = ()  # of each real node's data, keyed by its secret
+    events: tuple[int | None, ...] = ()  # each one's records of the second of two classes
     left_out: tuple[str, ...] = ()
     warnings: tuple[Remark, ...] = ()
     missing: MissingCounts = ()
-
-    def __post_init__(self) -> None:
-        # From a real node the counts come through JSON, as lists.
-        object.__setattr__(self, "missing", tuple(map(tuple, self.missing)))
+    groups: tuple[
+        tuple[str, tuple[str, ...]], ...
+    ] = ()  # each column of data.groups, and its values
+    label: str = "y"  # its name
+    trivial: tuple[tuple[str, float], ...] = ()  # as `Facts.trivial`, if real nodes' sums give it
+    has_records: bool = True  # whether each record's loss may reach the server, and not only sums
