@@ -1,9 +1,12 @@
-"""The random part of the CIFAR-10 pipeline. The model itself whitens what comes out."""
+"""Augmenting training batches: by a user's function, or as the CIFAR-10 pipeline does."""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.models.builtin import CROP
 from fedcmi_flwr.study.keys import Study
 
@@ -14,6 +17,19 @@ CONTRAST = (0.2, 1.8)
 def is_augmented(study: Study) -> bool:
     """Tell whether a study's training batches are augmented."""
     return study.model.name == "cifar-cnn" and study.train.augment
+
+
+def transformed(x: Tensor, transform: Callable[[Tensor], Tensor], study: Study) -> Tensor:
+    """Apply data.transform. Under record-level privacy it sees one record at a time."""
+    parts = x.split(1) if study.privacy.level == "record" else [x]
+    results = [transform(part) for part in parts]
+    for part, result in zip(parts, results, strict=True):
+        if not isinstance(result, Tensor) or result.shape[:1] != part.shape[:1]:
+            raise InputError(
+                f"data.transform: it gets a batch's inputs, of shape {tuple(part.shape)}, and must "
+                "return one tensor with as many records, in the same order"
+            )
+    return torch.cat(results)
 
 
 def augment(x: Tensor, rngs: list[np.random.Generator]) -> Tensor:

@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -38,6 +38,7 @@ class Context:
     code: Mapping[str, Code]
     model: NodeModel
     records: Records
+    name_of: Callable[[int, int], str]  # the client in a run's seat
     noise_key: bytes = b""  # a real node's secret for its privacy noise
 
     def __post_init__(self) -> None:
@@ -45,6 +46,8 @@ class Context:
         self.objective = objective_of(self.study, self.records.schema, self.code)
         self.make_optimizer = optimizer_of(self.study, self.code)
         self.adapt = self._adaptation()
+        reference = self.study.data.transform
+        self.transform = load(reference, self.code, "data.transform") if reference else None
 
     @cached_property
     def method(self) -> Method:
@@ -113,6 +116,8 @@ class Context:
             config=request.config,
             state=trees.from_arrays(state, self.device) if state else {},
             received={json.loads(key): self.tensor(mean) for key, mean in received.items()},
+            client=None if request.pooled else self.name_of(request.run, seat),
+            transform=self.transform,
             noise_key=noise_key,
         )
 

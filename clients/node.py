@@ -99,7 +99,7 @@ class Node:
         # Only the model comes from the study's seed. On a real node, all else is from a secret.
         model = self._model(study, records.schema, setup)
         seeded = study.model_copy(update={"seed": population.study.seed})
-        context = self.secured(Context(seeded, self.job.code, model, records))
+        context = self.secured(Context(seeded, self.job.code, model, records, population.name_of))
         is_scaled = dataset.unscaled_y is not None and not unscaled
         scaling = dataset.scaling[dataset.label] if is_scaled else (0.0, 1.0)
         seats_of = partial(self._seats_of, population)

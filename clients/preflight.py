@@ -36,7 +36,14 @@ from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.study.keys import Study, is_reference
 from fedcmi_flwr.wire.requests import Arrays, Reduce, Request, Setup, Vector
 
-CODE_KEYS = ("model.name", "model.losses", "method.name", "optimizer.name", "evaluate.adapt")
+CODE_KEYS = (
+    "model.name",
+    "model.losses",
+    "method.name",
+    "optimizer.name",
+    "evaluate.adapt",
+    "data.transform",
+)
 UNREPEATABLE = (
     "Either your code keeps something outside the model and `state`, as in a global or a class "
     "attribute, or it draws from a generator that fedcmi cannot seed. Use the global ones of "
@@ -137,6 +144,7 @@ def run_preflight(
     job: Job,
     records: Records,
     first: int,
+    names: list[str],
     sizes: Rows,
     request_for: Callable[[Layout, Vector], Request],
 ) -> Preflight:
@@ -144,6 +152,7 @@ def run_preflight(
 
     Args:
         records: Two clients' training records, of which the smaller has the `first`.
+        names: Of those two clients.
         sizes: How many records each of a run's tasks has.
         request_for: What the strategy sends with these weights.
     """
@@ -155,7 +164,9 @@ def run_preflight(
         while True:
             module, model_hashes = _build_twice(study, records.schema, job)
             model = NodeModel(module, study.model.personal, moving, device)
-            context = Context(study, job.code, model, records.to(device))
+            context = Context(
+                study, job.code, model, records.to(device), lambda run, seat: names[seat]
+            )
             try:
                 with model.borrowed():
                     losses = check_fit(context, min(3, batch_size(study.train, first)))

@@ -28,7 +28,11 @@ LARGEST_SAMPLE = 2000  # records of a client
 def default_rate(study: Study, population: Population, job: Job) -> float:
     """Return a rate at which a point's training does not diverge."""
     is_sgd = study.optimizer.name.lower() == "sgd"
-    if study.model.name == "linear" and is_sgd and not passes_labels(study):
+    if (
+        study.model.name == "linear"
+        and is_sgd
+        and not (passes_labels(study) or study.data.transform)
+    ):
         return _rounded_down(1 / _smoothness(study, population.dataset, population.client_rows))
     rate = study.train.lr
     if not (is_sgd or is_reference(study.optimizer.name)):
@@ -66,7 +70,8 @@ def _smoothness(study: Study, dataset: Dataset, clients: Sequence[Rows]) -> floa
 def _first_stable(rate: float, study: Study, population: Population, job: Job) -> float:
     """Halve a rate until training on the client with the largest inputs does not blow up."""
     dataset, size = population.dataset, sample_size(study)
-    rows = max(population.client_rows, key=lambda rows: _mean_square(dataset, rows))
+    clients = zip(population.pool_info.names or ["0"], population.client_rows, strict=True)
+    name, rows = max(clients, key=lambda client: _mean_square(dataset, client[1]))
     if study.design.is_supersample:
         size = min(size, study.population.samples)
     rows = np.random.default_rng(0).permutation(rows)[:size]
@@ -79,7 +84,9 @@ def _first_stable(rate: float, study: Study, population: Population, job: Job) -
 
     def is_stable(candidate: float) -> bool:
         train = {"lr": MARGIN * candidate, "epochs": min(study.train.epochs, STEPS)}
-        context = Context(study.changed(train=train), job.code, model, records)
+        context = Context(
+            study.changed(train=train), job.code, model, records, lambda run, seat: name
+        )
         return PreflightFederation(context, len(rows), {"lr": MARGIN * candidate}).is_stable(STEPS)
 
     candidates = (rate / 2**halvings for halvings in range(TRIES))

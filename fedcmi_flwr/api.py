@@ -47,6 +47,7 @@ def run(
     optimizer: Callable[..., Any] | None = None,
     method: Callable[..., Any] | None = None,
     adapt: Callable[..., Any] | None = None,
+    transform: Callable[..., Any] | None = None,
     engine: Literal["flower", "local"] = "flower",
     device: Literal["auto", "cpu", "cuda"] = "auto",
     gpus_per_client: float | None = None,
@@ -69,8 +70,8 @@ def run(
             a torch or Hugging Face dataset, or a flwr-datasets partitioner. It stays in memory.
         model: In place of model.name: a class or function that builds an nn.Module.
         strategy: In place of strategy.name: a function that returns a new Flower strategy.
-        losses, optimizer, method, adapt: In place of model.losses, optimizer.name, method.name
-            and evaluate.adapt.
+        losses, optimizer, method, adapt, transform: In place of model.losses, optimizer.name,
+            method.name, evaluate.adapt and data.transform.
         report: Whether to write the figures and the HTML report into the ledger.
         quiet: Whether to hide the progress bar and the notes.
 
@@ -92,7 +93,7 @@ def run(
         checkpoint_every=checkpoint_every,
     )
     functions = {"model": model, "strategy": strategy, "losses": losses}
-    functions |= {"optimizer": optimizer, "method": method, "adapt": adapt}
+    functions |= {"optimizer": optimizer, "method": method, "adapt": adapt, "transform": transform}
     console = Console(stderr=True, quiet=quiet)
     job = _job(study, set, data, functions, out, options)
     with progress_bar(console) as listener:

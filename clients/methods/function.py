@@ -13,7 +13,7 @@ from fedcmi_flwr.clients.batches import batch_count
 from fedcmi_flwr.clients.methods.local import Local
 from fedcmi_flwr.clients.methods.returned import load_returned
 from fedcmi_flwr.errors import InputError
-from fedcmi_flwr.models.records import Records, for_user
+from fedcmi_flwr.models.records import for_user
 from fedcmi_flwr.study.code import where
 from fedcmi_flwr.study.keys import Study
 
@@ -24,7 +24,7 @@ SETTINGS = {
     "batch_size": ("train.batch_size",),
     "optimizer": ("optimizer.name", "optimizer.options"),
 }
-OFFERED = (*SETTINGS, "device", "round", "config", "state", "send", "received")
+OFFERED = (*SETTINGS, "client", "device", "round", "config", "state", "send", "received")
 _SYNONYMS = {
     "learning_rate": "lr",
     "local_epochs": "epochs",
@@ -144,7 +144,7 @@ class Loader(DataLoader[Any]):
     def __init__(self, local: Local) -> None:
         size = local.study.train.batch_size
         size = len(local.records) if size == "full" else size
-        super().__init__(TrainingSet(local.records), size, shuffle=True)
+        super().__init__(TrainingSet(local), size, shuffle=True)
         self._local = local
 
     def __len__(self) -> int:
@@ -158,8 +158,8 @@ class Loader(DataLoader[Any]):
 class TrainingSet(Dataset[Any]):
     """One client's training records, as `loader.dataset`."""
 
-    def __init__(self, records: Records) -> None:
-        self._records = records
+    def __init__(self, local: Local) -> None:
+        self._records, self._take = local.records, local.take_transformed
 
     def __len__(self) -> int:
         return len(self._records)
@@ -175,7 +175,7 @@ class TrainingSet(Dataset[Any]):
     def __getitem__(self, index: Any) -> list[Tensor] | dict[str, Tensor]:
         # numpy would take a tensor of one value for a number.
         rows = np.arange(len(self))[index.cpu().numpy() if isinstance(index, Tensor) else index]
-        batch = for_user(self._records.take(np.atleast_1d(rows)), self._records.schema)
+        batch = for_user(self._take(np.atleast_1d(rows)), self._records.schema)
         if np.ndim(rows):
             return batch
         if isinstance(batch, dict):

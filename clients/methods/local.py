@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedcmi_flwr.clients.augment import augment, is_augmented
+from fedcmi_flwr.clients.augment import augment, is_augmented, transformed
 from fedcmi_flwr.clients.batches import batch_count, epoch
 from fedcmi_flwr.clients.methods.descent import Descent, OptimizerFactory
 from fedcmi_flwr.models.objective import Objective
@@ -35,6 +35,8 @@ class Local:
     config: Mapping[str, Any]  # what the strategy sent
     state: dict[str, Tensor]  # kept for this run and client
     received: dict[str, Tensor]  # the mean of the participants' latest `send`
+    client: str | None  # its name, or None where the clients' records are pooled
+    transform: Callable[[Tensor], Tensor] | None  # data.transform
     send: dict[str, Tensor] = field(default_factory=dict)
     noise_key: bytes = b""  # on a real node, the secret of this task's privacy noise
     first_loss: Tensor | None = None
@@ -48,16 +50,23 @@ class Local:
         """Yield the batches of some epochs, by default the round's, each shuffled anew."""
         train, size = self.study.train, len(self.records)
         repeats = range(self.epochs if epochs is None else epochs)
-        if batch_count(train, size) == 1 and not is_augmented(self.study):
+        if batch_count(train, size) == 1 and not (is_augmented(self.study) or self.transform):
             # Copies, since a model may write into its inputs.
             return ({name: values.clone() for name, values in self._whole.items()} for _ in repeats)
         return map(self.take, [rows for _ in repeats for rows in epoch(train, size, self.rng)])
 
     def take(self, rows: Rows) -> Batch:
         """Return these of the client's records as a training batch."""
-        batch = self.records.take(rows)
+        batch = self.take_transformed(rows)
         if is_augmented(self.study) and len(rows):
             batch["x"] = augment(batch["x"][None], [self.rng])[0]
+        return batch
+
+    def take_transformed(self, rows: Rows) -> dict[str, Tensor]:
+        """Return these of the client's records, after any data.transform."""
+        batch = self.records.take(rows)
+        if self.transform and len(rows):
+            batch["x"] = transformed(batch["x"], self.transform, self.study)
         return batch
 
     def backward(self, batch: Batch) -> Tensor:

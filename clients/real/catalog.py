@@ -38,6 +38,9 @@ class OwnFile(Population):
     def selected(self, run: int, seat: int, size: int) -> Mask:
         return design_of(self.study).split(self.study.seed, run, seat, size, self.site.least)
 
+    def name_of(self, run: int, seat: int) -> str:
+        return self.site.name
+
     @property
     def data_hash(self) -> str:
         return self.site.keyed(self.dataset.hash)

@@ -100,7 +100,9 @@ def batched_declines(context: Context) -> str | None:
 
 def _unimplemented(study: Study, implemented: Collection[str]) -> Iterator[str]:
     for name, key in KEYS.items():
-        shapes_training = name.startswith(("model.", "optimizer.", "method.", "train."))
+        shapes_training = name.startswith(
+            ("model.", "optimizer.", "method.", "train.", "data.transform")
+        )
         if shapes_training and name not in implemented and study.value(name) != key.default:
             yield f"it does not implement {name}"
 

@@ -138,8 +138,8 @@ def _plan_point(
 
     pooled = assignment.trained[assignment.takes_part].sum(keepdims=True)
     sizes = pooled if study.train.centralized else assignment.trained
-    records, first = _sample_records(study, pool, population)
-    preflight = run_preflight(study, job, records, first, sizes, request_for)
+    records, first, names = _sample_records(study, pool, population)
+    preflight = run_preflight(study, job, records, first, names, sizes, request_for)
     if (
         study.evaluate.weights != "none"
         and study.data.text
@@ -228,20 +228,25 @@ def _run_bytes(study: Study, pool: PoolInfo, preflight: Preflight, *, on_nodes: 
 
 def _sample_records(
     study: Study, pool: PoolInfo, population: Population | None
-) -> tuple[Records, int]:
-    """Sample the training records of run 0's smallest and largest clients. Count the first's."""
+) -> tuple[Records, int, list[str]]:
+    """Sample the training records of run 0's smallest and largest clients.
+
+    Return them with the count of the first one's, and the two names.
+    """
     design = design_of(study)
-    trained = design.assign(pool, 0).trained
+    assignment = design.assign(pool, 0)
+    trained = assignment.trained
     seats = np.argsort(trained, kind="stable")[[0, -1]].tolist()
     sizes = [min(int(trained[seat]), sample_size(study)) for seat in seats]
+    names = [pool.names[assignment.clients[seat]] if pool.names else str(seat) for seat in seats]
     if population is None:
-        return Records.made_up(pool.schema, sum(sizes)), sizes[0]
+        return Records.made_up(pool.schema, sum(sizes)), sizes[0], names
     rows = [
         held[design.split(study.seed, 0, seat, len(held))][:size]
         for seat, size, held in zip(seats, sizes, population.records(0, seats), strict=True)
     ]
     records = Records.of(population.dataset, unscaled=passes_labels(study))
-    return records.subset(np.concatenate(rows)), sizes[0]
+    return records.subset(np.concatenate(rows)), sizes[0], names
 
 
 def _ranges(study: Study, names: list[str]) -> Mapping[str, list[float | None]]:

@@ -60,6 +60,10 @@ class Population(ABC):
         """Return U for a seat that has so many records."""
         return design_of(self.study).split(self.study.seed, run, seat, size)
 
+    def name_of(self, run: int, seat: int) -> str:
+        """Return the name of a run's client. One that a draw makes is named by its seat."""
+        return str(seat)
+
     def _bare_info(self) -> PoolInfo:
         dataset = self.dataset
         return PoolInfo(
@@ -148,6 +152,18 @@ class Pool(Population):
         seated = design.clients(len(pool), draw)
         by_seat = {seat: pool[seated[seat]] for seat in seats}
         return [rows[design.records(len(rows), draw, seat)] for seat, rows in by_seat.items()]
+
+    def name_of(self, run: int, seat: int) -> str:
+        draw = design_of(self.study).draw(run)
+        if draw not in self._seated:
+            self._seated.clear()
+            self._seated[draw] = design_of(self.study).clients(len(self._eligible), draw)
+        return self.pool_info.names[self._seated[draw][seat]]
+
+    @cached_property
+    def _seated(self) -> dict[int, Rows]:
+        """The clients of the latest draw whose names were asked for."""
+        return {}
 
     @cached_property
     def pool_info(self) -> PoolInfo:

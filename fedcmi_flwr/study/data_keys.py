@@ -197,6 +197,9 @@ class DataKeys(Section):
     batch: dict[str, str] = {}
     """Gives your functions a dict in place of `(x, y)`. Each key is yours, and each value is "x",
     "y" or the name of an array."""
+    transform: Annotated[str | None, Key("code")] = None
+    """Your function that augments the inputs of each training batch, as `file.py:function`. It is
+    never applied in scoring."""
     text: Annotated[Annotated[str, Field(min_length=1)] | None, TABLES] = None
     """A column of texts, which is then the only input."""
     tokenizer: Annotated[
@@ -221,6 +224,8 @@ class DataKeys(Section):
                 'data.label is one name, or for data.task = "multi-label" several. A time to an '
                 "event with its censoring flag cannot be measured."
             )
+        if self.transform is not None and ":" not in self.transform:
+            raise ValueError("data.transform is a function of yours, as file.py:function")
         if self.read.get("decimal", ".") not in (".", ","):
             raise ValueError('data.read takes decimal = "." or ","')
         if self.read.get("thousands", ",") not in (".", ",", " ", "'"):

@@ -13,7 +13,10 @@ Keys = dict[str, Any]
 LBFGS = "lbfgs"
 # Under it, a client takes one step of rate 1 on all its records, which is minus its gradient.
 FOR_LBFGS = {"model.name": "linear", "train.epochs": 1, "train.lr": 1.0, "train.rounds": 60}
-_TRAINING = ("model.", "train.", "optimizer.", "method.", "privacy.", "evaluate.adapt")
+_TRAINING = (
+    *("model.", "train.", "optimizer.", "method.", "privacy."),
+    *("evaluate.adapt", "data.transform"),
+)
 _SUIT_LBFGS = (
     "model.name",
     "train.rounds",
