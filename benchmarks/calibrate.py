@@ -18,7 +18,7 @@ import pandas as pd
 from numpy.random import Generator, default_rng
 from threadpoolctl import threadpool_limits
 
-from benchmarks import populations
+from benchmarks import calibrate_sites, populations
 from benchmarks.populations import Endless, Pool, Shape, Sites
 from fedcmi_flwr.analysis.attack import attack
 from fedcmi_flwr.analysis.beyond import WiderRisks
@@ -274,6 +274,12 @@ def of_attack(shift: float, runs: int, trials: int) -> Iterator[Case]:
     yield "attack", coverage([trial(default_rng(seed)) for seed in range(trials)])
 
 
+def of_measures(population: str) -> Iterator[Case]:
+    """Yield the coverage of AUC, O:E, the slope and RMSE at each site, and of their pooling."""
+    for interval, trials in calibrate_sites.trials_of(population, TRIALS):
+        yield interval, coverage(trials)
+
+
 def experiments(data: Path | None) -> Iterator[tuple[str, Iterator[Case]]]:
     """Yield each experiment's name with its cases, which run when they are asked for."""
     real, trials = populations.real(data), COSTLY_TRIALS
@@ -296,11 +302,15 @@ def experiments(data: Path | None) -> Iterator[tuple[str, Iterator[Case]]]:
         yield f"beyond: {name}", beyond_pools(sites, "crossval", UNEVEN_SITES * 3, trials)
         for loss in ("loss", "auc"):
             yield f"sites: {name}, {loss}", these_sites(sites, FOUR_SITES, loss, trials)
+        for loss in ("observed_over_expected", "calibration_slope") if name == "uniform" else ():
+            yield f"sites: {name}, {loss}", these_sites(sites, (60, 120, 300), loss, trials)
         for design in ("split", "mirror"):
             yield f"{design}: sites {name}", one_site(sites, design, FOUR_SITES, trials)
     for name, sizes in {"countries": (30, 60, 100, 150), "patients": (15, 20, 25, 30) * 3}.items():
         if name in real:
             yield f"sites: {name}", these_sites(real[name], sizes, "loss", trials)
+    for name in calibrate_sites.POPULATIONS:
+        yield f"measures: {name}", of_measures(name)
     for shift, runs in ((1, 16), (1, 128), (4, 128)):
         yield f"attack: shift {shift}, {runs} runs", of_attack(shift, runs, trials)
 

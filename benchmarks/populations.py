@@ -168,7 +168,7 @@ class Pool:
                 for client, size in zip(chosen, sizes, strict=True)
             ]
         )
-        return replace(self, x=self.x[rows], y=self.y[rows], sizes=sizes, minimums=())
+        return replace(self, x=self.x[rows], y=self.y[rows], sizes=sizes)
 
 
 def _gaussian_classes(rng: Generator, shape: Shape) -> tuple[NDArray, NDArray]:

@@ -6,7 +6,10 @@ x-host: &host
   init: true
   shm_size: 2gb
   # Ray asks for 30% of the memory, and uses the disk instead if that is more than shm_size.
-  environment: { RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES: "2000000000" }
+  environment:
+    RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES: "2000000000"
+    RAY_AUTH_MODE: token
+    RAY_AUTH_TOKEN: "${RAY_AUTH_TOKEN:?set it to the output of openssl rand -hex 32}"
   healthcheck:
     test: [CMD, test, -S, /tmp/ray/session_latest/sockets/raylet]
     interval: 5s

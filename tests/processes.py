@@ -189,6 +189,7 @@ def write_node_files(count, folder="nodes", records=30):
     return {
         "data.source": folder,
         "data.classes": [0, 1, 2],
+        "population.samples": 12,
         "population.partition": "natural",
         "population.clients": count // 2,
         "design.runs": 4,

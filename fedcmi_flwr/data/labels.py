@@ -109,6 +109,8 @@ def label_questions(
         doubt = f"The label {label!r} has several values a record, each 0 or 1."
         tasks = ["classes" if is_one_hot(y) else "multi-label", "regression"]
     elif all(re.fullmatch(r"-?\d+", name) for name in classes):
+        if keys.is_on_nodes and len(classes) <= FEW_CLASSES:
+            return []  # the server judges that from all the nodes' counts
         if _are_class_numbers(np.array(classes, float), np.bincount(y), are_images=are_images):
             return []
         doubt = (

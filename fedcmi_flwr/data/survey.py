@@ -13,7 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcmi_flwr.data.dataset import Column, Dataset, Grouping
+from fedcmi_flwr.data.labels import label_questions
 from fedcmi_flwr.data.names import plain_spelling, usual_spellings
+from fedcmi_flwr.data.questions import ask
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.study.data_keys import DataKeys
 
@@ -135,6 +137,11 @@ def agree(surveys: Mapping[str, Survey], keys: DataKeys) -> Agreement:
         classes = _joined_names([label.categories for label in labels])
         if len(classes) < 2:
             raise InputError("no node has min-records of a second class. List data.classes.")
+        counts = [
+            sum((label.categories or {}).get(name, 0) for label in labels) for name in classes
+        ]
+        y = np.repeat(range(len(classes)), counts)
+        ask(label_questions(y, classes, first.label, DataKeys(task=keys.task)), keys)
     scaled = set(map(_folded, keys.scaling))
     scaling = {name: pooled(sums) for name, sums in numbers.items() if _folded(name) not in scaled}
     groups = {}

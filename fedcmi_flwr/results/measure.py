@@ -34,8 +34,8 @@ def measure(
 
     # Blocks differ only in their folds, so there the estimates to read are over sites or records.
     source: RiskSource
-    has_intervals_here = selection.has_records or selection.has_site_sums
-    if sites and beyond and beyond.clients >= MIN_CLIENTS and not has_intervals_here:
+    has_detail = selection.has_records or selection.has_site_sums
+    if sites and beyond and beyond.clients >= MIN_CLIENTS and not has_detail:
         scope, source, units = "beyond_pool", beyond, beyond.clients
     elif sites:
         scope, source, units = "these_sites", sites, int(sites.weight.sum())
@@ -117,7 +117,7 @@ def measure(
             pool=facts.pool,
             by_client=selection.sums.of_pool(len(facts.pool or ())) if facts.pool else None,
             trivial_by_client=trivial_by_client,
-            has_predictions=bool(runs) and facts.scores,
+            has_predictions=bool(runs) and facts.scores and has_detail,
         ),
     )
 

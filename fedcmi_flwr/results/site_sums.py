@@ -50,7 +50,7 @@ def sum_site(points: Mapping[int, tuple[dict[str, Any], Facts, list[Run]]], leas
         parts = {f"{point}/group {number}/": part for number, (*_, part) in groups if part.runs}
         for prefix, part in {f"{point}/": every, **parts}.items():
             sums[f"{prefix}runs"] = np.array([run.index for run in runs])
-            sums[f"{prefix}size"] = site_records(part)[1][0]
+            sums[f"{prefix}size"] = np.array(site_records(part)[1][0])
             for name in [*facts.losses, *_from_predictions(every)]:
                 chosen = replace(part, loss=name)
                 chosen = replace(chosen, runs=[with_loss(run, chosen) for run in part.runs])
@@ -123,7 +123,8 @@ def _peak(columns: Floats) -> Floats:
     """Return the most that one record can be of the norm of a column, or of two's difference."""
     differences = [one - other for one, other in combinations(columns.T, 2)]
     squares = np.array([*columns.T, *differences]) ** 2
-    return np.nan_to_num(ratio((squares**2).sum(axis=1), squares.sum(axis=1) ** 2)).max() ** 0.25
+    shares = ratio((squares**2).sum(axis=1), squares.sum(axis=1) ** 2) ** 0.25
+    return np.array(np.nan_to_num(shares).max())
 
 
 def join_sites(sites: Sequence[Mapping[str, NDArray[Any]]]) -> Arrays:

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from fedcmi_flwr.analysis.intervals import Estimates
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import Ledger, PointEntry
-from fedcmi_flwr.results.objects import Analysis, Sites, Validation
+from fedcmi_flwr.results.objects import Analysis, PointResult, Sites, Validation
 from fedcmi_flwr.study.defaults import LBFGS
 
 CALIBRATION = "observed_over_expected", "calibration_slope"
@@ -24,7 +24,7 @@ def validation(
     if not (sites and sites.point.reported.is_of_blocks):
         return None
     entries = ledger.manifest.points
-    names = {_measures(entry) for entry in entries}
+    names = set(map(_measures, entries, analysis.points))
     if len(names) > 1 or not (measures := {name: by(name) for name in names.pop()}):
         return None
     if not all(each.leading_sites for each in measures.values()):
@@ -47,13 +47,14 @@ def validation(
     )
 
 
-def _measures(entry: PointEntry) -> tuple[str, ...]:
+def _measures(entry: PointEntry, point: PointResult) -> tuple[str, ...]:
     facts = entry.facts
     if dig(entry.study, "model.losses") or dig(entry.study, "app.path"):
         return ()
     if "squared" in facts.losses:
         return ("rmse", "r2") if facts.trivial.get("squared") else ("rmse",)
-    return ("auc", *CALIBRATION) if facts.scores and len(facts.classes or ()) == 2 else ()
+    has_two_classes = point.details.has_predictions and len(facts.classes or ()) == 2
+    return ("auc", *CALIBRATION) if has_two_classes else ()
 
 
 def _model(entry: PointEntry) -> str:

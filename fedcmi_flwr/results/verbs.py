@@ -85,7 +85,7 @@ def _analyze_ledger(
         result = _with_stopping(
             measure(selection, estimator, failure, brief=brief), entry, selection
         )
-        if result.codes & UNLEARNED and entry.facts.scores and entry.facts.classes:
+        if result.codes & UNLEARNED and result.details.has_predictions and entry.facts.classes:
             result = _judged_by_auc(result, select(ledger, index, "auc", round_))
         is_audit = entry.facts.design.audit and selection.role == Role.UNSEEN
         if is_audit and selection.runs and selection.has_records:

@@ -69,7 +69,7 @@ def test_a_column_that_one_file_lacks_is_a_question():
 
 def test_doubts_are_about_all_files_together():
     write(FRAME.assign(a=FRAME.a.mask(SITE == "q", -999), row=np.arange(120) % 30))
-    answer = {"missing_values": {"a": [-999]}, "missing": "mean", "ignore": ["row"]}
+    answer = {"missing_values": {"a": [-999]}, "ignore": ["row"]}
     assert asked(read).suggestion == answer
     assert read(**answer).missing == (("a", "q", 30),)
 

@@ -32,9 +32,9 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize("values", [[1.0, np.nan], pd.array([1, None]), ["a", None], ["a", "?"]])
-def test_a_missing_value_is_a_question(values):
+def test_a_missing_value_is_a_question_if_the_study_says_so(values):
     pd.DataFrame({"a": values, "y": [0, 1]}).to_parquet("t.parquet")
-    (question,) = asked(load_dataset, DataKeys(source="t.parquet")).questions
+    (question,) = asked(load_dataset, DataKeys(source="t.parquet", missing="refuse")).questions
     assert question.answers == ({"missing": "mean"}, {"missing": "drop"})
 
 
@@ -61,7 +61,7 @@ def test_the_mean_comes_from_the_known_values_of_the_fitted_rows(load, categorie
 
 def test_question_marks_among_numbers_are_never_a_category(load):
     table = "a,y\n?,0\n?,1\n?,0\n0,1\n0.0,0\n"
-    assert asked(load, table).suggestion == {"missing": "mean"}
+    assert load(table).features == ("a", "a is missing")
     assert load(table, missing="mean").features == ("a",)
 
 

@@ -40,7 +40,7 @@ def marked(values, code, count=6):
 def test_a_code_for_missing_values(values, marks):
     frame = BASE.assign(a=values)
     answer = asked(load, frame).suggestion
-    assert answer == {"missing_values": {"a": marks}, "missing": "mean"}
+    assert answer == {"missing_values": {"a": marks}}
     np.testing.assert_array_equal(np.isnan(load(frame, **answer).x[:, 1]), frame.a.isin(marks))
     np.testing.assert_array_equal(load(frame, quantities=["a"]).unscaled["a"], values)
 
@@ -136,7 +136,7 @@ def test_all_doubts_are_asked_at_once_with_toml_that_settles_them():
     )
     frame = pd.concat([frame.assign(twice=2 * frame.y)] * 2)
     error = asked(load, frame, ignore=["unused"])
-    assert len(error.questions) == 7
+    assert len(error.questions) == 6
     lines = [line for line in str(error).splitlines() if line.startswith("data.")]
     dataset = load(frame, **tomllib.loads("\n".join(lines))["data"])
     assert (dataset.features, dataset.task) == (("b", "gaps", 'dose "mg"'), "regression")

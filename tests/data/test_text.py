@@ -172,7 +172,7 @@ def test_files_and_nodes_number_characters_alike():
 @pytest.mark.parametrize(
     ("texts", "keys", "message"),
     [
-        (["a", ""], {}, "row 3.*data.missing"),
+        (["a", ""], {"missing": "refuse"}, "row 3.*data.missing"),
         (["a", "b"], {"task": "next-token"}, "no text of two tokens"),
         (["a", "b"], {"alphabet": "aba"}, "a character twice"),
         (["a", "b"], {"label": "text"}, "as is data.label"),

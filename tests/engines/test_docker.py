@@ -1,6 +1,7 @@
 """The Compose files' own commands, run as plain processes. No image is built here."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from processes import OFFLINE, ROOT, Command, ip, stock_environment, wait_until, write_study
+from processes import BIN, OFFLINE, ROOT, Command, ip, stock_environment, wait_until, write_study
 from studies import losses, train
 
 from fedcmi_flwr.engines.processes import ProcessGroup
@@ -45,12 +46,16 @@ def up():
     if not OFFLINE:
         pytest.skip("not inside .ci/offline")
     ip(f"addr replace {HERE}/32 dev lo")
-    variables = {"STUDY": str(Path(write_study({})).absolute()), "CPUS": "1"}
-    places = {"$$": "$", "head:": f"{HERE}:", "superlink:": f"{HERE}:", "0.0.0.0": HERE}
-    places |= {folder: f"{Path.cwd()}{folder}" for folder in ("/ledgers/", "/data/")}
+    variables = {
+        "STUDY": str(Path(write_study({})).absolute()),
+        "CPUS": "1",
+        "RAY_AUTH_TOKEN": "a" * 64,
+    }
+    places = {"$$": "$", "head:": f"{HERE}:", "superlink:": f"{HERE}:", "proxy:": f"{HERE}:"}
+    places |= {folder: f"{Path.cwd()}{folder}" for folder in ("/ledgers/", "/data/", "/keys/")}
 
     def local(word):
-        word = re.sub(r"\$\{(\w+):-.*?\}", lambda found: variables[found[1]], word)
+        word = re.sub(r"\$\{(\w+):[-?].*?\}", lambda found: variables[found[1]], word)
         return re.sub("|".join(map(re.escape, places)), lambda found: places[found[0]], word)
 
     with ProcessGroup() as group:
@@ -60,8 +65,14 @@ def up():
             log = Path(f"{service}.log").absolute()
             log.touch()
             described = services(file)[service]
+            if service == "proxy":
+                config = Path("nginx.conf").absolute()
+                config.write_text(local((DOCKER / "nginx.conf").read_text()))
+                settings = f"daemon off; master_process off; pid {config}.pid;"
+                described["command"] = ["nginx", "-e", "stderr", "-c", str(config), "-g", settings]
             command = [*map(local, described["command"]), *more]
-            own = {"FLWR_HOME": f"{group.scratch}/{service}", **described.get("environment", {})}
+            own = {name: local(value) for name, value in described.get("environment", {}).items()}
+            own["FLWR_HOME"] = f"{group.scratch}/{service}"
             # This folder stands for the image's WORKDIR, the root.
             return group.start(["env", "-C", str(Path.cwd()), *command], env | own, log)
 
@@ -91,14 +102,30 @@ def test_the_ray_services(up):
 
 @pytest.mark.processes
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nginx"), reason="it needs nginx")
 def test_the_node_services(up):
     subprocess.run([sys.executable, DOCKER / "split_digits.py", "data"], check=True)
-    up("nodes", "superlink")
-    wait_until(lambda: is_listening(HERE, 8000))
+    subprocess.run(["sh", DOCKER / "make_keys.sh", "keys", HERE], check=True)
+    Path("ledgers").mkdir()
+    for service, port in ("superlink", 8000), ("proxy", 8443):
+        up("nodes", service)
+        wait_until(lambda port=port: is_listening(HERE, port))
+    trust = f'root-certificates="{Path("keys/server.pem").absolute()}"'
+    connections = {"docker": "127.0.0.1:8000", "outside": f"{HERE}:8443"}
+    lines = (f'[superlink.{name}]\naddress="{to}"\n{trust}\n' for name, to in connections.items())
+    Path("config.toml").write_text("".join(lines))
+    env = {"FLWR_HOME": str(Path.cwd()), "FLWR_DISABLE_UPDATE_CHECK": "1"}
+
+    def register(node, connection):
+        arguments = "supernode", "register", f"keys/node-{node}.pub", connection
+        return Command(*arguments, env=env, program=(BIN / "flwr",)).finish()
+
+    assert register(0, "outside") != 0
     for node in range(4):
+        assert register(node, "docker") == 0
         up("nodes", f"node-{node}")
-    Path("config.toml").write_text(f'[superlink.docker]\naddress="{HERE}:8000"\ninsecure=true\n')
     flags = ["--superlink", "docker", "--out", Path("ledger").absolute(), "--set", "train.rounds=1"]
-    command = Command("run", DOCKER / "nodes.toml", *flags, env={"FLWR_HOME": str(Path.cwd())})
-    assert command.finish() == 0, command.output
-    assert Ledger("ledger").manifest.points[0].facts.pool == [f"node-{n}" for n in range(4)]
+    command = Command("run", DOCKER / "nodes.toml", *flags, env=env)
+    assert command.finish(600) == 0, command.output
+    facts = Ledger("ledger").manifest.points[0].facts
+    assert (facts.pool, facts.classes) == ([f"node-{n}" for n in range(4)], [*"0123456789"])

@@ -37,6 +37,7 @@ from studies import MODELS, SMALL, losses, own, train, write_clients
 import fedcmi_flwr
 from fedcmi_flwr import RunError
 from fedcmi_flwr.clients import devices
+from fedcmi_flwr.data.cache import cache_folder
 from fedcmi_flwr.engines.processes import ProcessGroup
 from fedcmi_flwr.engines.superlink import Federation, free_port, make_node_key
 from fedcmi_flwr.ledger import Ledger
@@ -219,8 +220,11 @@ def stateful_recipe():
 
 
 def test_real_nodes_agree_with_a_simulation_on_their_files(proxy):
+    for name in "clinic-0", "clinic-1":  # with this secret, a node's folds are a simulation's
+        (folder := cache_folder() / "nodes" / name).mkdir(parents=True)
+        (folder / "secret").write_text("00")
     keys = write_node_files(2) | stateful_recipe() | {"train.rounds": 2, "evaluate.count": 1}
-    command = Command("federate", write_study(keys), "--out", "ledger")
+    command = Command("federate", write_study(keys), "--out", "ledger", "--share", "records")
     assert command.finish() == 0, command.output
     assert Ledger("ledger").manifest.points[0].facts.pool == ["clinic-0", "clinic-1"]
     np.testing.assert_allclose(losses("ledger"), losses(train(keys, "simulated")), atol=1e-5)

@@ -33,8 +33,8 @@ def hospitals(sizes=(90, 120, 150), folder="tables", change=lambda name, frame: 
 
 
 def arrays(count=4):
-    keys = write_node_files(count) | {"population.samples": 12, "train.lr": 0.3, "train.rounds": 3}
-    del keys["data.classes"], keys["population.partition"]
+    keys = write_node_files(count) | {"train.lr": 0.3, "train.rounds": 3}
+    del keys["population.partition"]
     return keys, sorted(Path("nodes").iterdir())
 
 
@@ -137,7 +137,7 @@ def test_no_array_that_leaves_a_node_grows_with_its_records(kind):
 
 def test_the_folds_and_the_noise_do_not_follow_from_the_studys_seed():
     keys, files = arrays(2)
-    full = keys | {"population.samples": 15, "design.runs": 2, "data.classes": [0, 1, 2]}
+    full = keys | {"population.samples": 15, "design.runs": 2}
     np.savez(files[1], **{name: array[:30] for name, array in np.load(files[1]).items()})
 
     def chosen(secret):
@@ -279,7 +279,7 @@ def test_a_study_resumes_with_its_clients_state_after_a_node_is_lost():
 
 def test_a_ledger_keeps_the_nodes_that_it_started_with():
     keys, files = arrays()
-    keys |= {"population.clients": 1, "design.runs": 2, "data.classes": [0, 1, 2]}
+    keys |= {"population.clients": 1, "design.runs": 2}
     Sites(files[:3]).run(keys)
     Sites(files[::-1]).run(keys | {"design.runs": 4})
     assert Ledger("ledger").manifest.points[0].facts.pool == ["clinic-0", "clinic-1", "clinic-2"]

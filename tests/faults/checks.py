@@ -1,10 +1,12 @@
 """The two ways in which a faulty study may end."""
 
+import contextlib
 import re
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from studies import losses
 
 
@@ -29,3 +31,12 @@ def stops(command, cause, limit, code=1):
     assert found, command.output
     assert "Traceback" not in command.output, command.output
     return f'Exit {code} in {time.monotonic() - start:.0f} s (limit {limit}): "{found[0]}"'
+
+
+def pause(processes):
+    """As a closed laptop does, for longer than Flower lets a task go without a heartbeat."""
+    for act in psutil.Process.suspend, psutil.Process.resume:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                act(process)
+        time.sleep(70 if act is psutil.Process.suspend else 0)

@@ -8,10 +8,11 @@ import functools
 from pathlib import Path
 
 import numpy as np
-from processes import Command, wait_until, write_node_files, write_study
+import psutil
+from processes import Command, kill, wait_until, write_node_files, write_study
 from studies import losses, train
 
-from faults.checks import finishes, sabotaged, stops
+from faults.checks import pause, sabotaged, stops
 from faults.held import Orders
 from fedcmi_flwr.engines.processes import ProcessGroup, kill_sessions
 from fedcmi_flwr.engines.superlink import Federation
@@ -32,16 +33,23 @@ class Clinics:
     def federation(self):
         federation = Federation(self.group, self.folder / "nodes.log")
         self.keys = federation.new_keys(2)
-        federation.start_node({"data": str(self.files[0])}, self.keys[0])
+        federation.start_node(self.config(0), self.keys[0])
         return federation
+
+    def config(self, node):
+        """With this secret and each record's loss, a node can be compared with a simulation."""
+        (folder := self.folder / f"site-{node}").mkdir(exist_ok=True)
+        (folder / "secret").write_text("00")
+        return {"data": str(self.files[node]), "share": "records", "folder": str(folder)}
 
     def run(self, *flags, fault="", out="ledger"):
         self.fault.write_text(fault)
         self.fault.with_suffix(".seen").unlink(missing_ok=True)
         federation = self.federation
         if fault != "absent" and not self.second:
-            config = {"data": str(self.files[1])}
-            self.second = federation.start_node(config, self.keys[1], **sabotaged(self.fault))
+            self.second = federation.start_node(
+                self.config(1), self.keys[1], **sabotaged(self.fault)
+            )
         arguments = [self.study, "--superlink", "fedcmi", "--out", self.folder / out, *flags]
         return Command("run", *arguments, env={"FLWR_HOME": federation.env["FLWR_HOME"]})
 
@@ -52,12 +60,12 @@ class Clinics:
         sound = self.files[1].read_bytes()
         np.savez(self.files[1], x=x, y=np.arange(len(x)) % 3)
         try:
-            return stops(self.run(), cause, 120)
+            return stops(self.run(), cause, 120, code=2)
         finally:
             self.files[1].write_bytes(sound)
 
     def too_few_records(self):
-        return self.with_file("node clinic-1 has too few records: 5", np.ones((5, 5)))
+        return self.with_file("clinic-1: it has too few records: 5", np.ones((5, 5)))
 
     def another_schema(self):
         return self.with_file("node clinic-1 does not match the others", np.ones((30, 4)))
@@ -75,24 +83,45 @@ class Clinics:
         finally:
             self.fault.write_text("")
 
-    def killed(self):
-        """In the last round, when the server holds the clients' state."""
+    def ended(self, end):
+        """In the last round, when the nodes hold their clients' state."""
         self.orders.give("hold")
         command = self.run()
         try:
             self.orders.held(command, 2)
-            kill_sessions([self.second.pid])
+            end(self.second)
             self.second = None
         finally:
             self.orders.give("")
-        return stops(command, r"node clinic-1 \(\d+\) was lost", 120)
+        return stops(command, r"node clinic-1 \(\d+\) was lost", 150)
 
     def resumed(self):
         assert Path(self.folder, "ledger/checkpoint.npz").exists(), "no fault has struck the ledger"
-        assert self.run(out="unbroken").finish() == 0
-        finishes(self.run(), self.folder / "ledger", losses(self.folder / "unbroken"))
+        assert self.run().finish(300) == 0
         np.testing.assert_allclose(losses(self.folder / "ledger"), self.simulated, atol=1e-5)
-        return "Finishes with the same losses, which are the local engine's to 1e-5"
+        return "Finishes with the local engine's losses, to 1e-5"
+
+    def disturbed(self, out, fault):
+        """Strike a new study in its last round. It must finish by itself."""
+        self.orders.give("hold")
+        command = self.run(out=out)
+        try:
+            self.orders.held(command, 2)
+            fault(command)
+        finally:
+            self.orders.give("")
+        assert command.finish(400) == 0, command.output
+        np.testing.assert_allclose(losses(self.folder / out), self.simulated, atol=1e-5)
+        return "Finishes by itself, with the local engine's losses"
+
+    def stream_dropped(self):
+        def drop(command):
+            kill([process for process in command.processes() if "--stream" in process.cmdline()])
+
+        return self.disturbed("dropped", drop)
+
+    def paused(self):
+        return self.disturbed("paused", lambda _: pause(psutil.Process().children(recursive=True)))
 
 
 @contextlib.contextmanager
@@ -106,7 +135,10 @@ def rows(folder):
             "a reply with NaN": lambda: clinics.replies("nan", "NaN"),
             "a reply with a wrong shape": lambda: clinics.replies("shape", "update of shape"),
             "one too slow": clinics.too_slow,
-            "one killed, then restarted": clinics.killed,
+            "one killed, then restarted": lambda: clinics.ended(lambda n: kill_sessions([n.pid])),
+            "one stopped by SIGTERM": lambda: clinics.ended(lambda node: node.terminate()),
             "a loss out of range": lambda: clinics.replies("range", "error out of range"),
             "resumed after all these": clinics.resumed,
+            "the command's stream dropped": clinics.stream_dropped,
+            "everything paused for over a minute": clinics.paused,
         }

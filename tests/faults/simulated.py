@@ -8,7 +8,7 @@ from pathlib import Path
 from processes import Cluster, Command, ip, is_alive, kill, tree, wait_until, write_study
 from studies import losses, train
 
-from faults.checks import finishes, sabotaged, stops
+from faults.checks import finishes, pause, sabotaged, stops
 from faults.held import HeldStudy
 from fedcmi_flwr.analysis.stopping import first_count
 from fedcmi_flwr.ledger import Ledger
@@ -32,6 +32,16 @@ def actor_killed():
         actor.kill()
         wait_until(lambda: not is_alive(actor))
         return recovers(study, command)
+
+
+def paused():
+    study = HeldStudy()
+    with study.running("--nodes", "2") as command:
+        study.held(command, 2)
+        pause(command.processes())
+        study.give("")
+        study.finishes(command)
+    return "Finishes by itself, with the same losses"
 
 
 def on_a_cluster(fault):

@@ -158,7 +158,7 @@ def test_a_failed_delivery_is_tried_again():
 
 @pytest.mark.parametrize(
     ("codes", "kind"),
-    [([0, 0, 0], NodeLostError), ([5], NodeLostError), ([2], RunError), ([None], RunError)],
+    [([0, 0, 0], NodeLostError), ([5, 5, 5], NodeLostError), ([2], RunError), ([None], RunError)],
 )
 def test_a_missing_reply_stops_the_study_and_is_never_averaged_away(codes, kind):
     stack = flaky_stack(codes)

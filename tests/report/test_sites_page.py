@@ -10,10 +10,12 @@ from rich.console import Console
 
 import fedcmi_flwr
 from fedcmi_flwr import report
-from fedcmi_flwr.ledger import Ledger, Role
+from fedcmi_flwr.analysis.calibration import curve
+from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.report import terminal
 from fedcmi_flwr.results import analyze
-from fedcmi_flwr.results.sites import reliability
+from fedcmi_flwr.results.selection import select
+from fedcmi_flwr.results.site_sums import calibration_bins
 
 QUESTIONS = ["How will it do at a new site?", "Is federating worth it?", "Which sites are worst?"]
 NAMES = ["<script>alert(1)</script>", "=1+1", "$\\frac$ [bold]", "_tiny"]
@@ -57,12 +59,14 @@ def test_many_sites_are_cut_on_the_page_and_whole_in_the_csv(tmp_path):
 
 def test_the_calibration_plot_shows_chances_that_are_too_low(tmp_path):
     planted = scored_point([200, 200], lambda rng, client, role, label: 0.2 + 0.3 * client)
-    (result,) = analyze(write(tmp_path, planted)).points
-    predicted, observed = reliability(Ledger(tmp_path), result, Role.UNSEEN, [0])
+    write(tmp_path, planted)
+    bins = calibration_bins(select(Ledger(tmp_path), 0, "auc", None))[:, 1]
     rates = planted[1][0].labels.reshape(2, -1).mean(axis=1)
-    assert predicted[0][~np.isnan(predicted[0])] == pytest.approx([0.2, 0.5])
-    assert observed[0][~np.isnan(observed[0])] == pytest.approx(rates)
-    assert observed[1][~np.isnan(observed[1])] == pytest.approx(rates[:1])
+    predicted, observed, low, high = curve(bins.sum(axis=0), 10)
+    assert (predicted, observed) == (pytest.approx([0.2, 0.5]), pytest.approx(rates))
+    assert (low < observed).all()
+    assert high[0] - low[0] == pytest.approx(3.92 * (rates[0] * (1 - rates[0]) / 200) ** 0.5, 0.1)
+    assert curve(bins[0], 5)[1] == pytest.approx(rates[:1])
 
 
 def test_the_ready_study_runs_on_a_table_of_its_form(tmp_path):

@@ -68,13 +68,13 @@ def test_clients_differ_only_beyond_sampling_noise(tmp_path):
     assert findings(tmp_path / "alike", point()).headline.clients_differ is False
 
 
-@pytest.mark.parametrize(("sites", "scope"), [(4, "these_sites"), (10, "beyond_pool")])
-def test_few_sites_are_reported_as_themselves(tmp_path, sites, scope):
+@pytest.mark.parametrize("sites", [4, 10])
+def test_sites_are_reported_as_themselves_by_their_records(tmp_path, sites):
     analysis = analyze(write(tmp_path, scored_point([60] * sites, informed(2, 1, 1))))
     result = analysis.to_dict()
     reported = result["findings"]["headline"]["reported"]
-    assert reported["scope"] == scope
-    assert reported["risk"] == result["points"][0][scope]["risk"]
+    assert reported["scope"] == "these_sites"
+    assert reported["risk"] == result["points"][0]["these_sites"]["risk"]
     assert reported["risk"]["unseen"]["low"] is not None
 
 

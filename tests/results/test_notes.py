@@ -64,7 +64,7 @@ def test_learning_is_judged_at_the_chosen_round_and_by_either_loss(tmp_path):
     early = only(tmp_path / "a", overconfident, loss="cross_entropy", round=5)
     assert "not-learned" in early.codes
     ranks_well = point(rates=(0.2, 0.2, 0.2), trivial={"error": 0.2, "cross_entropy": 5.0})
-    assert verdict(only(tmp_path / "b", ranks_well)) == [NOTHING]
+    assert not verdict(only(tmp_path / "b", ranks_well))
     assert not verdict(only(tmp_path / "b", ranks_well, loss="cross_entropy"))
 
 

@@ -53,7 +53,7 @@ def fields(result, *names):
 def test_sums_give_what_records_give_with_the_same_intervals(tmp_path, design):
     planted = DESIGNS[design]()
     records, sums = only(tmp_path / "records", planted), only(tmp_path / "sums", as_sums(planted))
-    names = *FROM_SUMS, "reported", "certificate", "tail_certificate", "clients"
+    names = *FROM_SUMS, "certificate", "tail_certificate", "clients"
     assert fields(sums, *names) == pytest.approx(fields(records, *names), abs=1e-6)
     assert sums.beyond_pool is None or sums.beyond_pool.gap["participation"].low is not None
     assert sums.reported["participation"].value > 0

@@ -5,19 +5,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flwr.app import Context, RecordDict
+from nodes import Sites
 from processes import write_node_files
 from studies import job, losses, train, write_clients
 
 from fedcmi_flwr import InputError
-from fedcmi_flwr.client_app import app
-from fedcmi_flwr.engines.deployment import connect
-from fedcmi_flwr.engines.serving import serve
 from fedcmi_flwr.ledger import Role
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.sampling.designs import design_of
-from fedcmi_flwr.wire import job_delivery
-from fedcmi_flwr.wire.internals import StandInGrid, stamp
 
 CROSSVAL = {"design": {"kind": "crossval"}, "train.rounds": 2}
 
@@ -60,26 +55,13 @@ def test_more_blocks_are_added_to_a_ledger_and_tiny_clients_have_finite_weights(
         assert np.bincount(run.table.client, run.table.weight * chosen) == pytest.approx([2, 3, 17])
 
 
-def test_real_nodes_give_a_simulations_losses(monkeypatch):
+def test_real_nodes_give_a_simulations_losses():
     keys = write_node_files(3, records=3) | CROSSVAL | {"design.blocks": 2}
-    del keys["design.runs"], keys["population.clients"]
-    simulated = losses(train(keys, "simulated"))
-    sent = job(keys, "ledger", engine="flower", superlink="lab", timeout=0.1)
-    monkeypatch.setattr(job_delivery, "JOB_FILE", Path("job.json"))
-    Path("job.json").write_text(sent.model_dump_json())
-
-    class Nodes(StandInGrid):
-        def send_and_receive(self, messages, *, timeout=None):
-            return list(map(self.answer, messages))
-
-        def answer(self, message):
-            stamp(message)
-            node = message.metadata.dst_node_id
-            config = {"data": f"nodes/clinic-{node - 2}.npz"}
-            return app(message, Context(1, node, config, RecordDict(), {}))
-
-    serve(*connect(sent, Nodes([2, 3, 4]), print), print)
-    np.testing.assert_allclose(losses(sent.out), simulated, atol=1e-5)
+    del keys["design.runs"], keys["population.clients"], keys["population.samples"]
+    keys |= {"train.lr": 0.3, "train.epochs": 2, "train.rounds": 1}
+    simulated = losses(train(keys | {"model.hidden": [64], "evaluate.count": 1}, "simulated"))
+    ledger = Sites(sorted(Path("nodes").iterdir()), secret=0, share="records").run(keys)
+    np.testing.assert_allclose(losses(ledger), simulated, atol=1e-5)
 
 
 @pytest.mark.parametrize(

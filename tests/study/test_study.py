@@ -75,7 +75,8 @@ def test_paths_follow_the_file_that_names_them(tmp_path):
 def test_defaults_follow_the_data():
     assert (study().population.partition, study().design.kind) == ("shards", "fresh")
     read = study(data={"source": "mine.csv"})
-    assert (read.population.partition, read.design.kind) == ("natural", "mirror")
+    assert (read.population.partition, read.design.kind) == ("natural", "crossval")
+    assert study(data={"source": "mine.csv"}, population={"clients": 3}).design.kind == "mirror"
     assert study(design={"kind": "audit"}).design.runs == 128
 
 

@@ -17,7 +17,7 @@ from fedcmi_flwr.results.comparisons import selection_of
 from fedcmi_flwr.results.objects import Sites, Validation
 from fedcmi_flwr.results.site_sums import calibration_bins
 
-MOST_IN_A_FOREST, MOST_CURVES, LEAST_FOR_CURVE = 40, 4, 100
+MOST_IN_A_FOREST, MOST_CURVES, LEAST_FOR_CURVE = 40, 3, 100
 SITE_LOOKS = {
     "left_out": ("left out", *LOOKS["unseen"][1:]),
     "federated": ("federated", *LOOKS["val"][1:]),
@@ -140,10 +140,10 @@ def _calibration(sites: Sites, ledger: Ledger) -> Iterator[Plot]:
     worst = table.site[(table.records >= LEAST_FOR_CURVE) & ~table.too_small].head(MOST_CURVES)
     curves = {"All sites": [curve(bins.sum(axis=0), 10)]}
     if len(worst):
-        curves["The worst sites"] = [curve(bins[facts.pool.index(site)], 4) for site in worst]
-    top = 1.05 * max(np.max(each, initial=0.01) for panel in curves.values() for each in panel)
-    figure, (row,) = style.canvas(1, len(curves), widest=3.2, height=3, sharey=True)
+        curves["The worst sites"] = [curve(bins[facts.pool.index(site)], 5) for site in worst]
+    figure, (row,) = style.canvas(1, len(curves), widest=3.2, height=3)
     for axes, (title, panel) in zip(row, curves.items(), strict=True):
+        top = 1.05 * max(np.max(each, initial=0.01) for each in panel)
         axes.plot([0, top], [0, top], **style.GUIDE)
         looks = SERIES[1:] if axes is not row[0] else SERIES
         lines = [

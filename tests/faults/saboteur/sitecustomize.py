@@ -27,7 +27,7 @@ def spoil_replies():
     def call(app, message, context):
         from fedcmi_flwr.wire.messages import pack, unpack_replies
 
-        if message.metadata.message_type == "query":
+        if message.metadata.message_type.startswith("query"):
             return honest(app, message, context)
         ORDERS.with_suffix(".seen").touch()
         while fault() == "slow":
