@@ -1,6 +1,7 @@
 """The verbs that train. Imports wait, since torch's is slow."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -63,7 +64,8 @@ def run(
     """Train a study, or what its ledger still lacks, and analyze it.
 
     Args:
-        study: A TOML file, a ready study's name, or the same keys as nested dictionaries.
+        study: A TOML file, the same keys as nested dictionaries, a ready study's name, or the
+            folder of a Flower app.
         out: The ledger's folder; by default one under ./ledgers.
         set: Dotted keys to override, such as {"train.lr": 0.05}.
         data: In place of data.source: a DataFrame, (x, y), (x, y, client), a mapping of arrays,
@@ -172,12 +174,19 @@ def _job(
     return job.model_copy(update={"datasets": datasets})
 
 
-def recipe_of(job: Job) -> Recipe[Any]:
-    """Return what the job measures."""
+@contextmanager
+def recipe_of(job: Job) -> Iterator[Recipe[Any]]:
+    """Yield what the job measures, and end its processes afterwards."""
+    if job.studies[0].app:
+        with quickly():
+            from fedcmi_flwr.apps.recipe import AppRecipe
+        with closing(AppRecipe(job)) as recipe:
+            yield recipe
+        return
     with quickly():
         from fedcmi_flwr.engines.model_recipe import ModelRecipe
         from fedcmi_flwr.sampling.catalog import Catalog
-    return ModelRecipe(Catalog(job.datasets))
+    yield ModelRecipe(Catalog(job.datasets))
 
 
 def launch(job: Job, listener: Listener) -> Path | FarLedger:
@@ -186,14 +195,16 @@ def launch(job: Job, listener: Listener) -> Path | FarLedger:
         from fedcmi_flwr.engines.deployment import deploy
 
         return deploy(job, listener)
-    return runner.run_job(recipe_of(job), job, listener)
+    with recipe_of(job) as recipe:
+        return runner.run_job(recipe, job, listener)
 
 
 def dry_run(job: Job, listener: Listener) -> str:
     """Check the job, and describe what it would cost."""
     if job.options.superlink:
         raise InputError("--dry-run times the work on this machine, which has no node's data")
-    return runner.estimate_job(recipe_of(job), job, listener)
+    with recipe_of(job) as recipe:
+        return runner.estimate_job(recipe, job, listener)
 
 
 def images_of(ledger: Path) -> "Images":

@@ -80,6 +80,8 @@ class ModelPlan(Plan):
 
 def plan_simulation(job: Job, catalog: Catalog, listener: Listener) -> ModelPlan:
     """Plan from the data itself. Every draw is built, so too little data shows now."""
+    if job.studies[0].app:
+        raise InputError("only `fedcmi run` takes a Flower app. To train it once, use `flwr run`.")
     listener(Event("status", "Building the draws"))
     planned, lists, shown = [], dict[Any, Any](), set[tuple[str, ...]]()
     for index, study in enumerate(job.studies):

@@ -19,7 +19,7 @@ from fedcmi_flwr.report.tables import Tables, audit_tables, subject
 from fedcmi_flwr.report.validation import opening, validation_tables, warnings_of
 from fedcmi_flwr.results.objects import Analysis, Sites
 from fedcmi_flwr.study.display_names import format_value
-from fedcmi_flwr.study.keys import KEYS
+from fedcmi_flwr.study.keys import FOR_APPS, KEYS
 
 CHIEF_KEYS = ("seed", "data.source", "model.name", "strategy.name", "train.rounds")
 MOST_ROWS = 200  # in the table of sites
@@ -120,6 +120,8 @@ def _setup_of(entry: PointEntry) -> dict[str, str]:
         "Scaling": facts.scaling,
     }
     for name, key in KEYS.items():
+        if entry.study.get("app") and not name.startswith(FOR_APPS):
+            continue
         value = dig(entry.study, name)
         if value is not None and (name in CHIEF_KEYS or value != key.default):
             is_path = key.kind != "value" and isinstance(value, str)

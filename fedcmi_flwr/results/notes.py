@@ -27,7 +27,7 @@ WARNINGS = {
     "on its training records, so its out-of-sample gap shows what it memorised, and a small "
     "participation gap does not mean that it serves new clients well.",
     "undertrained": "{evidence} A model that has learned little has small gaps whatever the "
-    "method. Raise train.rounds or train.lr, in a new ledger.",
+    "method. Raise the number of rounds or the learning rate, in a new ledger.",
     "no-intervals": "There are no intervals from only {count} {unit}(s). Add runs.",
     "few-draws": "A verdict needs {needed} independent {unit}s, and there are {count}.",
     "no-client-in-both-roles": "There is no participation gap, since no client has both taken part "

@@ -22,7 +22,7 @@ def check_directions(study: Study, losses: Sequence[str]) -> None:
     """
     declared = study.evaluate.higher_is_better
     if declared is None:
-        if scores := [name for name in losses if _is_called_a_score(name)]:
+        if scores := [name for name in losses if is_called_a_score(name)]:
             raise undeclared_scores(scores, "is the name of a score")
         return
     if unknown := set(declared) - set(losses):
@@ -46,10 +46,10 @@ def undeclared_scores(names: Sequence[str], evidence: str) -> InputError:
     )
 
 
-def _is_called_a_score(name: str) -> bool:
+def is_called_a_score(name: str) -> bool:
     """Return whether a name suggests that higher is better.
 
-    >>> [_is_called_a_score(name) for name in ("valAcc", "top5_accuracy", "dice_loss", "mae")]
+    >>> [is_called_a_score(name) for name in ("valAcc", "top5_accuracy", "dice_loss", "mae")]
     [True, True, False, False]
     """
     words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", name).lower()

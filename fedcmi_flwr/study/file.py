@@ -105,6 +105,8 @@ def read_study(
 
     def read(keys: Keys, folder: Path) -> StudyFile:
         check_storable([keys, overrides])
+        if on_nodes and "app" in keys:
+            raise InputError("--superlink has no effect on a Flower app, which is only simulated")
         if on_nodes and dig(keys, "data.source") is None:
             keys = with_changes(keys, {"data.source": ON_NODES})
         return _read_keys(keys, overrides, folder)
