@@ -1,0 +1,1 @@
+"""XGBoost: trees that are bagged."""

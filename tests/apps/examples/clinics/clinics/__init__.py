@@ -1,0 +1,1 @@
+"""Reads its own files, and writes its model into the working folder."""

@@ -1,0 +1,1 @@
+"""PyTorch: a LeNet on colour images, with loaders, sampling and a mod."""

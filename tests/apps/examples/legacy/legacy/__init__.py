@@ -1,0 +1,1 @@
+"""The legacy API, with a strategy of its own."""

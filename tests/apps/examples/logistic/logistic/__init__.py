@@ -1,0 +1,1 @@
+"""scikit-learn: a logistic regression, with no randomness in its training."""

@@ -1,0 +1,1 @@
+"""Each client keeps an intercept of its own in its state."""
