@@ -28,6 +28,7 @@ GROUPS = {
         {
             "it cannot start": simulated.ray_cannot_start,
             "an actor killed": simulated.actor_killed,
+            "everything paused for over a minute": simulated.paused,
             "a worker host killed": simulated.worker_host_killed,
             "the link between hosts cut": simulated.link_between_hosts_cut,
         }

@@ -86,7 +86,7 @@ def validation_plots(validation: Validation, ledger: Ledger) -> Iterator[Plot]:
             [LOOKS["unseen"][1]] * len(top) + ["#222222"] * len(means),
         )
         axes.hlines(y, low, high, color=colors, linewidth=1.2)
-        axes.scatter(value, y, 14, colors, "s", zorder=3)
+        axes.scatter(value, y, 14, colors, marker="s", zorder=3)
         style.as_rows(axes, [*names, *means])
         axes.axhline(len(top) - 0.5, **style.GUIDE)
         if point.target is not None:
