@@ -14,13 +14,13 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 from fedcmi_flwr.errors import InputError, RunError
 
@@ -70,6 +70,7 @@ class Reply:
     value: Any = None
     failure: str = ""
     output: str = ""
+    folder: Path | None = None  # where the task worked
 
 
 class Host:
@@ -131,7 +132,8 @@ def serve(descriptor: int) -> NoReturn:
             forks = {pid for pid in forks if not os.waitpid(pid, os.WNOHANG)[0]}
             with Connection(descriptors[0]) as pipe:
                 if where == _IN_HOST:
-                    pipe.send(Reply(pipe.recv().function()))
+                    with _captured_output():
+                        pipe.send(Reply(pipe.recv().function()))
                 elif pid := os.fork():
                     forks.add(pid)
                 else:
@@ -159,13 +161,11 @@ def _perform(task: Task, folder: Path) -> Reply:
     os.chdir(folder)
     tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
     os.environ.update(task.environment)
+    if not task.interactive:
+        os.environ["PYTHONBREAKPOINT"] = "0"
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     value, failure = None, ""
-    with tempfile.TemporaryFile() as output:
-        if not task.interactive:
-            os.environ["PYTHONBREAKPOINT"] = "0"
-            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            os.dup2(output.fileno(), 1)
-            os.dup2(output.fileno(), 2)
+    with _captured_output(() if task.interactive else (1, 2)) as output:
         try:
             task.libraries.load()
             value = task.function()
@@ -174,7 +174,18 @@ def _perform(task: Task, folder: Path) -> Reply:
         except BaseException as error:
             failure = f"the app failed.\n{format_traceback(error)}"
         output.seek(max(0, output.seek(0, os.SEEK_END) - _KEPT_OUTPUT))
-        return Reply(value, failure, output.read().decode(errors="replace"))
+        return Reply(value, failure, output.read().decode(errors="replace"), folder)
+
+
+@contextmanager
+def _captured_output(descriptors: Sequence[int] = (1, 2)) -> Iterator[IO[bytes]]:
+    """Send standard output and error to a temporary file, also those of compiled libraries."""
+    with tempfile.TemporaryFile() as file, ExitStack() as undo:
+        for descriptor in descriptors:
+            undo.callback(os.close, original := os.dup(descriptor))
+            undo.callback(os.dup2, original, descriptor)
+            os.dup2(file.fileno(), descriptor)
+        yield file
 
 
 def format_traceback(error: BaseException) -> str:

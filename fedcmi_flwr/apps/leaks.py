@@ -4,6 +4,7 @@ import math
 import pickle
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from fedcmi_flwr.apps.nodes import readdress
 from fedcmi_flwr.apps.project import App
 from fedcmi_flwr.apps.records import record_digests
 from fedcmi_flwr.apps.trial import OutOfReach, Spy, Trial, digest_of
-from fedcmi_flwr.helpers.digests import text_digest
 
 NAME_THE_FUNCTION = "Set app.data to a function that returns a client's (train, test)."
 
@@ -44,6 +44,7 @@ class Census:
     sizes: list[tuple[int, int]]  # of each client's halves
     digest: str
     is_augmented: bool  # whether training records are transformed at random, also for testing
+    has_one_test_set: bool
     split_check: SplitCheck
 
 
@@ -79,26 +80,53 @@ def find_layout(trial: Trial) -> Layout:
 
 
 def take_census(trial: Trial, layout: Layout) -> Census:
-    """Hash every record, and refuse halves that share more of them than chance explains.
+    """Hash every record, and refuse an app whose test records are among its training records."""
+    trains, tests, is_augmented = [], [], False
+    for client in trial.clients:
+        trial.evaluate(client, spy=(spy := Spy()))
+        if layout not in spy.layouts:
+            raise OutOfReach(f"{trial.function} gives client {client} no training or test records.")
+        halves = Halves(spy.returned, layout)
+        trains.append(record_digests(halves.training_as_test(np.arange(halves.train_size))))
+        tests.append(sorted(record_digests(halves.test)))
+        is_augmented |= _is_augmented(halves)
+    if all(train == trains[0] for train in trains):
+        raise OutOfReach(f"{trial.function} returns the same to every client. {NAME_THE_FUNCTION}")
+    pooled = [[*chain(*trains)]], [[*chain(*tests)]]
+    if shared := _count_leaked(trains, tests) or _count_leaked(*pooled):
+        raise _tests_on_training(trial, f"{shared:,} test records are also training records")
+    message = pickle.dumps(readdress(trial.model.message_for(client), client))
+    return Census(
+        sizes=[(len(train), len(test)) for train, test in zip(trains, tests, strict=True)],
+        digest=digest_of(tests if is_augmented else trains + tests),
+        is_augmented=is_augmented,
+        has_one_test_set=all(test == tests[0] for test in tests),
+        split_check=SplitCheck(trial.nodes.loaded.app, client, message, spy.test_digests[0]),
+    )
+
+
+def _count_leaked(trains: list[list[bytes]], tests: list[list[bytes]]) -> int:
+    """Count the test records that their training half has too, or return 0 if chance explains it.
 
     Data may repeat by itself. How often shows in the repeats within the training half.
     """
-    sizes, digests, shared, expected = [], [], 0, 0.0
-    for client in trial.clients:
-        trial.evaluate(client, spy=(spy := Spy()))
-        halves = Halves(spy.returned, layout)
-        sizes.append((halves.train_size, halves.test_size))
-        train = record_digests(halves.training_as_test(np.arange(halves.train_size)))
+    shared, expected = 0, 0.0
+    for train, test in zip(trains, tests, strict=True):
         counts = Counter(train)
-        shared += sum(digest in counts for digest in record_digests(halves.test))
-        expected += halves.test_size * sum(counts[d] > 1 for d in train) / max(1, len(train))
-        is_augmented = _is_augmented(halves)
-        digests += [spy.test_digests[0], "" if is_augmented else digest_of([train])]
-    if shared > expected + 5 * math.sqrt(expected + 1):
-        raise _tests_on_training(trial, f"{shared:,} records are in both halves")
-    message = pickle.dumps(readdress(trial.model.message_for(client), client))
-    check = SplitCheck(trial.nodes.loaded.app, client, message, spy.test_digests[0])
-    return Census(sizes, text_digest(" ".join(digests)), is_augmented, check)
+        shared += sum(digest in counts for digest in test)
+        expected += len(test) * sum(counts[digest] > 1 for digest in train) / len(train)
+    return shared if shared > expected + 5 * math.sqrt(expected + 1) else 0
+
+
+def check_own_tests(trial: Trial, census: Census | None) -> None:
+    """Refuse an app whose clients all test on the same records, where `unseen` is just `val`."""
+    first, *others = (reply.metrics for reply in trial.replies.values())
+    if census.has_one_test_set if census else all(metrics == first for metrics in others):
+        remedy = ", or set population.samples, which uses the training halves" if census else ""
+        raise Stop(
+            "every client of the app evaluates to the same values, as on one shared test set, so "
+            f"a participation gap could not show. Have each test on records of its own{remedy}."
+        )
 
 
 def _is_augmented(halves: Halves) -> bool:

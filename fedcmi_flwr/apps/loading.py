@@ -15,6 +15,7 @@ from fedcmi_flwr.apps.project import App
 from fedcmi_flwr.apps.randomness import seed_process
 
 Load = Callable[[], Any]  # a call of the app's data function, with its arguments
+COPY = "app"  # the name of its copy in a task's folder
 _DATA_FUNCTION = re.compile(r"(load|get|prepare)_.*(data|loader|partition)")
 
 
@@ -22,7 +23,7 @@ class LoadedApp:
     """An app in this process, which must be a task's: its working folder becomes the copy."""
 
     def __init__(self, app: App, seed: int) -> None:
-        self.app, self.copy = app, Path.cwd() / "app"
+        self.app, self.copy = app, Path.cwd() / COPY
         self._environment = dict(os.environ)
         app.copy_to(self.copy)
         os.chdir(self.copy)

@@ -19,7 +19,13 @@ import psutil
 from fedcmi_flwr.apps.federation import Federation
 from fedcmi_flwr.apps.halves import Halves, Layout
 from fedcmi_flwr.apps.host import Libraries, Stop
-from fedcmi_flwr.apps.leaks import NAME_THE_FUNCTION, Census, find_layout, take_census
+from fedcmi_flwr.apps.leaks import (
+    NAME_THE_FUNCTION,
+    Census,
+    check_own_tests,
+    find_layout,
+    take_census,
+)
 from fedcmi_flwr.apps.project import App
 from fedcmi_flwr.apps.scoring import Method, Seat, evaluate_singly, score_training_rows
 from fedcmi_flwr.apps.trial import OutOfReach, Trial, agree, values
@@ -70,6 +76,8 @@ def run_preflight(app: App, participants: Sequence[int], by_record: bool) -> Fin
             raise Stop(f"population.samples needs each record's loss, but {reason}") from None
         remarks.append(Remark("no-training-half", f"There is no out-of-sample gap, as {reason}"))
     remarks += _check_metrics(trial, method, census)
+    if not by_record:
+        check_own_tests(trial, census)
     remarks += _describe_clients(trial)
 
     replies, loaded = trial.replies.values(), trial.nodes.loaded

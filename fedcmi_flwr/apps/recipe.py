@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 from fedcmi_flwr.analysis.beyond import MIN_CLIENTS
 from fedcmi_flwr.apps.host import Libraries, Reply, Task
-from fedcmi_flwr.apps.loading import list_libraries
+from fedcmi_flwr.apps.loading import COPY, list_libraries
 from fedcmi_flwr.apps.points import AppPoint, Partitions, app_design, draws_records
 from fedcmi_flwr.apps.preflight import run_preflight
 from fedcmi_flwr.apps.project import App, read_app
@@ -88,7 +88,10 @@ class AppRecipe:
 
     def _call(self, app: App, function: Callable[[], Any]) -> Reply:
         task = Task(function, self._libraries.get(app.folder, Libraries()))
-        return self._workers.call(app.folder, task)
+        reply = self._workers.call(app.folder, task)
+        # A traceback should name the user's files, and not their copies.
+        failure = reply.failure.replace(f"{reply.folder}/{COPY}", str(app.folder))
+        return replace(reply, failure=failure)
 
     def _check(self, app: App, function: Callable[[], Any]) -> Any:
         reply = self._call(app, function)

@@ -40,9 +40,13 @@ class Spy:
     def __call__(self, load: Load) -> Any:
         self.returned = load()
         with Stream().drawing():
-            self.layouts = possible_layouts(self.returned)
-            tests = [Halves(self.returned, layout).test for layout in self.layouts]
-            self.test_digests.append(digest_of(sorted(record_digests(test)) for test in tests))
+            try:
+                self.layouts = possible_layouts(self.returned)
+                tests = [Halves(self.returned, layout).test for layout in self.layouts]
+                digests = [sorted(record_digests(test)) for test in tests]
+            except Exception:  # the app need not be able to give its records one by one
+                self.layouts, digests = [], []
+        self.test_digests.append(digest_of(digests))
         return self.returned
 
 

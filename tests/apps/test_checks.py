@@ -18,14 +18,41 @@ CACHED = {"def load_data": "import functools\n@functools.cache\ndef load_data"}
         {"default_rng(0)": "default_rng()"},
         {"default_rng(0)": "default_rng()"} | CACHED,
         {SPLIT: "train, test = rows, rows[:8]"},
+        {SPLIT: "train, test = rows, table[table[:, 0] == (clinic + 1) % 6, 1:][:8]"},
         {"_, rows = load_data": "rows, _ = load_data"},
     ],
-    ids=["unseeded", "unseeded and cached", "overlapping", "evaluates the training half"],
+    ids=[
+        "unseeded",
+        "unseeded and cached",
+        "overlapping",
+        "another client's",
+        "evaluates the training half",
+    ],
 )
 def test_an_app_that_tests_on_its_training_records_is_refused(changes):
     with pytest.raises(InputError, match="`load_data`"):
         measure(variant("clinics", changes))
     assert not Path("out").exists()
+
+
+def test_one_test_set_for_all_clients_is_refused():
+    app = variant("clinics", {SPLIT: "train, test = rows, np.eye(4)"})
+    with pytest.raises(InputError, match="shared test set"):
+        measure(app)
+
+
+def test_a_list_of_all_the_clients_is_not_taken_for_two_halves():
+    changes = {
+        "def load_data": "def load_data():\n    return [*map(own, range(3))]\ndef own",
+        "(x[:30], y[:30]), (x[30:], y[30:])": "x, y",
+        '*load_data(context.node_config["partition-id"])': "*split(load_data(), context)",
+        "def client_fn": "def split(clients, context):\n"
+        "    x, y = clients[context.node_config['partition-id']]\n"
+        "    return (x[:30], y[:30]), (x[30:], y[30:])\n"
+        "def client_fn",
+    }
+    point = measure(variant("legacy", changes), THREE)
+    assert point.gap["out_of_sample"].value is None
 
 
 def test_batches_as_examples_a_moving_metric_and_an_iid_partition_are_named():
@@ -63,8 +90,9 @@ def test_a_minimum_of_nodes_that_cannot_be_met_is_an_error(app, key):
 
 def test_an_exception_comes_with_the_apps_traceback():
     app = variant("clinics", {SPLIT: "train, test = 1 / 0"})
-    with pytest.raises(InputError, match=r'(?s)task\.py", line 12, in load_data.*ZeroDivision'):
+    with pytest.raises(InputError, match=r"(?s)line 12, in load_data.*ZeroDivision") as error:
         measure(app)
+    assert str(app / "clinics" / "task.py") in str(error.value)
 
 
 @pytest.mark.parametrize(
