@@ -48,6 +48,7 @@ reference: $(READY)
 
 bench: $(READY) .venv-pfl/.ready
 	.ci/offline $(BIN)/python -m benchmarks.speed $(ARGS)
+	.ci/offline $(BIN)/python -m benchmarks.apps
 
 start-up: $(READY)
 	.ci/offline $(BIN)/python -m benchmarks.start_up $(ARGS)

@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import shlex
 import shutil
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from studies import losses, train, weights
 
 import fedcmi_flwr
 from fedcmi_flwr.cli import main
+from fedcmi_flwr.study.file import read_study
 
 RECIPES = Path(__file__).with_name("recipes")
 PLAINLY = {"engine": "local", "report": False, "quiet": True}
@@ -30,22 +30,32 @@ def point(ledger, **selection):
     return fedcmi_flwr.analyze(ledger, **selection).points[0]
 
 
-def test_the_how_to_measures_an_unchanged_app(monkeypatch):
+def test_the_how_to_measures_an_unchanged_app():
     text = write_files("flower-app")
-    typed = "".join(re.findall(r"```\w+\n(.*?)```", text, re.DOTALL))
-    assert len(typed.splitlines()) < 30
-    shutil.copytree(RECIPES / "pytorchexample", "pytorchexample")
-    monkeypatch.syspath_prepend(".")
-    runpy.run_path("save_data.py")
-    assert np.load("app.npz")["x"].min() < -0.9
+    shutil.copytree(ROOT / "tests/apps/examples", "tests/apps/examples")
+    assert len(read_study("rates.toml", {}).points) == 2
+    app = re.search(r"^fedcmi run (\S+)$", text, re.MULTILINE)[1]
+    (result,) = fedcmi_flwr.run(app, report=False, quiet=True).points
+    assert f"gap is {result.beyond_pool.gap['participation'].value:.3f}" in text
 
-    command = shlex.split(re.search(r"^fedcmi (run .*)", text, re.MULTILINE)[1])
-    assert main([*command, "--engine=local", "--set=design.runs=2", "--set=train.rounds=4"]) == 0
-    assert point("ledgers/app").risk["unseen"].value < 0.5  # guessing has 0.9
-    keys = {"design.runs": 2, "train.rounds": 4, "method.name": "sgd"}
-    keys["optimizer.options"] = {"momentum": 0.9}
-    fedcmi_flwr.run("app.toml", set=keys, out="keys", **PLAINLY)
-    np.testing.assert_allclose(losses("ledgers/app"), losses("keys"), atol=1e-4)
+
+def test_a_quickstarts_training_function_trains_as_the_same_keys_do():
+    task = RECIPES / "pytorchexample" / "task.py"
+    load_data = runpy.run_path(str(task))["load_data"]
+    rows = [(r["img"], r["label"], c) for c in range(8) for r in load_data(c, 8, 32)[0].dataset]
+    x, y, client = zip(*rows, strict=True)
+    np.savez("app.npz", x=np.stack(x), y=y, client=client)
+    study = {
+        "data": {"source": "app.npz", "batch": {"img": "x", "label": "y"}},
+        "model": {"name": f"{task}:Net"},
+        "population": {"clients": 4, "samples": 100},
+        "train": {"rounds": 4, "epochs": 2, "batch_size": 32, "lr": 0.05},
+        "design": {"runs": 2},
+    }
+    fedcmi_flwr.run(study, set={"method.name": f"{task}:train"}, out="function", **PLAINLY)
+    assert point("function").risk["unseen"].value < 0.5  # guessing has 0.9
+    fedcmi_flwr.run(study, set={"optimizer.options": {"momentum": 0.9}}, out="keys", **PLAINLY)
+    np.testing.assert_allclose(losses("function"), losses("keys"), atol=1e-4)
 
 
 def test_ditto_leaves_the_shared_model_to_fedavg_and_serves_each_client_better():

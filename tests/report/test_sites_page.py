@@ -17,7 +17,11 @@ from fedcmi_flwr.results import analyze
 from fedcmi_flwr.results.selection import select
 from fedcmi_flwr.results.site_sums import calibration_bins
 
-QUESTIONS = ["How will it do at a new site?", "Do sites gain from federating?", "Which sites are worst?"]
+QUESTIONS = [
+    "How will it do at a new site?",
+    "Do sites gain from federating?",
+    "Which sites are worst?",
+]
 NAMES = ["<script>alert(1)</script>", "=1+1", "$\\frac$ [bold]", "_tiny"]
 
 
