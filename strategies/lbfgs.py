@@ -16,8 +16,10 @@ from fedcmi_flwr.study.keys import Study
 Array = NDArray[Any]
 
 MEMORY = 20  # the latest steps, from which the curvature is estimated
-TOLERANCE = 1e-5  # of the gradient. Clients compute in float32, which resolves little less
+TOLERANCE = 1e-4  # of the gradient, as in scikit-learn
 SHORTEST_STEP = 1e-3
+# Past this many the penalty grows in proportion, so that together they are trusted no further.
+FEW_INPUTS = 30
 ON_BIAS = 0.01  # of the penalty, so that a client with one class has a finite answer
 UNCONVERGED = Remark(
     "not-converged", "Some fits had not converged by the last round. Raise train.rounds."
@@ -41,8 +43,8 @@ class Lbfgs(FedAvg):
         self._fits = [[seat] for seat in participants] if self.study.train.alone else [participants]
         self._row = {seat: row for row, seats in enumerate(self._fits) for seat in seats}
         (outputs, inputs), _ = self.shapes.values()
+        penalty: Any = self.study.strategy.options.get("penalty", max(1, inputs / FEW_INPUTS))
         # Two logits each hold half of a logistic regression's weights, and ridge's has no half.
-        penalty: Any = self.study.strategy.options.get("penalty", 1)
         strength = 2 * penalty if outputs <= 2 else penalty
         self._penalty = strength * np.repeat([1, ON_BIAS], [outputs * inputs, outputs])
 
@@ -58,7 +60,7 @@ class Lbfgs(FedAvg):
         warnings = state.warnings
         if (
             state.round == self.study.train.rounds
-            and np.abs(fits["gradient"]).max() > 100 * TOLERANCE
+            and np.abs(fits["gradient"]).max() > 10 * TOLERANCE
         ):
             warnings = (*warnings, UNCONVERGED)
         weights = fits["best"][0].astype(np.float32)

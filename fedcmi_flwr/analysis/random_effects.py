@@ -56,6 +56,18 @@ def pool(values: Floats, variances: Floats, scale: Scale) -> RandomEffects | Non
     mean = np.average(y, weights=weights)
     variance = np.average((y - mean) ** 2, weights=weights) / (count - 1)
     sides = np.array([-1, 1]) * student(count - 1) * variance**0.5
-    new = np.array([-1, 1]) * student(count - 2) * (tau**2 + variance) ** 0.5
+    between = max(tau**2, _least_detectable(v))
+    new = np.array([-1, 1]) * student(count - 2) * (between + variance) ** 0.5
     estimate = Estimate(float(back(mean)), None, *back(mean + sides).tolist())
     return RandomEffects(estimate, tau, Range(*back(mean + new).tolist()), count, scale)
+
+
+def _least_detectable(variances: Floats) -> float:
+    """Return the tau² that so noisy sites could hide: two standard errors of an estimate of 0.
+
+    A range that trusts a smaller estimate holds as few as 70% of new sites. The typical variance
+    is that of Higgins and Thompson (2002).
+    """
+    weights, dof = 1 / variances, len(variances) - 1
+    typical = dof * weights.sum() / (weights.sum() ** 2 - weights @ weights)
+    return float(2 * typical * (2 / dof) ** 0.5)

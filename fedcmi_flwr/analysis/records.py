@@ -43,6 +43,9 @@ class ByClient:
     # squares add up to the variance that comes from the other clients' training records.
     training_noise: Floats | None = None
     paired: bool = False
+    # False for calibration. Two models' calibration differs by the luck of their training records,
+    # which no influence shows, so such a difference gets no interval.
+    can_be_paired: bool = True
     # Where sites sent only sums, `influence` has the right squares and products but no record's
     # value. Then this is, for each client, the most that one record's can be of their norm.
     peak: Floats | None = None
@@ -93,7 +96,8 @@ class ByClient:
         )
 
     def __sub__(self, other: Self) -> Self:
-        if self.influence.shape != other.influence.shape:  # one of them has no intervals
+        have_intervals = self.influence.shape == other.influence.shape
+        if not (have_intervals and self.can_be_paired):
             return self.without_intervals(self.value - other.value, np.nan_to_num(self.effective))
         noise = self.training_noise
         if other.training_noise is not None:

@@ -178,6 +178,7 @@ def by_client(selection: Selection, role: Role, records: Integers) -> ByClient:
         measured = ByClient.of(runs, records >> 32, sites)
     else:
         measured = _from_site_sums(selection, role)
+    measured = replace(measured, can_be_paired=selection.metric.best not in TARGETS)
     if role != Role.UNSEEN or selection.role != Role.UNSEEN:
         return measured
     values = np.full((len(selection.runs), sites), np.nan)

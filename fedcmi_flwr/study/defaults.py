@@ -12,7 +12,7 @@ Keys = dict[str, Any]
 
 LBFGS = "lbfgs"
 # Under it, a client takes one step of rate 1 on all its records, which is minus its gradient.
-FOR_LBFGS = {"model.name": "linear", "train.epochs": 1, "train.lr": 1.0, "train.rounds": 60}
+FOR_LBFGS = {"model.name": "linear", "train.epochs": 1, "train.lr": 1.0, "train.rounds": 200}
 _TRAINING = (
     *("model.", "train.", "optimizer.", "method.", "privacy."),
     *("evaluate.adapt", "data.transform"),
@@ -41,7 +41,7 @@ def with_defaults(keys: Keys, given: Collection[str]) -> Keys:
     if _is_table(keys) and not any(name.startswith("model.") for name in given):
         defaults = {"model.name": "linear", "evaluate.scores": True}
         if not steps and "strategy.name" not in given:
-            defaults |= {"strategy.name": LBFGS, "evaluate.count": 3}
+            defaults |= {"strategy.name": LBFGS, "evaluate.count": 1}
     if LBFGS in (dig(keys, "strategy.name"), defaults.get("strategy.name")):
         if steps or dig(keys, "model.name") not in (None, "linear"):
             raise InputError(

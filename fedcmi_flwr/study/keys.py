@@ -234,8 +234,9 @@ class MethodKeys(Section):
 class StrategyKeys(Section):
     name: Annotated[str, Key("code", choices=(LBFGS,))] = "fedavg"
     """How the server combines updates: "fedavg", one of Flower's classes such as "FedProx", or your
-    own as `file.py:name`. "lbfgs" fits a linear model with the L2 `penalty` of its options (1), and
-    is the default for a table whose study gives no model and no way of training."""
+    own as `file.py:name`. "lbfgs" fits a linear model with the L2 `penalty` of its options: 1, or
+    a thirtieth of the inputs if that is more. It is the default for a table whose study gives no
+    model and no way of training."""
     options: dict[str, JsonValue] = {}
     """Keyword arguments for the strategy."""
 

@@ -108,6 +108,12 @@ def test_the_answer_names_the_miscalibrated_site_and_the_json_has_its_numbers(le
     assert fedcmi_flwr.analyze(ledger, loss="error").validation is None
 
 
+def test_a_difference_in_calibration_has_no_interval_at_these_sites(ledger):
+    sites = fedcmi_flwr.analyze(ledger, loss="observed_over_expected").points[0].these_sites
+    assert sites["risk"]["unseen"].low is not None
+    assert all(gap.value is not None and gap.low is None for gap in sites["gap"].values())
+
+
 def test_groups_have_their_own_records_results(ledger):
     (point, _), frame = fedcmi_flwr.analyze(ledger).points, patients()
     groups = {(group.column, group.value): group for group in point.groups}
@@ -135,6 +141,24 @@ def test_a_regression_has_the_rmse_and_r2_of_a_ridge_fit():
     assert r2.value == pytest.approx(r2_score(frame.cost, predicted), abs=0.003)
     assert rmse.low < 300 < rmse.high < 340
     assert tables["r2"].point.risk["unseen"].value == pytest.approx(r2.value)
+
+
+def test_the_penalty_grows_with_many_inputs():
+    rng = np.random.default_rng(0)
+    x, site = rng.normal(size=(200, 90)), np.repeat(["a", "b"], 100)
+    y = x[:, 0] + rng.normal(size=200)
+    frame = pd.DataFrame(x).add_prefix("x").assign(site=site, y=y)
+    default, named = (
+        run(frame, "y", out, **keys).points[0].risk["unseen"].value
+        for out, keys in {"default": {}, "named": {"strategy.options.penalty": 3}}.items()
+    )
+    assert default == pytest.approx(named)
+
+
+def test_noisy_sites_that_happen_to_agree_leave_room_for_a_new_one():
+    pooled = pool(1 + 0.01 * np.arange(10), np.full(10, 0.2**2), "plain")
+    assert pooled.tau < 1e-3
+    assert pooled.new_site.high - pooled.new_site.low > 0.8
 
 
 @pytest.mark.parametrize(
