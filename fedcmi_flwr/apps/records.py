@@ -70,6 +70,8 @@ def select_records(data: Any, rows: Rows, like: Any) -> Any:
         return sys.modules["torch.utils.data"].Subset(data, rows.tolist())
     if isinstance(data, list):
         return [data[row] for row in rows]
+    if type(data).__module__ == "mlx.core":  # it takes no NumPy array as an index
+        return data[rows.tolist()]
     return data.iloc[rows] if hasattr(data, "iloc") else data[rows]
 
 

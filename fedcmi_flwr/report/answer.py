@@ -301,7 +301,7 @@ class Writer:
 
     def federating(self, sites: SiteFindings) -> Sentences:
         if "alone" not in sites.changes:
-            yield "This study cannot say: it has no point where each site trains alone (train.alone)."
+            yield "This study cannot say: it has no point where sites train alone (train.alone)."
         elif self.point.target is not None:
             yield "Judge that by another metric."
         else:
