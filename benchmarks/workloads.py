@@ -73,7 +73,7 @@ WORKLOADS = {
     "own-mlp": own("mlp", (64,), 20, 20, rounds=12, momentum=0.9),
     "own-logistic": own("logistic", (20,), 70, 100, rounds=10, classes=2, is_uneven=True),
     "own-transformer": own("Transformer", (20,), 20, 10, runs=8, rounds=6, tokens=True, **ADAM),
-    "own-lenet": own("lenet", MNIST, 20, 20, runs=2, rounds=6),
+    "own-lenet": own("lenet", MNIST, 20, 20, runs=2, rounds=6, batch_size=10),
     "own-lstm": own("Characters", (40,), 10, 20, runs=2, rounds=6, tokens=True),
     "own-function": own("mlp", (64,), 20, 20, runs=8, rounds=12, momentum=0.9, own_function=True),
 }
@@ -87,10 +87,12 @@ def write_study(workload: Workload, folder: Path) -> None:
         "data": {"source": "data.npz", "inputs": "raw" if workload.tokens else "pixels"},
         "population": {"partition": "shards" if workload.classes > 2 else "iid", **sizes},
         "design": {"runs": workload.runs},
-        "model": {"name": workload.model, "hidden": [workload.hidden]},
+        "model": {"name": workload.model},
         "train": {k: keys[k] for k in ("rounds", "epochs", "batch_size", "lr")},
         "evaluate": {"count": 1},
     }
+    if workload.model == "mlp":
+        study["model"]["hidden"] = [workload.hidden]
     if workload.model == "cifar-cnn":  # so that every contender can reach the same weights
         study["train"]["augment"] = False
     if workload.is_own:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.models.builtin import CROP
+from fedcmi_flwr.models.transfers import upload
 from fedcmi_flwr.study.keys import Study
 
 BRIGHTNESS = 0.25
@@ -35,7 +36,7 @@ def transformed(x: Tensor, transform: Callable[[Tensor], Tensor], study: Study) 
 def augment(x: Tensor, rngs: list[np.random.Generator]) -> Tensor:
     """Crop, flip, and vary the brightness and contrast of [task, record, C, H, W] in [0, 1]."""
     uniforms = np.concatenate([rng.random((x.shape[1], 5)) for rng in rngs])
-    top, left, flip, brightness, contrast = torch.from_numpy(uniforms).to(x.device).unbind(1)
+    top, left, flip, brightness, contrast = upload(uniforms, x.device).unbind(1)
     images = x.flatten(0, 1)
     windows = images.unfold(2, CROP, 1).unfold(3, CROP, 1)
     every = torch.arange(len(images), device=x.device)

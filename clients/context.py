@@ -1,5 +1,6 @@
 """A point's study, model and records in one process, and the functions that its tasks run."""
 
+import copy
 import hashlib
 import hmac
 import inspect
@@ -24,6 +25,7 @@ from fedcmi_flwr.helpers.nesting import under
 from fedcmi_flwr.models import trees
 from fedcmi_flwr.models.objective import objective_of
 from fedcmi_flwr.models.records import Records
+from fedcmi_flwr.models.transfers import upload
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.code import Code, load
 from fedcmi_flwr.study.keys import Study, is_reference
@@ -141,9 +143,9 @@ class Context:
         weights = arrays.get("personal", request.shared.get("personal"))
         return None if weights is None else self.tensor(weights)
 
-    def tensor(self, array: np.ndarray) -> Tensor:
+    def tensor(self, values: np.ndarray | Tensor) -> Tensor:
         """Copy an array to the training device."""
-        return torch.tensor(array, device=self.device)
+        return upload(copy.deepcopy(values), self.device)
 
 
 def seed_of(rng: np.random.Generator) -> int:

@@ -1,6 +1,7 @@
 """Whether there is a GPU that works, and the settings under which torch uses it and the cores."""
 
 import functools
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -42,7 +43,7 @@ def gpus_for(options: Options) -> Gpus:
     """Return those that a job uses here, which may be none unless its options ask for one."""
     gpus = Gpus(0) if options.device == "cpu" else usable_gpus()
     if options.device == "cuda" and not gpus.count:
-        raise InputError(f"--device cuda: {no_gpu(gpus)}. Use --device cpu.")
+        raise InputError(f"a GPU was asked for, and {no_gpu(gpus)}. Use --device cpu.")
     return gpus
 
 
@@ -57,7 +58,10 @@ def claim_gpu(fraction: float) -> int:
     """Hold this process to its fraction, which Ray only counts, and give its budget in bytes."""
     if fraction < 1:
         torch.cuda.set_per_process_memory_fraction(fraction)
-    return int(torch.cuda.get_device_properties(0).total_memory * fraction * GPU_HEADROOM)
+    free, total = torch.cuda.mem_get_info()
+    usable = min(free + torch.cuda.memory_reserved(), total * fraction)
+    # In coarse steps, since the size of a group shows in a round's last bit.
+    return int(2 ** (math.floor(4 * math.log2(usable)) / 4) * GPU_HEADROOM)
 
 
 @contextmanager

@@ -104,4 +104,6 @@ def _simulated_node(ticket: bytes) -> "Node":
     given = sys.modules["ray"].get_runtime_context().get_assigned_resources()
     here = None if job.options.ray_address else job.options.nodes
     job = job.with_options(gpus_per_client=given.get("GPU"))
+    if given.get("GPU"):  # Ray hands out a GPU whether or not it works
+        job = job.with_options(device="cuda")
     return import_node()(job, Catalog(job.datasets), processes=here or usable_cores())

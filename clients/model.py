@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.global_state import reseed, seeded
 from fedcmi_flwr.models.layout import Layout, write
-from fedcmi_flwr.models.snapshot import Snapshot, are_identical
+from fedcmi_flwr.models.snapshot import Snapshot, are_identical, differs
 
 
 class FrozenChangedError(InputError):
@@ -41,6 +42,8 @@ class NodeModel:
         # And only a copy can put back float64, since the vectors are float32.
         doubles = [t for t in self._shared + self._personal if t.dtype == torch.float64]
         self._copies = [(tensor, tensor.detach().clone()) for tensor in self._frozen + doubles]
+        # Which frozen weights a task has changed. To ask a GPU after each would hold it up.
+        self._changed = torch.zeros(len(self._frozen), dtype=torch.bool, device=device)
         self._snapshot = Snapshot(module, self._shared + self._personal + self._frozen)
         self._layers = list(module.modules())
         trains = {getattr(layer.train, "__func__", None) for layer in self._layers}
@@ -50,16 +53,23 @@ class NodeModel:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Leave the model as it was built: a factory may give the same object to all who ask."""
+        """Leave the model as it was built: a factory may give the same object to all who ask.
+
+        Raises:
+            FrozenChangedError: A task changed a weight that does not travel.
+        """
         try:
             with seeded(0, self.device):
                 yield
+            if changed := self._changed_frozen():
+                raise FrozenChangedError(changed)
         finally:
+            self._changed.zero_()
             self._snapshot.restore()
             write(self._shared, self.weights)
             write(self._personal, self.personal)
             for tensor, copy in self._copies:
-                if not are_identical(tensor, copy):
+                if not (tensor.is_cpu and are_identical(tensor, copy)):
                     tensor.data.copy_(copy)
 
     @contextmanager
@@ -70,9 +80,6 @@ class NodeModel:
 
         Weights go in and come out in training mode, since a layer may rewrite its weights when
         its mode changes, as LoRA's do that merge their adapters.
-
-        Raises:
-            FrozenChangedError: The task changed a weight that does not travel.
         """
         self._snapshot.restore()
         self._enter_training_mode()
@@ -83,8 +90,7 @@ class NodeModel:
         with torch.enable_grad():
             yield self.module
         self._enter_training_mode()
-        if changed := self._changed_frozen():
-            raise FrozenChangedError(changed)
+        self._watch_frozen()
 
     def _enter_training_mode(self) -> None:
         # It is mostly in that mode already, and `train()` costs as much as a small step.
@@ -96,6 +102,7 @@ class NodeModel:
         with self.borrowed():
             self.module.train()
             after = [self.layout.read(self.module), self.layout.read(self.module, "personal")]
+            self._watch_frozen()
             is_same = all(map(are_identical, after, (self.weights, self.personal)))
             if not is_same or self._changed_frozen():
                 raise InputError(
@@ -103,12 +110,16 @@ class NodeModel:
                     "weights. Return model.train()."
                 )
 
-    def _changed_frozen(self) -> list[str]:
-        """Name the frozen weights that have other values or a gradient, or were so replaced."""
-        current = dict(self.module.named_parameters()) if self._frozen else {}
-        changed = []
+    def _watch_frozen(self) -> None:
+        """Mark the frozen weights that have other values or a gradient, or were so replaced."""
+        if not self._frozen:
+            return
+        current, flags = dict(self.module.named_parameters()), []
         for name, (built, copy) in zip(self.layout.names("frozen"), self._copies, strict=False):
             tensor = current.get(name, built)
-            if tensor.grad is not None or not are_identical(tensor, copy):
-                changed.append(name)
-        return changed
+            flags.append(differs(copy, tensor) | (tensor.grad is not None))
+        self._changed |= torch.stack(flags)
+
+    def _changed_frozen(self) -> list[str]:
+        flags = self._changed.tolist() if self._frozen else []
+        return list(compress(self.layout.names("frozen"), flags))

@@ -159,6 +159,10 @@ def run_preflight(
     device = preflight_device(job)
     # A GPU's fast attention adds in any order, and Adam would magnify that in a repeated task.
     attention = sdpa_kernel(SDPBackend.MATH) if device.type == "cuda" else nullcontext()
+    # A cluster's clients may have GPUs where this host has none.
+    on_gpu = (
+        device.type != "cpu" or job.options.device == "cuda" or bool(job.options.gpus_per_client)
+    )
     moving: list[str] = []
     with exact_convolutions(), attention, _hinting_at_labels(study, records.schema):
         while True:
@@ -175,7 +179,7 @@ def run_preflight(
                     remarks = list(_check_model(context))
                     federation = PreflightFederation(_brief(context), first, request.config)
                     outcome, seat_bytes = _check_round(federation, remarks)
-                    choice = choose(context, sizes)
+                    choice = choose(context, sizes, on_gpu=on_gpu)
                 break
             except FrozenChangedError as error:  # they will travel, as a running average must
                 moving += error.names

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from fedcmi_flwr.clients.scoring import Scorer, SeatRows
 from fedcmi_flwr.clients.trainers import TRAINERS
 from fedcmi_flwr.clients.trainers.group import Cache, Group, Part
 from fedcmi_flwr.data.dataset import Grouping
-from fedcmi_flwr.helpers.nesting import prefixed
+from fedcmi_flwr.models.transfers import download, upload, wait
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.keys import is_reference
 from fedcmi_flwr.wire.requests import Arrays, Reply, Request, Setup
@@ -75,7 +76,9 @@ class Worker:
         while True:
             try:
                 with self.context.model.borrowed():
-                    return work()
+                    replies = work()
+                wait(self.context.device)
+                return list(map(_flag_overflow, replies))
             except torch.OutOfMemoryError:
                 if self._budget <= self.trainer.task_bytes(1, self._record_bytes, each=False):
                     raise
@@ -92,21 +95,16 @@ class Worker:
                 losses[name] = losses[name] * sd**2
             elif name.endswith(("scores", "labels")) and (mean, sd) != (0, 1):
                 losses[name] = mean + sd * losses[name].double()
-        record, chosen, _ = (
-            torch.from_numpy(np.concatenate(rows)) for rows in zip(*seats, strict=True)
-        )
-        groups = {
-            f"group.{k}": torch.from_numpy(codes)[record] for k, (_, codes) in self.groups.items()
-        }
-        return _reply(
-            {"record": record, "chosen": chosen, **prefixed("loss.", losses), **groups}, {}
-        )
+        record, chosen, _ = (np.concatenate(rows) for rows in zip(*seats, strict=True))
+        arrays = {f"loss.{name}": download(values) for name, values in losses.items()}
+        groups = {f"group.{name}": codes[record] for name, (_, codes) in self.groups.items()}
+        return Reply({"record": record, "chosen": chosen, **arrays, **groups})
 
     def _train(self, requests: list[Request]) -> list[Reply]:
         results = {request: _Result(request, self._tasks(request)) for request in requests}
         for group in self._groups(list(results.values())):
             updates, loss, kept = self.trainer(group)
-            losses = np.split(loss.cpu().numpy(), np.cumsum(group.counts)[:-1])
+            losses = loss.split(group.counts)
             for part, update, part_loss in zip(group.parts, updates, losses, strict=True):
                 results[part.request].add(part.places, update, part_loss)
             for (request, seat), arrays in kept.items():
@@ -150,32 +148,39 @@ class _Result:
     def __init__(self, request: Request, tasks: list[Rows]) -> None:
         self.request, self.tasks = request, tasks
         self.by_seat: dict[int, Arrays] = {}
-        self._loss = np.zeros(len(tasks), np.float32)
+        self._losses: list[Tensor] = []
         self._updates: list[Tensor] = []
         self._places: list[Rows] = []
 
-    def add(self, places: Rows, update: Tensor, loss: np.ndarray) -> None:
-        self._loss[places] = loss
+    def add(self, places: Rows, update: Tensor, loss: Tensor) -> None:
+        self._losses.append(loss)
+        self._places.append(places)
         if self._updates and self.request.reduce == "sum":
             self._updates[0] += update
         else:
             self._updates.append(update)
-            self._places.append(places)
 
     def reply(self) -> Reply:
-        update = self._updates[0]
-        if len(self._updates) > 1:
-            update = torch.cat(self._updates)[np.argsort(np.concatenate(self._places))]
-        update = update if self.request.partial else update.float()
-        loss = np.resize(self._loss, len(self.request.seats))  # one task may stand for all
-        return _reply({"update": update, "loss": torch.from_numpy(loss)}, self.by_seat)
+        request, update, loss = self.request, self._updates[0], self._losses[0]
+        if len(self._places) > 1:
+            order = upload(np.argsort(np.concatenate(self._places)), update.device)
+            loss = torch.cat(self._losses)[order]
+            update = torch.cat(self._updates)[order] if request.reduce == "each" else update
+        loss = loss.float().expand(len(request.seats))  # one task may stand for all
+        sent: Any = update  # it stays on the device if the weights do
+        if not isinstance(request.weights, Tensor):
+            sent = download(update if request.partial else update.float())
+        return Reply({"update": sent, "loss": download(loss)}, self.by_seat)
 
 
-def _reply(values: dict[str, Tensor], by_seat: dict[int, Arrays]) -> Reply:
-    """Make a reply. It flags divergence, so that the server can take any NaN for a fault."""
-    arrays = {name: tensor.cpu().numpy() for name, tensor in values.items()}
+def _flag_overflow(reply: Reply) -> Reply:
+    """Flag divergence, so that the server can take any NaN for a fault."""
+    arrays, by_seat = reply.arrays, reply.by_seat
     # A client's state may well hold infinity, as the best loss so far does.
     read = [a for kept in by_seat.values() for k, a in kept.items() if not k.startswith("state.")]
-    if all(np.isfinite(array).all() for array in (*arrays.values(), *read)):
-        return Reply(arrays, by_seat)
-    return Reply({name: np.zeros_like(array) for name, array in arrays.items()}, finite=False)
+    # The server itself looks at what stays on the device.
+    on_host = {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
+    if all(np.isfinite(array).all() for array in (*on_host.values(), *read)):
+        return reply
+    zeros = {name: np.zeros_like(array) for name, array in on_host.items()}
+    return Reply({**arrays, **zeros}, finite=False)

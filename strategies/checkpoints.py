@@ -8,6 +8,7 @@ import numpy as np
 
 from fedcmi_flwr.helpers.nesting import prefixed, under
 from fedcmi_flwr.ledger import Checkpoint, LedgerWriter
+from fedcmi_flwr.models.transfers import on_host
 from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.strategies.interface import State
 from fedcmi_flwr.strategies.stack import PointPlan, RunId, StackedRun, stack_bytes, stacks
@@ -68,7 +69,7 @@ def _by_run(checkpoint: Checkpoint) -> dict[RunId, dict[str, Any]]:
 def _to_arrays(state: State) -> Arrays:
     by_seat = {f"{seat}.{k}": v for seat, kept in state.by_seat.items() for k, v in kept.items()}
     return {
-        "weights": state.weights,
+        "weights": on_host(state.weights),
         "untrained": np.array(state.untrained),
         "warnings": np.array(state.warnings, str),
         **prefixed("seat.", by_seat),

@@ -70,7 +70,9 @@ def check_reply(run: StackedRun, request: Request, reply: Reply, *, training: bo
     ranges: dict[str, Sequence[float | None]] = prefixed("loss.", plan.ranges)
     if training:
         rows = len(request.seats) if request.reduce == "each" else 1
-        shapes = {"update": (rows, request.weights.size), "loss": (len(request.seats),)}
+        shapes = {"loss": (len(request.seats),)}
+        if isinstance(request.weights, np.ndarray):  # or else it is on this process's GPU
+            shapes["update"] = rows, request.weights.size
     elif plan.pool.has_records:
         shapes = dict.fromkeys(("record", "chosen", *ranges), (count,))
         if run.study.evaluate.scores:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,7 +53,6 @@ def weighted_mean(updates: Sequence[Update]) -> Vector:
 
     The sum is in float64, so that it does not depend on how the clients were shared among nodes.
     """
-    total = np.zeros(len(updates[0].delta), np.float64)
-    for update in updates:
-        total += np.float64(update.num_examples) * update.delta
-    return total.astype(np.float32) / np.float32(sum(update.num_examples for update in updates))
+    total: Any = sum(update.delta * np.float64(update.num_examples) for update in updates)
+    total = total.astype(np.float32) if isinstance(total, np.ndarray) else total.float()  # a GPU's
+    return total / sum(update.num_examples for update in updates)

@@ -9,6 +9,7 @@ from fedcmi_flwr.models import model_file
 from fedcmi_flwr.models.layout import write
 from fedcmi_flwr.models.loader import build_model
 from fedcmi_flwr.models.snapshot import Snapshot
+from fedcmi_flwr.models.transfers import on_host
 from fedcmi_flwr.strategies.stack import StackedRun
 from fedcmi_flwr.study.code import Code
 from fedcmi_flwr.wire.requests import Arrays
@@ -21,7 +22,7 @@ def model_arrays(run: StackedRun, code: Mapping[str, Code]) -> Arrays:
     tensors = layout.tensors(model, "shared") + layout.tensors(model, "personal")
     snapshot = Snapshot(model, but_not_values_of=layout.tensors(model, "frozen"))
     model.train()  # the mode that the weights are of
-    vector = np.concatenate([run.state.weights, *run.means("personal").values()])
+    vector = np.concatenate([on_host(run.state.weights), *run.means("personal").values()])
     write(tensors, torch.tensor(vector))
     arrays = model_file.to_arrays(model, run.plan.description)
     snapshot.restore()  # a factory may give this object again

@@ -2,21 +2,24 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 from flwr.app import ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 
 from fedcmi_flwr.errors import RunError
+from fedcmi_flwr.models.transfers import are_finite, upload
 from fedcmi_flwr.strategies import client_state
 from fedcmi_flwr.strategies.exchange import check_reply, exchange
+from fedcmi_flwr.strategies.fedavg import FedAvg
 from fedcmi_flwr.strategies.hook import LossHook
 from fedcmi_flwr.strategies.interface import Update
 from fedcmi_flwr.strategies.placement import RealNodes, Requests, SimulatedNodes
-from fedcmi_flwr.strategies.stack import StackedRun
+from fedcmi_flwr.strategies.stack import RunId, StackedRun
 from fedcmi_flwr.wire.messages import pack, unpack_replies
 from fedcmi_flwr.wire.requests import Reply, Request
 
@@ -31,6 +34,9 @@ class Connection:
     placement: SimulatedNodes | RealNodes
     config: Mapping[str, Any] = field(default_factory=dict)  # goes with every message
     timeout: float | None = None
+    # A node in this process is asked without messages if it has a GPU, where FedAvg's weights stay.
+    device: torch.device | None = None
+    ask: Callable[[list[RunId], list[Request], bool], list[Reply]] | None = None
 
 
 @dataclass
@@ -47,6 +53,10 @@ class Rounds:
         """The runs that have neither finished nor diverged."""
         return [run for run in self.stack if not run.done]
 
+    @property
+    def _members(self) -> list[RunId]:
+        return [(run.point, run.index) for run in self.stack]
+
     def play(self, round_: int) -> None:
         """Train every active run for a round, and score those whose evaluation is due."""
         self.train(round_)
@@ -54,13 +64,19 @@ class Rounds:
 
     def train(self, round_: int) -> None:
         """Have the selected clients train, and each run's aggregator combine their updates."""
-        requests = [(run, sent) for run in self.active for sent in run.training_requests(round_)]
+        active = self.active
+        for run in active:
+            if self.connection.device and type(run.aggregator) is FedAvg:
+                weights: Any = upload(run.state.weights, self.connection.device)
+                run.state = replace(run.state, weights=weights)
+        requests = [(run, sent) for run in active for sent in run.training_requests(round_)]
         by_run = self._ask(requests, MessageType.TRAIN)
-        for run in self.active:
-            is_finite = all(reply.finite for _, reply in by_run[run])
-            if is_finite:
-                _aggregate(run, by_run[run], round_)
-            if not (is_finite and np.isfinite(run.state.weights).all()):
+        sound = {run for run in active if all(reply.finite for _, reply in by_run[run])}
+        for run in filter(sound.__contains__, active):
+            _aggregate(run, by_run[run], round_)
+        finite = are_finite([run.state.weights for run in active])
+        for run, is_finite in zip(active, finite, strict=True):
+            if not (is_finite and run in sound):
                 self.hook.diverged(run, f"its weights overflowed in round {round_}")
 
     def evaluate(self, round_: int) -> None:
@@ -76,7 +92,7 @@ class Rounds:
     def message(self, node: int, requests: Requests, kind: str) -> Message:
         """Return a node's message."""
         content = pack([_with_client_state(run, request, kind) for run, request in requests])
-        stack = json.dumps([(run.point, run.index) for run in self.stack])
+        stack = json.dumps(self._members)
         config = {**self.connection.config, "stack": stack, "saved-round": self.saved_round}
         content["config"] = ConfigRecord(config)
         return Message(content, node, kind)
@@ -85,13 +101,17 @@ class Rounds:
         """Return each run's checked replies, in the order of its seats."""
         connection, name = self.connection, self.connection.placement.name
         tiles = connection.placement.tile(requests)
-        sent = [self.message(node, tile, kind) for node, tile in tiles.items()]
+        sent = [] if connection.ask else [self.message(*tile, kind) for tile in tiles.items()]
         received = exchange(connection.grid, sent, name, connection.timeout)
         by_node = {message.metadata.src_node_id: message for message in received}
         by_run: dict[StackedRun, Replied] = defaultdict(list)
         for node, tile in tiles.items():
             try:
-                replies = unpack_replies(by_node[node].content)
+                if connection.ask:
+                    asked = [_with_client_state(run, request, kind) for run, request in tile]
+                    replies = connection.ask(self._members, asked, kind == MessageType.TRAIN)
+                else:
+                    replies = unpack_replies(by_node[node].content)
                 for (run, request), reply in zip(tile, replies, strict=True):
                     check_reply(run, request, reply, training=kind == MessageType.TRAIN)
                     by_run[run].append((request, reply))

@@ -47,7 +47,7 @@ def not_a_model(input_shape, outputs):
 
 
 class FailsOnData(nn.Linear):
-    """Passes the trial. In a Ray actor, its error tells what the actor was given."""
+    """Passes the preflight check."""
 
     def __init__(self, input_shape, outputs):
         super().__init__(input_shape[0], outputs)
@@ -56,12 +56,7 @@ class FailsOnData(nn.Linear):
     def forward(self, x):
         self.steps += self.training
         if self.steps > 5:
-            import ray
-
-            given = (
-                ray.get_runtime_context().get_assigned_resources() if ray.is_initialized() else {}
-            )
-            raise ValueError(f"out of cheese with GPU {given.get('GPU')}")
+            raise ValueError("out of cheese")
         return super().forward(x)
 
 

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fedcmi_flwr.clients.augment import augment, is_augmented, transformed
 from fedcmi_flwr.clients.batches import batch_count, epoch
 from fedcmi_flwr.clients.methods.descent import Descent, OptimizerFactory
 from fedcmi_flwr.models.objective import Objective
 from fedcmi_flwr.models.records import Batch, Records
+from fedcmi_flwr.models.transfers import upload_all
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.keys import Study
 
@@ -53,9 +55,10 @@ class Local:
         if batch_count(train, size) == 1 and not (is_augmented(self.study) or self.transform):
             # Copies, since a model may write into its inputs.
             return ({name: values.clone() for name, values in self._whole.items()} for _ in repeats)
-        return map(self.take, [rows for _ in repeats for rows in epoch(train, size, self.rng)])
+        batches = [rows for _ in repeats for rows in epoch(train, size, self.rng)]
+        return map(self.take, upload_all(batches, self.records.device))
 
-    def take(self, rows: Rows) -> Batch:
+    def take(self, rows: Rows | Tensor) -> Batch:
         """Return these of the client's records as a training batch."""
         batch = self.take_transformed(rows)
         if is_augmented(self.study) and len(rows):
@@ -71,7 +74,9 @@ class Local:
 
     def backward(self, batch: Batch) -> Tensor:
         """Add the gradient of the batch's mean loss to each parameter's, and return that loss."""
-        with autocast(self.study, self.records.device):
+        device = self.records.device
+        guards = self.study.autocasts and device.type == "cuda"
+        with autocast(self.study, device), RecurrentInFloat32() if guards else nullcontext():
             loss = self.objective.trained(self.model, batch).mean()
         if loss.requires_grad:  # not if a client adapts buffers alone
             loss.backward()
@@ -118,6 +123,23 @@ class Local:
 
 
 Method = Callable[[Local], None]  # what a client does in a round: it trains `local.model` in place
+
+
+class RecurrentInFloat32(TorchFunctionMode):
+    """Keeps recurrent layers out of CUDA's autocast, which gives them float16 whatever is asked."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+            return func(*args, **kwargs or {})
+
+        def widened(part: Any) -> Any:
+            if isinstance(part, list | tuple):
+                return list(map(widened, part))
+            is_narrow = isinstance(part, Tensor) and part.dtype == torch.bfloat16
+            return part.float() if is_narrow else part
+
+        with torch.autocast(args[0].device.type, enabled=False):
+            return func(*widened(args), **kwargs or {})
 
 
 def autocast(study: Study, device: torch.device) -> AbstractContextManager[Any]:

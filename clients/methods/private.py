@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.func import functional_call, grad_and_value, vmap
 from torch.nn import functional
 
@@ -24,6 +24,7 @@ from fedcmi_flwr.helpers.global_state import reseed, seeded
 from fedcmi_flwr.models.objective import Objective, WithLoss
 from fedcmi_flwr.models.records import Batch
 from fedcmi_flwr.models.snapshot import Snapshot
+from fedcmi_flwr.models.transfers import upload, upload_all
 from fedcmi_flwr.study.keys import Study
 
 # For some records: the task of each, in order; its loss; and by parameter, its gradient.
@@ -61,26 +62,26 @@ def private_gradients(
     return loss / count.clamp(min=1), [total.div_(probability * size) for total in sums]
 
 
-def draw_noise(like: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+def draw_noise(like: Tensor, generators: Sequence[Generator]) -> Tensor:
     """Draw standard normal values like a parameter from each task's generator: [task, ...]."""
-    noise = like.new_empty(len(generators), *like.shape, device=generators[0].device)
+    noise = like.new_empty(len(generators), *like.shape)
     for values, generator in zip(noise, generators, strict=True):
         values.normal_(generator=generator)
-    return noise.to(like.device)
+    return noise
 
 
 def secret_noise(like: Tensor, key: bytes) -> Tensor:
     """Draw one task's noise from a cryptographic stream. torch's has only 2^32 seeds to try."""
     bits = np.frombuffer(hashlib.shake_256(key).digest(8 * like.numel()), "<u8") >> np.uint64(12)
     uniform = torch.from_numpy((bits + 0.5) / 2**52)
-    return torch.special.ndtri(uniform).view(1, *like.shape).to(like)
+    return upload(torch.special.ndtri(uniform).view(1, *like.shape).to(like.dtype), like.device)
 
 
 def dp_sgd(local: Local, per_record: Callable[..., Iterator[Chunk]], frozen: list[Tensor]) -> None:
     """Step on the private gradients of Poisson batches."""
     size, seed, parameters = len(local.records), torch.initial_seed(), local.parameters.values()
     # Users' code may reseed the global generator, and every step would then add the same noise.
-    generator, draws = torch.Generator(local.records.device).manual_seed(seed), itertools.count()
+    generator, draws = Generator(local.records.device).manual_seed(seed), itertools.count()
     reseed(seed ^ 1 << 31, local.records.device)  # so that dropout is not that noise
 
     def backward(batch: Batch) -> Tensor:
@@ -96,7 +97,8 @@ def dp_sgd(local: Local, per_record: Callable[..., Iterator[Chunk]], frozen: lis
             parameter.grad = torch.empty_like(parameter).copy_(gradient[0])  # in its layout
         return loss[0]
 
-    for rows in poisson_batches(local.study.train, size, local.rng):
+    batches = poisson_batches(local.study.train, size, local.rng)
+    for rows in upload_all(batches, local.records.device):
         local.step(backward, local.take(rows))
 
 

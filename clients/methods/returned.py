@@ -24,15 +24,14 @@ def load_returned(model: nn.Module, returned: Any, key: str) -> None:
         return
     state = model.state_dict()
     candidates = list(_state_dicts(returned, model, state))
-    changes = [_changes(candidate, state, key) for candidate in candidates]
-    if not any(changes):
-        return
-    if len(changes) > 1:
+    sets = [_tensors(candidate, state, key) for candidate in candidates]
+    if len(sets) == 1 and sets[0]:
+        model.load_state_dict(sets[0], strict=False)
+    elif any(not torch.equal(part[name], state[name]) for part in sets for name in part):
         raise InputError(
-            f"{key}: the function returns {len(changes)} sets of weights. Return only those that "
+            f"{key}: the function returns {len(sets)} sets of weights. Return only those that "
             "the client ends with."
         )
-    model.load_state_dict(changes[0], strict=False)
 
 
 def _state_dicts(
@@ -74,9 +73,9 @@ def _named_in_order(arrays: Any, model: nn.Module, state: Mapping[str, Any]) -> 
     return {}
 
 
-def _changes(weights: Mapping[str, Any], state: Mapping[str, Any], key: str) -> dict[str, Tensor]:
-    """Return the tensors that differ from the model's."""
-    changes = {}
+def _tensors(weights: Mapping[str, Any], state: Mapping[str, Any], key: str) -> dict[str, Tensor]:
+    """Return the weights as tensors like the model's."""
+    tensors = {}
     for name, value in weights.items():
         if name in state and not isinstance(state[name], Tensor):  # a layer's extra state
             continue
@@ -86,6 +85,6 @@ def _changes(weights: Mapping[str, Any], state: Mapping[str, Any], key: str) -> 
                 "in another shape. Return a module or a state dict like the model's, or nothing."
             )
         tensor = torch.as_tensor(value).detach().to(state[name])
-        if not torch.equal(tensor, state[name]):
-            changes[name] = tensor
-    return changes
+        if not tensor.is_set_to(state[name]):
+            tensors[name] = tensor.clone()  # it may be another of the model's
+    return tensors

@@ -10,6 +10,7 @@ from fedcmi_flwr.clients.methods.local import autocast
 from fedcmi_flwr.clients.trainers.group import Group, Trained, Trainer
 from fedcmi_flwr.clients.trainers.layers import Copied, Factored, First, Layer, Picked, Trunk, pick
 from fedcmi_flwr.models.losses import classes_first, cross_entropy, squared
+from fedcmi_flwr.models.transfers import upload_all
 from fedcmi_flwr.sampling.partitions import Rows
 
 
@@ -95,7 +96,7 @@ class BatchedTrainer(Trainer):
         if batch_count(train, size) == 1:
             return [None] * train.epochs
         steps = side_by_side(train, [np.arange(size)] * len(rngs), rngs)
-        return [torch.from_numpy(step.rows).to(self.context.device) for step in steps]
+        return list(upload_all([step.rows for step in steps], self.context.device))
 
 
 def _output_gradient(outputs: Tensor, y: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which trainer a point gets. It follows from the study and its data, and never from a timing."""
+"""Which trainer a point gets. It follows from the study, data and device, never from a timing."""
 
 import warnings
 from collections.abc import Collection, Iterator
@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedcmi_flwr.clients.augment import is_augmented
 from fedcmi_flwr.clients.batches import batch_size
@@ -19,6 +20,7 @@ from fedcmi_flwr.clients.trainers.rewrites import WithoutDropout
 from fedcmi_flwr.clients.trainers.sequential import SequentialTrainer
 from fedcmi_flwr.clients.trainers.vectorized import FUSED, VectorizedTrainer
 from fedcmi_flwr.errors import explain
+from fedcmi_flwr.helpers.machine import gib
 from fedcmi_flwr.models.snapshot import Snapshot
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.keys import KEYS, OptimizerKeys, Study
@@ -45,12 +47,15 @@ MOST_LAYER_BYTES = 768 * 2**10  # a batch's activations, for the average layer
 MOST_PRODUCTS = 5 * 10**6  # a batch's records times the weights
 MOST_PRIVATE_PRODUCTS = 500_000  # there, each is a value in memory
 MOST_PADDED_PRODUCTS = 50_000  # against the batched trainer, which needs a group for each size
+# A GPU idles on one client's step, so there the limit is that several tasks fit its memory.
+MOST_GPU_BYTES = 2**30
 
 
 @dataclass(frozen=True)
 class Choice:
     reasons: dict[str, str | None]  # why each trainer is not used, if so, the fastest first
     pads: bool = False  # see `Trainer.pads`
+    is_slower: bool = False  # whether the vectorized trainer declines only for this device's speed
 
     @property
     def trainer(self) -> str:
@@ -62,28 +67,37 @@ class Choice:
         faster = list(self.reasons)[: list(self.reasons).index(self.trainer)]
         return [f"{name}: {self.reasons[name]}" for name in faster]
 
+    def why_not(self, name: str) -> str | None:
+        """Return why a ledger that began with a trainer, on any device, cannot go on with it."""
+        if name == "vectorized" and self.is_slower:
+            return None
+        return self.reasons.get(name, "this fedcmi has no such trainer")
+
     def kept_to(self, name: str) -> "Choice":
         """Choose the trainer that a ledger began with, unless that declines."""
-        if self.reasons.get(name, "") is not None:
+        if self.why_not(name):
             return self
         others = {key: why or f"the ledger began with {name}" for key, why in self.reasons.items()}
         return Choice(others | {name: None}, self.pads and name == "vectorized")
 
 
-def choose(context: Context, sizes: Rows) -> Choice:
+def choose(context: Context, sizes: Rows, *, on_gpu: bool) -> Choice:
     """Choose the fastest trainer that is right for a point whose tasks have these sizes."""
     batch = batch_size(context.study.train, int(np.median(sizes)))
     batched = batched_declines(context)
-    vectorized = next(_vectorized_declines(context, batch), None)
+    unable = next(_vectorized_declines(context), None)
+    slower = None if unable else _why_slower(context, batch, on_gpu=on_gpu)
+    vectorized = unable or slower
     is_uneven = bool(sizes.min() < sizes.max())
     pads = is_uneven and not vectorized and context.study.privacy.level != "record"
     if not batched:  # all of it is ours, and tested
-        pads = pads and batch * len(context.model.weights) <= MOST_PADDED_PRODUCTS
-        batched = "a small model on uneven clients is faster with padding" if pads else None
+        pads = pads and (on_gpu or batch * len(context.model.weights) <= MOST_PADDED_PRODUCTS)
+        batched = "on uneven clients, this model is faster with padding" if pads else None
     elif not vectorized:
         pads = pads and not check_vmap(context, pads=True)
         vectorized = None if pads else check_vmap(context, pads=False)
-    return Choice({"batched": batched, "vectorized": vectorized, "sequential": None}, pads)
+    reasons = {"batched": batched, "vectorized": vectorized, "sequential": None}
+    return Choice(reasons, pads, is_slower=bool(slower))
 
 
 def batched_declines(context: Context) -> str | None:
@@ -107,9 +121,9 @@ def _unimplemented(study: Study, implemented: Collection[str]) -> Iterator[str]:
             yield f"it does not implement {name}"
 
 
-def _vectorized_declines(context: Context, batch: int) -> Iterator[str]:
-    """Yield why the vectorized trainer cannot train this point, and then why it would be slow."""
-    study, module, weights = context.study, context.model.module, len(context.model.weights)
+def _vectorized_declines(context: Context) -> Iterator[str]:
+    """Yield why the vectorized trainer cannot train this point."""
+    study, module = context.study, context.model.module
     yield from _unimplemented(study, VECTORIZED_KEYS)
     if study.optimizer.name.lower() not in ELEMENTWISE:
         yield "it is for those of torch's optimizers that treat each weight by itself"
@@ -120,14 +134,27 @@ def _vectorized_declines(context: Context, batch: int) -> Iterator[str]:
     for layer in module.modules():
         if isinstance(layer, nn.RNNBase | torch.jit.ScriptModule):
             yield f"vmap cannot batch {type(layer).__name__}"
-        if isinstance(layer, nn.modules.conv._ConvNd):
-            yield "convolutions gain nothing from it"
+
+
+def _why_slower(context: Context, batch: int, *, on_gpu: bool) -> str | None:
+    """Return why the vectorized trainer would be no faster than the sequential one, or None."""
+    module, weights = context.model.module, len(context.model.weights)
+    record_bytes = context.measure_record_bytes()
+    if on_gpu:
+        size = VectorizedTrainer(context, Cache(0)).task_bytes(batch, record_bytes, each=False)
+        return f"one client's step takes {gib(size)}" if size > MOST_GPU_BYTES else None
     if weights > MOST_WEIGHTS:
-        yield f"it gains nothing above {MOST_WEIGHTS:,} weights"
+        return f"on a CPU it gains nothing above {MOST_WEIGHTS:,} weights"
+    if any(isinstance(layer, nn.modules.conv._ConvNd) for layer in module.modules()):
+        with context.model.borrowed(), context.model.task(), WithoutDropout() as mode:
+            context.objective(module.eval(), context.records.head(2))
+        if functional.max_pool2d not in mode.called:
+            return "on a CPU it gains nothing for convolutions without max-pooling in 2D"
     layers = sum(not any(layer.children()) for layer in module.modules())
-    most = MOST_PRIVATE_PRODUCTS if study.privacy.level == "record" else MOST_PRODUCTS
-    if batch * weights > most or batch * context.measure_record_bytes() > layers * MOST_LAYER_BYTES:
-        yield f"it gains nothing on batches of {batch:,} records with this model"
+    most = MOST_PRIVATE_PRODUCTS if context.study.privacy.level == "record" else MOST_PRODUCTS
+    if batch * weights > most or batch * record_bytes > layers * MOST_LAYER_BYTES:
+        return f"on a CPU it gains nothing on batches of {batch:,} records with this model"
+    return None
 
 
 def check_vmap(context: Context, *, pads: bool) -> str | None:

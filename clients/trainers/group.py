@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedcmi_flwr.clients.context import Context
+from fedcmi_flwr.models.transfers import upload
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.seeds import Purpose, generator
 from fedcmi_flwr.wire.requests import Arrays, Request
@@ -38,7 +39,10 @@ class Group:
 
     def weights(self, device: torch.device) -> Tensor:
         """Return the weights that each part starts from: [part, weight]."""
-        return torch.from_numpy(np.stack([part.request.weights for part in self.parts])).to(device)
+        vectors: list[Any] = [part.request.weights for part in self.parts]
+        if isinstance(vectors[0], Tensor):  # see `Connection.device`
+            return torch.stack(vectors)
+        return upload(np.stack(vectors), device)
 
     def generators(self, seed: int) -> list[np.random.Generator]:
         """Make each task's generator, which does not depend on how tasks were grouped."""

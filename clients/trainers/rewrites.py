@@ -87,7 +87,15 @@ class Rewrites(WithoutDropout):
     def __init__(self, key: Tensor | None, step: int) -> None:
         super().__init__()
         self._key, self._call = key, step << 12
-        self._replacements |= {functional.embedding: _embedding, functional.linear: _linear}
+        self._replacements |= {
+            functional.embedding: _embedding,
+            functional.linear: _linear,
+            functional.conv2d: _convolution,
+            functional.max_pool2d: partial(_pooling, functional.max_pool2d),
+            functional.avg_pool2d: partial(_pooling, functional.avg_pool2d),
+            functional.adaptive_avg_pool2d: partial(_pooling, functional.adaptive_avg_pool2d),
+            Tensor.view: _view,
+        }
 
     def _dropout(
         self, spread: int | None, x: Tensor, p: float, training: bool, inplace: bool
@@ -131,6 +139,63 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     outputs = weight @ input.reshape(-1, input.shape[-1]).mT
     outputs = outputs if bias is None else outputs + bias[..., None]
     return outputs.mT.contiguous().view(*input.shape[:-1], -1)
+
+
+class _AsChannels(torch.autograd.Function):
+    """Calls `layer(tasks, images, *weights)` once, with all the tasks' channels side by side.
+
+    They lie last in memory, so that a CPU's vectors are full however narrow one task's layer is.
+    Autograd sees the plain operations of `vmap` below, so no `backward` is needed.
+    """
+
+    @staticmethod
+    def forward(layer: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        return layer(1, *tensors)  # none of them is a task's own
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, layer: Callable[..., Tensor], *tensors: Tensor) -> Any:
+        tasks = info.batch_size
+        images, *weights = (
+            tensor.expand(tasks, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+            for tensor, axis in zip(tensors, axes[1:], strict=True)
+        )
+        images = images.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
+        outputs = layer(tasks, images, *(weight.flatten(0, 1) for weight in weights))
+        return outputs.unflatten(1, (tasks, -1)), 1
+
+
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    def layer(tasks: int, images: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return functional.conv2d(images, weight, bias, stride, padding, dilation, tasks * groups)
+
+    tensors = [input, weight] if bias is None else [input, weight, bias]
+    if input.ndim != 4 or not input.is_cpu:
+        return layer(1, *tensors)
+    return _AsChannels.apply(layer, *tensors)
+
+
+def _pooling(pool: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if input.ndim != 4 or not input.is_cpu:
+        return pool(input, *args, **kwargs)
+    return _AsChannels.apply(lambda _, images: pool(images, *args, **kwargs), input)
+
+
+def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Copy images if they must be, as they may not lie in memory as the model expects."""
+    is_shape = args and not isinstance(args[0], torch.dtype)
+    return tensor.reshape(*args) if is_shape and tensor.ndim == 4 else tensor.view(*args, **kwargs)
 
 
 def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None, **more: Any) -> Tensor:

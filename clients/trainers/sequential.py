@@ -13,6 +13,7 @@ from fedcmi_flwr.clients.trainers.group import Group, Trained, Trainer
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.nesting import prefixed
 from fedcmi_flwr.models import trees
+from fedcmi_flwr.models.transfers import download
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.wire.requests import Arrays, Request
 
@@ -62,9 +63,13 @@ class SequentialTrainer(Trainer):
 
         kept = _state_and_send(local)
         if context.study.model.personal:
-            kept["personal"] = model.layout.read(module, "personal").cpu().numpy()
+            kept["personal"] = download(model.layout.read(module, "personal"))
         change = model.layout.read(module).sub_(weights)
         return change, loss if local.first_loss is None else local.first_loss, kept
+
+
+def _copy(tensor: Tensor) -> np.ndarray:
+    return download(tensor.detach().clone())
 
 
 def _state_and_send(local: Local) -> dict[str, np.ndarray]:
@@ -72,7 +77,7 @@ def _state_and_send(local: Local) -> dict[str, np.ndarray]:
     if local.send and local.study.privacy.level != "none":
         raise InputError("privacy.level: what this method sends is neither clipped nor noised")
     try:
-        kept = prefixed("state.", trees.to_arrays(local.state)) if local.state else {}
+        kept = prefixed("state.", trees.to_arrays(local.state, copy=_copy)) if local.state else {}
     except TypeError as error:
         raise InputError(
             f"method.name: `state` holds {error}. It keeps tensors, arrays, numbers and text, in "
@@ -85,5 +90,5 @@ def _state_and_send(local: Local) -> dict[str, np.ndarray]:
                 f"method.name: send[{key!r}] = {type(value).__name__} has no mean over clients. "
                 "Its keys are text or whole numbers, and its values tensors."
             )
-        kept[f"send.{json.dumps(key)}"] = trees.to_numpy(torch.as_tensor(value))
+        kept[f"send.{json.dumps(key)}"] = _copy(torch.as_tensor(value))
     return kept

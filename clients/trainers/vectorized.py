@@ -1,6 +1,7 @@
 """The fast trainer for any model: `vmap` takes each step for all the tasks of a group."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from fedcmi_flwr.clients.trainers.group import Group, Trained, Trainer
 from fedcmi_flwr.clients.trainers.rewrites import NARROW, Rewrites, scrambled
 from fedcmi_flwr.models.objective import WithLoss
 from fedcmi_flwr.models.records import Batch
+from fedcmi_flwr.models.transfers import upload, upload_all
 from fedcmi_flwr.sampling.partitions import Rows
 from fedcmi_flwr.study.seeds import Purpose, integer
 
@@ -61,7 +63,7 @@ class VectorizedTrainer(Trainer):
             rngs = [rngs[index] for index in order]
         parts = np.repeat(np.arange(len(group.parts)), group.counts)
         by_task = np.stack([parts[order], self._positions(group)[order], np.argsort(order), sizes])
-        origins, positions, places, shares = torch.from_numpy(by_task).to(context.device)
+        origins, positions, places, shares = upload(by_task, context.device)
         keys = scrambled(positions) | 1 if self.drops else None
         weights, tasks = group.weights(context.device), [group.tasks[index] for index in order]
 
@@ -103,7 +105,7 @@ class VectorizedTrainer(Trainer):
         parameters = [copies[name].detach() for name in context.model.layout.optimized]
         optimizer = None
         if context.make_optimizer:
-            fuses = context.study.optimizer.name.lower() in FUSED and not parameters[0].is_meta
+            fuses = context.study.optimizer.name.lower() in FUSED and context.device.type != "meta"
             options = {"fused": True, "foreach": None, "differentiable": False} if fuses else {}
             optimizer = context.make_optimizer(parameters, rate, **options)
         config = group.request.config
@@ -117,10 +119,11 @@ class VectorizedTrainer(Trainer):
         keys: Tensor | None,
     ) -> Iterator[Gradients]:
         width, last = self.width(len(tasks[0])) if self.pads else None, None
-        for number, step in enumerate(side_by_side(self.context.study.train, tasks, rngs, width)):
+        steps = list(side_by_side(self.context.study.train, tasks, rngs, width))
+        uploaded = (upload_all(field, self.context.device) for field in zip(*steps, strict=True))
+        for number, (step, rows, shares) in enumerate(zip(steps, *uploaded, strict=True)):
             if step is not last:  # full batches are gathered once
-                last, flat = step, self.context.records.take(step.rows.ravel())
-                shares = torch.from_numpy(step.shares).to(self.context.device)
+                last, flat = step, self.context.records.take(rows.flatten())
             # Copies, since a model may write into its inputs.
             batch = {name: part.unflatten(0, shares.shape).clone() for name, part in flat.items()}
             live = {name: tensor[: len(shares)] for name, tensor in copies.items()}
@@ -136,18 +139,14 @@ class VectorizedTrainer(Trainer):
     ) -> Iterator[Gradients]:
         """Yield DP-SGD's gradients. Each sampled record gets a copy of its task's model."""
         context, rows, size = self.context, np.stack(tasks), len(tasks[0])
-        generators = [torch.Generator().manual_seed(seed_of(rng)) for rng in rngs]
-        built = dict(context.model.module.named_parameters())
+        noises = self.noise([seed_of(rng) for rng in rngs])
         by_task = [poisson_batches(context.study.train, size, rng) for rng in rngs]
         for number, batches in enumerate(zip(*by_task, strict=True)):
-            noise = [
-                self._turned(name, draw_noise(built[name], generators)).contiguous()
-                for name in context.model.layout.optimized
-            ]
+            noise = [self._turned(name, part).contiguous() for name, part in next(noises).items()]
             counts, chunks = list(map(len, batches)), list[Chunk]()
             if any(counts):
                 sampled = np.stack([np.arange(len(tasks)).repeat(counts), np.concatenate(batches)])
-                task, place = torch.from_numpy(sampled).to(context.device)
+                task, place = upload(sampled, context.device)
                 flat = context.records.take(rows[*sampled])
                 losses, gradients = self._gradients(
                     {name: tensor[task] for name, tensor in copies.items()},
@@ -158,6 +157,24 @@ class VectorizedTrainer(Trainer):
                 )
                 chunks.append((task, losses, gradients))
             yield private_gradients(context.study, size, noise, chunks)
+
+    def noise(self, seeds: list[int]) -> Iterator[Copies]:
+        """Yield standard normal values for each step. A GPU hashes them for all tasks at once."""
+        model, device = self.context.model, self.context.device
+        shapes, built = model.layout.optimized, dict(model.module.named_parameters())
+        if device.type == "cpu":
+            generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+            while True:
+                yield {name: draw_noise(built[name], generators) for name in shapes}
+        size, sizes = model.layout.optimized_size, [built[name].numel() for name in shapes]
+        # Each task reads SplitMix64's one long stream from a random place of its own.
+        places = [np.random.default_rng(seed).integers(2**62, size=1) for seed in seeds]
+        starts = upload(np.stack(places), device)
+        for first in itertools.count(0, size):
+            bits = scrambled(starts + torch.arange(first, first + size, device=device))
+            parts = torch.special.ndtri((bits.double() + 0.5) / 2**32 + 0.5).float().split(sizes, 1)
+            pairs = zip(shapes, parts, strict=True)
+            yield {name: part.view(len(seeds), *shapes[name]) for name, part in pairs}
 
     def _gradients(
         self, copies: Copies, batch: Batch, shares: Tensor, keys: Tensor | None, step: int

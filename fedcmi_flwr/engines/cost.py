@@ -112,7 +112,8 @@ def _sample(plan: ModelPlan, node: Node, index: int, actors: Actors) -> Sample:
     for run in first, *others:
         run.plan = replace(point, study=study.changed(train=brief, evaluate={"count": 1}))
     grid = _MeteredGrid(node)
-    rounds = Rounds([first, *others], grid.connection, LossHook(lambda point, run: None))
+    connection = replace(grid.connection, device=None, ask=None)  # so that messages are metered
+    rounds = Rounds([first, *others], connection, LossHook(lambda point, run: None))
 
     def measure(step: Callable[[int], None], share: float) -> tuple[float, float]:
         start = time.perf_counter()

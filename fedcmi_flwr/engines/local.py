@@ -1,6 +1,8 @@
 """The engine without Ray: the same server and clients, joined by function calls."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,14 +13,16 @@ from fedcmi_flwr.clients.node import Node
 from fedcmi_flwr.engines.forks import Forks, can_fork
 from fedcmi_flwr.engines.serving import serve
 from fedcmi_flwr.engines.simulation import MOST_NODES
-from fedcmi_flwr.errors import InputError, RunError
+from fedcmi_flwr.errors import InputError, RunError, blaming
 from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.planning.plan import ModelPlan
+from fedcmi_flwr.running.recipe import RunId
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.strategies.placement import SimulatedNodes
 from fedcmi_flwr.strategies.rounds import Connection
 from fedcmi_flwr.wire.events import Listener
 from fedcmi_flwr.wire.internals import FIRST_NODE, StandInGrid, flower_logging_to, stamp
+from fedcmi_flwr.wire.requests import Reply, Request
 
 WORK_OF_A_FORK = 10**8  # in a round. With less, its message costs more than it saves
 FORK_BYTES = 2**28  # beside its model and data
@@ -32,6 +36,8 @@ class LocalGrid(StandInGrid):
         self._node = node
         self.forks = Forks(self._deliver)
         self.connection = Connection(self, SimulatedNodes(list(self.get_node_ids())))
+        if node.device.type != "cpu":
+            self.connection = replace(self.connection, device=node.device, ask=self._ask)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -42,10 +48,21 @@ class LocalGrid(StandInGrid):
         return self.forks.deliver(sent)
 
     def _deliver(self, message: Message) -> Message:
-        try:
+        with _blaming_client():
             return answer(self._node, message)
-        except (InputError, RunError) as error:
-            raise RunError(f"a client failed: {error}") from error
+
+    def _ask(self, stack: list[RunId], requests: list[Request], training: bool) -> list[Reply]:
+        with _blaming_client(), blaming("", RunError):
+            self._node.enter(stack)
+            return self._node.reply(requests, training=training)
+
+
+@contextmanager
+def _blaming_client() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, RunError) as error:
+        raise RunError(f"a client failed: {error}") from error
 
 
 def train(plan: ModelPlan, catalog: Catalog, listener: Listener) -> None:

@@ -47,7 +47,8 @@ def build_model(
     build = load(name, code, "model.name")
     sizes = f"input_shape = {schema.input_shape} and outputs = {schema.outputs}"
     failed = f"model.name: {name} failed for {sizes}"
-    with blaming(failed), seeded(seed), one_thread(), building("model.name"):
+    gpu = torch.device("cuda") if torch.cuda.is_available() else None  # it may build layers there
+    with blaming(failed), seeded(seed, gpu), one_thread(), building("model.name"):
         model = call_factory(build, schema, study.model.options)
         if not isinstance(model, nn.Module):
             raise InputError(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 from torch import Tensor, nn
 
 from fedcmi_flwr.data.dataset import Schema
@@ -12,6 +13,7 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.models import losses
 from fedcmi_flwr.models.arguments import call_model
 from fedcmi_flwr.models.records import Batch, for_user, label_positions
+from fedcmi_flwr.models.transfers import upload
 from fedcmi_flwr.study.code import Code, load, where
 from fedcmi_flwr.study.keys import Study
 
@@ -106,7 +108,8 @@ def _classes_in_front(logits: Tensor, schema: Schema) -> Tensor:
     values, width = schema.stored_label.values, logits.shape[-1]
     if not values or width <= schema.outputs or not all(v in range(width) for v in values):
         return logits
-    return logits[..., [*values, *sorted(set(range(width)) - set(values))]]
+    order = np.array([*values, *sorted(set(range(width)) - set(values))], np.int64)
+    return logits[..., upload(order, logits.device)]
 
 
 @dataclass(frozen=True)

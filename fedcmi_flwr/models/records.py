@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcmi_flwr.data.dataset import Dataset, Schema
+from fedcmi_flwr.models.transfers import upload
 from fedcmi_flwr.study.keys import Study, is_reference
 
 Batch = Mapping[str, Tensor]  # "x", "y" and any further inputs, with records on the first axis
@@ -63,12 +64,12 @@ class Records:
     def to(self, device: torch.device) -> Self:
         return replace(self, tensors={name: part.to(device) for name, part in self.tensors.items()})
 
-    def subset(self, rows: NDArray[Any]) -> Self:
+    def subset(self, rows: NDArray[Any] | Tensor) -> Self:
         """Copy these rows. From the copy, no other record can be reached."""
-        index = torch.from_numpy(rows).to(self.device)
+        index = upload(rows, self.device)
         return replace(self, tensors={k: t.index_select(0, index) for k, t in self.tensors.items()})
 
-    def take(self, rows: NDArray[Any]) -> dict[str, Tensor]:
+    def take(self, rows: NDArray[Any] | Tensor) -> dict[str, Tensor]:
         """Copy these rows as a model gets them."""
         batch = dict(self.subset(rows).tensors)
         if self.schema.pixels:
@@ -102,7 +103,7 @@ def stored_labels(y: Tensor, schema: Schema) -> Tensor:
     """Give a batch's labels the shape, type and values that they had in the data."""
     shape, dtype, values = schema.stored_label
     if values:
-        y = torch.tensor(values, device=y.device)[y]
+        y = upload(torch.tensor(values), y.device)[y]
     elif schema.task == "classes" and math.prod(shape or ()) > 1:
         y = (y[:, None] == torch.arange(schema.outputs, device=y.device)).long()
     if shape is not None:

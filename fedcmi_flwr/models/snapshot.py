@@ -149,14 +149,20 @@ class Snapshot:
 
 def are_identical(one: Any, other: Any) -> bool:
     """Return whether two tensors, or two arrays, are the same to the bit."""
-    if one.dtype != other.dtype or one.shape != other.shape:
-        return False
     if isinstance(one, np.ndarray):
-        return one.tobytes() == other.tobytes()
-    one, other = tensor_bytes(one), tensor_bytes(other)
+        return (one.dtype, one.shape, one.tobytes()) == (other.dtype, other.shape, other.tobytes())
+    return not differs(one, other)
+
+
+def differs(one: Tensor, other: Tensor) -> Tensor:
+    """Tell whether two tensors differ in any bit, as a flag that stays on their device."""
+    is_alike = one.dtype == other.dtype and one.shape == other.shape
+    one, other = tensor_bytes(one), tensor_bytes(other).to(one.device)
+    if not is_alike or one.shape != other.shape:
+        return one.new_ones((), dtype=torch.bool)
     with suppress(RuntimeError):  # eight bytes at a time are much quicker, if they line up
         one, other = one.view(torch.int64), other.view(torch.int64)
-    return torch.equal(one, other.to(one.device))
+    return torch.tensor(not torch.equal(one, other)) if one.is_cpu else (one != other).any()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fedcmi_flwr.models.transfers import upload
+
 _VALUES = str, int, float, bool, type(None)
 _SEQUENCES: dict[str, Any] = {
     kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)
@@ -27,11 +29,16 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     return tensor.detach().to("cpu", dtype, copy=True).numpy()
 
 
-def to_arrays(root: Any, simplify: Callable[[Any], Any] = _refuse) -> dict[str, NDArray[Any]]:
+def to_arrays(
+    root: Any,
+    simplify: Callable[[Any], Any] = _refuse,
+    copy: Callable[[torch.Tensor], NDArray[Any]] = to_numpy,
+) -> dict[str, NDArray[Any]]:
     """Return copies of the arrays in `root` by number, and its structure as "tree".
 
     Args:
         simplify: Turns anything of another kind into these kinds, or raises TypeError.
+        copy: Copies a tensor to an array.
     """
     arrays: dict[str, NDArray[Any]] = {}
     met: dict[int, tuple[int, Any]] = {}  # so that two names of one list stay so
@@ -53,7 +60,8 @@ def to_arrays(root: Any, simplify: Callable[[Any], Any] = _refuse) -> dict[str, 
             thing = thing.coalesce()
             return ["sparse", encode((thing.indices(), thing.values(), thing.shape))]
         if isinstance(thing, torch.Tensor):
-            kind, thing = str(thing.dtype), to_numpy(thing)
+            arrays[name := str(len(arrays))] = copy(thing)
+            return [str(thing.dtype), name]
         if isinstance(thing, np.ndarray | np.generic) and not thing.dtype.hasobject:
             arrays[name := str(len(arrays))] = np.array(thing)
             return ["scalar" if isinstance(thing, np.generic) else kind, name]
@@ -111,7 +119,8 @@ def from_arrays(
             return _MAPPINGS[kind]({read(key): read(value) for key, value in content})
         if kind.startswith("torch."):
             dtype = torch.bfloat16 if kind == "torch.bfloat16" else None
-            return torch.tensor(arrays[content], dtype=dtype, device=device)
+            tensor = torch.tensor(arrays[content], dtype=dtype)
+            return upload(tensor, device or tensor.device)
         return arrays[content][()] if kind == "scalar" else arrays[content].copy()
 
     return read(json.loads(arrays["tree"].tobytes()))

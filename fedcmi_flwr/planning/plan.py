@@ -60,7 +60,7 @@ class ModelPlan(Plan):
 
     def why_not_resumed(self, point: int, stored: PointEntry) -> str:
         trainer = stored.facts.trainer
-        why = self.preflights[point].choice.reasons.get(trainer, "this fedcmi has no such trainer")
+        why = self.preflights[point].choice.why_not(trainer)
         return f"began with the {trainer} trainer, which now declines: {why}" if why else ""
 
     def less_memory(self, ledger: Ledger) -> str:

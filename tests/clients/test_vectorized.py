@@ -171,7 +171,22 @@ CAUSAL = (
 )
 
 
-@pytest.mark.parametrize("parts", [NORM, COUNTS, TIED, HEADS, CAUSAL, WIDE])
+POOLED = (
+    "self.a = nn.Conv2d(1, 4, 3, padding='same'); self.b = nn.Conv2d(4, 2, 1, groups=2, bias=False)",
+    "x = self.b(F.max_pool2d(self.a(x.repeat(1, 2).view(-1, 1, 4, 4)), 2)).view(-1, 8)",
+)
+FROZEN_AND_NORMED = (
+    "self.a = nn.Conv2d(2, 8, 1).requires_grad_(False); self.norm = nn.BatchNorm2d(8)",
+    "x = F.adaptive_avg_pool2d(F.max_pool2d(self.norm(self.a(x.view(-1, 2, 2, 2))), 1), 1)[..., 0, 0]",
+)
+
+
+@pytest.mark.parametrize("keys", [MINI | MOMENTUM, PRIVATE])
+def test_convolutions_with_pooling(keys):
+    matches(net(*POOLED) | keys)
+
+
+@pytest.mark.parametrize("parts", [NORM, COUNTS, TIED, HEADS, CAUSAL, WIDE, FROZEN_AND_NORMED])
 def test_buffers_frozen_and_tied_weights_and_attention(parts):
     matches(net(*parts) | MINI | MOMENTUM)
 
@@ -210,9 +225,9 @@ def test_inputs_by_name():
     matches({"data": data, "population.partition": "iid", "model.name": own(source) + ":Two"})
 
 
-@pytest.mark.parametrize("keys", [ADAM | {"train.clip": 1.0}, PRIVATE])
+@pytest.mark.parametrize("keys", [ADAM | {"train.clip": 1.0}, PRIVATE, None])
 def test_a_run_that_overflows_leaves_its_group_alone(keys):
-    stack = Stack(PLAIN | keys)
+    stack = Stack(PLAIN | keys if keys else net(*POOLED))
     good, bad = (run.request(Task([0, 1], run.state.weights), 1) for run in stack.runs)
     bad = replace(bad, shared={"weights": bad.weights * np.nan})
     lost, kept = stack.worker.train([bad, good])
@@ -388,7 +403,7 @@ def test_a_ledger_keeps_to_the_trainer_that_it_began_with(monkeypatch):
 def test_a_ledger_whose_trainer_now_declines_takes_no_more_runs(monkeypatch):
     keys = dropping()
     train(keys)
-    monkeypatch.setattr(choosing, "MOST_WEIGHTS", 0)
+    monkeypatch.setattr(choosing, "ELEMENTWISE", ())
     assert train(keys).manifest.points[0].facts.trainer == "vectorized"
     with pytest.raises(InputError, match="vectorized"):
         train(keys | {"design.runs": 3})

@@ -32,7 +32,7 @@ from processes import (
     write_node_files,
     write_study,
 )
-from studies import MODELS, SMALL, losses, own, train, write_clients
+from studies import SMALL, losses, own, train, write_clients
 
 import fedcmi_flwr
 from fedcmi_flwr import RunError
@@ -155,11 +155,12 @@ def test_a_killed_study_resumes_to_the_same_losses_and_leaves_no_process(victims
     assert np.array_equal(losses("ledger"), losses(train(keys, "unbroken")))
 
 
-def test_a_failure_in_an_actor_gives_its_cause_and_actors_get_their_gpu_fraction(monkeypatch):
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its GPU works")
+def test_an_actor_whose_gpu_does_not_work_stops_the_study_with_the_cause(monkeypatch):
     # Ray only counts GPUs, so it will hand out one that is not there.
     monkeypatch.setattr(devices, "usable_gpus", lambda: devices.Gpus(1))
-    with pytest.raises(RunError, match=r"simulated node \d+ failed: .*cheese with GPU 0\.5"):
-        train({"model.name": f"{MODELS}:FailsOnData"}, engine="flower", gpus_per_client=0.5)
+    with pytest.raises(RunError, match=r"simulated node \d+ failed: .*a GPU was asked for"):
+        train(engine="flower", gpus_per_client=0.5)
 
 
 def test_python_objects_agree_on_both_engines_and_keep_the_users_home_and_proxy(proxy):
