@@ -51,7 +51,7 @@ bench: $(READY) .venv-pfl/.ready
 	.ci/offline $(BIN)/python -m benchmarks.apps
 
 start-up: $(READY)
-	.ci/offline $(BIN)/python -m benchmarks.start_up $(ARGS)
+	.ci/offline $(BIN)/python -m benchmarks.speed tiny --repeats 11 $(ARGS)
 
 gpu-check: $(READY)
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)

@@ -1,4 +1,4 @@
-"""Starts fedcmi or stock Flower on a prepared task. Its arguments are a name and a folder."""
+"""Starts fedcmi or stock Flower on prepared tasks. Its arguments are a name and their folders."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def fedcmi(name: str, folder: Path) -> None:
     )
     memory = json.loads((folder / "task.json").read_text()).get("memory")
     options = make_options(
-        engine="local" if name in ("local", "one-core") else "flower", device="cpu", memory=memory
+        engine="local" if name == "local" else "flower", device="cpu", memory=memory
     )
     shutil.rmtree(folder / name, ignore_errors=True)  # or a repeat would resume
     events: list[Event] = []
@@ -55,7 +55,9 @@ def start_superlink(group: ProcessGroup, log: Path) -> dict[str, str]:
     return env
 
 
-def stock_flower(folder: Path) -> None:
+def stock_flower(folders: list[Path]) -> None:
+    """Train tasks that have one number of clients, one after another, in one Flower run."""
+    folder = folders[-1]
     clients = len(np.load(folder / "task.npz")["sizes"])
     log = folder / "stock.log"
     (folder / "stock.npz").unlink(missing_ok=True)
@@ -67,7 +69,7 @@ def stock_flower(folder: Path) -> None:
         keys = {
             "publisher": "fedcmi",
             "components": {"serverapp": f"{module}:server", "clientapp": f"{module}:client"},
-            "config": {"folder": str(folder)},
+            "config": {"folders": json.dumps(list(map(str, folders)))},
         }
         project = {
             "project": {"name": "stock", "version": "1.0.0"},
@@ -94,5 +96,9 @@ def stock_flower(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    name, folder = sys.argv[1], Path(sys.argv[2])
-    stock_flower(folder) if name == "stock" else fedcmi(name, folder)
+    name, folders = sys.argv[1], list(map(Path, sys.argv[2:]))
+    if name == "stock":
+        stock_flower(folders)
+    else:
+        for folder in folders:
+            fedcmi(name, folder)

@@ -1,4 +1,4 @@
-"""Running a command and watching the memory of all its processes."""
+"""Timing a command, and watching the memory of all its processes."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from fedcmi_flwr.engines.processes import KEEP_MEMORY
@@ -25,12 +26,28 @@ class Watched:
         return max(size for _, size in self.memory)
 
 
-def watch(command: list[str | Path], *, threads: int | None = None, every: float = 2) -> Watched:
-    """Memory is the proportional set size, so libraries that processes share count once."""
+def round_seconds(stamps: np.ndarray) -> float:
+    """Return the mean round, but for the first, which warms up, and the last, which evaluates."""
+    return float(stamps[-2] - stamps[0]) / (len(stamps) - 2)
+
+
+def seconds(command: list[str | Path], *, threads: int | None = None) -> float:
+    """Time a command, and take no share of the cores meanwhile."""
+    start = time.perf_counter()
+    if subprocess.run(command, env=_environment(threads), stdout=subprocess.DEVNULL).returncode:
+        raise SystemExit(f"failed: {command}")
+    return time.perf_counter() - start
+
+
+def _environment(threads: int | None = None) -> dict[str, str]:
     env = {**os.environ, **KEEP_MEMORY, "PYTHONPATH": str(ROOT)}
-    env |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    return env | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+
+
+def watch(command: list[str | Path], *, every: float = 2) -> Watched:
+    """Memory is the proportional set size, so libraries that processes share count once."""
     started, memory = time.time(), []
-    process = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(command, env=_environment(), stdout=subprocess.DEVNULL)
     while process.poll() is None:
         total = 0
         with contextlib.suppress(psutil.Error):

@@ -45,6 +45,7 @@ class Workload:
     classes: int = 10
     tokens: bool = False
     is_uneven: bool = False  # clients then have from 2 to `samples` records
+    source: str | None = None  # a file with clients of its own, in place of generated data
 
     @property
     def is_comparable(self) -> bool:
@@ -66,31 +67,34 @@ WORKLOADS = {
     "mnist-cnn-n100": Workload("mnist-cnn", MNIST, clients=10, samples=100, runs=2, rounds=4),
     # At a rate of 0.01, its 40 steps magnify rounding until even two rivals differ by 0.01.
     "cifar-cnn": Workload(
-        "cifar-cnn", (3, 32, 32), 4, samples=100, runs=2, rounds=4, batch_size=50, lr=0.001
+        "cifar-cnn", (3, 32, 32), 4, samples=100, runs=2, rounds=3, batch_size=50, lr=0.001
     ),
     "own-table": TABLE,
     "own-table-no-dropout": replace(TABLE, options={"dropout": 0.0}, rounds=6),
     "own-mlp": own("mlp", (64,), 20, 20, rounds=12, momentum=0.9),
     "own-logistic": own("logistic", (20,), 70, 100, rounds=10, classes=2, is_uneven=True),
     "own-transformer": own("Transformer", (20,), 20, 10, runs=8, rounds=6, tokens=True, **ADAM),
-    "own-lenet": own("lenet", MNIST, 20, 20, runs=2, rounds=6, batch_size=10),
-    "own-lstm": own("Characters", (40,), 10, 20, runs=2, rounds=6, tokens=True),
+    "own-lenet": own("lenet", MNIST, 20, 20, runs=2, rounds=10, batch_size=10),
+    "own-lstm": own("Characters", (40,), 10, 20, runs=2, rounds=10, tokens=True),
     "own-function": own("mlp", (64,), 20, 20, runs=8, rounds=12, momentum=0.9, own_function=True),
 }
 
 
-def write_study(workload: Workload, folder: Path) -> None:
-    np.savez(folder / "data.npz", **_data(workload))
+def write_study(workload: Workload, folder: Path, design: dict[str, Any] | None = None) -> None:
     keys = asdict(workload)
     sizes = {"clients": workload.clients, "samples": workload.samples}
     study: dict[str, Any] = {
         "data": {"source": "data.npz", "inputs": "raw" if workload.tokens else "pixels"},
         "population": {"partition": "shards" if workload.classes > 2 else "iid", **sizes},
-        "design": {"runs": workload.runs},
+        "design": design or {"runs": workload.runs},
         "model": {"name": workload.model},
         "train": {k: keys[k] for k in ("rounds", "epochs", "batch_size", "lr")},
         "evaluate": {"count": 1},
     }
+    if workload.source:
+        study["data"]["source"], study["population"]["partition"] = workload.source, "natural"
+    else:
+        np.savez(folder / "data.npz", **_data(workload))
     if workload.model == "mlp":
         study["model"]["hidden"] = [workload.hidden]
     if workload.model == "cifar-cnn":  # so that every contender can reach the same weights
@@ -127,13 +131,23 @@ def _data(workload: Workload) -> dict[str, Any]:
     }
 
 
-def write_task(folder: Path) -> NDArray[np.float32]:
+def start_rounds(
+    folder: Path, keys: dict[str, Any], device: str, runs: int | None = None
+) -> Rounds:
+    """Return a study's first runs, by default all, to be played in this process."""
+    job = make_job(read_study(folder / "study.toml", keys), None, make_options(device=device), {})
+    plan = plan_simulation(job, catalog := Catalog(), lambda event: None)
+    members = [(0, run) for run in range(runs or plan.points[0].runs)]
+    connection = LocalGrid(Node(job, catalog)).connection
+    hook = LossHook(lambda point, ended: None)
+    return Rounds(start_stack(plan.points, members, job.code), connection, hook)
+
+
+def write_task(folder: Path, *, trains: bool = True) -> NDArray[np.float32]:
     """Write run 0 for the rivals, and return the weights at which fedcmi ends it."""
-    job = make_job(read_study(folder / "study.toml", {}), None, make_options(device="cpu"), {})
-    catalog, (study,) = Catalog(), job.studies
-    plan = plan_simulation(job, catalog, lambda event: None)
-    (run,) = start_stack(plan.points, [(0, 0)], job.code)
-    population = catalog.population(study)
+    played = start_rounds(folder, {}, "cpu", runs=1)
+    (run,) = played.stack
+    study, population = run.study, Catalog().population(run.study)
     drawn = population.records(0, range(len(run.assignment)))
     seats, rounds = np.flatnonzero(run.assignment.takes_part), range(1, study.train.rounds + 1)
     rows = {
@@ -156,8 +170,6 @@ def write_task(folder: Path) -> NDArray[np.float32]:
         order=[np.concatenate([visits(round_, seat) for seat in seats]) for round_ in rounds],
         weights=run.state.weights,
     )
-    connection = LocalGrid(Node(job, catalog)).connection
-    strategy = Rounds([run], connection, LossHook(lambda point, ended: None))
-    for round_ in rounds:
-        strategy.play(round_)
+    for round_ in rounds if trains else ():
+        played.train(round_)
     return run.state.weights

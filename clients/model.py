@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.global_state import reseed, seeded
-from fedcmi_flwr.models.layout import Layout, write
+from fedcmi_flwr.models.layout import Layout, Writer
 from fedcmi_flwr.models.snapshot import Snapshot, are_identical, differs
 
 
@@ -35,16 +35,16 @@ class NodeModel:
         self.module, self.device = module.to(device), device
         self.layout = layout = Layout.of(module, personal, moving)
         self.weights, self.personal = layout.read(module), layout.read(module, "personal")
-        self._shared = layout.tensors(module, "shared")
-        self._personal = layout.tensors(module, "personal")
+        shared, kept = layout.tensors(module, "shared"), layout.tensors(module, "personal")
+        self._write_shared, self._write_personal = Writer(shared), Writer(kept)
         self._frozen = layout.tensors(module, "frozen")
         # Only a copy shows every change, since torch does not count writes through `.data`.
         # And only a copy can put back float64, since the vectors are float32.
-        doubles = [t for t in self._shared + self._personal if t.dtype == torch.float64]
+        doubles = [t for t in shared + kept if t.dtype == torch.float64]
         self._copies = [(tensor, tensor.detach().clone()) for tensor in self._frozen + doubles]
         # Which frozen weights a task has changed. To ask a GPU after each would hold it up.
         self._changed = torch.zeros(len(self._frozen), dtype=torch.bool, device=device)
-        self._snapshot = Snapshot(module, self._shared + self._personal + self._frozen)
+        self._snapshot = Snapshot(module, shared + kept + self._frozen)
         self._layers = list(module.modules())
         trains = {getattr(layer.train, "__func__", None) for layer in self._layers}
         self._overrides_train = trains != {nn.Module.train}
@@ -66,8 +66,8 @@ class NodeModel:
         finally:
             self._changed.zero_()
             self._snapshot.restore()
-            write(self._shared, self.weights)
-            write(self._personal, self.personal)
+            self._write_shared(self.weights)
+            self._write_personal(self.personal)
             for tensor, copy in self._copies:
                 if not (tensor.is_cpu and are_identical(tensor, copy)):
                     tensor.data.copy_(copy)
@@ -83,8 +83,8 @@ class NodeModel:
         """
         self._snapshot.restore()
         self._enter_training_mode()
-        write(self._shared, self.weights if weights is None else weights)
-        write(self._personal, self.personal if personal is None else personal)
+        self._write_shared(self.weights if weights is None else weights)
+        self._write_personal(self.personal if personal is None else personal)
         self._snapshot.reseed(seed)
         reseed(seed, self.device)
         with torch.enable_grad():

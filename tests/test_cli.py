@@ -133,7 +133,6 @@ def test_actors_share_the_gpus_or_the_cores(monkeypatch):
     assert Actors.of(Options(gpus_per_client=0.3, nodes=4), 2).count == 4
     assert Actors.of(Options(), 2) == Actors(2, 1, 1.0, 2)
     assert Actors.of(Options(), 0) == Actors(32, 2, 0, 0)
-    assert Actors.of(Options(), 0, work=1000).count == 1
     assert Actors.of(Options(gpus_per_client=0.4, ray_address="head:1"), 0).gpus_each == 0.5
 
 

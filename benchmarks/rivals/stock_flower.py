@@ -1,8 +1,9 @@
 """A quickstart-style Flower app: built-in FedAvg, a message a client, data and model cached."""
 
 import functools
+import json
 
-from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
@@ -20,9 +21,10 @@ def load(folder: str) -> Task:
 
 @client.train()
 def train(message: Message, context: Context) -> Message:
-    task = load(str(context.run_config["folder"]))
+    config = message.content.config_records["config"]
+    task = load(str(config["folder"]))
     task.model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
-    round_ = int(str(message.content.config_records["config"]["server-round"]))
+    round_ = int(str(config["server-round"]))
     own = int(context.node_config["partition-id"])
     task.train(own, round_)
     metrics = MetricRecord({"num-examples": task.sizes[own]})
@@ -32,13 +34,18 @@ def train(message: Message, context: Context) -> Message:
 
 @server.main()
 def main(grid: Grid, context: Context) -> None:
-    task = Task(str(context.run_config["folder"]))
+    for folder in json.loads(str(context.run_config["folders"])):
+        federate(grid, Task(folder))
+
+
+def federate(grid: Grid, task: Task) -> None:
     everyone = task.clients
     strategy = FedAvg(fraction_evaluate=0, min_train_nodes=everyone, min_available_nodes=everyone)
     result = strategy.start(
         grid,
         ArrayRecord(task.model.state_dict()),
         num_rounds=task.settings["rounds"],
+        train_config=ConfigRecord({"folder": str(task.folder)}),
         evaluate_fn=lambda round_, _: task.end_round() if round_ else None,
     )
     task.model.load_state_dict(result.arrays.to_torch_state_dict())

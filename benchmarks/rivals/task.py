@@ -40,10 +40,11 @@ def network(name: str, inputs: int, hidden: int) -> nn.Sequential:
 class Task:
     """One training, read from the folder that the benchmark prepared."""
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, device: str = "cpu") -> None:
         self.folder = Path(folder)
         self.settings: dict[str, Any] = json.loads((self.folder / "task.json").read_text())
-        arrays = {k: torch.from_numpy(v) for k, v in np.load(self.folder / "task.npz").items()}
+        stored = np.load(self.folder / "task.npz")
+        arrays = {name: torch.from_numpy(values).to(device) for name, values in stored.items()}
         self.sizes: list[int] = arrays["sizes"].tolist()
         self.x, self.y = arrays["x"].split(self.sizes), arrays["y"].split(self.sizes)
         self.order = arrays["order"].split([self.settings["epochs"] * n for n in self.sizes], 1)
@@ -53,7 +54,7 @@ class Task:
             self.model = getattr(modules, keys["model"])(**keys["options"])
         else:
             self.model = network(keys["model"], self.x[0][0].numel(), keys["hidden"])
-        nn.utils.vector_to_parameters(arrays["weights"], self.model.parameters())
+        nn.utils.vector_to_parameters(arrays["weights"], self.model.to(device).parameters())
         momentum = {"momentum": keys["momentum"]} if keys["momentum"] else {}
         self.optimizer = functools.partial(getattr(torch.optim, keys["optimizer"]), **momentum)
         self.stamps: list[float] = []
@@ -73,6 +74,8 @@ class Task:
             optimizer.step()
 
     def end_round(self) -> None:
+        if self.x[0].is_cuda:
+            torch.cuda.synchronize()
         self.stamps.append(time.time())
 
     @torch.no_grad()

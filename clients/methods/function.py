@@ -101,7 +101,8 @@ class UserFunction:
         arguments = {name: offered[meaning] for name, meaning in self._meanings.items()}
         arguments |= {name: local.rate(rate) for name, rate in self._default_rates.items()}
         # Its options are copied, or a list among them could pass something to the next task.
-        returned = self._function(local.model, loader, **arguments, **copy.deepcopy(self._options))
+        options = {name: copy.deepcopy(value) for name, value in self._options.items()}
+        returned = self._function(local.model, loader, **arguments, **options)
         load_returned(local.model, returned, self._key)
 
 
@@ -143,9 +144,14 @@ class Loader(DataLoader[Any]):
 
     def __init__(self, local: Local) -> None:
         size = local.study.train.batch_size
-        size = len(local.records) if size == "full" else size
-        super().__init__(TrainingSet(local), size, shuffle=True)
-        self._local = local
+        vars(self).update(_local=local, batch_size=len(local.records) if size == "full" else size)
+
+    def __getattr__(self, name: str) -> Any:
+        """Make the rest of a DataLoader on first use, since that takes as long as a small step."""
+        if name.startswith("__") or "dataset" in vars(self):
+            raise AttributeError(f"the loader has no `{name}`")
+        super().__init__(TrainingSet(self._local), self.batch_size, shuffle=True)
+        return getattr(self, name)
 
     def __len__(self) -> int:
         return batch_count(self._local.study.train, len(self._local.records))

@@ -53,8 +53,7 @@ class Local:
         train, size = self.study.train, len(self.records)
         repeats = range(self.epochs if epochs is None else epochs)
         if batch_count(train, size) == 1 and not (is_augmented(self.study) or self.transform):
-            # Copies, since a model may write into its inputs.
-            return ({name: values.clone() for name, values in self._whole.items()} for _ in repeats)
+            return (self.records.take(None) for _ in repeats)
         batches = [rows for _ in repeats for rows in epoch(train, size, self.rng)]
         return map(self.take, upload_all(batches, self.records.device))
 
@@ -65,7 +64,7 @@ class Local:
             batch["x"] = augment(batch["x"][None], [self.rng])[0]
         return batch
 
-    def take_transformed(self, rows: Rows) -> dict[str, Tensor]:
+    def take_transformed(self, rows: Rows | Tensor) -> dict[str, Tensor]:
         """Return these of the client's records, after any data.transform."""
         batch = self.records.take(rows)
         if self.transform and len(rows):
@@ -111,10 +110,6 @@ class Local:
         if self.config.get("lr", train.lr) != train.lr:
             return self.lr
         return default * (self.lr / train.lr) if isinstance(default, int | float) else default
-
-    @cached_property
-    def _whole(self) -> Batch:
-        return self.records.take(np.arange(len(self.records)))
 
     @cached_property
     def _descent(self) -> Descent:

@@ -36,9 +36,7 @@ class ModelRecipe:
         else:
             self._catalog.keep([])  # the nodes read the data themselves
             gpus = 0 if options.ray_address else gpus_for(options).count
-            simulation.train(
-                plan, simulation.Actors.of(options, gpus, sum(plan.total_work)), listener
-            )
+            simulation.train(plan, simulation.Actors.of(options, gpus), listener)
 
     @within_cores()
     def cost(self, plan: ModelPlan, runs: list[RunId], further: list[RunId]) -> Cost:

@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 MOST_NODES = 32  # on one machine; with more cores, each actor gets several
 CLUSTER_NODES = 256  # the server uses as many of them as there turn out to be actors
-LITTLE_WORK = 5 * 10**9  # a study with less ends before a second actor has imported torch
 RESTARTS, START_SECONDS = 3, 120
 
 
@@ -46,8 +45,8 @@ class Actors:
     gpus: int | None  # on this machine; None for a cluster, which has its own
 
     @classmethod
-    def of(cls, options: Options, gpus: int, work: float = math.inf) -> Self:
-        """Give each actor a share of this machine's `gpus` or else its cores, for so much work."""
+    def of(cls, options: Options, gpus: int) -> Self:
+        """Give each actor a share of this machine's `gpus` or else its cores."""
         per_gpu = int(1 / (options.gpus_per_client or 1))
         if options.ray_address:
             # At 0.4, Flower would make five actors for two GPUs, and Ray could place only four.
@@ -58,8 +57,7 @@ class Actors:
             return cls(count, 1, options.gpus_per_client or 1.0, gpus)
         cores = usable_cores()
         count = options.nodes or cores // math.ceil(cores / MOST_NODES)
-        is_small = work < LITTLE_WORK and not options.nodes
-        return cls(1 if is_small else count, max(1, cores // count), 0.0, 0)
+        return cls(count, max(1, cores // count), 0.0, 0)
 
 
 def train(plan: "ModelPlan", actors: Actors, listener: Listener) -> None:

@@ -1,12 +1,12 @@
 """What becomes of each of a model's tensors, and those of one kind as one float32 vector."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from operator import attrgetter
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 import torch
 from torch import Tensor, nn
@@ -90,16 +90,20 @@ class Layout:
 
     def tensors(self, model: nn.Module, kind: Kind) -> list[Tensor]:
         """Look up the tensors of one kind anew, since a layer may replace a buffer."""
-        return [attrgetter(name)(model) for name in self.names(kind)]
+        return [get(model) for get in self._getters[kind]]
 
-    @torch.no_grad()
+    @cached_property
+    def _getters(self) -> dict[Kind, list[Callable[[nn.Module], Tensor]]]:
+        return {kind: list(map(attrgetter, self.names(kind))) for kind in get_args(Kind)}
+
     def read(self, model: nn.Module, kind: Kind = "shared") -> Tensor:
         """Return the model's tensors of one kind as a new vector."""
-        parts = [tensor.reshape(-1).float() for tensor in self.tensors(model, kind)]
+        parts = [tensor.detach().flatten() for tensor in self.tensors(model, kind)]
         if not parts:
             return next(model.parameters()).new_zeros(0).float()
         # A factory may give layers again that a node of this process has moved to a GPU.
-        return torch.cat([part.to(parts[0].device) for part in parts])
+        like = parts[0].device, torch.float32
+        return torch.cat([p if (p.device, p.dtype) == like else p.to(*like) for p in parts])
 
 
 def matching(model: nn.Module, patterns: Collection[str]) -> set[str]:
@@ -127,12 +131,29 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_buffers(remove_duplicate=False)
 
 
+class Writer:
+    """Copies a vector's values into some tensors, rounded for those of integers."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = [tensor.detach() for tensor in tensors]
+        self._vector: Tensor | None = None  # the latest, which a run's tasks all start from
+        self._parts: list[Tensor] = []
+
+    def __call__(self, vector: Tensor) -> None:
+        if not self._tensors:
+            return
+        if vector is not self._vector:
+            self._vector, parts = vector, vector.split([t.numel() for t in self._tensors])
+            self._parts = [
+                (part if tensor.is_floating_point() else part.round()).view(tensor.shape)
+                for tensor, part in zip(self._tensors, parts, strict=True)
+            ]
+        torch._foreach_copy_(self._tensors, self._parts)
+
+
 def write(tensors: list[Tensor], vector: Tensor) -> None:
-    """Copy a vector's values into the tensors, rounded for those of integers."""
-    parts = vector.split([tensor.numel() for tensor in tensors]) if tensors else ()
-    for tensor, part in zip(tensors, parts, strict=True):
-        values = part if tensor.is_floating_point() else part.round()
-        tensor.detach().copy_(values.view(tensor.shape))
+    """Copy a vector's values into the tensors, once."""
+    Writer(tensors)(vector)
 
 
 def _check_averageable(name: str, tensor: Tensor) -> None:

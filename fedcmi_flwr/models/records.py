@@ -55,7 +55,7 @@ class Records:
         return cls({name: torch.from_numpy(array) for name, array in arrays.items()}, schema)
 
     def __len__(self) -> int:
-        return len(self.tensors["y"])
+        return self.tensors["y"].shape[0]
 
     @property
     def device(self) -> torch.device:
@@ -66,12 +66,11 @@ class Records:
 
     def subset(self, rows: NDArray[Any] | Tensor) -> Self:
         """Copy these rows. From the copy, no other record can be reached."""
-        index = upload(rows, self.device)
-        return replace(self, tensors={k: t.index_select(0, index) for k, t in self.tensors.items()})
+        return type(self)(self._copy(rows), self.schema)
 
-    def take(self, rows: NDArray[Any] | Tensor) -> dict[str, Tensor]:
-        """Copy these rows as a model gets them."""
-        batch = dict(self.subset(rows).tensors)
+    def take(self, rows: NDArray[Any] | Tensor | None) -> dict[str, Tensor]:
+        """Copy these rows, or else all, as a model gets them."""
+        batch = self._copy(rows)
         if self.schema.pixels:
             batch["x"] = batch["x"].float().div_(255)
         return batch
@@ -79,6 +78,12 @@ class Records:
     def head(self, count: int) -> dict[str, Tensor]:
         """Take the first rows, or all if there are fewer."""
         return self.take(np.arange(min(count, len(self))))
+
+    def _copy(self, rows: NDArray[Any] | Tensor | None) -> dict[str, Tensor]:
+        if rows is None:
+            return {name: tensor.clone() for name, tensor in self.tensors.items()}
+        index = upload(rows, self.device)
+        return {name: tensor.index_select(0, index) for name, tensor in self.tensors.items()}
 
 
 def label_positions(schema: Schema) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
 
 FIRST_NODE = 2  # Flower keeps 0 and 1 for itself
-_PUSHED, _SEATING = threading.Event(), threading.Lock()
+_PUSHED, _REPLIED, _SEATING = threading.Event(), threading.Event(), threading.Lock()
 
 
 class StandInGrid(Grid):
@@ -53,14 +53,26 @@ def stamp(message: Message) -> None:
 
 def wake_on_messages(grid: Grid) -> None:
     """The simulation hands out messages, and its grid looks for replies, ten times a second."""
-    vars(grid)["pull_interval"], push = 0.002, grid.push_messages
+    state: Any = vars(grid)["state"]
+    push, pull, store = grid.push_messages, grid.pull_messages, state.store_message_res
 
     def push_and_wake(messages: Iterable[Message]) -> Iterable[str]:
         ids = push(messages)
         _PUSHED.set()
         return ids
 
-    vars(grid)["push_messages"] = push_and_wake
+    def store_and_wake(message: Message) -> Any:
+        stored = store(message)
+        _REPLIED.set()
+        return stored
+
+    def pull_when_woken(ids: Iterable[str]) -> Iterable[Message]:
+        _REPLIED.wait(0.1)
+        _REPLIED.clear()
+        return pull(ids)
+
+    state.store_message_res = store_and_wake
+    vars(grid).update(push_messages=push_and_wake, pull_messages=pull_when_woken, pull_interval=0)
 
 
 def tune_simulation() -> None:

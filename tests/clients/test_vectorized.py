@@ -172,12 +172,13 @@ CAUSAL = (
 
 
 POOLED = (
-    "self.a = nn.Conv2d(1, 4, 3, padding='same'); self.b = nn.Conv2d(4, 2, 1, groups=2, bias=False)",
+    "self.a = nn.Conv2d(1, 4, 3, 1, 'same'); self.b = nn.Conv2d(4, 2, 1, groups=2, bias=False)",
     "x = self.b(F.max_pool2d(self.a(x.repeat(1, 2).view(-1, 1, 4, 4)), 2)).view(-1, 8)",
 )
 FROZEN_AND_NORMED = (
     "self.a = nn.Conv2d(2, 8, 1).requires_grad_(False); self.norm = nn.BatchNorm2d(8)",
-    "x = F.adaptive_avg_pool2d(F.max_pool2d(self.norm(self.a(x.view(-1, 2, 2, 2))), 1), 1)[..., 0, 0]",
+    "x = F.adaptive_avg_pool2d(F.max_pool2d(self.norm(self.a(x.view(-1, 2, 2, 2))), 1), 1)"
+    ".flatten(1)",
 )
 
 
