@@ -51,7 +51,7 @@ def test_the_page_opens_with_the_answers_and_names_stay_text(tmp_path):
     drawn = {file.stem for file in tmp_path.glob("figures/sites*.png")}
     assert drawn == {"sites-0", "sites-federating-0", "sites-calibration-0"}
     text = printed(tmp_path)
-    assert all(each in text for each in [*QUESTIONS, NAMES[2], "too small"])
+    assert all(each in text for each in [*QUESTIONS, NAMES[2], "_tiny *"])
 
 
 def test_many_sites_are_cut_on_the_page_and_whole_in_the_csv(tmp_path):
