@@ -18,7 +18,7 @@ import pandas as pd
 from numpy.random import Generator, default_rng
 from threadpoolctl import threadpool_limits
 
-from benchmarks import calibrate_sites, populations
+from benchmarks import calibrate_audit, calibrate_sites, populations
 from benchmarks.populations import Endless, Pool, Shape, Sites
 from fedcmi_flwr.analysis.attack import attack
 from fedcmi_flwr.analysis.beyond import WiderRisks
@@ -313,6 +313,7 @@ def experiments(data: Path | None) -> Iterator[tuple[str, Iterator[Case]]]:
         yield f"measures: {name}", of_measures(name)
     for shift, runs in ((1, 16), (1, 128), (4, 128)):
         yield f"attack: shift {shift}, {runs} runs", of_attack(shift, runs, trials)
+    yield from calibrate_audit.experiments(coverage)
 
 
 def summary(cells: pd.DataFrame) -> pd.DataFrame:

@@ -63,7 +63,11 @@ def _on_everything(job: Job, point: int | None, out: Path) -> Job:
     if point is None or not 0 <= point < len(points):
         choices = (f"\n  {n}: {Names().describe(p.settings)}" for n, p in enumerate(points))
         raise InputError(f"choose one of the study's points with --point:{''.join(choices)}")
-    study = points[point].study
+    if grid := points[point].grid:
+        raise InputError(
+            f"tune: `fedcmi run` chooses {' and '.join(grid)}. Give its values with --set."
+        )
+    study = points[point].study.changed(population={"part": "all"})
     if study.privacy.level != "none":
         raise InputError("privacy.level: its noise is seeded, so the model would not be private")
     if study.train.alone:

@@ -12,10 +12,12 @@ from rich.console import Console
 
 from fedcmi_flwr.engines.deployment import TABLE_WIDTH, serve_nodes
 from fedcmi_flwr.engines.simulation import serve_simulation
+from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.planning.plan import plan_simulation
 from fedcmi_flwr.report.progress import progress_bar
 from fedcmi_flwr.running.ending import finish
 from fedcmi_flwr.running.resuming import with_ledger
+from fedcmi_flwr.running.tuning import is_tuned
 from fedcmi_flwr.sampling.catalog import Catalog
 from fedcmi_flwr.study.file import read_study
 from fedcmi_flwr.study.job import make_job, make_options
@@ -39,6 +41,8 @@ def simulate(grid: Grid, study: str, out: str, device: str) -> None:
     address = os.environ.get("RAY_ADDRESS", "local")
     options = make_options(device=device, ray_address=None if address == "local" else address)
     job = make_job(read_study(study, {}), out, options, {})
+    if is_tuned(job):
+        raise InputError("tune: a plain `flwr run` trains no pilot runs. Use `fedcmi run`.")
     console = Console(width=TABLE_WIDTH, force_terminal=False)
     with progress_bar(console) as listener:
         plan = with_ledger(plan_simulation(job, Catalog(), listener))

@@ -20,7 +20,7 @@ from fedcmi_flwr.analysis.intervals import Estimate
 Mask = NDArray[np.bool_]
 
 FALSE_POSITIVE_RATES = (0.1, 0.05, 0.01)
-_JACKKNIFE_GROUPS = 16
+JACKKNIFE_GROUPS = 16
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def attack(loss: Floats, inside: Mask, outside: Mask, *, outside_share: float) -
     """Score the attack on loss[run, cell]. A cell is outside in `outside_share` of all runs."""
     runs = len(loss)
     ranking = _Ranking(loss)
-    groups = min(runs, _JACKKNIFE_GROUPS)
+    groups = min(runs, JACKKNIFE_GROUPS)
     kept = [(np.arange(runs) % groups != group)[:, None] for group in range(groups)]
     replicates = np.array([ranking.score(inside & keep, outside & keep) for keep in kept])
     auc, *true_positives = map(_rate, ranking.score(inside, outside), replicates.T)

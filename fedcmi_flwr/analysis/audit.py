@@ -6,7 +6,7 @@ runs in which it took part and the rest. Little leakage through the loss does no
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,10 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.stats import false_discovery_control, rankdata
 
 from fedcmi_flwr.analysis.attack import Attack, Mask, attack
+from fedcmi_flwr.analysis.epsilon import lower_epsilon
 from fedcmi_flwr.analysis.information import Floats, mutual_information
 from fedcmi_flwr.analysis.layout import checked
+from fedcmi_flwr.analysis.likelihood_ratio import Roc, confidence, likelihood_ratio
 from fedcmi_flwr.errors import InputError
 
 MIN_RUNS = 8
@@ -37,6 +39,9 @@ class Leakage:
     q_value: Floats  # the least false-discovery rate at which the rank test flags it
     flagged: Mask
     attack: Attack
+    likelihood_ratio: Roc
+    within: list[Roc]  # the same attack within each subset that was asked for
+    epsilon: float  # a 95% lower limit, for replacing one of them
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each, the most exposed first, indexed by flat place in the arrays."""
@@ -64,18 +69,28 @@ class Audit:
 
 
 def audit(
-    loss: ArrayLike, V: ArrayLike, U: ArrayLike, *, false_discovery: float = 0.05, seed: int = 0
+    loss: ArrayLike,
+    V: ArrayLike,
+    U: ArrayLike,
+    *,
+    false_discovery: float = 0.05,
+    seed: int = 0,
+    delta: float = 1e-5,
+    subsets: Sequence[Mask] = (),
 ) -> Audit:
     """Audit loss[R, K, 2, n, 2] of runs on one draw, with their bits V[R, K] and U[R, K, 2, n].
 
     A continuous loss, such as cross-entropy, shows much more than 0-1 loss. The expected share of
     false flags is held to `false_discovery` among the flagged records, and again among the clients.
+    The limits on epsilon are at `delta`. Each of `subsets` marks some records, as [K, 2, n, 2].
     """
     losses, V, U, _ = checked({"loss": loss, "V": V, "U": U}, "an audit")
     if len(losses) < MIN_RUNS:
         raise InputError(f"an audit needs at least {MIN_RUNS} runs, and there are {len(losses)}")
     if not 0 < false_discovery < 1:
         raise InputError(f"false_discovery must lie between 0 and 1, not {false_discovery}")
+    if not 0 <= delta < 1:
+        raise InputError(f"delta must be at least 0 and below 1, not {delta}")
     losses = losses.astype(float)
     rng = np.random.default_rng(seed)
     took_part = V[..., None] == np.arange(2)
@@ -87,19 +102,19 @@ def audit(
         for row, side in np.ndindex(took_part.shape[1:]):
             yield array[took_part[:, row, side], row, side].reshape(-1, 2 * losses.shape[3])
 
-    pairs = zip(by_client(losses), by_client(chosen), strict=True)
-    records = _leakage(
-        [_compare(table, trained, rng) for table, trained in pairs],
-        attack(*map(_flat, (losses, present & chosen, present & ~chosen)), outside_share=1 / 4),
-        losses.shape[1:],
-        false_discovery,
+    pairs, scores = zip(by_client(losses), by_client(chosen), strict=True), confidence(losses)
+    roles = _flat(present & chosen), _flat(present & ~chosen)
+    tests = [_compare(table, trained, rng) for table, trained in pairs]
+    records = Leakage(
+        **_findings(tests, losses.shape[1:], false_discovery),
+        **_ratio_attack(_flat(scores), *roles, subsets, delta),
+        attack=attack(_flat(losses), *roles, outside_share=1 / 4),
     )
     means, inside = _flat(losses.mean(axis=(3, 4))), _flat(took_part)
-    clients = _leakage(
-        [_compare(means, inside, rng)],
-        attack(means, inside, ~inside, outside_share=1 / 2),
-        took_part.shape[1:],
-        false_discovery,
+    clients = Leakage(
+        **_findings([_compare(means, inside, rng)], took_part.shape[1:], false_discovery),
+        **_ratio_attack(_flat(scores.mean(axis=(3, 4))), inside, ~inside, (), delta),
+        attack=attack(means, inside, ~inside, outside_share=1 / 2),
     )
     return Audit(len(losses), false_discovery, records, clients)
 
@@ -138,21 +153,28 @@ def _information(member: Mask, inside: Mask) -> Floats:
     return mutual_information(counts.T)
 
 
-def _leakage(
-    blocks: list[dict[str, Floats]], scored: Attack, shape: tuple[int, ...], false_discovery: float
-) -> Leakage:
+def _ratio_attack(
+    score: Floats, inside: Mask, outside: Mask, subsets: Sequence[Mask], delta: float
+) -> dict[str, Any]:
+    """Return the fields of `Leakage` that the likelihood ratio gives."""
+    masks = [np.ones(score.shape[1], bool), *map(np.ravel, subsets)]
+    overall, *within = likelihood_ratio(score, inside, outside, masks)
+    epsilon = lower_epsilon(score, inside, outside, delta)
+    return {"likelihood_ratio": overall, "within": within, "epsilon": epsilon}
+
+
+def _findings(
+    blocks: list[dict[str, Floats]], shape: tuple[int, ...], false_discovery: float
+) -> dict[str, Any]:
+    """Return the fields of `Leakage` that have a value for each cell."""
     columns = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
     # One null for all cells resolves the p-values near 1 / cells that Benjamini-Hochberg needs. It
     # gives the expected count of false flags at any threshold, which is all that the method uses.
     null, z = np.sort(columns.pop("null")), columns.pop("z")
     as_large = len(null) - np.searchsorted(null, z - 1e-9)
     q_value = false_discovery_control((1 + as_large) / (1 + len(null))).reshape(shape)
-    return Leakage(
-        **{name: values.reshape(shape) for name, values in columns.items()},
-        q_value=q_value,
-        flagged=q_value <= false_discovery,
-        attack=scored,
-    )
+    arrays = {name: values.reshape(shape) for name, values in columns.items()}
+    return arrays | {"q_value": q_value, "flagged": q_value <= false_discovery}
 
 
 def _flat(array: NDArray[Any]) -> NDArray[Any]:

@@ -29,6 +29,11 @@ def check_job(job: Job) -> None:
     """Refuse what real nodes cannot do, before anything is started."""
     if not Path(job.out).is_absolute():
         raise InputError("--superlink needs --out, as an absolute path on the ServerApp's host")
+    if any(point.grid for point in job.study_file.points):
+        raise InputError(
+            "tune: real nodes cannot be set aside for pilot runs. Tune on other nodes or in a "
+            "simulation, and give the values."
+        )
     for study in job.studies:
         if study.population.partition != "natural":
             raise InputError(

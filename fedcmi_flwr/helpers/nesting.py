@@ -1,6 +1,7 @@
 """Nested values in two other forms: dotted keys, and strict JSON."""
 
 import copy
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
@@ -16,6 +17,15 @@ def flatten(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def combinations(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    """Return every choice of one value for each key.
+
+    >>> combinations({"a": [1, 2], "b": [3]})
+    [{'a': 1, 'b': 3}, {'a': 2, 'b': 3}]
+    """
+    return [dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values())]
 
 
 def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:

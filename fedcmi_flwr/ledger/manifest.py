@@ -83,6 +83,10 @@ class PointEntry:
     # or "diverged". `reach` is the larger of the gaps' half-widths at the latest one.
     stopped: str = ""
     reach: float | None = None
+    margin_of: str = "gaps"  # or the "differences" from a baseline, which `reach` is then of
+    tuned: dict[str, Any] = field(default_factory=dict)  # the values that its pilot runs chose
+    grid: dict[str, list[Any]] = field(default_factory=dict)  # those that they tried
+    pilot_clients: int = 0  # of a pool, those set aside for pilot runs
 
 
 @dataclass(frozen=True)

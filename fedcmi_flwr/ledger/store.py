@@ -30,6 +30,7 @@ from fedcmi_flwr.ledger.runs import Run
 
 MANIFEST, CHECKPOINT, LOCK, LOG = "manifest.json", "checkpoint.npz", ".lock", "flower.log"
 SITES = "sites.npz"  # what real nodes summed over their runs: see `results/site_sums.py`
+PILOT = "pilot"  # the ledger of a tuned study's pilot runs, which come before its own
 _PARTS = "checkpoint-*.npz"  # of a stack that was divided, which wait for their turn
 _REBUILDS = "Repeat the `fedcmi run` command with --out {}, which rebuilds it from the runs."
 
@@ -89,7 +90,8 @@ class Ledger:
     def is_free(path: Path) -> bool:
         """Whether a new ledger can begin there."""
         names = (file.name for file in path.iterdir()) if path.is_dir() else ()
-        return not path.is_file() and all(name.startswith(".") or name == LOG for name in names)
+        ours = (LOG, PILOT) if (path / PILOT / LOG).exists() else (LOG,)
+        return not path.is_file() and all(name.startswith(".") or name in ours for name in names)
 
     @property
     def digest(self) -> str:

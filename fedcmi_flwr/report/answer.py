@@ -100,6 +100,7 @@ class Writer:
     def questions(self) -> Iterator[tuple[str, Iterable[str]]]:
         sites, is_sweep = self.findings.sites, self.best.picked_from > 1
         yield "Who leaks?", self.leaks()
+        yield "How do they differ from the baseline?", self.differences()
         yield "Which is best?", self.ranking()
         if sites:
             yield "How will it do at a new site?", self.risk()
@@ -152,6 +153,25 @@ class Writer:
             f"on it. An attack on the losses tells who was trained on with an AUC of "
             f"{auc['records']} for records and {auc['clients']} for clients, where 0.5 is a guess "
             "and 1 is certainty."
+        )
+        if (rate := point.audit.likelihood_ratio["records"]["0.01"]).value is not None:
+            yield (
+                "At a false-positive rate of 0.01, the likelihood-ratio attack has a true-positive "
+                f"rate of {Digits().interval(rate)} on records."
+            )
+
+    def differences(self) -> Sentences:
+        """Give each point's change in the participation gap, for a study with a baseline."""
+        points, name = self.analysis.points, "participation"
+        changes = [(points[each.point], each.reported[name]) for each in self.analysis.comparisons]
+        changes = [(point, change) for point, change in changes if change.value is not None]
+        if self.analysis.baseline is None or not changes or "seed" in self.point.settings:
+            return
+        digits = Digits.of_risks(points).showing_signs(change for _, change in changes)
+        parts = [f"{digits.interval(change)} for {point.label}" for point, change in changes]
+        yield (
+            f"Against {points[self.analysis.baseline].label}, the {GAP_NAMES[name]} changes by "
+            f"{listed(parts)}."
         )
 
     def ranking(self) -> Sentences:

@@ -37,6 +37,19 @@ class Digits:
             return cls(".2e")
         return cls(f".{2 - power if power < 0 else max(3 - power, 0)}f")
 
+    def showing_signs(self, estimates: Iterable[Estimate]) -> "Digits":
+        """Add up to three digits, so that no value or end of an interval is rounded to zero.
+
+        >>> Digits().showing_signs([Estimate(0.002, None, 0.0003, 0.004)]).spec
+        '.4f'
+        """
+        numbers = [abs(x) for e in estimates for x in (e.value, e.low, e.high) if x]
+        if not self.spec.endswith("f"):
+            return self
+        places = int(self.spec[1:-1])
+        needed = (math.floor(-math.log10(2 * number)) + 1 for number in numbers if number > 1e-12)
+        return Digits(f".{min(max([places, *needed]), places + 3)}f")
+
     def number(self, value: float | None) -> str:
         return MISSING if value is None or math.isnan(value) else format(value, "z" + self.spec)
 

@@ -59,6 +59,7 @@ def render(
         main_tables=list(tables.main()),
         gap_tables=list(tables.other_gaps()),
         comparison_tables=list(tables.comparisons()),
+        has_baseline=analysis.baseline is not None,
         guarantee_tables=list(tables.guarantees()),
         bound_tables=[table for each in analyses for table in Tables(each).bounds(every=True)],
         audits=[

@@ -38,6 +38,8 @@ def progress_bar(console: Console) -> Iterator[Listener]:
         elif event.kind == "status":
             bar.update(task, description=text)
         elif event.kind == "progress":
+            if event.value < bar.tasks[0].completed:  # the study follows its pilot runs
+                tenths.clear()
             if not tenths:  # neither start-up nor what an earlier run did says how fast this one is
                 bar.reset(task, total=1, completed=event.value)  # type: ignore[arg-type]
             bar.update(task, description=f"Training, {text}", completed=event.value)

@@ -1,5 +1,6 @@
 """The tables as text, which the terminal, the page, a notebook and LaTeX all show."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Self
 import pandas as pd
 
 from fedcmi_flwr.analysis.gaps import RISKS
-from fedcmi_flwr.analysis.intervals import Estimates
+from fedcmi_flwr.analysis.intervals import Estimate, Estimates
 from fedcmi_flwr.report.formatting import (
     MISSING,
     SCORED,
@@ -22,7 +23,7 @@ from fedcmi_flwr.report.formatting import (
 from fedcmi_flwr.results.objects import Analysis, AuditResult, Comparison, PointResult, Sites
 from fedcmi_flwr.results.risks import LEAST_TO_RANK
 from fedcmi_flwr.results.selection import SHARED
-from fedcmi_flwr.study.display_names import SHORT_NAMES
+from fedcmi_flwr.study.display_names import SHORT_NAMES, format_value
 
 Row = dict[str, str]  # cells, by header
 GAP_HEADERS = {"participation": "participation", "out_of_sample": "out-of-sample"}
@@ -65,9 +66,16 @@ def subject(analysis: Analysis) -> str:
 class Tables:
     """An analysis's tables of one row a point. They share their precision and their row labels."""
 
-    def __init__(self, analysis: Analysis, room: int = ROOM_ON_A_PAGE) -> None:
-        self.analysis, self.points = analysis, analysis.points
+    def __init__(
+        self, analysis: Analysis, room: int = ROOM_ON_A_PAGE, *, for_paper: bool = False
+    ) -> None:
+        """`for_paper` gives every estimate both ends of its interval, however wide that is."""
+        self.analysis, self.points, self.for_paper = analysis, analysis.points, for_paper
         self.digits, self.settings = Digits.of_risks(self.points), _settings(analysis)
+        if for_paper:
+            gaps = (point.reported[name] for point in self.points for name in GAP_HEADERS)
+            self.digits = self.digits.showing_signs(gaps)
+        self.cell = self.digits.interval if for_paper else self.digits.plus_minus
         width = sum(max(map(len, [name, *cells])) + 2 for name, cells in self.settings.items())
         self.is_numbered = width > room
         numbers = {"point": [str(point.point) for point in self.points]}
@@ -77,8 +85,12 @@ class Tables:
         columns = _columns([row(point) for point in self.points])
         return TextTable(title, self.labels | columns, len(self.labels), caption)
 
+    def _secondary(self, estimate: Estimate, digits: Digits) -> str:
+        """Format an estimate whose interval only a paper has room for."""
+        return digits.interval(estimate) if self.for_paper else digits.number(estimate.value)
+
     def _risks_and_gaps(self, risk: Estimates, gap: Estimates) -> Row:
-        risks = {name: self.digits.number(risk[name].value) for name in RISKS}
+        risks = {name: self._secondary(risk[name], self.digits) for name in RISKS}
         return risks | {text: self.digits.interval(gap[name]) for name, text in GAP_HEADERS.items()}
 
     def main(self) -> Iterator[TextTable]:
@@ -100,9 +112,23 @@ class Tables:
             "val is on new records of the clients that took part, and unseen on other clients; "
             f"{signs}; 95% intervals"
         )
+        if left_out := _left_out(points):
+            caption += f". Clients left out: {left_out}"
         yield self._table(
             title, lambda p: self._risks_and_gaps(p.reported.risk, p.reported.gap), caption
         )
+        if any(point.tuned for point in points):
+            caption = "Chosen by pilot runs, on data that no result includes"
+            if any("tuned-at-edge" in point.codes for point in points):
+                caption += ". * is at the edge of the values that were tried"
+            yield self._table("Tuned values", self._tuned, caption)
+
+    def _tuned(self, point: PointResult) -> Row:
+        return {
+            self.analysis.names.key(key): format_value(value)
+            + ("*" if key in point.at_edge else "")
+            for key, value in point.tuned.items()
+        }
 
     def other_gaps(self) -> Iterator[TextTable]:
         """Yield the risks and gaps under the other weightings, and those of the shared model."""
@@ -144,7 +170,7 @@ class Tables:
             return {}
         gaps = {text: beyond.gap[name] for name, text in GAP_HEADERS.items()}
         estimates = {"unseen": beyond.risk["unseen"], **gaps}
-        return {header: self.digits.plus_minus(estimate) for header, estimate in estimates.items()}
+        return {header: self.cell(estimate) for header, estimate in estimates.items()}
 
     def comparisons(self, *, brief: bool = False) -> Iterator[TextTable]:
         """Yield each point less its baseline. A `brief` table fits a terminal."""
@@ -153,7 +179,9 @@ class Tables:
         names = {"unseen": "unseen", **GAP_HEADERS}
         if any(point.training == "alone" for point in self.points):
             names = {"val": "val", **names}
-        cell = self.digits.plus_minus if brief else self.digits.interval
+        changes = (each.reported[name] for each in comparisons for name in names)
+        digits = Digits.of_risks(self.points).showing_signs(changes)
+        cell = digits.plus_minus if brief else digits.interval
         rows = [
             {header: cells[comparison.point] for header, cells in self.labels.items()}
             | {"less": self._baseline(comparison)}
@@ -164,6 +192,8 @@ class Tables:
             f"Changes on the same draws, with 95% intervals {scope_of(self.points)}".strip()
             + ". They do not allow for the number of comparisons"
         )
+        if not all(comparison.paired for comparison in comparisons):
+            caption += ". Points with other clients or sizes share no draws, and are not paired"
         yield TextTable("Paired comparisons", _columns(rows), len(self.labels) + 1, caption)
 
     def _baseline(self, comparison: Comparison) -> str:
@@ -172,7 +202,12 @@ class Tables:
         if "name" in self.labels:
             return self.points[comparison.baseline].name
         changes = comparison.changes.items()
-        return ", ".join(self.analysis.names.value(key, old) for key, (old, _) in changes)
+        return (
+            ", ".join(
+                self.analysis.names.value(key, old) for key, (old, _) in changes if old is not None
+            )
+            or "the default"
+        )
 
     def bounds(self, *, every: bool) -> Iterator[TextTable]:
         """Yield the information and the first two bounds, and with `every` the other bounds."""
@@ -181,13 +216,13 @@ class Tables:
         given, nats = bounds_given(self.points), Digits(".5f")
 
         def bounds(point: PointResult, names: list[str]) -> Row:
-            return {name: self.digits.plus_minus(point.gap_bound[name]) for name in names}
+            return {name: self.cell(point.gap_bound[name]) for name in names}
 
         def row(point: PointResult) -> Row:
             return {
-                "I(L;V)": nats.number(point.information["participation"].value),
-                "I(L;U|V)": nats.number(point.information["out_of_sample"].value),
-                "total gap": self.digits.plus_minus(point.gap["total"]),
+                "I(L;V)": self._secondary(point.information["participation"], nats),
+                "I(L;U|V)": self._secondary(point.information["out_of_sample"], nats),
+                "total gap": self.cell(point.gap["total"]),
                 **bounds(point, given[:2]),
             }
 
@@ -237,9 +272,9 @@ class Tables:
         limits = point.privacy
         return {
             "epsilon": f"{limits.epsilon:.3g}" if limits else MISSING,
-            "participation": self.digits.plus_minus(point.reported["participation"]),
+            "participation": self.cell(point.reported["participation"]),
             "its limit": self.digits.number(limits.participation if limits else None),
-            "out-of-sample": self.digits.plus_minus(point.reported["out_of_sample"]),
+            "out-of-sample": self.cell(point.reported["out_of_sample"]),
             "and its limit": self.digits.number(limits.out_of_sample if limits else None),
         }
 
@@ -286,6 +321,17 @@ class Tables:
             yield TextTable("What federating changes", changes, 1, caption)
 
 
+def _left_out(points: Sequence[PointResult]) -> str:
+    """Say how many clients no run could draw, and why."""
+    counts = {
+        "set aside for tuning": [point.pilot_clients for point in points],
+        "with too few records": [point.too_small for point in points],
+    }
+    parts = [f"{either(f'{n:,}' for n in each)} {why}" for why, each in counts.items() if any(each)]
+    pools = either(f"{point.pool_size:,}" for point in points if point.pool_size)
+    return f"{' and '.join(parts)}, which leaves {pools}" if parts else ""
+
+
 def bounds_given(points: Sequence[PointResult]) -> list[str]:
     """Return the names of the bounds that any of the points has."""
     names = points[0].gap_bound
@@ -323,26 +369,55 @@ def _settings(analysis: Analysis) -> dict[str, list[str]]:
     return {header: cells for header, cells in columns.items() if len(set(cells)) > 1}
 
 
+def _rate_cells(rates: Estimates, prefix: str = "") -> Row:
+    return {
+        f"{prefix}TPR at {percent(float(rate))} FPR": Digits(".4f").interval(estimate)
+        for rate, estimate in rates.items()
+    }
+
+
+def _attack_cells(audit: AuditResult, level: str, count: int) -> Row:
+    attack, digits = audit.attack[level], Digits()
+    cells = {"flagged": f"{audit.flagged[level]} of {count}", "AUC": digits.interval(attack.auc)}
+    for rate in attack.rates:
+        cells[f"threshold TPR at {rate.false_positive:.0%} FPR"] = (
+            digits.interval(rate.true_positive)
+            if rate.true_positive
+            else f"needs {rate.runs_needed} runs"
+        )
+    cells |= _rate_cells(audit.likelihood_ratio[level], "LiRA ")
+    cells["epsilon is at least"] = f"{math.floor(100 * audit.epsilon[level]) / 100:.2f}"
+    if (claim := audit.claimed_epsilon[level]) is not None:
+        cells["claimed epsilon"] = f"{claim:.3g}"
+    return cells
+
+
 def audit_tables(audit: AuditResult, *, top: int) -> Iterator[TextTable]:
     """Yield the attack's figures, and then the `top` most exposed clients and records."""
     digits, frames = Digits(), {"clients": audit.clients, "records": audit.records}
-    rates = (rate.false_positive for rate in audit.attack["clients"].rates)
-    columns = {"measure": ["flagged", "AUC", *(f"caught at {r:.0%} false alarms" for r in rates)]}
-    for level, frame in frames.items():
-        attack = audit.attack[level]
-        columns[level] = [f"{audit.flagged[level]} of {len(frame)}", digits.interval(attack.auc)]
-        for rate in attack.rates:
-            needs = f"needs {rate.runs_needed} runs"
-            columns[level].append(
-                digits.interval(rate.true_positive) if rate.true_positive else needs
-            )
+    cells = {level: _attack_cells(audit, level, len(frame)) for level, frame in frames.items()}
+    measures = list(cells["records"] | cells["clients"])
+    columns = {"measure": measures} | {
+        level: [column.get(name, MISSING) for name in measures] for level, column in cells.items()
+    }
     caption = (
         f"An AUC of 0.5 is a guess. Expect up to {audit.false_discovery:.0%} of flags to be false. "
-        "More runs would place the thresholds better, and catch more."
+        "TPR and FPR are true- and false-positive rates, with 95% intervals: of a threshold for "
+        "each record or client, and of the likelihood-ratio attack (LiRA). Epsilon is for "
+        f"replacing one, at delta {audit.delta:g}, and its lower limit has 95% confidence."
     )
     title = f"Audit: how well the {audit.loss_name} tells who was trained on"
     yield TextTable(title, columns, 1, caption)
-    for level, frame in frames.items():
+    if audit.groups:
+        rows = [
+            {"group": f"{group.column} = {group.value}"}
+            | {"flagged": f"{group.flagged:,} of {group.records:,}"}
+            | _rate_cells(dict(list(group.likelihood_ratio.items())[:2]))
+            for group in audit.groups
+        ]
+        caption = "The likelihood-ratio attack on each group's records, with 95% intervals."
+        yield TextTable.of_rows("Exposure by group", rows, 1, caption)
+    for level, frame in frames.items() if top else ():
         head = frame.head(top)
         names = {key: list(map(str, head[key])) for key in ("record", "client") if key in head}
         exposure = {

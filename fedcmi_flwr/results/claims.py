@@ -111,6 +111,14 @@ def privacy(selection: Selection) -> tuple[Limits | None, list[Note]]:
     return replace(unit, **scaled), notes
 
 
+def claimed_epsilon(selection: Selection) -> dict[str, float | None]:
+    """Return the study's epsilon for replacing one of the "records" and one of the "clients"."""
+    if selection.facts.privacy is None or _why_outside_guarantee(selection):
+        return dict.fromkeys(("clients", "records"))
+    claim = limits(selection.facts.privacy, samples=selection.study["population"]["samples"])
+    return {"clients": claim.epsilon if claim.level == "client" else None, "records": claim.epsilon}
+
+
 def _why_outside_guarantee(selection: Selection) -> str:
     facts = selection.facts
     if facts.alone:

@@ -19,16 +19,52 @@ from fedcmi_flwr.study.display_names import format_value
 
 
 def compare(ledger: Ledger, points: Sequence[PointResult]) -> Iterator[Comparison]:
-    """Compare each point with the first of the earlier points that differ from it least."""
-    alike = list(map(pairing, ledger.manifest.points, points))
+    """Compare each point with `compare.baseline`, or else with the earlier one most like it."""
+    entries = ledger.manifest.points
+    alike = list(map(pairing, entries, points))
     for index, point in enumerate(points):
-        earlier = [p for p in points[:index] if p.runs and alike[p.point] == alike[index]]
-        if not earlier:
+        if (named := baseline_of(entries, index)) is None:
+            others = [p for p in points[:index] if p.runs and alike[p.point] == alike[index]]
+        else:
+            others = [points[named]] if named != index else []
+        if not others:
             continue
-        baseline = min(earlier, key=lambda other: len(changes(other, point)))
-        if runs := shared_runs(point, baseline):
-            new, old = (selection_of(each, ledger, runs) for each in (point, baseline))
-            yield _comparison(new, old, point, baseline)
+        baseline = min(others, key=lambda other: len(changes(other, point)))
+        if alike[baseline.point] == alike[index]:
+            if runs := shared_runs(point, baseline):
+                new, old = (selection_of(each, ledger, runs) for each in (point, baseline))
+                yield _comparison(new, old, point, baseline)
+        elif point.runs and baseline.runs and _measure_of(point) == _measure_of(baseline):
+            yield _unpaired_comparison(point, baseline)
+
+
+def baseline_of(entries: Sequence[PointEntry], point: int) -> int | None:
+    """Return the point that `compare.baseline` names or, if seeds are swept, its like with ours."""
+    if (named := dig(entries[point].study, "compare.baseline")) is None:
+        return None
+    wanted = entries[named].settings | {"seed": entries[point].study["seed"]}
+    return next((n for n, entry in enumerate(entries) if entry.settings == wanted), int(named))
+
+
+def _measure_of(point: PointResult) -> tuple[str, ...]:
+    return point.loss_name, point.best, point.reported.scope
+
+
+def _unpaired_comparison(point: PointResult, baseline: PointResult) -> Comparison:
+    def less(new: Estimates, old: Estimates) -> Estimates:
+        return {name: _unpaired(new[name], old[name]) for name in new}
+
+    new, old = point.reported, baseline.reported
+    return Comparison(
+        point=point.point,
+        baseline=baseline.point,
+        changes=changes(baseline, point),
+        runs=0,
+        reported=Reported(new.scope, less(new.risk, old.risk), less(new.gap, old.gap)),
+        risk=less(point.risk, baseline.risk),
+        gap=less(point.gap, baseline.gap),
+        paired=False,
+    )
 
 
 def _comparison(
@@ -89,7 +125,7 @@ def selection_of(point: PointResult, ledger: Ledger, runs: set[int] | None = Non
 def pairing(entry: PointEntry, point: PointResult) -> tuple[Any, ...]:
     """Return all that decides a run's records and its bits, and the loss that is analysed."""
     study = entry.study
-    how_long = "runs", "blocks", "margin", "max_runs"
+    how_long = "runs", "blocks", "margin", "max_runs", "pilot_runs"
     design = {k: v for k, v in study["design"].items() if k not in how_long}
     loss = point.loss, bool(dig(study, "model.losses"))  # a user's `error` is not ours
     return study["seed"], entry.facts.data_hash, study["population"], design, loss
@@ -126,7 +162,7 @@ def difference(analysis: Analysis, new: PointResult, old: PointResult) -> Differ
     ours, theirs = new.details, old.details
     dof = min(ours.dof, theirs.dof)
     for comparison in analysis.comparisons:
-        if {comparison.point, comparison.baseline} == {new.point, old.point}:
+        if comparison.paired and {comparison.point, comparison.baseline} == {new.point, old.point}:
             estimates = comparison.reported.risk | comparison.reported.gap
             if comparison.point != new.point:
                 zero = Estimate(0, 0, 0, 0)

@@ -1,5 +1,6 @@
 """What a point's losses reveal of V and U: the information, the bounds, and the audit."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +13,12 @@ from fedcmi_flwr.analysis.intervals import Estimate, ratio
 from fedcmi_flwr.analysis.paper import has_repeats, paper
 from fedcmi_flwr.analysis.pooled import Cmi, of_client_means, pooled, pooled_from_tables
 from fedcmi_flwr.ledger import Role
+from fedcmi_flwr.results.claims import claimed_epsilon
 from fedcmi_flwr.results.notes import Note, note
-from fedcmi_flwr.results.objects import AuditResult, PointResult
+from fedcmi_flwr.results.objects import AuditResult, Exposure, PointResult
 from fedcmi_flwr.results.selection import Selection
 
+DELTA = 1e-5  # of the limit on epsilon, where the study claims none
 FINDINGS = ["flagged", "q_value", "auc", "shift", "information", "chance"]
 
 
@@ -111,8 +114,18 @@ def with_audit(result: PointResult, selection: Selection) -> PointResult:
     if len(selection.runs) < MIN_RUNS:
         return result.with_note(note("no-audit", needed=MIN_RUNS))
     sample, table, pool = selection.supersample(), selection.runs[0].table, selection.facts.pool
-    findings = audit(selection.sign * sample.loss.astype(float), sample.V, sample.U)
     row_of_place = np.argsort(table.place)
+    groups = {
+        (column, value): members
+        for column, codes in selection.runs[0].groups.items()
+        for code, value in enumerate(selection.facts.groups[column])
+        if (members := codes[row_of_place] == code).any()
+    }
+    delta = (selection.facts.privacy or {}).get("delta", DELTA)
+    losses, subsets = selection.sign * sample.loss.astype(float), list(groups.values())
+    findings = audit(losses, sample.V, sample.U, delta=delta, subsets=subsets)
+    levels = {"clients": findings.clients, "records": findings.records}
+    flagged = findings.records.flagged.ravel()
     seated = table.client[row_of_place].reshape(2 * sample.V.shape[1], -1)
     names = np.array([pool[client] if pool else f"seat {client}" for client in seated[:, 0]])
 
@@ -127,8 +140,27 @@ def with_audit(result: PointResult, selection: Selection) -> PointResult:
         loss_name=selection.metric.name,
         false_discovery=findings.false_discovery,
         flagged={"clients": int(clients.flagged.sum()), "records": int(records.flagged.sum())},
-        attack={"clients": findings.clients.attack, "records": findings.records.attack},
+        attack={name: level.attack for name, level in levels.items()},
+        likelihood_ratio={name: level.likelihood_ratio.rates for name, level in levels.items()},
+        roc={name: level.likelihood_ratio.curve for name, level in levels.items()},
+        epsilon={name: level.epsilon for name, level in levels.items()},
+        claimed_epsilon=claimed_epsilon(selection),
+        delta=delta,
+        groups=[
+            Exposure(*group, int(members.sum()), int(flagged[members].sum()), roc.rates)
+            for (group, members), roc in zip(groups.items(), findings.records.within, strict=True)
+        ],
         clients=clients[["client", *FINDINGS]].reset_index(drop=True),
         records=records[["record", "client", *FINDINGS]].reset_index(drop=True),
     )
-    return replace(result, audit=exposure).with_note(note("audit-is-no-proof"))
+    return replace(result, audit=exposure, notes=[*result.notes, *_audit_notes(exposure)])
+
+
+def _audit_notes(exposure: AuditResult) -> Iterator[Note]:
+    for level, claim in exposure.claimed_epsilon.items():
+        if claim is not None and (limit := exposure.epsilon[level]) > claim:
+            yield note("epsilon-exceeds-claim", level=level, limit=limit, claim=claim)
+    every = [*exposure.likelihood_ratio.values(), *(g.likelihood_ratio for g in exposure.groups)]
+    if any(rate.value is None for rates in every for rate in rates.values()):
+        yield note("few-non-members")
+    yield note("audit-is-no-proof")

@@ -9,10 +9,12 @@ from fedcmi_flwr.analysis.gaps import RISKS, Risks
 from fedcmi_flwr.analysis.information import Floats
 from fedcmi_flwr.analysis.metrics import TARGETS, trivial_scores
 from fedcmi_flwr.helpers.nesting import dig
-from fedcmi_flwr.ledger import Role, Run
+from fedcmi_flwr.ledger import Ledger, Role, Run
+from fedcmi_flwr.ledger.manifest import FORMAT
 from fedcmi_flwr.results.notes import Note, note
 from fedcmi_flwr.results.risks import risks_of
 from fedcmi_flwr.results.selection import Selection
+from fedcmi_flwr.study.directions import undeclared_scores
 from fedcmi_flwr.study.keys import is_reference
 
 # To be clearly better, a risk lies this many standard errors below the trivial predictor's, and
@@ -164,3 +166,14 @@ def trivial_risks(selection: Selection) -> tuple[float | None, Floats | None]:
         return risk, None
     val, unseen = constant.sums.of_pool(len(facts.pool)).T[Role.VAL :]
     return risk, np.where(np.isnan(unseen), val, unseen)
+
+
+def with_direction_checked(selection: Selection, ledger: Ledger) -> Selection:
+    """Refuse a loss that behaves as a score. An older ledger cannot declare one, so it is null."""
+    if not (evidence := evidence_of_score(selection)):
+        return selection
+    name = selection.name
+    if ledger.manifest.format == FORMAT:
+        raise undeclared_scores([name], evidence)
+    reason = f"`{name}` {evidence}, and evaluate.higher_is_better does not name it"
+    return replace(selection, runs=[], invalid=reason)

@@ -42,6 +42,12 @@ WARNINGS = {
     "runs {total}. It covers the model updates alone: the losses that nodes report have no noise.",
     "privacy-at-coordinator": "The coordinator adds client-level noise, from the study's seed. It "
     "protects nothing from the coordinator, or from anyone who knows that seed.",
+    "tuned-at-edge": "Tuning chose {values}, at the edge of what it tried. A better value may lie "
+    "beyond, so widen [tune], in a new ledger.",
+    "pilot-runs": "These are pilot runs. The best of them is flattered by being picked, so report "
+    "the ledger that holds this one.",
+    "epsilon-exceeds-claim": "The attack on {level} shows an epsilon of at least {limit:.3g}, and "
+    "the claim is {claim:.3g}. That happens to a true claim in at most 5% of audits.",
     "margin-missed": "{text}",
 }
 NOTES = {
@@ -92,8 +98,8 @@ NOTES = {
     "that. The chi2 and moment bounds have no interval, since a few rare losses may decide them.",
     "paper-estimator": "The `paper` estimator is for reproduction. It has few runs for each term, "
     "so it counts sampling noise as information, and has no intervals.",
-    "audit-is-no-proof": "Low leakage here does not prove privacy: the audit tries one attack, on "
-    "the loss alone, and the weights or the updates may reveal more.",
+    "audit-is-no-proof": "Low leakage here does not prove privacy: the audit attacks the loss alone, "
+    "and the weights or the updates may reveal more. Nor does a low limit on epsilon.",
     "no-certificate": "There is no certificate: {reason}.",
     "no-mean-certificate": "There is no certificate for new clients' mean loss: {reason}.",
     "no-tail-certificate": "A certificate for nine new clients in ten needs {needed:,} unseen "
@@ -110,6 +116,10 @@ NOTES = {
     "training, and a limit of {span:g} says nothing.",
     "privacy-is-simulated": "With seeded noise and stored losses this measures a private "
     "algorithm: it is not a private release.",
+    "tuned": "The results are those of the tuned values. Pilot runs chose them, on {set_aside} "
+    "that no result includes. The intervals do not cover what other pilot runs might have chosen.",
+    "few-non-members": "The likelihood-ratio attack has no rate where under one false positive "
+    "is expected. More runs, clients or records give one.",
     "margin-met": "{text}",
 }
 

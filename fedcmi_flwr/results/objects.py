@@ -59,6 +59,17 @@ class WorstTenth:
 
 
 @dataclass(frozen=True)
+class Exposure:
+    """What an audit finds of the records of one class, or of one value of `data.groups`."""
+
+    column: str
+    value: str
+    records: int
+    flagged: int
+    likelihood_ratio: Estimates  # with false positives counted within the group
+
+
+@dataclass(frozen=True)
 class AuditResult:
     """An audit's findings. Both frames have the most exposed first."""
 
@@ -67,6 +78,13 @@ class AuditResult:
     false_discovery: float
     flagged: dict[str, int]  # how many "clients" and "records"
     attack: dict[str, Attack]  # on "clients" and on "records"
+    # Each of these is also for "clients" and for "records".
+    likelihood_ratio: dict[str, Estimates]  # the true-positive rate, by the false-positive rate
+    roc: dict[str, dict[str, list[float]]] = field(repr=False)
+    epsilon: dict[str, float]  # a 95% lower limit at `delta`, for replacing one
+    claimed_epsilon: dict[str, float | None]  # by the study's own privacy
+    delta: float
+    groups: list[Exposure]
     clients: pd.DataFrame = field(repr=False, compare=False)
     records: pd.DataFrame = field(repr=False, compare=False)
 
@@ -102,7 +120,8 @@ class Stopping:
     max_runs: int
     runs: int  # those that were trained, or so far asked for
     reason: str  # "margin", "max_runs" or "diverged"; "unfinished" if it has not stopped
-    reach: float | None  # the longest side of either gap's interval, at the latest interim analysis
+    reach: float | None  # the longest side of those intervals, at the latest interim analysis
+    of: str = "gaps"  # or the paired "differences" from the baseline
 
     @property
     def is_met(self) -> bool:
@@ -112,7 +131,7 @@ class Stopping:
     def text(self) -> str:
         margin, after = f"design.margin = {self.margin:g}", f"Stopped after {self.runs:,} runs"
         if self.reason == "margin":
-            return f"{after}: the gaps are known to within {margin}."
+            return f"{after}: the {self.of} are known to within {margin}."
         if self.reason == "diverged":
             return f"{after}, short of {margin}: training diverged."
         if self.reason == "unfinished":
@@ -122,7 +141,7 @@ class Stopping:
             return f"{capped}, with too few draws to judge {margin}. Raise it."
         needed = roughly(self.runs * min(self.reach / self.margin, 1e6) ** 2 + 1)
         return (
-            f"{capped}, short of {margin}: a gap's interval reaches {self.reach:.3g} from its "
+            f"{capped}, short of {margin}: an interval reaches {self.reach:.3g} from its "
             f"value, and that margin takes about {needed:,} runs. Raise design.max_runs "
             "or the margin, and repeat the command."
         )
@@ -193,6 +212,9 @@ class PointResult:
     name: str = ""  # if the study's `[names]` give it one
     audit: AuditResult | None = None
     stopping: Stopping | None = None
+    tuned: dict[str, Any] = field(default_factory=dict)  # the values that pilot runs chose, by key
+    at_edge: list[str] = field(default_factory=list)  # those keys whose value ends its grid
+    pilot_clients: int = 0  # those set aside for the pilot runs, besides `pool_size`
 
     @property
     def sign(self) -> int:
@@ -288,6 +310,7 @@ class Comparison:
     reported: Reported  # the same, for the scope that the points report
     beyond_pool: dict[str, Estimates] | None = None  # the same, paired client by client
     these_sites: dict[str, Estimates] | None = None  # in `crossval`, paired record by record
+    paired: bool = True  # if they share no draws, `runs` is 0 and the intervals are added
 
 
 @dataclass(frozen=True)
@@ -355,6 +378,7 @@ class Analysis:
     comparisons: list[Comparison] = field(default_factory=list)
     ledger: Path | None = None
     names: Names = field(default_factory=Names, repr=False)
+    baseline: int | None = None  # the point that `compare.baseline` names
     findings: Findings | None = None  # None if no setting has results
     # In a study of one federation's sites.
     leading_sites: Sites | None = field(default=None, repr=False, compare=False)
@@ -372,6 +396,7 @@ class Analysis:
             "findings": plain(self.findings),
             "validation": self.validation.to_dict() if self.validation else None,
             "points": [point.to_dict() for point in self.points],
+            "baseline": self.baseline,
             "comparisons": plain(self.comparisons),
         }
 

@@ -11,9 +11,10 @@ from fedcmi_flwr.analysis.intervals import half_width
 from fedcmi_flwr.analysis.stopping import FIRST_INTERIM, next_count
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import Ledger, PointEntry
+from fedcmi_flwr.results.comparisons import baseline_of, paired_risks
 from fedcmi_flwr.results.objects import Stopping
 from fedcmi_flwr.results.risks import risks_of
-from fedcmi_flwr.results.selection import select
+from fedcmi_flwr.results.selection import Selection, select
 
 
 def stopping_of(entry: PointEntry) -> Stopping | None:
@@ -21,13 +22,24 @@ def stopping_of(entry: PointEntry) -> Stopping | None:
     if not (margin := dig(entry.study, "design.margin")):
         return None
     most = entry.study["design"]["max_runs"]
-    return Stopping(margin, most, entry.runs, entry.stopped or "unfinished", entry.reach)
+    return Stopping(
+        margin, most, entry.runs, entry.stopped or "unfinished", entry.reach, entry.margin_of
+    )
 
 
 def half_width_of(risks: Risks) -> float | None:
-    """Return the longest side of the measured gaps' intervals, or None if one is lacking."""
+    """Return the longest side of the measured gaps' intervals, or None if one is lacking.
+
+    Of a difference between two points, that in the unseen risk counts too.
+    """
     roles, risk, gaps = {"train": "out_of_sample", "unseen": "participation"}, risks.risk, risks.gap
     sides = [half_width(gaps[gap]) for role, gap in roles.items() if risk[role].value is not None]
+    if risks.is_difference and risk["unseen"].value is not None:
+        sides.append(half_width(risk["unseen"]))
+    return _longest(sides)
+
+
+def _longest(sides: list[float | None]) -> float | None:
     known = [side for side in sides if side is not None and side < float("inf")]
     return max(known, default=None) if len(known) == len(sides) else None
 
@@ -60,10 +72,23 @@ def _after_interim(ledger: Ledger, points: list[int]) -> dict[int, PointEntry]:
     if len(counts) != 1:  # none is left, or earlier keys left them unequal
         return entries | {point: replace(entries[point], runs=max(counts)) for point in sound}
 
+    baseline = baseline_of(ledger.manifest.points, points[0])
+    rivals = [
+        p
+        for p in sound
+        if baseline in sound and p != baseline and sound[p].loss == sound[baseline].loss
+    ]
+
+    def first(point: int, draws: int) -> Selection:
+        return replace(sound[point], runs=[run for run in sound[point].runs if run.draw < draws])
+
     @cache
     def width(point: int, draws: int) -> float | None:
-        runs = [run for run in sound[point].runs if run.draw < draws]
-        return half_width_of(risks_of(replace(sound[point], runs=runs)))
+        if baseline is not None and point in rivals:
+            return half_width_of(paired_risks(first(point, draws), first(baseline, draws)))
+        if point == baseline and rivals:
+            return _longest([width(rival, draws) for rival in rivals])
+        return half_width_of(risks_of(first(point, draws)))
 
     def is_met(point: int, draws: int) -> bool:
         side = width(point, draws)
@@ -73,6 +98,7 @@ def _after_interim(ledger: Ledger, points: list[int]) -> dict[int, PointEntry]:
     wanted = next_count(draws, least, most, lambda count: all(is_met(p, count) for p in sound))
     for point in sound:
         stopped = "" if wanted > draws else "margin" if is_met(point, draws) else "max_runs"
-        entry = replace(entries[point], runs=wanted * size)
+        of = "differences" if rivals and point in (baseline, *rivals) else "gaps"
+        entry = replace(entries[point], runs=wanted * size, margin_of=of)
         entries[point] = replace(entry, stopped=stopped, reach=width(point, draws))
     return entries

@@ -13,12 +13,11 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.disk import read_npz
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.ledger import Ledger, PointEntry, Role
-from fedcmi_flwr.ledger.manifest import FORMAT
 from fedcmi_flwr.ledger.outputs import write_arrays
 from fedcmi_flwr.results.arrays import from_arrays, pool_arrays
 from fedcmi_flwr.results.comparisons import compare
 from fedcmi_flwr.results.leakage import with_audit
-from fedcmi_flwr.results.learning import evidence_of_score
+from fedcmi_flwr.results.learning import with_direction_checked
 from fedcmi_flwr.results.measure import measure
 from fedcmi_flwr.results.notes import note
 from fedcmi_flwr.results.objects import Analysis, PointResult
@@ -26,8 +25,8 @@ from fedcmi_flwr.results.risks import risks_of, site_risks
 from fedcmi_flwr.results.selection import Selection, select
 from fedcmi_flwr.results.stopping import stopping_of
 from fedcmi_flwr.results.summary import summarize
+from fedcmi_flwr.results.tuning import with_tuning
 from fedcmi_flwr.results.validation import validation
-from fedcmi_flwr.study.directions import undeclared_scores
 from fedcmi_flwr.study.display_names import Names
 
 UNLEARNED = {"not-learned", "memorized"}
@@ -81,10 +80,9 @@ def _analyze_ledger(
     given_names = names.of_points(settings, ledger.manifest.panels)
     functions = {dig(entry.study, "model.losses") for entry in entries}
     for index, (entry, name) in enumerate(zip(entries, given_names, strict=True)):
-        selection = _with_direction_checked(select(ledger, index, loss, round_), ledger)
-        result = _with_stopping(
-            measure(selection, estimator, failure, brief=brief), entry, selection
-        )
+        selection = with_direction_checked(select(ledger, index, loss, round_), ledger)
+        result = with_tuning(measure(selection, estimator, failure, brief=brief), entry)
+        result = _with_stopping(result, entry, selection)
         if result.codes & UNLEARNED and result.details.has_predictions and entry.facts.classes:
             result = _judged_by_auc(result, select(ledger, index, "auc", round_))
         is_audit = entry.facts.design.audit and selection.role == Role.UNSEEN
@@ -105,7 +103,8 @@ def _analyze_ledger(
             )
         )
     comparisons = [] if brief else list(compare(ledger, points))
-    return summarize(Analysis(estimator, points, comparisons, ledger.path, names))
+    baseline = dig(entries[0].study, "compare.baseline")
+    return summarize(Analysis(estimator, points, comparisons, ledger.path, names, baseline))
 
 
 def _judged_by_auc(result: PointResult, auc: Selection) -> PointResult:
@@ -139,17 +138,6 @@ def with_paper_estimator(analysis: Analysis) -> list[Analysis]:
     loss = losses.pop() if len(losses) == 1 else None
     round_ = rounds.pop() if len(rounds) == 1 else None
     return [analysis, analyze(analysis.ledger, estimator="paper", loss=loss, round=round_)]
-
-
-def _with_direction_checked(selection: Selection, ledger: Ledger) -> Selection:
-    """Refuse a loss that behaves as a score. An older ledger cannot declare one, so it is null."""
-    if not (evidence := evidence_of_score(selection)):
-        return selection
-    name = selection.name
-    if ledger.manifest.format == FORMAT:
-        raise undeclared_scores([name], evidence)
-    reason = f"`{name}` {evidence}, and evaluate.higher_is_better does not name it"
-    return replace(selection, runs=[], invalid=reason)
 
 
 def divergence(analysis: Analysis) -> str:

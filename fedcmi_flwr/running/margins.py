@@ -35,13 +35,15 @@ def carry_over(ledger: Ledger, wanted: Sequence[PointEntry]) -> Iterator[PointEn
         if not (old.study["design"].get("margin") or is_open(new)):
             yield replace(new, runs=max(old.runs, new.runs))
         elif stands and held <= old.runs:
-            yield replace(new, runs=old.runs, stopped=old.stopped, reach=old.reach)
+            yield replace(
+                new, runs=old.runs, stopped=old.stopped, reach=old.reach, margin_of=old.margin_of
+            )
         else:
             yield replace(new, runs=max(new.runs, held) if is_open(new) else new.runs)
 
 
 def _rule(entry: PointEntry) -> tuple[Any, ...]:
-    return entry.study["design"], entry.study["train"]["diverged_above"]
+    return entry.study["design"], entry.study["train"]["diverged_above"], entry.study.get("compare")
 
 
 def analyze_interim(ledger: LedgerWriter, waiting: set[int], listener: Listener) -> bool:
@@ -66,6 +68,6 @@ def _format_step(runs: int, entry: PointEntry) -> str:
     margin = entry.study["design"]["margin"]
     step = "Going on to" if entry.reach is None or entry.reach > margin else "Checking that with"
     return (
-        f"After {runs:,} runs{where}, the gaps {known} (design.margin = {margin:g}). "
+        f"After {runs:,} runs{where}, the {entry.margin_of} {known} (design.margin = {margin:g}). "
         f"{step} {entry.runs:,} runs."
     )

@@ -2,9 +2,10 @@
 
 import platform
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
-from typing import Any, Protocol, TypeVar
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeVar
 
 from fedcmi_flwr import __version__
 from fedcmi_flwr.ledger import Facts, Ledger, Manifest, PointEntry
@@ -24,6 +25,10 @@ class Plan:
     manifest: Manifest
     most_runs: Sequence[int]  # of each point. A margin may stop it sooner
     work: Sequence[float]  # of one run of each point, in any unit
+
+    def at(self, ledger: Path) -> Self:
+        """Return the plan with its ledger in this folder."""
+        return replace(self, job=self.job.model_copy(update={"out": str(ledger)}))
 
     def why_not_resumed(self, point: int, stored: PointEntry) -> str:
         """Return why runs cannot be added to a ledger's point of this same study, or ""."""

@@ -12,6 +12,7 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.ledger import FORMAT, Ledger, LedgerWriter, Manifest, PointEntry
 from fedcmi_flwr.ledger.outputs import check_outside_ledgers
 from fedcmi_flwr.ledger.rebuilding import run_files, why_not_rebuilt
+from fedcmi_flwr.ledger.store import PILOT
 from fedcmi_flwr.running import margins
 from fedcmi_flwr.running.recipe import P, Plan, RunId
 from fedcmi_flwr.study import identity
@@ -23,8 +24,11 @@ REBUILT = (
 )
 
 
-def with_ledger(plan: P) -> P:
-    """Without --out, use ledgers/NAME, NAME-2 and so on: the first that is free or this study's."""
+def with_ledger(plan: P, *, is_pilot: bool = False) -> P:
+    """Without --out, use ledgers/NAME, NAME-2 and so on: the first that is free or this study's.
+
+    A tuned study is known by its pilot runs, since its own values follow from those.
+    """
     if plan.job.out:
         check_outside_ledgers(Path(plan.job.out))
         return plan
@@ -33,6 +37,8 @@ def with_ledger(plan: P) -> P:
         if not os.path.lexists(path):
             return True
         try:
+            if (path / PILOT).exists():
+                return is_pilot and fits(path / PILOT)
             if (ledger := Ledger.find(path)) is None:
                 return Ledger.is_free(path) or not why_not_rebuilt(path, plan.manifest)
         except (InputError, OSError):  # of a later format, or not ours to read
@@ -42,7 +48,7 @@ def with_ledger(plan: P) -> P:
     name = plan.manifest.name
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
     out = next(filter(fits, (Path("ledgers", name).absolute() for name in names)))
-    return replace(plan, job=plan.job.model_copy(update={"out": str(out)}))
+    return plan.at(out)
 
 
 @contextmanager

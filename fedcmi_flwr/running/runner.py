@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fedcmi_flwr.errors import NodeLostError, RunError
 from fedcmi_flwr.helpers.machine import lacks_memory
-from fedcmi_flwr.ledger import LedgerWriter
-from fedcmi_flwr.running import resuming
+from fedcmi_flwr.ledger import Ledger, LedgerWriter
+from fedcmi_flwr.running import resuming, tuning
 from fedcmi_flwr.running.recipe import P, Plan, Recipe, RunId
 from fedcmi_flwr.study.job import Job
 from fedcmi_flwr.wire.events import Event, Listener
@@ -37,7 +37,37 @@ class Progress:
 
 def run_job(recipe: Recipe[P], job: Job, listener: Listener) -> Path:
     """Train what the job's ledger lacks, and return the ledger's folder."""
-    plan = resuming.with_ledger(recipe.plan(job, listener))
+    if not tuning.is_tuned(job):
+        return _run_plan(recipe, resuming.with_ledger(recipe.plan(job, listener)), listener)
+    listener = _with_each_note_once(listener)
+    first, pilot = tuning.plan_pilot(recipe, job, listener)
+    with LedgerWriter.locked(Path(first.job.out)):  # makes the folder, or refuses it
+        pass
+    ledger = Ledger(_run_plan(recipe, pilot, _as_pilot(listener)))
+    return _run_plan(recipe, tuning.plan_tuned(recipe, job, ledger, listener), listener)
+
+
+def _with_each_note_once(listener: Listener) -> Listener:
+    shown = set()
+
+    def listen(event: Event) -> None:
+        if event.kind != "note" or event.text not in shown:
+            listener(event)
+        if event.kind == "note":
+            shown.add(event.text)
+
+    return listen
+
+
+def _as_pilot(listener: Listener) -> Listener:
+    def listen(event: Event) -> None:
+        is_progress = event.kind == "progress"
+        listener(replace(event, text=f"pilot runs, {event.text}") if is_progress else event)
+
+    return listen
+
+
+def _run_plan(recipe: Recipe[P], plan: P, listener: Listener) -> Path:
     # Whoever trains takes the lock again. This is to refuse a ledger before any process starts.
     with resuming.open_ledger(plan, listener) as ledger:
         runs = resuming.pending(plan, ledger, listener)
@@ -67,8 +97,22 @@ def complete(
 
 def estimate_job(recipe: Recipe[P], job: Job, listener: Listener) -> str:
     """Check the job, and describe what it would cost, without writing a ledger."""
-    plan = resuming.with_ledger(recipe.plan(job, listener))
-    ledger = resuming.preview_ledger(plan)
+    if not tuning.is_tuned(job):
+        plan = resuming.with_ledger(recipe.plan(job, listener))
+        return _estimate(recipe, plan, resuming.preview_ledger(plan), listener)
+    listener = _with_each_note_once(listener)
+    plan, pilot = tuning.plan_pilot(recipe, job, listener)
+    ledger = resuming.preview_ledger(pilot)
+    if not resuming.unfinished(pilot, ledger):
+        plan = tuning.plan_tuned(recipe, job, ledger, listener)
+        return _estimate(recipe, plan, resuming.preview_ledger(plan), listener)
+    before = _estimate(recipe, pilot, ledger, listener)
+    after = _estimate(recipe, plan, Ledger(plan.job.out, plan.manifest), listener)
+    return f"The pilot runs\n{before}\n\nThe study, with the first values of [tune]\n{after}"
+
+
+def _estimate(recipe: Recipe[P], plan: P, ledger: Ledger, listener: Listener) -> str:
+    job = plan.job
     runs, further = resuming.unfinished(plan, ledger), resuming.further(plan, ledger)
     listener(Event("status", "Timing a sample"))
     cost = recipe.cost(replace(plan, manifest=ledger.manifest), runs, further)

@@ -1,6 +1,7 @@
 """Builds each point's population, reading and scaling the data once for all that share it."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from fedcmi_flwr.data.sources import load_dataset
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.machine import in_memory
 from fedcmi_flwr.sampling.partitions import Rows, rows_by_client
+from fedcmi_flwr.sampling.pilot import in_part
 from fedcmi_flwr.sampling.populations import Pool, Population, Synthetic, least_records
 from fedcmi_flwr.study.data_keys import FROM_PYTHON, DataKeys
 from fedcmi_flwr.study.keys import Study
@@ -67,8 +69,10 @@ class Catalog:
         usable = ~np.isin(everything, aside)
         groups = {name: rows[usable[rows]] for name, rows in groups.items()}
         if study.population.is_pool:
-            return Pool(study, dataset, scaling, groups)
-        return Synthetic(study, dataset, scaling, groups[""])
+            clients = dict(compress(groups.items(), in_part(study, len(groups))))
+            return Pool(study, dataset, scaling, clients)
+        rows = np.flatnonzero(usable & in_part(study, len(usable)))
+        return Synthetic(study, dataset, scaling, rows)
 
     def _dataset(self, study: Study, fit_on: Rows | None) -> Dataset:
         key = (study.data.model_dump_json(), None if fit_on is None else fit_on.tobytes())

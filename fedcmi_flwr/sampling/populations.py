@@ -15,6 +15,7 @@ from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.sampling.designs import Mask, design_of
 from fedcmi_flwr.sampling.partitions import Rows, ShortageError, partition
+from fedcmi_flwr.sampling.pilot import describe_part
 from fedcmi_flwr.study.keys import Study
 from fedcmi_flwr.study.seeds import Purpose, generator
 
@@ -97,6 +98,7 @@ class Synthetic(Population):
             raise InputError(
                 f"too little data: population.clients = {population.clients} with "
                 f"population.samples = {population.samples} {shortage}. {self._what_fits()}"
+                + describe_part(self.study)
             ) from None
         is_dependent = population.partition == "shards" or any(ran_out)
         return replace(self._bare_info(), sampling="dependent" if is_dependent else "independent")
@@ -220,7 +222,7 @@ def check_pool(study: Study, client_sizes: Sequence[int]) -> None:
             sentences.append(f"Or {EVERYTHING}, and gives no bounds.")
     if (sizes >= floor).sum() < needed <= len(sizes):
         sentences.append(f"A lower population.min_records than {floor} admits more clients.")
-    raise InputError(" ".join(sentences))
+    raise InputError(" ".join(sentences) + describe_part(study))
 
 
 def drops_most(study: Study, sizes: Sequence[int]) -> Iterator[Remark]:

@@ -12,17 +12,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
 from fedcmi_flwr.errors import InputError
 from fedcmi_flwr.helpers.disk import usable_path
 from fedcmi_flwr.helpers.machine import check_memory
-from fedcmi_flwr.helpers.nesting import dig, flatten, with_changes
+from fedcmi_flwr.helpers.nesting import combinations, dig, flatten, with_changes
 from fedcmi_flwr.study.data_keys import ON_NODES, TABLE_SUFFIXES, format_of
 from fedcmi_flwr.study.defaults import BASELINE, LBFGS
 from fedcmi_flwr.study.display_names import Names, take_names
+from fedcmi_flwr.study.grids import TUNED, Grid, check_grids, take_grid
 from fedcmi_flwr.study.keys import KEYS, Panel, Point, Study
 from fedcmi_flwr.study.traits import Key, Section
 from fedcmi_flwr.study.validation import MOST_LEVELS, check_storable, given_keys, validate
@@ -55,14 +56,20 @@ class StudyFile(Section):
             name
             for scope in self.scopes
             for name in scope.keys
-            if not any(KEYS[name].applies(self.points[point].study) for point in scope.points)
+            if not any(
+                KEYS[name].applies(study)
+                for point in scope.points
+                for study in self.points[point].studies
+            )
         )
         return list(dict.fromkeys(idle))
 
     def idle_names(self) -> list[str]:
         """Return the entries of `[names]` that name nothing."""
         settings = [point.settings for point in self.points]
-        return Names.of(self.names, settings).unused(settings) if self.names else []
+        tuned = {key for point in self.points for key in point.grid}
+        unused = Names.of(self.names, settings).unused(settings) if self.names else []
+        return [entry for entry in unused if entry not in tuned]
 
 
 def ready_studies() -> dict[str, Path]:
@@ -137,12 +144,11 @@ def ready_keys_as_defaults(ready: StudyFile, overrides: Mapping[str, Any]) -> St
     chosen = given_keys(with_changes({}, overrides)).union(
         *(scope.keys for scope in ready.scopes[:-1])
     )
-    points = []
-    for point in ready.points:
-        given = [key for key in point.study.given if key in chosen]
-        study = point.study.model_copy(update={"given": given})
-        points.append(Point(settings=point.settings, study=study))
-    return ready.model_copy(update={"points": points})
+
+    def with_chosen(study: Study) -> Study:
+        return study.model_copy(update={"given": [key for key in study.given if key in chosen]})
+
+    return ready.model_copy(update={"points": [p.mapped(with_chosen) for p in ready.points]})
 
 
 def _text_of(name: str) -> str:
@@ -201,63 +207,109 @@ def _expand(keys: Keys, overrides: Mapping[str, Any], folder: Path) -> StudyFile
     """Make a point of each setting of each sweep. One that two sweeps share trains once."""
     keys = dict(keys)
     overrides = {key: str(v) if isinstance(v, Path) else v for key, v in overrides.items()}
-    names = take_names(keys, overrides)
-    sweeps = _sweeps(overrides.pop("sweep", keys.pop("sweep", [])), overrides)
+    names, tune = take_names(keys, overrides), take_grid(keys, overrides)
+    sweeps = _sweeps(overrides.pop("sweep", keys.pop("sweep", [])), tune, overrides)
+    check_grids([sweep.grid for sweep in sweeps], _unfixed(tune, overrides), keys)
 
-    studies: list[Study] = []
-    labels: list[Keys] = []  # each point's swept values, as they were typed
-    positions: dict[str, int] = {}  # by a study's JSON
+    points: list[Point] = []  # with their own sweeps' values, as those were typed
+    untuned: list[Study] = []
+    positions: dict[str, int] = {}  # by a study's JSON and its grid
     panels, scopes = [], []
-    for axes, settings in sweeps:
+    for sweep in sweeps:
         members, given = [], set[str]()
-        for setting in settings:
+        for setting in sweep.settings:
             study, label = _point(keys, setting, overrides, folder)
-            position = positions.setdefault(study.model_dump_json(), len(studies))
-            if position == len(studies):
-                studies.append(study)
-                labels.append({})
-            labels[position] |= label
+            position = positions.setdefault(study.model_dump_json() + repr(sweep.grid), len(points))
+            trials = [setting | values for values in combinations(sweep.grid)]
+            if position == len(points):
+                candidates = [_point(keys, t, overrides, folder)[0] for t in trials if sweep.grid]
+                first = candidates[0] if candidates else study
+                points.append(
+                    Point(settings={}, study=first, grid=sweep.grid, candidates=candidates)
+                )
+                untuned.append(study)
+            points[position].settings.update(label | dict.fromkeys(sweep.tunes, TUNED))
             members.append(position)
-            given |= given_keys(with_changes({}, setting))
+            given |= given_keys(with_changes({}, trials[0]))
         members = list(dict.fromkeys(members))
         scopes.append(Panel(keys=sorted(given), points=members))
-        if axes:
-            panels.append(Panel(keys=axes, points=members))
-    if sum(study.design.most_runs for study in studies) > MOST_TOTAL_RUNS:
+        if sweep.axes:
+            panels.append(Panel(keys=sweep.axes, points=members))
+    if sum(map(_most_runs, points)) > MOST_TOTAL_RUNS:
         raise InputError(f"sweep: a study has at most {MOST_TOTAL_RUNS:,} runs at all its points")
     everywhere = given_keys(with_changes(keys, overrides))
-    scopes.append(Panel(keys=sorted(everywhere), points=list(range(len(studies)))))
+    scopes.append(Panel(keys=sorted(everywhere), points=list(range(len(points)))))
 
-    swept = dict.fromkeys(key for label in labels for key in label)
-    points = [
-        Point(settings={key: label.get(key, study.value(key)) for key in swept}, study=study)
-        for label, study in zip(labels, _with_min_records(studies), strict=True)
-    ]
-    if names:
-        settings = [point.settings for point in points]
-        Names.of(names, settings).check_distinct(settings)
-    return StudyFile(points=points, panels=panels, scopes=scopes, names=names)
+    swept = dict.fromkeys(key for point in points for key in point.settings)
+    for index, (point, study) in enumerate(zip(points, untuned, strict=True)):
+        others = {key: TUNED if key in point.grid else study.value(key) for key in swept}
+        points[index] = point.model_copy(update={"settings": others | point.settings})
+    _check_points(points, names)
+    return StudyFile(points=_on_one_population(points), panels=panels, scopes=scopes, names=names)
 
 
-def _sweeps(tables: Any, overrides: Keys) -> list[tuple[list[str], list[Keys]]]:
-    """Return each `[[sweep]]` table's varied keys and its settings, without what `--set` fixes."""
+def _most_runs(point: Point) -> int:
+    design = point.study.design
+    return design.most_runs + len(point.candidates) * design.pilot_runs
+
+
+def _check_points(points: list[Point], given_names: dict[str, str]) -> None:
+    """Refuse points that could not be told apart, and a baseline that is none of them."""
+    settings = [point.settings for point in points]
+    names = Names.of(given_names, settings) if given_names else Names()
+    if given_names:
+        names.check_distinct(settings)
+    if any(point.grid for point in points) and len(set(map(repr, settings))) < len(points):
+        raise InputError("tune: two sweeps give one point different values to try. Join them.")
+    baseline, *others = {point.study.compare.baseline for point in points}
+    if others:
+        raise InputError("compare.baseline is for the whole study, so give it outside the sweeps")
+    if baseline is not None and len(points) == 1:
+        raise InputError("compare.baseline has no effect: the study has only one point")
+    if baseline is not None and baseline >= len(points):
+        lines = (f"\n  {index}: {names.describe(each)}" for index, each in enumerate(settings))
+        raise InputError(f"compare.baseline = {baseline} is none of the points:{''.join(lines)}")
+
+
+class _Sweep(NamedTuple):
+    """A `[[sweep]]` table, without what `--set` fixes."""
+
+    axes: list[str]  # the keys that it varies
+    settings: list[Keys]
+    grid: Grid  # its own `tune` table, over what it leaves open of the study's
+    tunes: list[str]  # the keys of its own
+
+
+def _sweeps(tables: Any, tune: Grid, overrides: Keys) -> list[_Sweep]:
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise InputError("sweep: write each sweep as a [[sweep]] table")
     sweeps, count = [], 0
-    for table in tables or [{}]:
-        swept = {key: value for key, value in flatten(table) if not _fixes(overrides, key)}
+    for table in map(dict, tables or [{}]):
+        own = _unfixed(take_grid(table, {}), overrides)
+        swept = _unfixed(dict(flatten(table)), overrides)
         axes = {key: values for key, values in swept.items() if isinstance(values, list)}
         for key, values in axes.items():
             if not values:
                 raise InputError(f"sweep: {key} has no values")
             if not KEYS.get(key, Key()).sweepable:
-                raise InputError(f"sweep: {key} only says how long to go on, so it cannot be swept")
-        count += math.prod(map(len, axes.values()))
+                raise InputError(f"sweep: {key} changes no run's losses, so it cannot be swept")
+        shared = _unfixed(tune, overrides)
+        count += math.prod(map(len, [*axes.values(), *(shared | own).values()]))
         if count > MOST_POINTS:
-            raise InputError(f"sweep: a study has at most {MOST_POINTS:,} points")
-        grid = itertools.product(*axes.values())
-        sweeps.append((list(axes), [swept | dict(zip(axes, row, strict=True)) for row in grid]))
+            raise InputError(
+                f"sweep: a study has at most {MOST_POINTS:,} points, or combinations to tune"
+            )
+        settings = [swept | values for values in combinations(axes)]
+        fixed = {key for key in shared | own if any(_fixes(each, key) for each in settings)}
+        if both := fixed & own.keys():
+            raise InputError(f"sweep: {min(both)} is both given and tuned. Remove one.")
+        grid = {key: values for key, values in (shared | own).items() if key not in fixed}
+        sweeps.append(_Sweep(list(axes), settings, grid, list(own)))
     return sweeps
+
+
+def _unfixed(keys: Keys, overrides: Keys) -> Keys:
+    return {key: value for key, value in keys.items() if not _fixes(overrides, key)}
 
 
 def _fixes(overrides: Keys, key: str) -> bool:
@@ -296,12 +348,15 @@ def _resolve(value: Any, key: str, folder: Path) -> Any:
     return {choice.lower(): choice for choice in traits.choices}.get(text.lower(), text)
 
 
-def _with_min_records(studies: list[Study]) -> list[Study]:
-    """Fill in one `min_records` for all points, or a larger n would also change the clients."""
-    floor = max(2 * study.population.samples for study in studies)
-    return [
-        study.changed(population={"min_records": floor if study.design.is_supersample else 2})
-        if study.population.is_pool and study.population.min_records is None
-        else study
-        for study in studies
-    ]
+def _on_one_population(points: list[Point]) -> list[Point]:
+    """Give all points the same clients, whatever their n, and whether or not they are tuned."""
+    floor = max(2 * point.study.population.samples for point in points)
+    part = "measured" if any(point.grid for point in points) else "all"
+
+    def filled(study: Study) -> Study:
+        keys: Keys = {"part": part}
+        if study.population.is_pool and study.population.min_records is None:
+            keys["min_records"] = floor if study.design.is_supersample else 2
+        return study.changed(population=keys)
+
+    return [point.mapped(filled) for point in points]

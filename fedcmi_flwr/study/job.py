@@ -114,7 +114,8 @@ def make_job(
         for name, key in KEYS.items()
         if key.kind == "code"
         for point in file.points
-        if is_reference(value := point.study.value(name)) and value not in code
+        for study in point.studies
+        if is_reference(value := study.value(name)) and value not in code
     }
     # With real nodes the path is another host's, and means nothing here.
     is_here = out and not options.superlink

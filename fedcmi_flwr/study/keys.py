@@ -5,7 +5,7 @@ is a `Section` that `Study` has as a field. `KEYS` follows from these, and all e
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
@@ -27,7 +27,7 @@ def is_reference(name: object) -> bool:
     return isinstance(name, str) and ":" in name
 
 
-NO_KEYS = {"given", "finds_rate"}
+NO_KEYS = {"given", "finds_rate", "population.part"}
 MOST_RUNS = 100_000  # at one point
 FLOAT32_MAX = 3.4e38
 
@@ -39,10 +39,11 @@ SIZED = Key(
 POOLS = only_with("population.partition", "natural", "semantic")
 SEMANTIC = only_with("population.partition", "semantic")
 PRIVATE = only_with("privacy.level", "record", "client")
+TUNES = Key(applies=lambda study: study.population.part != "all", needs="a [tune] table")
 BUILT_IN_MODELS = ("linear", "mlp", "mnist-cnn", "cifar-cnn", "char-lstm")
 # An app brings its own data, model and training, so its study has only keys that start so.
 FOR_APPS = (
-    *("seed", "app.", "design."),
+    *("seed", "app.", "design.", "compare.", "population.pilot"),
     *("population.clients", "population.samples", "population.independent"),
     *("evaluate.count", "evaluate.higher_is_better", "evaluate.ranges"),
 )
@@ -109,6 +110,11 @@ class PopulationKeys(Section):
     """The number of the embedding's principal components that are kept."""
     clustering: Annotated[Literal["kmeans", "gmm"], SEMANTIC] = "kmeans"
     """Clusters of equal size ("kmeans"), or Yuan et al.'s Gaussian mixtures ("gmm")."""
+    pilot: Annotated[Share, TUNES] = 0.25
+    """The share of the clients that is set aside for the pilot runs of `[tune]`, and never
+    measured. Where each draw makes new clients, it is a share of the records."""
+    # This is no key. With `[tune]`, a study has one of the two parts that `pilot` makes.
+    part: Literal["all", "pilot", "measured"] = "all"
 
     @property
     def is_pool(self) -> bool:
@@ -148,7 +154,8 @@ class DesignKeys(Section):
     ] = 1
     """How many times the whole cross-validation is repeated, with new folds."""
     margin: Annotated[Positive | None, Key(identity=False, sweepable=False)] = None
-    """Adds runs until the intervals of both gaps have at most this half-width."""
+    """Adds runs until the intervals of both gaps have at most this half-width. With
+    `compare.baseline`, it is for the paired differences instead."""
     max_runs: Annotated[
         Count,
         Key(
@@ -160,6 +167,8 @@ class DesignKeys(Section):
         ),
     ] = 512
     """The most runs that `design.margin` may train at a point."""
+    pilot_runs: Annotated[Count, replace(TUNES, most=MOST_RUNS)] = 4
+    """The number of pilot runs for each combination of the values in `[tune]`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -365,6 +374,14 @@ class EvaluateKeys(Section):
         return self
 
 
+class CompareKeys(Section):
+    baseline: Annotated[
+        Annotated[int, Field(ge=0)] | None, Key(identity=False, sweepable=False)
+    ] = None
+    """The point that every other is compared with, counted from 0. By default each is compared
+    with the earlier point that is most like it."""
+
+
 class Study(Section):
     """A study with its sweeps applied: everything that decides one point's losses."""
 
@@ -381,6 +398,7 @@ class Study(Section):
     train: TrainKeys = TrainKeys()
     privacy: PrivacyKeys = PrivacyKeys()
     evaluate: EvaluateKeys = EvaluateKeys()
+    compare: CompareKeys = CompareKeys()
     # These are no keys, but are filled in as the study is read.
     given: list[str] = []  # see `gives`
     finds_rate: bool = False  # whether planning chooses train.lr
@@ -531,7 +549,19 @@ class Point(Section):
     """One setting of a study's sweeps."""
 
     settings: dict[str, Any]
-    study: Study
+    study: Study  # until a point is tuned, its first candidate
+    grid: dict[str, list[Any]] = {}  # the values to try, for each key that `[tune]` gives it
+    candidates: list[Study] = []  # one for each of the grid's `combinations`
+
+    @property
+    def studies(self) -> list[Study]:
+        """Every study that the point may come to be."""
+        return self.candidates or [self.study]
+
+    def mapped(self, change: Callable[[Study], Study]) -> Self:
+        """Return the point with a change made to its study and to each candidate."""
+        changed = {"study": change(self.study), "candidates": list(map(change, self.candidates))}
+        return self.model_copy(update=changed)
 
 
 class Panel(Section):

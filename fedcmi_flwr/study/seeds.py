@@ -22,6 +22,7 @@ class Purpose(IntEnum):
     SOURCE = 11
     ADAPTATION = 12
     ROUNDING = 13
+    PILOT = 14
 
 
 def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

@@ -45,7 +45,7 @@ def given_keys(keys: Mapping[str, Any]) -> set[str]:
 
 def validate(keys: dict[str, Any]) -> Study:
     """Return the study of one point's keys, or raise InputError."""
-    if internal := keys.keys() & NO_KEYS:
+    if internal := {name for name in NO_KEYS if dig(keys, name) is not None}:
         raise InputError(f"{min(internal)}: unknown key")
     given = sorted(given_keys(keys))
     try:
@@ -100,7 +100,9 @@ def _explain(detail: ErrorDetails) -> tuple[str, str]:
 def _suggest(unknown: str) -> str:
     """Name the same key in another table, or a similar one, or else all those in its table."""
     table, _, leaf = unknown.rpartition(".")
-    known = dict.fromkeys(["sweep", "names", *(key.partition(".")[0] for key in KEYS), *KEYS])
+    known = dict.fromkeys(
+        ["sweep", "tune", "names", *(key.partition(".")[0] for key in KEYS), *KEYS]
+    )
     siblings = [key for key in known if key.rpartition(".")[0] == table]
     elsewhere = [key for key in known if key.rpartition(".")[2] == leaf.lower()]
     if close := elsewhere or difflib.get_close_matches(unknown.lower(), siblings, cutoff=0.8):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fedcmi_flwr.ledger import Ledger
 from fedcmi_flwr.report.plots import clients, sweeps
+from fedcmi_flwr.report.plots.attack import roc
 from fedcmi_flwr.report.plots.rounds import over_rounds
 from fedcmi_flwr.report.plots.sites import site_plots, validation_plots
 from fedcmi_flwr.report.plots.style import Plot, apply_fonts
@@ -51,9 +52,12 @@ def _plots(
     ledger = Ledger(analysis.ledger) if analysis.ledger else None
     if analysis.validation and ledger:
         yield from (("validation", plot) for plot in validation_plots(analysis.validation, ledger))
+    for plot in sweeps.differences(analysis):
+        yield "comparisons" if analysis.baseline is None else "gaps", plot
     if any(point.runs for point in analysis.points):
         yield from _gap_plots(analyses, ledger.manifest.panels if ledger else [])
     sections = {"rounds": over_rounds(analysis), "clients": clients.loss_plots(analysis)}
+    sections["roc"] = roc(analysis)
     if ledger:
         sections["labels"] = clients.label_plots(analysis, ledger.manifest, images)
         sections |= {
@@ -73,8 +77,10 @@ def _gap_plots(analyses: Sequence[Analysis], panels: Sequence[sweeps.Panel]) -> 
     for plot in sweeps.side_by_side(analysis, panels):
         section = "sweeps"
         yield "gaps", plot
+    is_together = section == "sweeps"
     for number, panel in enumerate(panels):
-        if not any(analysis.points[position].runs for position in panel["points"]):
+        is_alone = is_together and len(panel["points"]) == 1
+        if is_alone or not any(analysis.points[position].runs for position in panel["points"]):
             continue
         if has_overlay := len(panel["keys"]) > 1:
             yield "gaps", sweeps.overlay(number, panel, analysis)
@@ -83,5 +89,5 @@ def _gap_plots(analyses: Sequence[Analysis], panels: Sequence[sweeps.Panel]) -> 
         yield "sweeps" if has_overlay else section, sweeps.sweep(number, panel, analyses)
     swept = {position for panel in panels for position in panel["points"]}
     for point in analysis.points:
-        if point.point not in swept and point.runs:
+        if point.point not in swept and point.runs and not is_together:
             yield section, sweeps.one_point(analyses, point.point)

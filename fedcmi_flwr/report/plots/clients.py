@@ -1,5 +1,6 @@
 """Figures of the clients themselves: their losses, their labels and their records."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from fedcmi_flwr.results.objects import Analysis, PointResult
 # (point, record ids) -> those records as [m, channels, height, width], uint8 or float
 Images = Callable[[int, Sequence[int]], NDArray[Any]]
 MOST_PREVIEWS = 5
-MOST_POINTS, MOST_PAIRED, MOST_NAMED_LABELS, MOST_EXPOSED = 16, 3, 20, 16
+MOST_POINTS, MOST_PAIRED, MOST_NAMED_LABELS, MOST_EXPOSED = 16, 12, 20, 16
 HATCHES = ("", "////", "....", "\\\\\\\\", "xxxx")
 RAW = "records"  # starts the name of each figure that shows raw records
 SIDES = {"val": "participating clients", "unseen": "unseen clients"}
@@ -94,17 +95,25 @@ def _both_roles(analysis: Analysis) -> Iterator[Plot]:
             break
     if not shown:
         return
-    figure, (row,) = style.canvas(1, len(shown), widest=2.8, height=2.4, sharey=True)
+    rows = math.ceil(len(shown) / 4)
+    columns = math.ceil(len(shown) / rows)
+    figure, grid = style.canvas(
+        rows, columns, widest=2.8, height=2.4 if columns < 4 else 2, sharey=True
+    )
+    row = grid.ravel()[: len(shown)]
+    for axes in grid.ravel()[len(shown) :]:
+        axes.remove()
     for axes, (point, losses) in zip(row, shown, strict=True):
         size, color = 24 if len(losses) < 30 else 7, LOOKS["unseen"][1]
         dots = axes.scatter(losses.val, losses.unseen, size, color, alpha=0.5, linewidths=0)
         dots.set_rasterized(len(losses) > 5000)  # or the PDF grows by megabytes
         axes.axline((losses.val.mean(),) * 2, slope=1, **style.GUIDE)
-        axes.set(title=shorten(point.label, 30), xlabel="when it took part")
+        axes.set(title=style.wrap(point.label, 24), xlabel="when it took part")
     ends = [end for axes in row for end in (*axes.get_xlim(), *axes.get_ylim())]
     for axes in row:
         axes.set(xlim=(min(ends), max(ends)), ylim=(min(ends), max(ends)))
-    row[0].set_ylabel(f"{shorten(loss_name(p for p, _ in shown))} when it did not")
+    for axes in grid[:, 0]:
+        axes.set_ylabel(f"{shorten(loss_name(p for p, _ in shown))} when it did not")
     caption = "Each dot is a client's held-out loss."
     if side := {"lowest": "Above", "highest": "Below"}.get(shown[0][0].best):
         caption += f" {side} the line, it gains from taking part."

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
@@ -258,6 +259,12 @@ def shorten(text: str, most: int = 28) -> str:
     """Cut the middle out of a long name, since names often differ at only one end."""
     text = printable(text, lines=False)
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
+
+
+def wrap(text: str, width: int) -> str:
+    """Break each line of a label in at most three, so that little of it is cut."""
+    lines = (shorten(line, 3 * width - 12) for line in text.split("\n"))
+    return "\n".join(textwrap.fill(line, width) for line in lines)
 
 
 def first_of(shown: Sized, every: Sized, what: str) -> str:

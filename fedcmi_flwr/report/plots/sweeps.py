@@ -131,26 +131,63 @@ def overlay(number: int, panel: Panel, analysis: Analysis) -> Plot:
 
 
 def side_by_side(analysis: Analysis, panels: Sequence[Panel]) -> Iterator[Plot]:
-    """Draw all the points in one figure, if each has a name and no one sweep holds them all."""
+    """Draw all the points in one figure, if they are methods and no one sweep holds them all."""
     every = analysis.points
-    if len(panels) < 2 or not all(point.name for point in every):
+    if len(every) < 2 or any(len(panel["points"]) == len(every) for panel in panels):
         return
-    for panel in panels:
+    for panel in (panel for panel in panels if len(panel["points"]) > 1):
         if len(panel["keys"]) > 1 or _is_numeric(panel["keys"][0], _members(panel, analysis)):
             return
-    points, quantities = every[:MOST_NAMED], _quantities(every)
-    figure, (row,) = style.canvas(1, len(quantities), height=0.8 + 0.22 * len(points), sharey=True)
-    for axes, quantity in zip(row, quantities, strict=True):
-        value, low, high = style.as_arrays([point.reported[quantity] for point in points])
-        _, color, marker = LOOKS[quantity]
-        axes.hlines(range(len(points)), low, high, color=color)
-        axes.plot(value, range(len(points)), marker, color=color)
-        if quantity in LEVELS:
-            axes.axvline(0, **style.GUIDE)
-        axes.set(title=TITLES[quantity], xlabel=shorten(loss_name(points), 26))
-        style.as_rows(axes, [shorten(point.name, 24) for point in points])
+    points = every[:MOST_NAMED]
+    figure = _forest([p.label for p in points], _reported(points, _quantities(every)), points)
     caption = f"Every point side by side. {_bars(points)}{first_of(points, every, 'points')}"
     yield Plot("points", caption, figure)
+
+
+def differences(analysis: Analysis) -> Iterator[Plot]:
+    """Draw each point less its baseline. Pairing can show what overlapping bars hide."""
+    every, points = analysis.comparisons, analysis.points
+    shown = every[:MOST_NAMED]
+    columns = {name: [each.reported[name] for each in shown] for name in _quantities(points)}
+    if all(change.value is None for changes in columns.values() for change in changes):
+        return
+    labels = [points[each.point].label for each in shown]
+    baselines = [points[each.baseline].label for each in shown]
+    less = baselines[0] if len(set(baselines)) == 1 else "the baseline"
+    if len(set(baselines)) > 1:
+        labels = [f"{new}\nless {old}" for new, old in zip(labels, baselines, strict=True)]
+    figure = _forest(labels, columns, points, less)
+    paired = ", on the same draws" if all(each.paired for each in shown) else ""
+    caption = (
+        f"Each point less {less}{paired}. {_bars(points)} They do not allow for the number of "
+        f"comparisons. A filled mark's excludes zero.{first_of(shown, every, 'comparisons')}"
+    )
+    yield Plot("differences", caption, figure)
+
+
+def _forest(
+    labels: Sequence[str], columns: Mapping[str, list[Estimate]], points: Points, less: str = ""
+) -> style.PaperFigure:
+    """Draw a row for each label and a panel for each quantity, or for its change from `less`."""
+    labels = [style.wrap(label, 28) for label in labels]
+    lines = max(label.count("\n") for label in labels) + 1
+    height = 0.85 + (0.12 + 0.11 * lines) * len(labels)
+    figure, (row,) = style.canvas(1, len(columns), height=height, sharey=True)
+    for axes, (quantity, estimates) in zip(row, columns.items(), strict=True):
+        _, color, marker = LOOKS[quantity]
+        for y, estimate in enumerate(estimates):
+            value, low, high = style.as_arrays([estimate])
+            face = "white" if less and not estimate.excludes_zero else color
+            axes.hlines([y], low, high, color=color)
+            axes.plot(value, [y], marker, color=color, mfc=face, markersize=4.5)
+        if less or quantity in LEVELS:
+            axes.axvline(0, **style.GUIDE)
+        axes.set_title(TITLES[quantity])
+        axes.locator_params(axis="x", nbins=3)
+        style.as_rows(axes, labels)
+    name = shorten(loss_name(points), 26)
+    figure.supxlabel(f"{name}, less that of {shorten(less)}" if less else name, fontsize=8)
+    return figure
 
 
 def one_point(analyses: Sequence[Analysis], position: int) -> Plot:
@@ -314,11 +351,14 @@ def _draw_bounds(axes: Axes, x: NDArray[Any], row: Points, joined: bool) -> None
 
 
 def _finish(grid: NDArray[Any], titles: Sequence[str], x_label: str) -> None:
-    """Give each column of panels its title, legend and label."""
+    """Give each column of panels its label, and above it its legend and title."""
+    handles = [column[0].get_legend_handles_labels() for column in grid.T]
+    lines = max(len(labels) for _, labels in handles)
     for column, title in zip(grid.T, titles, strict=True):
-        for axes in column if style.is_stacked(grid) else column[:1]:
+        for axes in column[1:] if style.is_stacked(grid) else ():
             axes.set_title(title)
-        low, high = column[0].get_ylim()
-        lines = max(len(column[0].legend(loc="upper right", borderaxespad=0).get_texts()), 3)
-        column[0].set_ylim(low, high + (0.2 * lines - 0.25) * (high - low))  # room for the legend
+        column[0].set_title(title, pad=8 + 9.2 * lines)
+        column[0].legend(loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.2, borderpad=0)
         column[-1].set_xlabel(x_label)
+    figure, count = grid.flat[0].figure, grid.shape[1] if style.is_stacked(grid) else 1
+    figure.set_figheight(figure.get_figheight() + 0.13 * lines * count)
