@@ -21,7 +21,7 @@ Cases = Iterator[tuple[str, pd.DataFrame]]
 
 
 def coins(rng: Generator, runs: int, pairs: int, present: float) -> tuple[Mask, Mask]:
-    """Return `inside` and `outside`. Records are present in half of the runs, and clients in all."""
+    """Return `inside` and `outside`. Records are present in half of the runs, clients in all."""
     chosen = (rng.integers(2, size=(runs, pairs, 1)) == np.arange(2)).reshape(runs, -1)
     took_part = (rng.random((runs, pairs // 10)) < present).repeat(20, axis=1)
     return chosen & took_part, ~chosen & took_part
@@ -29,7 +29,7 @@ def coins(rng: Generator, runs: int, pairs: int, present: float) -> tuple[Mask, 
 
 @dataclass(frozen=True)
 class Draw:
-    """Cells that differ in level, spread and shift, with heavy tails and noise that a run shares."""
+    """Cells that differ in level, spread and shift, with heavy tails and a run's own noise."""
 
     runs: int
     pairs: int

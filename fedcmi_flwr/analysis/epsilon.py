@@ -38,9 +38,9 @@ def limit_from_guesses(right: int, guesses: int, coins: int, delta: float, level
     """
 
     def excess(epsilon: float) -> float:
-        guessed, fewer = binom(guesses, expit(epsilon)), np.arange(1, right + 1)
+        accuracy, fewer = expit(epsilon), np.arange(1, right + 1)
         # What delta may add: the largest mean probability of the counts just below `right`.
-        density = (guessed.pmf(right - fewer).cumsum() / fewer).max(initial=0)
-        return float(guessed.sf(right - 1) + 2 * coins * delta * density - level)
+        density = (binom.pmf(right - fewer, guesses, accuracy).cumsum() / fewer).max(initial=0)
+        return float(binom.sf(right - 1, guesses, accuracy) + 2 * coins * delta * density - level)
 
-    return float(brentq(excess, 0, 30, xtol=1e-6)) if excess(0) < 0 else 0.0
+    return float(brentq(excess, 0, 30, xtol=1e-5)) if excess(0) < 0 else 0.0

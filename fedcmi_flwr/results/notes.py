@@ -98,8 +98,8 @@ NOTES = {
     "that. The chi2 and moment bounds have no interval, since a few rare losses may decide them.",
     "paper-estimator": "The `paper` estimator is for reproduction. It has few runs for each term, "
     "so it counts sampling noise as information, and has no intervals.",
-    "audit-is-no-proof": "Low leakage here does not prove privacy: the audit attacks the loss alone, "
-    "and the weights or the updates may reveal more. Nor does a low limit on epsilon.",
+    "audit-is-no-proof": "Low leakage here does not prove privacy: the audit attacks the loss "
+    "alone, and the weights or the updates may reveal more. Nor does a low limit on epsilon.",
     "no-certificate": "There is no certificate: {reason}.",
     "no-mean-certificate": "There is no certificate for new clients' mean loss: {reason}.",
     "no-tail-certificate": "A certificate for nine new clients in ten needs {needed:,} unseen "

@@ -57,11 +57,13 @@ def plan_tuned(recipe: Recipe[P], job: Job, pilot: Ledger, listener: Listener) -
     from fedcmi_flwr.results.tuning import best_candidate  # scipy is slow to import
 
     file, tuned = job.study_file, dict[int, dict[str, Any]]()
-    names = Names.of(file.names, [point.settings for point in file.points])
+    settings = [point.settings for point in file.points]
+    names = Names.of(file.names, settings)
+    labels = names.of_points(settings, [panel.model_dump() for panel in file.panels])
     points = list(map(_without_grid, file.points))
     for index, trials in _trials(job):
         point = file.points[index]
-        where = f" at {names.describe(point.settings)}" if point.settings else ""
+        where = f" at {labels[index] or names.describe(point.settings)}" if point.settings else ""
         if (best := best_candidate(pilot, trials)) is None:
             raise RunError(
                 f"tune: every candidate diverged{where}. Try lower rates, in a new ledger. For the "
