@@ -16,6 +16,7 @@ from fedcmi_flwr.analysis.likelihood_ratio import RATES, Shadows, likelihood_rat
 from fedcmi_flwr.theory.privacy import GaussianDP
 
 TRIALS, EPSILON_TRIALS, DELTA = 200, 300, 1e-5
+EPSILON = "lower limit on epsilon"  # a guarantee, so it must hold in 95% on every mechanism
 Coverage = Callable[..., pd.DataFrame]
 Cases = Iterator[tuple[str, pd.DataFrame]]
 
@@ -96,7 +97,7 @@ def of_epsilon(runs: int, pairs: int, present: float, coverage: Coverage) -> Cas
         {name: Estimate(limit, None, limit, np.inf) for name, (_, limit) in each.items()}
         for each in trials
     ]
-    yield "lower limit on epsilon", coverage(limits, claims)
+    yield EPSILON, coverage(limits, claims)
 
 
 def experiments(coverage: Coverage) -> Iterator[tuple[str, Cases]]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from fedcmi_flwr.ledger.store import LOG
 from fedcmi_flwr.remarks import Remark
 from fedcmi_flwr.running import runner
 from fedcmi_flwr.running.recipe import Cost, Plan, RunId, make_entry, make_manifest
+from fedcmi_flwr.sampling.pilot import describe_part, in_part
 from fedcmi_flwr.study.directions import is_called_a_score
 from fedcmi_flwr.study.identity import identity_of
 from fedcmi_flwr.study.job import Job
@@ -35,6 +36,10 @@ _IDLE_OPTIONS = ("timeout", "checkpoint_every")
 @dataclass(frozen=True)
 class AppPlan(Plan):
     points: Sequence[AppPoint]
+
+    def records_digest(self, point: int) -> str:
+        findings = self.points[point].findings  # without a census, only the sizes are known
+        return findings.data_digest if findings.census else repr(findings.sizes)
 
 
 class AppRecipe:
@@ -73,15 +78,16 @@ class AppRecipe:
 
     def _plan_point(self, study: Study, app: App) -> AppPoint:
         source_digest, by_record = app.source_digest(), draws_records(study)
-        everyone = Partitions(list(range(app.partitions)), [2] * app.partitions)
+        usable = _usable_clients(study, app)
+        everyone = Partitions(usable, [2] * len(usable))
         first = app_design(_with_clients(study, everyone, app)).assign(everyone, 0)
-        participants = first.clients[first.takes_part].tolist()
+        participants = [usable[position] for position in first.clients[first.takes_part]]
         findings = self._check(app, partial(run_preflight, app, participants, by_record))
         if findings.census:
             self._check(app, findings.census.split_check)
 
         least = 2 * study.population.samples if by_record else 0
-        ids = [client for client, (train, _) in enumerate(findings.sizes) if train >= least]
+        ids = [client for client in usable if findings.sizes[client][0] >= least]
         pool = Partitions(ids, [sum(findings.sizes[client]) for client in ids])
         study = _with_directions(_with_clients(study, pool, app), findings.method.metrics)
         return AppPoint(study, app, source_digest, findings, pool)
@@ -154,20 +160,25 @@ def _read_app(job: Job, study: Study) -> App:
     return read_app(Path(keys.path).resolve(), keys.config, keys.partitions, keys.data, ledger)
 
 
+def _usable_clients(study: Study, app: App) -> list[int]:
+    """Return all the app's clients or, in a tuned study, those of its part."""
+    return list(compress(range(app.partitions), in_part(study, app.partitions)))
+
+
 def _with_clients(study: Study, pool: Partitions, app: App) -> Study:
     """Let half of the pool take part, unless the study says how many."""
     size = len(pool.ids)
     clients = study.population.clients if study.gives("population.clients") else max(1, size // 2)
     if size < (2 * clients if study.design.is_supersample else 3):
-        if size < app.partitions:
+        if size < len(_usable_clients(study, app)):
             raise InputError(
                 f"population.samples: only {size} of the app's {app.partitions} clients have the "
                 f"{2 * study.population.samples} training records that it needs. Lower it, or "
-                "population.clients."
+                f"population.clients.{describe_part(study)}"
             )
         raise InputError(
             f"app.partitions: {size} clients are too few. A study needs at least 3, and twice "
-            "population.clients."
+            f"population.clients.{describe_part(study)}"
         )
     return study.changed(population={"clients": clients})
 
@@ -191,7 +202,7 @@ def _with_directions(study: Study, metrics: list[str]) -> Study:
 
 def _entry(job: Job, index: int, point: AppPoint, runs: int) -> PointEntry:
     study, findings, metrics = point.study, point.findings, point.findings.method.metrics
-    left_out = sorted({*range(point.app.partitions)} - {*point.pool.ids})
+    left_out = sorted({*_usable_clients(study, point.app)} - {*point.pool.ids})
     facts = Facts(
         data_hash=findings.data_digest,
         losses={name: [*study.evaluate.ranges.get(name, (None, None))] for name in metrics},
@@ -233,7 +244,7 @@ def _notes(point: AppPoint) -> Iterator[str]:
         for name in point.findings.method.metrics
     ]
     yield f"App: {app.folder.name}, with {app.partitions} clients. Metrics: {', '.join(metrics)}"
-    if small := app.partitions - len(point.pool.ids):
+    if small := len(_usable_clients(point.study, app)) - len(point.pool.ids):
         yield f"Clients left out as too small for population.samples: {small}"
     yield from (f"Warning: {remark}" for remark in point.findings.remarks)
 

@@ -88,7 +88,8 @@ class Writer:
         text = TRAININGS[self.point.training] + text
         if self.point.too_small:
             every = (self.point.pool_size or 0) + self.point.too_small
-            text += f" That is for the {self.point.pool_size:,} largest of {every:,} {self.noun}s."
+            text += f" That is for the {self.point.pool_size:,} largest of {every:,} {self.noun}s"
+            text += " not set aside for tuning." if self.point.pilot_clients else "."
         if len(self.best.points) > 1:
             text = f"averaged over {len(self.best.points)} seeds, {text}"
         if self.best.picked_from > 1:

@@ -30,6 +30,10 @@ class Plan:
         """Return the plan with its ledger in this folder."""
         return replace(self, job=self.job.model_copy(update={"out": str(ledger)}))
 
+    def records_digest(self, point: int) -> str:
+        """Return what two points share if their clients have the same records."""
+        return self.manifest.points[point].facts.data_hash
+
     def why_not_resumed(self, point: int, stored: PointEntry) -> str:
         """Return why runs cannot be added to a ledger's point of this same study, or ""."""
         return ""

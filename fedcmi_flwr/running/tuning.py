@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcmi_flwr.errors import InputError, RunError
-from fedcmi_flwr.helpers.nesting import combinations
+from fedcmi_flwr.helpers.nesting import combinations, dig
 from fedcmi_flwr.ledger import Ledger, PointEntry
 from fedcmi_flwr.ledger.store import PILOT
 from fedcmi_flwr.running import resuming
@@ -40,9 +40,7 @@ def plan_pilot(recipe: Recipe[P], job: Job, listener: Listener) -> tuple[P, P]:
     study_digest = digest_of({"points": [entry.digest for entry in first.manifest.points]})
     entries = [_for_study(entry, study_digest) for entry in pilot.manifest.points]
     for point, trials in _trials(job):
-        if {entries[t].facts.data_hash for t in trials} - {
-            first.manifest.points[point].facts.data_hash
-        }:
+        if any(pilot.records_digest(t) != first.records_digest(point) for t in trials):
             keys = " or ".join(job.study_file.points[point].grid)
             raise InputError(f"tune: {keys} changes the clients' records, so it cannot be tuned")
     pilot = resuming.with_ledger(_with_entries(pilot, entries), is_pilot=True)
@@ -74,7 +72,7 @@ def plan_tuned(recipe: Recipe[P], job: Job, pilot: Ledger, listener: Listener) -
         listener(Event("note", f"Tuned{where}: {Names().describe(tuned[index])}"))
     plan = recipe.plan(_with_points(job, points), listener).at(pilot.path.parent)
     set_aside = {
-        entry.facts.data_hash: len(entry.facts.pool or ()) + len(entry.facts.left_out)
+        _data_keys(entry): len(entry.facts.pool or ()) + len(entry.facts.left_out)
         for entry in pilot.manifest.points
     }
     entries = [
@@ -82,11 +80,17 @@ def plan_tuned(recipe: Recipe[P], job: Job, pilot: Ledger, listener: Listener) -
             entry,
             tuned=tuned.get(index, {}),
             grid=file.points[index].grid,
-            pilot_clients=set_aside.get(entry.facts.data_hash, 0) if entry.facts.pool else 0,
+            pilot_clients=set_aside.get(_data_keys(entry), 0),
         )
         for index, entry in enumerate(plan.manifest.points)
     ]
     return _with_entries(plan, entries)
+
+
+def _data_keys(entry: PointEntry) -> str:
+    """Return the keys that decide how many clients are set aside."""
+    keys = "data", "app.path", "app.partitions", "population.partition", "population.pool"
+    return repr([dig(entry.study, key) for key in (*keys, "population.pilot")])
 
 
 def _trials(job: Job) -> Iterator[tuple[int, range]]:

@@ -210,7 +210,9 @@ def _expand(keys: Keys, overrides: Mapping[str, Any], folder: Path) -> StudyFile
     is_retuned = any(key.partition(".")[0] in ("tune", "sweep") for key in overrides)
     names, tune = take_names(keys, overrides), take_grid(keys, overrides)
     sweeps = _sweeps(overrides.pop("sweep", keys.pop("sweep", [])), tune, overrides)
-    check_grids([sweep.grid for sweep in sweeps], _unfixed(tune, overrides), {} if is_retuned else keys)
+    check_grids(
+        [sweep.grid for sweep in sweeps], _unfixed(tune, overrides), {} if is_retuned else keys
+    )
 
     points: list[Point] = []  # with their own sweeps' values, as those were typed
     untuned: list[Study] = []

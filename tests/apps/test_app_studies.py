@@ -12,6 +12,7 @@ from processes import OFFLINE, Cluster
 import fedcmi_flwr
 from fedcmi_flwr import InputError, RunError
 from fedcmi_flwr.cli import main
+from fedcmi_flwr.ledger import Ledger
 
 THREE = {"app.partitions": 3}
 SAMPLED = {"app.config.fraction-train": 0.5, "evaluate.count": 1}
@@ -78,3 +79,13 @@ def test_a_ray_cluster_gives_the_same_numbers():
     with Cluster() as cluster:
         far = measure("clinics", SAMPLED, out="far", ray_address=cluster.address)
     assert far.risk == measure("clinics", SAMPLED).risk
+
+
+def test_an_app_is_tuned_on_clients_that_it_then_leaves_out():
+    keys = {"app.partitions": 6, "population.pilot": 0.5, "design.pilot_runs": 3}
+    point = measure("clinics", keys | {"tune": {"app.config.lr": [0.0, 0.4]}})
+    assert (point.tuned, point.pilot_clients, point.too_small) == ({"app.config.lr": 0.4}, 3, 0)
+    pilot, measured = (Ledger(path).manifest.points[0].facts.pool for path in ("out/pilot", "out"))
+    assert sorted(pilot + measured) == list("012345")
+    with pytest.raises(InputError, match=r"population\.pilot"):
+        measure("clinics", THREE | {"tune": {"app.config.lr": [0.0, 0.4]}}, "other")

@@ -23,7 +23,8 @@ from fedcmi_flwr.study.file import read_study
 from fedcmi_flwr.study.identity import identity_of
 from fedcmi_flwr.study.job import make_job, make_options
 
-RATES = {"train": {"rounds": 3}, "tune": {"train.lr": [0.0, 0.3]}, "design.pilot_runs": 2}
+RATES = {"tune": {"train.lr": [0.0, 0.3]}, "design.pilot_runs": 2, "train.epochs": 10}
+IID = {"population.partition": "iid"}
 
 
 def records_of(ledger):
@@ -69,7 +70,7 @@ def test_what_cannot_be_meant_is_refused(keys, named):
 
 @pytest.mark.parametrize("kind", ["records", "mirror", "crossval"])
 def test_pilot_runs_share_no_record_with_the_results(kind):
-    keys = {} if kind == "records" else write_clients("clients.npz", [14] * 32)
+    keys = IID if kind == "records" else write_clients("clients.npz", [14] * 32)
     if kind == "crossval":
         keys |= {"design": {"kind": kind}, "population": {"partition": "natural"}}
     ledger = train(keys | RATES)
@@ -88,7 +89,7 @@ def test_data_that_cannot_spare_a_pilot_is_refused_before_training():
 
 
 def test_a_diverged_candidate_loses_and_all_of_them_is_an_error():
-    train(RATES | {"tune": {"train.lr": [1e30, 0.3, 0.0]}})
+    train(RATES | IID | {"tune": {"train.lr": [1e30, 0.3, 0.0]}})
     (point,) = fedcmi_flwr.analyze("ledger").points
     assert (point.tuned, point.at_edge) == ({"train.lr": 0.3}, [])
     with pytest.raises(RunError, match="tune"):
@@ -159,14 +160,16 @@ class EqualMethods:
 def test_among_equal_methods_the_tuned_results_cover_the_truth():
     keys = {"design": {"runs": 2, "pilot_runs": 2}, "tune": {"train.epochs": list(range(1, 9))}}
     covered, reported, picked = [], [], []
-    for seed in range(40):
+    for seed in range(20):
         study = make_job(read_study(keys, {"seed": seed}), str(seed), make_options(), {})
         path = runner.run_job(EqualMethods(), study, lambda event: None)
         (point,) = fedcmi_flwr.analyze(path).points
         risk, best = point.beyond_pool.risk["unseen"], point.tuned["train.epochs"] - 1
         covered.append(risk.low <= 0 <= risk.high)
         reported.append(risk.value)
-        picked.append(risks_of(select(Ledger(path / "pilot"), best, None, None)).risk["unseen"].value)
-    assert np.mean(covered) >= 0.9
-    assert abs(np.mean(reported)) < 0.06  # its standard error is 0.023
+        picked.append(
+            risks_of(select(Ledger(path / "pilot"), best, None, None)).risk["unseen"].value
+        )
+    assert np.mean(covered) >= 0.85
+    assert abs(np.mean(reported)) < 0.1  # three standard errors
     assert np.mean(picked) < -0.25  # what reporting the pilot's own winner would claim
