@@ -157,10 +157,10 @@ def with_audit(result: PointResult, selection: Selection) -> PointResult:
 
 
 def _audit_notes(exposure: AuditResult) -> Iterator[Note]:
+    yield note("audit-is-no-proof")
     for level, claim in exposure.claimed_epsilon.items():
         if claim is not None and (limit := exposure.epsilon[level]) > claim:
             yield note("epsilon-exceeds-claim", level=level, limit=limit, claim=claim)
     every = [*exposure.likelihood_ratio.values(), *(g.likelihood_ratio for g in exposure.groups)]
     if any(rate.value is None for rates in every for rate in rates.values()):
         yield note("few-non-members")
-    yield note("audit-is-no-proof")

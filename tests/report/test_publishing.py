@@ -108,7 +108,7 @@ def test_comparisons_are_a_csv_in_which_names_are_no_formulae(two_keys):
 def test_latex_has_the_numbers_and_no_users_command(two_keys):
     text = (two_keys / "tables.tex").read_text()
     gap = analyze(two_keys).points[2].gap["participation"]
-    assert re.search(rf"FedPer & 4 & .* {gap.value:.3f} \({gap.low:.3f} to {gap.high:.3f}\)", text)
+    assert re.search(rf"FedPer & 4 & .*{gap.value:.3f}\S+\({gap.low:.3f} to {gap.high:.3f}\)", text)
     assert latex.escape(SPECIAL) in text
     assert "Paired comparisons" in text
     assert re.sub("(?m)^%.*", "", text).isascii()
@@ -194,7 +194,7 @@ def test_the_ready_studies_use_all_their_names():
         file = read_study(name, {})
         settings, panels = [p.settings for p in file.points], [vars(p) for p in file.panels]
         names = Names.of(file.names, settings)
-        assert not names.unused(settings)
+        assert not file.idle_names()
         labels[name] = names.of_points(settings, panels)
     assert labels["methods"] == ["SGD", "SCAFFOLD", "SAM", "Momentum", "Adam"]
     assert labels["hospitals"] == ["federated", "alone", "pooled"]

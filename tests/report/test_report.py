@@ -104,7 +104,7 @@ def test_a_comparison_of_strategies_with_hostile_client_names(tmp_path):
     for words in ("age, a&lt;b", "<dd>tiny</dd>", "a pool of 12"):
         assert words in html
     assert "<script" not in html
-    assert html.count("src=") == html.count('src="data:image/png') == 8
+    assert html.count("src=") == html.count('src="data:image/png') == 9
     assert figures(tmp_path) == {
         "sweep-0",
         "learning",
