@@ -106,6 +106,7 @@ def test_a_comparison_of_strategies_with_hostile_client_names(tmp_path):
     assert "<script" not in html
     assert html.count("src=") == html.count('src="data:image/png') == 9
     assert figures(tmp_path) == {
+        "differences",
         "sweep-0",
         "learning",
         "rounds",
