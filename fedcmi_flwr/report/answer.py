@@ -327,7 +327,7 @@ class Writer:
             yield "Judge that by another metric."
         else:
             replies = {-self.point.sign: "Yes, on average.", self.point.sign: "No, on average."}
-            yield replies.get(sites.verdicts["alone"] or 0, "On average, these sites cannot tell.")
+            yield replies.get(sites.verdicts["alone"] or 0, "On average, it is not clear.")
         whose = "a site's" if self.reported.scope == "beyond_pool" else "these sites'"
         for training, change in sites.changes.items():
             if change.value is not None:

@@ -124,7 +124,8 @@ def _miscalibrated(validation: Validation) -> Sentences:
     if sentences and judged >= 10:
         yield "One site in twenty would be named by chance."
     if judged < validation.sites:
-        yield f"{validation.sites - judged:,} site(s) have too few events or non-events to judge."
+        count = f"{validation.sites - judged:,} of the {validation.sites:,} sites"
+        yield f"There are too few events or non-events to judge {count}."
 
 
 def _sites_with_values(sites: Estimates) -> str:

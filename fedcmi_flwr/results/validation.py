@@ -59,7 +59,7 @@ def _measures(entry: PointEntry, point: PointResult) -> tuple[str, ...]:
 
 def _model(entry: PointEntry) -> str:
     name, count = entry.study["model"]["name"], len(entry.facts.features)
-    inputs = f" on {count:,} inputs" if count else ""
+    inputs = {0: "", 1: " on one input"}.get(count, f" on {count:,} inputs")
     if name != "linear":
         return f"{PurePath(name).name}{inputs}"
     kind = "logistic regression" if entry.facts.classes else "linear regression"

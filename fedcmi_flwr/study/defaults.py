@@ -38,7 +38,7 @@ def with_defaults(keys: Keys, given: Collection[str]) -> Keys:
     """
     defaults: Keys = {}
     steps = [name for name in given if name.startswith(_TRAINING) and name not in _SUIT_LBFGS]
-    if _is_table(keys) and not any(name.startswith("model.") for name in given):
+    if is_table(keys) and not any(name.startswith("model.") for name in given):
         defaults = {"model.name": "linear", "evaluate.scores": True}
         if not steps and "strategy.name" not in given:
             defaults |= {"strategy.name": LBFGS, "evaluate.count": 1}
@@ -52,7 +52,7 @@ def with_defaults(keys: Keys, given: Collection[str]) -> Keys:
     return with_changes(keys, {name: defaults[name] for name in defaults.keys() - given})
 
 
-def _is_table(keys: Keys) -> bool:
+def is_table(keys: Keys) -> bool:
     """Tell whether the records are rows of features with a label. Real nodes show it by a label."""
     source, label = dig(keys, "data.source"), dig(keys, "data.label")
     has_no_label = dig(keys, "data.task") in ("unlabelled", "next-token")

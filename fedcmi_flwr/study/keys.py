@@ -14,7 +14,7 @@ from pydantic import Field, JsonValue, model_validator
 
 from fedcmi_flwr.helpers.nesting import dig
 from fedcmi_flwr.study.data_keys import SOURCES_WITHOUT_CLIENTS, DataKeys
-from fedcmi_flwr.study.defaults import LBFGS
+from fedcmi_flwr.study.defaults import LBFGS, is_table
 from fedcmi_flwr.study.traits import Count, Key, Pair, Positive, Section, Share, only_with
 
 
@@ -356,7 +356,7 @@ class EvaluateKeys(Section):
     lower is better in all."""
     scores: bool = False
     """Stores each record's scores and label, for AUC and calibration. It is on by default for a
-    table with no model."""
+    table that is cross-validated or has no model."""
     weights: Annotated[Literal["none", "first", "all"], Key(identity=False)] = "none"
     """Which runs' final models are kept."""
 
@@ -406,9 +406,10 @@ class Study(Section):
     @model_validator(mode="before")
     @classmethod
     def _dependent_defaults(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        data, population, design = (keys.get(name, {}) for name in ("data", "population", "design"))
-        if not all(isinstance(table, dict) for table in (data, population, design)):
+        tables = [keys.get(name, {}) for name in ("data", "population", "design", "evaluate")]
+        if not all(isinstance(table, dict) for table in tables):
             return keys
+        data, population, design, evaluate = tables
         is_app = keys.get("app") is not None
         synthetic = not is_app and data.get("source", "digits") in SOURCES_WITHOUT_CLIENTS
         population = {"partition": "shards" if synthetic else "natural", **population}
@@ -418,7 +419,10 @@ class Study(Section):
         is_private = dig(keys, "privacy.level") not in (None, "none")  # which needs a supersample
         if population["partition"] in ("natural", "semantic") and not (is_sized or is_private):
             kind = "crossval"
-        return {**keys, "population": population, "design": {"kind": kind, **design}}
+        design = {"kind": kind, **design}
+        if design["kind"] == "crossval" and is_table(keys) and not dig(keys, "model.losses"):
+            evaluate = {"scores": True, **evaluate}
+        return {**keys, "population": population, "design": design, "evaluate": evaluate}
 
     @model_validator(mode="after")
     def _compatible(self) -> Self:

@@ -143,6 +143,11 @@ def test_a_regression_has_the_rmse_and_r2_of_a_ridge_fit():
     assert tables["r2"].point.risk["unseen"].value == pytest.approx(r2.value)
 
 
+def test_a_named_model_is_also_judged_by_auc_and_calibration():
+    analysis = run(patients(), **{"model.name": "mlp", "train.rounds": 2})
+    assert [*analysis.validation.measures] == ["auc", "observed_over_expected", "calibration_slope"]
+
+
 def test_the_penalty_grows_with_many_inputs():
     rng = np.random.default_rng(0)
     x, site = rng.normal(size=(200, 90)), np.repeat(["a", "b"], 100)
