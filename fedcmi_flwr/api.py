@@ -177,7 +177,7 @@ def _job(
 @contextmanager
 def recipe_of(job: Job) -> Iterator[Recipe[Any]]:
     """Yield what the job measures, and end its processes afterwards."""
-    if job.studies[0].app:
+    if any(study.app for study in job.studies):
         with quickly():
             from fedcmi_flwr.apps.recipe import AppRecipe
         with closing(AppRecipe(job)) as recipe:

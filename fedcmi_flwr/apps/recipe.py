@@ -48,6 +48,8 @@ class AppRecipe:
     def __init__(self, job: Job) -> None:
         for option in job.options.model_fields_set.intersection(_IDLE_OPTIONS):
             raise InputError(f"--{option.replace('_', '-')} has no effect on a Flower app")
+        if not all(study.app for study in job.studies):
+            raise InputError("app.path: give it for every point, as a study cannot mix in models")
         if "design.holdout" in job.study_file.given:
             raise InputError("design.holdout has no effect: an app has its own split of records")
         self._workers = start_workers(job.options)
