@@ -51,7 +51,8 @@ class FedAvg:
 def weighted_mean(updates: Sequence[Update]) -> Vector:
     """Return the mean of the updates, weighted by their numbers of examples.
 
-    The sum is in float64, so that it does not depend on how the clients were shared among nodes.
+    An update may be the mean of one node's clients. The sum is in float64, so that it does not
+    depend on how the clients were shared among nodes.
     """
     total: Any = sum(update.delta * np.float64(update.num_examples) for update in updates)
     total = total.astype(np.float32) if isinstance(total, np.ndarray) else total.float()  # a GPU's

@@ -203,7 +203,7 @@ class DesignKeys(Section):
     @property
     def is_supersample(self) -> bool:
         """Whether runs seat K pairs of clients with n pairs of records, instead of everything."""
-        return self.kind in ("fresh", "mirror", "paper", "audit")
+        return self.kind not in ("split", "crossval", "all")
 
 
 class ModelKeys(Section):
