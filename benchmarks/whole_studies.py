@@ -59,7 +59,7 @@ def writers(file: Path) -> None:
     fedcmi's study is timed whole. Stock Flower's is multiplied out, from a measured round and the
     draws that the paper's design needs. It is charged one start, and nothing for scoring.
     """
-    workload = Workload("mlp", (28, 28), 20, 50, runs=1, rounds=80, lr=0.1, source=str(file))
+    workload = Workload("mlp", (28, 28), 20, 50, runs=2, rounds=80, lr=0.1, source=str(file))
     with tempfile.TemporaryDirectory() as scratch:
         write_study(replace(workload, rounds=STOCK_ROUNDS), folder := Path(scratch))
         write_task(folder)

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from fedcmi_flwr.clients.trainers.rewrites import NARROW
+
 _HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 Picked = Tensor | None  # [task, record] positions among each task's records; None is all of them
 
@@ -84,6 +86,8 @@ class Copied(Layer):
 
     def forward(self, a: Tensor, batch: Picked) -> Tensor:
         self._a, weight, bias = a, self._copies[0].mT, self._copies[1]
+        if bias.shape[1] < NARROW:  # a CPU is several times as fast with the long side last
+            return torch.baddbmm(bias[..., None], weight.mT, a.mT).mT
         # Small products are much slower with a transposed right side than the copy is.
         return product(a, weight if _suits_onednn(a, weight) else weight.contiguous(), bias)
 
@@ -119,11 +123,18 @@ class Trunk(Copied):
     def __init__(self, received: list[Tensor], clients: int, module: nn.Module) -> None:
         super().__init__(received, clients)
         self._module, self._names = module, [name for name, _ in module.named_parameters()]
+        # Filters lie channels-last as the images do, or each convolution would copy them so.
+        self._copies = [
+            copy.movedim(2, -1).contiguous().movedim(-1, 2) if copy.ndim == 5 else copy
+            for copy in self._copies
+        ]
 
     def forward(self, a: Tensor, batch: Picked) -> Tensor:
         def features(images: Tensor, *weights: Tensor) -> Tensor:
             named = dict(zip(self._names, weights, strict=True))
-            return functional_call(self._module, named, images).flatten(1).float()
+            return (
+                functional_call(self._module, named, images, tie_weights=False).flatten(1).float()
+            )
 
         self._leaves = [copy.detach().requires_grad_() for copy in self._copies]
         with torch.enable_grad():

@@ -102,8 +102,9 @@ def start_ray_lightly(prepare: Callable[[], object]) -> None:
     def start(_: Any, config: Any) -> None:
         # Flower adds a runtime environment, for which the workers that Ray has ready are no use.
         # The store may hold records. If it fills, Ray then uses only files that have no name.
-        no_spilling = {"automatic_object_spilling_enabled": False}
-        ray.init(**config["init_args"], include_dashboard=False, _system_config=no_spilling)
+        settings: dict[str, Any] = {"automatic_object_spilling_enabled": False}
+        settings["worker_niceness"] = 0  # or training would give way to every other program
+        ray.init(**config["init_args"], include_dashboard=False, _system_config=settings)
 
     changed: dict[tuple[type, str], Callable[..., Any]] = {
         (RayBackend, "init_ray"): start,
