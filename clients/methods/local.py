@@ -53,7 +53,8 @@ class Local:
         train, size = self.study.train, len(self.records)
         repeats = range(self.epochs if epochs is None else epochs)
         if batch_count(train, size) == 1 and not (is_augmented(self.study) or self.transform):
-            return (self.records.take(None) for _ in repeats)
+            # Copies, since a model may write into its inputs.
+            return ({name: values.clone() for name, values in self._whole.items()} for _ in repeats)
         batches = [rows for _ in repeats for rows in epoch(train, size, self.rng)]
         return map(self.take, upload_all(batches, self.records.device))
 
@@ -110,6 +111,10 @@ class Local:
         if self.config.get("lr", train.lr) != train.lr:
             return self.lr
         return default * (self.lr / train.lr) if isinstance(default, int | float) else default
+
+    @cached_property
+    def _whole(self) -> Batch:
+        return self.records.take(None)
 
     @cached_property
     def _descent(self) -> Descent:
