@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,10 +34,12 @@ def round_seconds(stamps: np.ndarray) -> float:
 
 def seconds(command: list[str | Path], *, threads: int | None = None) -> float:
     """Time a command, and take no share of the cores meanwhile."""
-    start = time.perf_counter()
-    if subprocess.run(command, env=_environment(threads), stdout=subprocess.DEVNULL).returncode:
-        raise SystemExit(f"failed: {command}")
-    return time.perf_counter() - start
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        start = time.perf_counter()
+        if subprocess.run(command, env=_environment(threads), stdout=log, stderr=log).returncode:
+            log.seek(0)
+            raise SystemExit(f"{log.read()[-3000:]}\nfailed: {command}")
+        return time.perf_counter() - start
 
 
 def _environment(threads: int | None = None) -> dict[str, str]:

@@ -123,7 +123,7 @@ class Snapshot:
     def generator_states(self) -> bytes:
         """Return the present state of the global generators and of those that the model holds."""
         states: list[Any] = [random.getstate(), np.random.get_state()]  # noqa: NPY002
-        for generator in torch.default_generator, *self._generators:
+        for generator in torch.default_generator, *torch.cuda.default_generators, *self._generators:
             is_torch = isinstance(generator, torch.Generator)
             states.append(generator.get_state().numpy() if is_torch else generator)
         return pickle.dumps(states)
