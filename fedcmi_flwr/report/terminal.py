@@ -1,5 +1,6 @@
 """Results in the terminal. Everything is printed as `Text`, so no user's name is read as markup."""
 
+import shlex
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -39,7 +40,8 @@ def show(analysis: Analysis, console: Console, *, all_bounds: bool = False) -> N
         for table in validation_tables(analysis.validation, MOST_SITES):
             _show_table(table, console)
         measure = next(iter(analysis.validation.measures))
-        console.print(_text(f"For the gaps, run `fedcmi analyze` with --loss {measure}.", "dim"))
+        command = shlex.join(["fedcmi", "analyze", str(analysis.ledger), "--loss", measure])
+        console.print(_text(f"For the gaps: {command}", "dim"), soft_wrap=True)
         return
     shown: list[TextTable] = []
     if analysis.leading_sites:

@@ -17,8 +17,9 @@ from fedcmi_flwr.results.objects import Analysis, Sites, Validation
 SHORT_NAMES = {"observed_over_expected": "O:E", "calibration_slope": "slope"}
 MEANINGS = {
     "auc": "AUC is how often a record with the event is ranked above one without: 0.5 is a guess.",
-    "observed_over_expected": "O:E is observed over expected events.",
-    "calibration_slope": "A slope below 1 means too extreme predictions. Both are best at 1.",
+    "observed_over_expected": "O:E is observed over expected events, and is best at 1.",
+    "calibration_slope": "A slope below 1 means too extreme predictions, and above 1 too cautious.",
+    "brier": "The Brier score is the squared error of the predicted risks, so lower is better.",
     "rmse": "RMSE is the typical error, in the outcome's units.",
     "r2": "R² is the share of the outcome's variance over all sites that the model explains.",
 }
@@ -49,13 +50,15 @@ def _answer(analysis: Analysis, validation: Validation) -> Answer:
     first = next(iter(validation.measures.values()))
     assert first.findings
     assert first.findings.sites
-    writer = Writer(first, first.findings)
+    writer, ranked = Writer(first, first.findings), first.findings.sites
+    if validation.miscalibrated:  # whose answer names the sites that are too small
+        ranked = replace(ranked, too_small=[])
     questions: dict[str, Iterable[str]] = {
         "What was tested?": _tested(validation),
         "How will it do at a new site?": _new_site(validation),
         "Where is it miscalibrated?": _miscalibrated(validation),
-        "Do sites gain from federating?": writer.federating(first.findings.sites),
-        "Which sites are worst?": writer.worst_sites(first.findings.sites),
+        "Do sites gain from federating?": _federating(validation.federating, writer),
+        "Which sites are worst?": writer.worst_sites(ranked),
     }
     parts = [(question, " ".join(sentences)) for question, sentences in questions.items()]
     values = [
@@ -67,7 +70,8 @@ def _answer(analysis: Analysis, validation: Validation) -> Answer:
     )
     for code in analysis.points[writer.point.point].codes & LEARNING.keys():
         headline += f" {LEARNING[code][0]}"
-    legend = [*map(MEANINGS.__getitem__, validation.measures), "Brackets hold 95% intervals."]
+    explained = dict.fromkeys([*validation.measures, validation.federating.loss])
+    legend = [*map(MEANINGS.__getitem__, explained), "Brackets hold 95% intervals."]
     return Answer(headline, [(ask, text) for ask, text in parts if text], " ".join(legend))
 
 
@@ -110,6 +114,15 @@ def _new_site(validation: Validation) -> Sentences:
         )
 
 
+def _federating(analysis: Analysis, by_first_measure: Writer) -> Sentences:
+    if not (analysis.findings and analysis.findings.sites):
+        return
+    yield from Writer(analysis, analysis.findings).federating(analysis.findings.sites)
+    sites = by_first_measure.findings.sites
+    if analysis.loss == "brier" and sites and (change := sites.changes.get("alone")):
+        yield f"AUC, which ignores calibration, changes by {by_first_measure.interval(change)}."
+
+
 def _miscalibrated(validation: Validation) -> Sentences:
     if not validation.miscalibrated:
         return
@@ -118,14 +131,15 @@ def _miscalibrated(validation: Validation) -> Sentences:
         for (name, side), words in MISCALIBRATIONS.items()
         if (sites := validation.miscalibrated[name][side])
     ]
-    judged = int(validation.tables["observed_over_expected"].table["rank"].notna().sum())
+    table = validation.tables["observed_over_expected"].table
+    too_small = table.site[table["rank"].isna()].tolist()
+    judged = len(table) - len(too_small)
     if judged:
         yield from sentences or ["At no site is O:E or the slope clearly off 1."]
     if sentences and judged >= 10:
         yield "One site in twenty would be named by chance."
-    if judged < validation.sites:
-        count = f"{validation.sites - judged:,} of the {validation.sites:,} sites"
-        yield f"There are too few events or non-events to judge {count}."
+    if too_small:
+        yield f"There are too few events or non-events to judge or rank {listed(too_small)}."
 
 
 def _sites_with_values(sites: Estimates) -> str:

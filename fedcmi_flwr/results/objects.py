@@ -347,6 +347,9 @@ class Validation:
     measures: dict[str, "Analysis"] = field(repr=False)
     # For O:E and the slope, the sites whose interval lies "above" or "below" 1, the furthest first.
     miscalibrated: dict[str, dict[str, Estimates]]
+    # What judges whether sites gain from federating: the Brier score, or RMSE. AUC would not see
+    # that a site alone learns its own rate of events.
+    federating: "Analysis" = field(repr=False)
 
     @property
     def tables(self) -> dict[str, Sites]:
@@ -366,7 +369,8 @@ class Validation:
             }
             for name, sites in self.tables.items()
         }
-        return plain(vars(self) | {"measures": measures})
+        federating = {"loss": self.federating.loss, "findings": self.federating.findings}
+        return plain(vars(self) | {"measures": measures, "federating": federating})
 
 
 @dataclass(frozen=True)

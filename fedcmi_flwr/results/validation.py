@@ -44,6 +44,7 @@ def validation(
             for name, each in measures.items()
             if name in CALIBRATION and each.leading_sites
         },
+        federating=measures.get("rmse") or by("brier"),
     )
 
 

@@ -143,6 +143,15 @@ def test_a_regression_has_the_rmse_and_r2_of_a_ridge_fit():
     assert tables["r2"].point.risk["unseen"].value == pytest.approx(r2.value)
 
 
+def test_sites_whose_rates_of_events_differ_lose_by_federating_though_auc_does_not_show_it():
+    rng = np.random.default_rng(0)
+    site, x = np.repeat([*"abcd"], 300), rng.normal(size=1200)
+    died = rng.random(1200) < expit(x + np.repeat([-2, -1, 1, 2], 300))
+    validation = run(pd.DataFrame({"site": site, "x": x, "died": died * 1})).validation
+    assert validation.federating.findings.sites.verdicts == {"alone": 1}
+    assert validation.measures["auc"].findings.sites.changes["alone"].value == pytest.approx(0)
+
+
 def test_a_named_model_is_also_judged_by_auc_and_calibration():
     analysis = run(patients(), **{"model.name": "mlp", "train.rounds": 2})
     assert [*analysis.validation.measures] == ["auc", "observed_over_expected", "calibration_slope"]
