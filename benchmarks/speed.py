@@ -129,7 +129,7 @@ def main() -> None:
     if {*WHOLE} & {*given.workloads}:
         print("\n| Whole study | Contender | Seconds | Of stock's | How |\n|" + "---|" * 5)
     if "tiny" in given.workloads:
-        whole_studies.tiny(max(3, given.repeats))
+        whole_studies.tiny(max(2, given.repeats))
     for title, measure in ("writers", whole_studies.writers), ("ist", whole_studies.ist):
         if title in given.workloads and (file := getattr(given, title)):
             measure(file.resolve())

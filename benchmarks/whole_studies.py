@@ -1,5 +1,6 @@
 """The benchmark's rows for whole commands, from their start to a written report."""
 
+import importlib
 import itertools
 import math
 import statistics
@@ -38,6 +39,7 @@ def print_row(title: str, name: str, taken: float, stock: float | None, how: str
 
 def tiny(repeats: int) -> None:
     """Time a study of four runs and two rounds, beside one such training in stock Flower."""
+    importlib.import_module("matplotlib.font_manager")  # which builds its cache once for a user
     with tempfile.TemporaryDirectory() as scratch:
         write_study(replace(WORKLOADS["digits-mlp"], runs=4, rounds=2), folder := Path(scratch))
         write_task(folder)
