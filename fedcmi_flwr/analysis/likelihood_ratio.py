@@ -84,28 +84,21 @@ def likelihood_ratio(
     score: Floats, inside: Mask, outside: Mask, subsets: Sequence[Mask]
 ) -> list[Roc]:
     """Attack each run by the others, and return the ROC within each subset of the cells."""
-    runs = np.arange(len(score))
-    groups = min(len(runs), JACKKNIFE_GROUPS)
+    ratios = Shadows.of(score, inside, outside, leave_out=True).log_ratio(score)
+    groups = min(len(score), JACKKNIFE_GROUPS)
+    without_each = [(np.arange(len(score)) % groups != group)[:, None] for group in range(groups)]
 
-    def attack(kept: Mask) -> list[_Scored]:
-        some, ins, outs = score[kept], inside[kept], outside[kept]
-        ratios = Shadows.of(some, ins, outs, leave_out=True).log_ratio(some)
-        return [_Scored(np.sort(ratios[ins & s]), np.sort(ratios[outs & s])) for s in subsets]
-
-    # Each replicate fits again, since a run is also a shadow of the others.
-    replicates = np.array(
-        [
-            [scored.true_positives(np.array(RATES)) for scored in attack(runs % groups != group)]
-            for group in range(groups)
-        ]
-    )
-    return [
-        Roc(
-            {str(rate): scored.estimate(rate, each[:, n]) for n, rate in enumerate(RATES)},
-            scored.curve(),
+    def roc(cells: Mask) -> Roc:
+        some, ins, outs = ratios[:, cells], inside[:, cells], outside[:, cells]
+        whole, *parts = (
+            _Scored(np.sort(some[ins & kept]), np.sort(some[outs & kept]))
+            for kept in (True, *without_each)
         )
-        for scored, each in zip(attack(runs >= 0), replicates.swapaxes(0, 1), strict=True)
-    ]
+        replicates = np.array([part.true_positives(np.array(RATES)) for part in parts]).T
+        rates = zip(map(str, RATES), map(whole.estimate, RATES, replicates), strict=True)
+        return Roc(dict(rates), whole.curve())
+
+    return list(map(roc, subsets))
 
 
 @dataclass(frozen=True)
@@ -134,8 +127,10 @@ class _Scored:
     def estimate(self, rate: float, replicates: Floats) -> Estimate:
         """Return one rate, which is undefined where under one false positive is expected.
 
-        The jackknife fails on a threshold that few non-members pass. So the interval is at least
-        what independent counts would give: of those above the threshold, and of those caught.
+        The jackknife sees a run as a target. It is also a shadow of the others, which doubles the
+        variance where nothing leaks. And the jackknife fails on a threshold that few non-members
+        pass. So the interval is at least what independent counts would give: of those above the
+        threshold, and of those caught.
         """
         if rate * len(self.others) < 1 or not len(self.members):
             return Estimate()
@@ -143,7 +138,7 @@ class _Scored:
         caught = _binomial_ends(value, len(self.members))
         least = np.hypot(np.array(moved) - value, caught - value)
         estimate = Estimate.from_jackknife(value, replicates)
-        return estimate.resized(lambda sides: np.maximum(sides, least)).cut((0, 1))
+        return estimate.resized(lambda sides: np.maximum(2**0.5 * sides, least)).cut((0, 1))
 
 
 def _binomial_ends(share: float, count: int) -> Floats:

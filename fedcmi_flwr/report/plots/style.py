@@ -264,7 +264,8 @@ def shorten(text: str, most: int = 28) -> str:
 def wrap(text: str, width: int) -> str:
     """Break each line of a label in at most three, so that little of it is cut."""
     lines = (shorten(line, 3 * width - 12) for line in text.split("\n"))
-    return "\n".join(textwrap.fill(line, width) for line in lines)
+    joined = (line.replace(" = ", "\xa0=\xa0") for line in lines)  # a key stays with its value
+    return "\n".join(textwrap.fill(line, width) for line in joined).replace("\xa0", " ")
 
 
 def first_of(shown: Sized, every: Sized, what: str) -> str:
