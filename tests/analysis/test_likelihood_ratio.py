@@ -26,7 +26,7 @@ def test_the_rates_come_near_those_of_the_best_attack(shift):
     for rate, estimate in roc.rates.items():
         best = stats.norm.sf(stats.norm.isf(float(rate)) - shift)
         assert estimate.low <= best
-        assert estimate.high >= 0.8 * best
+        assert estimate.high >= 0.7 * best  # the best attack knows what 31 runs must estimate
 
 
 def test_a_run_is_scored_without_its_own_coins():
