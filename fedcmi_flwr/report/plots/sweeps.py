@@ -186,7 +186,12 @@ def _forest(
         axes.locator_params(axis="x", nbins=3)
         style.as_rows(axes, labels)
     name = shorten(loss_name(points), 26)
-    figure.supxlabel(f"{name}, less that of {shorten(less, int(16 * style.text_width()) - 30)}" if less else name, fontsize=8)
+    figure.supxlabel(
+        f"{name}, less that of {shorten(less, int(16 * style.text_width()) - 30)}"
+        if less
+        else name,
+        fontsize=8,
+    )
     return figure
 
 
