@@ -1,8 +1,8 @@
 """Designs: which clients a run has, which of them take part (V), and with which records (U).
 
 A *seat* is a client's position within one run. In a supersample, pair i has seats 2i and 2i + 1,
-and a seat's records are its n pairs, flattened. Everything here follows from the study's seed, except
-that a real node draws its U from a secret of its own.
+and a seat's records are its n pairs, flattened. Everything here follows from the study's seed,
+except that a real node draws its U from a secret of its own.
 
 To add a design, subclass one below, list it in DESIGNS, and add it to `kind` in `study/keys.py`.
 """
