@@ -43,7 +43,8 @@ class Findings:
     rounds: list[int]  # those whose model can be scored
     census: Census | None  # if the halves are within reach
     sizes: list[tuple[int, int]]  # each client's training records, or 0, and its test records
-    data_digest: str
+    data_digest: str  # of the records or, where they are out of reach, of their numbers
+    losses_digest: str  # there, of the first round's losses, which show a change in the records
     files_read: list[Path]
     remarks: list[Remark]
     libraries: Libraries
@@ -81,15 +82,14 @@ def run_preflight(app: App, participants: Sequence[int], by_record: bool) -> Fin
     remarks += _describe_clients(trial)
 
     replies, loaded = trial.replies.values(), trial.nodes.loaded
+    sizes = census.sizes if census else [(0, max(1, round(r.count or 1))) for r in replies]
     return Findings(
         method=method,
         rounds=trial.rounds,
         census=census,
-        sizes=census.sizes if census else [(0, max(1, round(r.count or 1))) for r in replies],
-        # Where the records are out of reach, the first round's losses stand for them.
-        data_digest=census.digest
-        if census
-        else text_digest(str(values(replies, trial.metrics[0]))),
+        sizes=sizes,
+        data_digest=census.digest if census else text_digest(str(sizes)),
+        losses_digest="" if census else text_digest(str(values(replies, trial.metrics[0]))),
         files_read=[p.relative_to(loaded.copy) for p in opened if p.is_relative_to(loaded.copy)],
         remarks=remarks,
         libraries=loaded.libraries(),

@@ -215,7 +215,7 @@ def _entry(job: Job, index: int, point: AppPoint, runs: int) -> PointEntry:
         left_out=list(map(str, left_out)),
         warnings=[*findings.remarks, *_design_remarks(point)],
     )
-    identity = identity_of(study, {}, findings.data_digest)
+    identity = identity_of(study, {}, findings.data_digest + findings.losses_digest)
     identity["app's code"] = point.source_digest
     identity["app's other files"] = point.app.digest(findings.files_read)
     identity["evaluated rounds"] = point.rounds

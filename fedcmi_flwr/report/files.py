@@ -19,7 +19,7 @@ from fedcmi_flwr.results import Analysis
 from fedcmi_flwr.results.sites import named_sites, sites
 from fedcmi_flwr.results.verbs import with_paper_estimator
 
-MOST_POOLS = 2  # points whose sites are shown
+MOST_POOLS = 6  # points whose sites are shown
 PIXELS = 130  # to an inch, on the page
 WIDTHS = 2.5, 20  # inches
 UNDATED: dict[str, Any] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}

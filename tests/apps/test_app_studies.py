@@ -44,6 +44,15 @@ def test_sweeps_over_the_config_and_over_folders_are_paired():
     assert analysis.comparisons[0].risk["unseen"].value == pytest.approx(fast - slow)
 
 
+def test_apps_whose_records_are_out_of_reach_are_paired_too():
+    apps = [
+        str(variant("legacy", {"load_data": "records_of", "0.5 *": f"{rate} *"}, f"rate-{rate}"))
+        for rate in (0.1, 0.5)
+    ]
+    study = {"app": {"path": apps[0], "partitions": 3}, "sweep": [{"app.path": apps}]}
+    assert len(fedcmi_flwr.run(study, out="out", report=False, quiet=True).comparisons) == 1
+
+
 def test_a_dry_run_writes_nothing(capsys):
     assert main(["run", str(EXAMPLES / "legacy"), "--dry-run"]) == 0
     assert "10 to train" in capsys.readouterr().out
