@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import Context, Message, RecordDict
+from flwr.common import Code
 
 from fedcmi_flwr.apps.host import Stop, format_traceback
 from fedcmi_flwr.apps.loading import Load, LoadedApp
@@ -52,6 +53,9 @@ class Nodes:
             reply = self._call(message, copy.deepcopy(self._context(client)), on_load)
         if reply.has_error():
             raise Stop(f"client {client} did not evaluate: {reply.error.reason}")
+        status = reply.content.config_records.get("evaluateres.status")
+        if status and status["code"] != Code.OK.value:  # such a legacy reply has a loss of 0
+            raise Stop(f"client {client} did not evaluate: {status['message']!s}")
         return read_reply(reply.content)
 
     def _context(self, client: int) -> Context:

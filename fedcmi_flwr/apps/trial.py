@@ -64,7 +64,9 @@ class Trial:
         start = time.perf_counter()
         self.model, self.rounds = self._train()
         trained = time.perf_counter()
-        self.replies = {client: self.evaluate(client) for client in self.clients}
+        # Those that have trained go first, so that only the others' failure is put down to state.
+        order = sorted(self.clients, key=lambda client: client not in federation.trained)
+        self.replies = dict(sorted((client, self.evaluate(client)) for client in order))
         self.round_seconds = (trained - start) / self.model.round
         self.evaluation_seconds = (time.perf_counter() - trained) / len(self.clients)
 

@@ -76,6 +76,11 @@ def test_without_the_data_function_one_gap_is_null_until_it_is_named():
     assert named.gap["participation"].value == pytest.approx(point.gap["participation"].value)
 
 
+def test_a_legacy_client_that_cannot_evaluate_is_refused():
+    with pytest.raises(InputError, match="did not evaluate"):
+        measure(variant("legacy", {"def evaluate": "def unused"}))
+
+
 def test_records_need_a_metric_that_adds_up():
     app = variant("legacy", {"np.mean(errors**2)": "np.std(errors)", ".mean())": ".max())"})
     with pytest.raises(InputError, match=r"population\.samples"):
