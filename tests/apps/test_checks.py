@@ -41,6 +41,7 @@ def test_one_test_set_for_all_clients_is_refused():
         measure(app)
 
 
+@pytest.mark.slow
 def test_a_list_of_all_the_clients_is_not_taken_for_two_halves():
     changes = {
         "def load_data": "def load_data():\n    return [*map(own, range(3))]\ndef own",
@@ -81,6 +82,7 @@ def test_a_legacy_client_that_cannot_evaluate_is_refused():
         measure(variant("legacy", {"def evaluate": "def unused"}))
 
 
+@pytest.mark.slow
 def test_records_need_a_metric_that_adds_up():
     app = variant("legacy", {"np.mean(errors**2)": "np.std(errors)", ".mean())": ".max())"})
     with pytest.raises(InputError, match=r"population\.samples"):
@@ -115,6 +117,7 @@ def test_what_has_no_effect_is_an_error(keys, options, named):
         measure("clinics", keys, **options)
 
 
+@pytest.mark.slow
 def test_fit_does_not_train_another_model_in_the_apps_name():
     with pytest.raises(InputError, match="flwr run"):
         fit(EXAMPLES / "clinics", "model.npz")

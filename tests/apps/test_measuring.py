@@ -97,7 +97,7 @@ def test_an_audit_names_clients_and_records():
     ("app", "metrics"),
     [
         ("convnet", ["eval_loss", "eval_acc", "eval_error"]),
-        ("logistic", ["test_logloss", "auc"]),
+        pytest.param("logistic", ["test_logloss", "auc"], marks=pytest.mark.slow),
         pytest.param("boosted", ["logloss"], marks=pytest.mark.slow),
         ("legacy", ["loss", "mae"]),
     ],
