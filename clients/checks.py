@@ -41,7 +41,7 @@ def check_fit(context: Context, size: int) -> list[str]:
     if embeds and x.is_floating_point():
         failure += ' (if its inputs are ids, set data.inputs = "raw")'
     with blaming(failure), torch.enable_grad():
-        trained = objective.trained(model.train(), context.records.head(size))
+        trained = objective.training_loss(model.train(), context.records.head(size))
         losses = list(objective(model.eval(), batch))
         if isinstance(objective, TaskLosses) and objective.schema.task != "regression":
             outputs = [objective.outputs(model.train(mode), batch) for mode in (True, False)]

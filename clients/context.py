@@ -95,7 +95,7 @@ class Context:
             for layer in module.modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
                     layer.register_forward_hook(count)  # until the model is put back
-            self.objective.trained(module.eval(), batch)
+            self.objective.training_loss(module.eval(), batch)
         # Each activation has a gradient, and about one more copy between the two.
         return 3 * 4 * sum(values) // 2
 

@@ -64,7 +64,7 @@ class Worker:
         batches = map(context.records.take, np.split(rows, range(size, len(rows), size)))
         task = context.model.task(weights, context.personal(request, seat))
         with context.model.borrowed(), task as module, torch.no_grad():
-            losses = [context.objective.trained(module.eval(), batch) for batch in batches]
+            losses = [context.objective.training_loss(module.eval(), batch) for batch in batches]
         return torch.cat(losses).mean()[None].cpu().numpy()
 
     @property

@@ -77,7 +77,7 @@ class Local:
         device = self.records.device
         guards = self.study.autocasts and device.type == "cuda"
         with autocast(self.study, device), RecurrentInFloat32() if guards else nullcontext():
-            loss = self.objective.trained(self.model, batch).mean()
+            loss = self.objective.training_loss(self.model, batch).mean()
         if loss.requires_grad:  # not if a client adapts buffers alone
             loss.backward()
         return loss.detach()

@@ -131,7 +131,9 @@ def _one_by_one(
 ) -> Iterator[Chunk]:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for record in _split(batch, 1):
-        loss = objective.trained(model, {name: values.clone() for name, values in record.items()})
+        loss = objective.training_loss(
+            model, {name: values.clone() for name, values in record.items()}
+        )
         gradients = torch.autograd.grad(loss.sum(), parameters, materialize_grads=True)
         snapshot.restore()
         yield torch.zeros_like(loss).long(), loss.detach(), [part.to_dense() for part in gradients]

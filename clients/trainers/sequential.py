@@ -55,7 +55,7 @@ class SequentialTrainer(Trainer):
         if isinstance(method, UserFunction) and (request.round == 1 or request.reduce == "each"):
             with model.task(weights, personal, seed) as module, torch.no_grad():
                 batch = context.records.take(rows[:FIRST_RECORDS])
-                loss = context.objective.trained(module.eval(), batch).mean()
+                loss = context.objective.training_loss(module.eval(), batch).mean()
 
         with model.task(weights, personal, seed) as module:
             local = context.local(request, seat, rows, rng)

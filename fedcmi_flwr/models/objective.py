@@ -24,7 +24,7 @@ class Objective(Protocol):
     def __call__(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
         """Return all that are stored, by name, the default first."""
 
-    def trained(self, model: nn.Module, batch: Batch) -> Tensor:
+    def training_loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the one that training lowers."""
 
 
@@ -45,7 +45,7 @@ class TaskLosses:
         scores = task.logits(outputs[..., : self.schema.outputs])
         return stored | {"scores": scores, "labels": batch["y"]}
 
-    def trained(self, model: nn.Module, batch: Batch) -> Tensor:
+    def training_loss(self, model: nn.Module, batch: Batch) -> Tensor:
         task = losses.BY_TASK[self.schema.task]
         return task.stored[task.trained](self.outputs(model, batch), batch["y"])
 
@@ -136,7 +136,7 @@ class UserLosses:
                 )
         return {name: values.reshape(count).float() for name, values in returned.items()}
 
-    def trained(self, model: nn.Module, batch: Batch) -> Tensor:
+    def training_loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return next(iter(self(model, batch).values()))
 
     def _refusal(self, problem: str) -> InputError:
@@ -151,7 +151,7 @@ class WithLoss(nn.Module):
         self.model, self.objective = model, objective
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.objective.trained(self.model, batch)
+        return self.objective.training_loss(self.model, batch)
 
 
 def objective_of(study: Study, schema: Schema, code: Mapping[str, Code]) -> Objective:
