@@ -186,9 +186,14 @@ def _check_metrics(trial: Trial, method: Method, census: Census | None) -> Itera
             )
 
 
+def _is_partitioner(kind: type) -> bool:
+    return kind.__name__.endswith("Partitioner") and hasattr(kind, "load_partition")
+
+
 def _describe_clients(trial: Trial) -> Iterator[Remark]:
     kinds = {type(item) for item in gc.get_objects()}
-    if {k.__name__ for k in kinds if k.__name__.endswith("Partitioner")} == {"IidPartitioner"}:
+    partitioners = {kind.__name__ for kind in kinds if _is_partitioner(kind)}
+    if partitioners == {"IidPartitioner"}:
         yield Remark(
             "iid-partition",
             "The app deals records to clients at random (IidPartitioner), so its clients are "

@@ -60,7 +60,7 @@ def test_batches_as_examples_a_moving_metric_and_an_iid_partition_are_named():
     changes = {
         '"num-examples": len(rows),\n': '"num-examples": 1,\n',
         "wrong.max()": "wrong.max() + np.random.rand()",
-        "def errors": "class IidPartitioner: ...\npartitioner = IidPartitioner()\ndef errors",
+        "def errors": "class IidPartitioner: load_partition = None\niid = IidPartitioner()\ndef errors",
     }
     point = measure(variant("clinics", changes), THREE)
     assert {"num-examples", "moving-metric", "iid-partition"} <= point.codes
