@@ -8,6 +8,7 @@ from flower_apps import EXAMPLES, measure, variant
 from fedcmi_flwr import InputError, fit
 
 SPLIT = "train, test = rows[8:], rows[:8]"
+PARTITIONER = "class IidPartitioner: load_partition = None\niid = IidPartitioner()"
 THREE = {"app.partitions": 3}
 CACHED = {"def load_data": "import functools\n@functools.cache\ndef load_data"}
 
@@ -60,7 +61,7 @@ def test_batches_as_examples_a_moving_metric_and_an_iid_partition_are_named():
     changes = {
         '"num-examples": len(rows),\n': '"num-examples": 1,\n',
         "wrong.max()": "wrong.max() + np.random.rand()",
-        "def errors": "class IidPartitioner: load_partition = None\niid = IidPartitioner()\ndef errors",
+        "def errors": f"{PARTITIONER}\ndef errors",
     }
     point = measure(variant("clinics", changes), THREE)
     assert {"num-examples", "moving-metric", "iid-partition"} <= point.codes
