@@ -13,16 +13,17 @@ from processes import Command, kill, wait_until, write_node_files, write_study
 from studies import losses, train
 
 from faults.checks import pause, sabotaged, stops
-from faults.held import Orders
+from faults.held import FAILS_IN, Orders
 from fedcmi_flwr.engines.processes import ProcessGroup, kill_sessions
 from fedcmi_flwr.engines.superlink import Federation
 
 
 class Clinics:
     def __init__(self, group, folder):
-        self.group, self.folder, self.orders = group, folder, Orders(fails_in=3)
+        self.group, self.folder, self.orders = group, folder, Orders(FAILS_IN)
         with contextlib.chdir(folder):
-            keys = write_node_files(2) | self.orders.keys | {"train.rounds": 3, "evaluate.count": 1}
+            keys = write_node_files(2) | self.orders.keys
+            keys |= {"train.rounds": FAILS_IN, "evaluate.count": 1}
             self.study = folder / write_study(keys)
             self.simulated = losses(train(keys, "simulated"))
         self.files = sorted((folder / "nodes").iterdir())
