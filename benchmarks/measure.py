@@ -43,8 +43,9 @@ def seconds(command: list[str | Path], *, threads: int | None = None) -> float:
 
 
 def _environment(threads: int | None = None) -> dict[str, str]:
-    env = {**os.environ, **KEEP_MEMORY, "PYTHONPATH": str(ROOT)}
-    return env | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    """A rival's threads get the allocator's settings that the flower engine gives its own."""
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    return env | ({"OMP_NUM_THREADS": str(threads), **KEEP_MEMORY} if threads else {})
 
 
 def watch(command: list[str | Path], *, every: float = 2) -> Watched:

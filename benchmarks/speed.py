@@ -20,14 +20,16 @@ from benchmarks.workloads import WORKLOADS, write_study, write_task
 
 LABELS = {
     "loop": "plain loop",
+    "loops": "a loop on each core",
     "pfl": "pfl-research",
     "stock": "stock Flower",
     "flower": "fedcmi, flower",
     "local": "fedcmi, local",
     "bfloat16": "fedcmi, flower, bfloat16",
 }
-RIVALS = ("stock", "pfl", "loop")
-ONE_THREAD = {"loop": "plain_loop", "pfl": "with_pfl"}  # credited with perfect use of all the cores
+RIVALS = ("stock", "pfl", "loop", "loops")
+# The time of one thread is divided by the number of cores.
+ONE_THREAD = {"loop": "plain_loop", "loops": "loop_on_each_core", "pfl": "with_pfl"}
 WHOLE = ("tiny", "writers", "ist")
 SAME_WEIGHTS, SAME_LOSSES = 1e-3, 1e-2
 
@@ -98,7 +100,9 @@ def compare_rounds(titles: list[str], only: list[str], repeats: int) -> list[str
     print(
         f"The cores' peak is {peak / 1e9:.0f} GFLOP/s in float32. A share of it counts the plain "
         "loop's operations, however few a contender needs.\n\n| Workload | Contender | s a round "
-        "| x stock | x pfl | x loop | Of peak | Weights off | Losses off |\n|" + "---|" * 9
+        "| x stock | x pfl | x loop | x loops | Of peak | Weights off | Losses off |\n|"
+        + "---|"
+        * 10
     )
     for title in titles:  # stock Flower has a node for each client, and takes long to start
         by_clients[WORKLOADS[title].clients].append(title)
