@@ -180,9 +180,9 @@ def _check_metrics(trial: Trial, method: Method, census: Census | None) -> Itera
         if wrong := [(count, size) for count, size in counts if count not in (None, size)]:
             yield Remark(
                 "num-examples",
-                f"The app's `num-examples` is no count of records: a client reports "
-                f"{wrong[0][0]:g} for {wrong[0][1]:,}. Its server may weigh clients by it, "
-                "but the results here do not.",
+                f"The app's `num-examples` is not the length of its data: a client reports "
+                f"{wrong[0][0]:g} for {wrong[0][1]:,} records, or batches if it keeps them so. Its "
+                "server may weigh clients by the first, and the results here use the second.",
             )
 
 
