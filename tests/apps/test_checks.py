@@ -6,6 +6,7 @@ import pytest
 from flower_apps import EXAMPLES, measure, variant
 
 from fedcmi_flwr import InputError, fit
+from fedcmi_flwr.cli import main
 
 SPLIT = "train, test = rows[8:], rows[:8]"
 PARTITIONER = "class IidPartitioner: load_partition = None\niid = IidPartitioner()"
@@ -122,3 +123,9 @@ def test_what_has_no_effect_is_an_error(keys, options, named):
 def test_fit_does_not_train_another_model_in_the_apps_name():
     with pytest.raises(InputError, match="flwr run"):
         fit(EXAMPLES / "clinics", "model.npz")
+
+
+@pytest.mark.parametrize("command", [["federate"], ["run", "--superlink", "lab"]])
+def test_an_app_is_not_sent_to_real_nodes(command):
+    assert main([*command, str(EXAMPLES / "clinics")]) == 2
+    assert not Path("ledgers").exists()

@@ -23,7 +23,8 @@ class Clinics:
         self.group, self.folder, self.orders = group, folder, Orders(FAILS_IN)
         with contextlib.chdir(folder):
             keys = write_node_files(2) | self.orders.keys
-            keys |= {"train.rounds": FAILS_IN, "evaluate.count": 1}
+            # The preflight plays the last round too, and must not be the one that is held.
+            keys |= {"train.rounds": FAILS_IN + 1, "evaluate.count": 1}
             self.study = folder / write_study(keys)
             self.simulated = losses(train(keys, "simulated"))
         self.files = sorted((folder / "nodes").iterdir())
@@ -85,7 +86,7 @@ class Clinics:
             self.fault.write_text("")
 
     def ended(self, end):
-        """In the last round, when the nodes hold their clients' state."""
+        """In a late round, when the nodes hold their clients' state."""
         self.orders.give("hold")
         command = self.run()
         try:
@@ -103,7 +104,7 @@ class Clinics:
         return "Finishes with the local engine's losses, to 1e-5"
 
     def disturbed(self, out, fault):
-        """Strike a new study in its last round. It must finish by itself."""
+        """Strike a new study in a late round. It must finish by itself."""
         self.orders.give("hold")
         command = self.run(out=out)
         try:
