@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 LOWEST ?= .venv-lowest
 
 .PHONY: setup demo test test-all test-lowest lint reference bench start-up gpu-check growth calibrate faults
@@ -16,10 +17,10 @@ demo: $(READY)
 	$(BIN)/fedcmi run quickstart
 
 test: $(READY)
-	.ci/offline $(BIN)/pytest -m "not slow"
+	.ci/offline $(PYTEST) -m "not slow"
 
 test-all: $(READY)
-	.ci/offline $(BIN)/pytest
+	.ci/offline $(PYTEST)
 
 # Each dependency at the lowest version that pyproject.toml allows. uv comes with Flower.
 test-lowest: $(READY)

@@ -335,7 +335,7 @@ def main() -> int:
         for interval, table in cases:
             if len(table):
                 least = f"{table.coverage.min():.1%} ({table.coverage.idxmin()})"
-                print(f"{name:32}{interval:26}at least {least}", flush=True)
+                print(f"{name:36}{interval:26}at least {least}", flush=True)
                 tables.append(table.reset_index().assign(experiment=name, interval=interval))
     if not tables:
         parser.error(f"no experiment's name holds {' or '.join(options.only)}")
