@@ -43,7 +43,7 @@ def seconds(command: list[str | Path], *, threads: int | None = None) -> float:
 
 
 def _environment(threads: int | None = None) -> dict[str, str]:
-    """A rival's threads get the allocator's settings that the flower engine gives its own."""
+    """Return a command's variables. With `threads`, they also tune malloc as our engine does."""
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
     return env | ({"OMP_NUM_THREADS": str(threads), **KEEP_MEMORY} if threads else {})
 

@@ -97,13 +97,13 @@ def print_rows(title: str, turns: dict[str, list[Result]], seconds_at_peak: floa
 
 def compare_rounds(titles: list[str], only: list[str], repeats: int) -> list[str]:
     peak, by_clients = peak_flops(), defaultdict(list)
+    columns = ["Workload", "Contender", "s a round", *(f"x {rival}" for rival in RIVALS)]
+    columns += ["Of peak", "Weights off", "Losses off"]
     print(
         f"The cores' peak is {peak / 1e9:.0f} GFLOP/s in float32. A share of it counts the plain "
-        "loop's operations, however few a contender needs.\n\n| Workload | Contender | s a round "
-        "| x stock | x pfl | x loop | x loops | Of peak | Weights off | Losses off |\n|"
-        + "---|"
-        * 10
+        "loop's operations, however few a contender needs.\n"
     )
+    print(f"| {' | '.join(columns)} |\n|" + "---|" * len(columns))
     for title in titles:  # stock Flower has a node for each client, and takes long to start
         by_clients[WORKLOADS[title].clients].append(title)
     names = [name for name in LABELS if name in ("loop", *only)]

@@ -181,8 +181,8 @@ def _check_metrics(trial: Trial, method: Method, census: Census | None) -> Itera
             yield Remark(
                 "num-examples",
                 f"The app's `num-examples` is not the length of its data: a client reports "
-                f"{wrong[0][0]:g} for {wrong[0][1]:,} records, or batches if it keeps them so. Its "
-                "server may weigh clients by the first, and the results here use the second.",
+                f"{wrong[0][0]:g}, and its data has {wrong[0][1]:,} items (records, or batches). "
+                "The results here weigh clients by their items, whatever the app's server does.",
             )
 
 
